@@ -1,0 +1,32 @@
+defaults:
+  - _self_
+  - regime: null
+  - model: null
+  - codec: null
+  - text: null
+  - data: null
+  - logger: csv
+  - _command
+
+name: run
+seed: 0
+steps: 1000
+checkpoint_every: 500
+validate_every: null  # besides the start and the end
+output_dir: null      # runs/<name>/<time>
+resume: null          # a run directory
+dry_run: false        # check the settings and stop
+regime: null
+data: null
+logger: null
+
+trainer:              # arguments of Lightning's Trainer; add others with +trainer.<name>=
+  accelerator: auto   # a CUDA GPU if there is one, else the CPU
+  devices: 1
+  precision: 32-true
+  log_every_n_steps: 10
+
+hydra:
+  sweep:
+    dir: ${first_set:${output_dir},runs/${name}/${now:%Y-%m-%d_%H-%M-%S}}
+    subdir: ${hydra.job.num}

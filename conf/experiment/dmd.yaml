@@ -1,0 +1,13 @@
+# @package _global_
+# Distil the starter teacher into a student that takes a few steps.
+defaults:
+  - override /regime: dmd
+  - override /codec: starter
+  - override /text: starter
+  - override /data: demo
+
+name: dmd
+steps: 800
+weights: starter:pyramid
+teacher: starter:history
+lora: null

@@ -1,0 +1,14 @@
+# @package _global_
+# The starter teacher, from random weights.
+defaults:
+  - history
+  - _self_
+
+name: history_starter
+steps: 6000
+weights: null
+data:
+  clips: 1440
+regime:
+  transformer:
+    optim: {kind: muon, lr: 3e-3, warmup: 50, decay: {start: 2000, end: 6000}}

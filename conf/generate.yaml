@@ -1,0 +1,11 @@
+defaults:
+  - _command
+  - _self_
+
+run: ???      # a run directory, or starter:<name>
+prompt: null
+input: null   # a picture, clip or frame folder to continue; for an autoencoder, to reconstruct
+frames: null  # four chunks
+seed: 0
+output: null  # a video file, or a folder for PNG frames; generated.mp4 by default
+trust: false  # let the run's config name code from outside this package

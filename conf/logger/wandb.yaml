@@ -1,0 +1,4 @@
+_target_: lightning_video.engine.WandbLogger
+project: lightning_video
+entity: null
+offline: false  # true also when there is no login

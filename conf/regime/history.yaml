@@ -1,0 +1,8 @@
+defaults:
+  - _flow
+  - _self_
+
+_target_: lightning_video.regimes.HistoryRegime
+schedule: {weighting: logit_normal, shift: 3.0}
+sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
+bare: 0.08

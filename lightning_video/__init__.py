@@ -1,0 +1,17 @@
+"""PyTorch Lightning modules for training video models."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_video.api import fit, load
+
+__all__ = ["fit", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """torch takes seconds to import, so a command that only reads its arguments does without it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from lightning_video import api
+
+    return getattr(api, name)

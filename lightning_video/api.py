@@ -1,0 +1,41 @@
+"""`fit` and `load`: the notebook API, and what the commands call."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_video import config
+from lightning_video.core.errors import about
+from lightning_video.core.run_dir import RunDir
+from lightning_video.data.clips import ClipData
+from lightning_video.regimes import Regime
+from lightning_video.training import RunSettings, train
+
+
+def fit(regime: Regime, data: ClipData, **settings: Any) -> Path:
+    """Train, and return the run directory.
+
+    `steps` is required. `seed`, `name`, `output_dir`, `resume`, `checkpoint_every` and `validate_every` are as in the
+    `run` command; every other keyword goes to Lightning's `Trainer`.
+    """
+    own = {field.name for field in dataclasses.fields(RunSettings)}
+    trainer = {name: settings.pop(name) for name in list(settings) if name not in own}
+    return train(regime, data, config.build({"trainer": trainer, **settings}, "", trust=True, kind=RunSettings))
+
+
+def load(run: str | Path, *, trust: bool = False) -> Regime:
+    """A run's result, ready to `generate` and `export`, on a GPU if there is one.
+
+    Args:
+        run: A run directory, or `starter:<name>`.
+        trust: Allow the run's config to name code from outside this package.
+    """
+    with about("run"):
+        folder = RunDir.open(run)
+    regime: Regime = config.build(
+        config.with_weights(folder.read_config()["regime"], folder.pinned), "regime", trust=trust
+    )
+    regime.restore(folder)
+    return regime.to("cuda" if torch.cuda.is_available() else "cpu").eval()

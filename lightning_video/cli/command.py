@@ -1,0 +1,75 @@
+"""What every command does around its work: compose with Hydra, and end bad input with a short message."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from lightning_video.core.errors import UserError, suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+# Values that are taken as typed, although Hydra's grammar gives commas, brackets and the like a meaning.
+_TEXT_KEYS = ("prompt", "input", "output", "output_dir", "run", "resume", "data.path")
+
+# `weights` bring their own architecture, so `model` describes only a network that starts from random values.
+OmegaConf.register_new_resolver("if_null", lambda test, value: value if test is None else None, replace=True)
+OmegaConf.register_new_resolver("first_set", lambda value, other: other if value is None else value, replace=True)
+
+
+def _as_typed(argument: str) -> str:
+    key, _, value = argument.partition("=")
+    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
+    if key not in _TEXT_KEYS or not value or quoted or value == "null":
+        return argument
+    return f"{key}={QuotedString(value.replace('${', chr(92) + '${'), Quote.single).with_quotes()}"
+
+
+def _keys(node: Any) -> list[str]:
+    return [str(key) for key in node if key not in ("hydra", "_target_")] if isinstance(node, DictConfig) else []
+
+
+def _explained(error: Exception) -> str:
+    """Hydra's advice for a misspelt key is to append it with `+`, which is seldom the fix."""
+    cause, text = error.__cause__ or error, str(error).strip()
+    if isinstance(cause, MissingMandatoryValue):
+        return f"{cause.full_key} is missing; add {cause.full_key}=..."
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and (typed := re.search(r"override '(.+?)'", text)):
+        known = _keys(cause.parent_node)
+        hint = suggestion(str(cause.key), known) if known else "its section is off"
+        return f"{typed[1]} is not in this config; {hint} To set an option that it does not list, write +{typed[1]}=..."
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return f"there is no {group} '{name}'; {suggestion(name, error.options)}"
+    return text.split("\nConfig search path")[0].split("\n    full_key")[0].strip()
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    raise SystemExit(1)
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return dict(values)
+
+
+def main(config_name: str, task: Callable[[DictConfig], Any]) -> None:
+    """Run `task` on the config that the command line describes."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves every error to us
+    if not {"-m", "--multirun"} & set(sys.argv):
+        sys.argv[1:] = map(_as_typed, sys.argv[1:])
+    try:
+        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+    except UserError as error:
+        _fail(str(error))
+    except (HydraException, OmegaConfBaseException) as error:
+        _fail(_explained(error))

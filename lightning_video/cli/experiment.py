@@ -1,0 +1,87 @@
+"""From a composed config to a run. Errors name the key as the user typed it."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_video import config
+from lightning_video.cli.command import CONF, plain
+from lightning_video.core.errors import UserError, about, suggestion
+from lightning_video.core.run_dir import RunDir
+from lightning_video.data.clips import ClipData
+from lightning_video.models.lora import Lora
+from lightning_video.models.stored import read_config
+from lightning_video.regimes import Regime
+from lightning_video.training import RunSettings, check_unchanged, describe_run, train
+
+_SETTINGS = [field.name for field in dataclasses.fields(RunSettings)]
+
+
+def _check_root_keys(composed: DictConfig, typed: Sequence[str]) -> None:
+    """Hydra accepts any key after a `+`. One that is no run setting and that nothing refers to would do nothing."""
+    referred = re.findall(r"\$\{(\w+)[.}]", OmegaConf.to_yaml(composed))
+    known = {*_SETTINGS, "regime", "data", *referred}
+    for key in map(str, composed):
+        if key not in known and composed[key] is not None:
+            raise UserError(f"{key} is not a setting of this experiment; {suggestion(key, known)}")
+    if composed.get("weights") is not None and any(key.split(".")[0] == "model" for key in typed):
+        raise UserError(f"model has no effect, since weights={composed.weights} has its own size; add weights=null")
+
+
+def _objects(values: dict[str, Any]) -> tuple[Regime, ClipData]:
+    for key in ("model", "codec", "text", "lora"):  # first on their own, so that errors name these keys
+        config.build(values.get(key), key, trust=True, kind=Lora if key == "lora" else None)
+    regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
+    for key, value, kind in (("regime", regime, Regime), ("data", data, ClipData)):
+        if not isinstance(value, kind):
+            choices = ", ".join(sorted(path.stem for path in (CONF / key).glob("[a-z]*.yaml")))
+            raise UserError(f"{key}={values[key]} describes no {kind.__name__}; choose from: {choices}")
+    for key in ("weights", "teacher"):
+        if isinstance(values.get(key), str):
+            with about(key):
+                read_config(values[key], regime.part)
+    return regime, data
+
+
+def _settings(values: dict[str, Any]) -> RunSettings:
+    given = {key: values[key] for key in _SETTINGS if key in values}
+    settings: RunSettings = config.build(given, "", trust=True, kind=RunSettings)
+    return settings
+
+
+def _resume(values: dict[str, Any], typed: Sequence[str]) -> Path:
+    """The run's own config.yaml decides, apart from the run settings that the command line names."""
+    with about("resume"):
+        run = RunDir.open(values["resume"])
+    saved = config.with_weights(run.read_config(), run.pinned)
+    changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
+    if "trainer" in changed:
+        changed["trainer"] = saved["trainer"] | {k: v for k, v in values["trainer"].items() if f"trainer.{k}" in typed}
+    settings = _settings(saved | changed)
+    if values["regime"] is not None:
+        regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
+        check_unchanged(run, describe_run(regime, data, settings))
+        saved["data"] = values["data"]
+    elif others := [key for key in typed if key.split(".")[0] not in _SETTINGS]:
+        raise UserError(f"{others[0]} cannot change on a resume; remove it, or start a new run with weights={run.path}")
+    trust = values["regime"] is not None
+    regime, data = (config.build(saved[key], key, trust=trust) for key in ("regime", "data"))
+    return train(regime, data, settings)
+
+
+def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: str | None) -> Path:
+    """`job_dir` is the directory that a sweep has set aside for this job."""
+    typed = [override.lstrip("+~").partition("=")[0] for override in overrides]
+    _check_root_keys(composed, typed)
+    values = plain(composed)
+    if values["resume"] is not None:
+        return _resume(values, typed)
+    if values["regime"] is None:
+        names = ", ".join(sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")))
+        raise UserError(f"no experiment is chosen; add +experiment=<name>, with one of: {names}")
+    settings = _settings(values | ({} if job_dir is None else {"output_dir": job_dir}))
+    return train(*_objects(values), settings)

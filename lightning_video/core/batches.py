@@ -1,0 +1,88 @@
+"""What data hands a regime, and what a regime asks of its data. Video is `[B, C, T, H, W]`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from lightning_video.core.draws import Draws
+
+
+class History(NamedTuple):
+    """The latent frames that a chunk is conditioned on: the anchor, then earlier frames, oldest first."""
+
+    frames: Tensor  # [B, C, 1 + H, h, w]; absent frames are zero
+    present: Tensor  # [B, 1 + H], bool
+
+
+class Chunk(NamedTuple):
+    latents: Tensor  # [B, C, W, h, w], normalised
+    history: History
+
+
+class ClipBatch(NamedTuple):
+    pixels: Tensor  # in [-1, 1]
+    place: Tensor  # [B]: each sample's place in the global batch, or in the validation set
+    real: Tensor  # [B], bool: false for the padding that gives every rank as many validation batches
+
+
+class LatentBatch(NamedTuple):
+    chunks: Sequence[Chunk]  # independent picks from each sample's clip
+    text: Tensor  # [B, tokens, width], zero past each caption's end
+    negative: Tensor  # the negative prompt, likewise
+    captions: Sequence[str]
+    place: Tensor
+    real: Tensor
+
+
+def slice_batch(batch: Any, index: slice) -> Any:
+    """Some of a batch's samples."""
+    if isinstance(batch, Tensor) or all(isinstance(value, str) for value in batch):
+        return batch[index]
+    parts = [slice_batch(value, index) for value in batch]
+    return batch._make(parts) if hasattr(batch, "_make") else parts
+
+
+class ClipFormat(NamedTuple):
+    """The size and rate that a model is trained at, and so generates at."""
+
+    height: int
+    width: int
+    fps: float
+
+
+class ChunkEncoder(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+    def encode(self, pixels: Tensor, draws: Draws) -> Tensor: ...
+
+
+class CaptionEncoder(Protocol):
+    length: int
+    negative: str
+
+    @property
+    def fingerprint(self) -> str: ...
+    def encode(self, caption: str) -> tuple[Tensor, int]: ...
+
+
+class Window(Protocol):
+    @property
+    def reach(self) -> int: ...
+    def cut(self, latents: Tensor, chunk: int) -> Chunk: ...
+
+
+class Encoding(NamedTuple):
+    """How clips become a `LatentBatch`."""
+
+    codec: ChunkEncoder
+    text: CaptionEncoder
+    window: Window
+    picks: int
+
+
+class Needs(NamedTuple):
+    """A regime's order to its data."""
+
+    frames: int  # pixel frames in a chunk
+    encoding: Encoding | None = None  # None asks for a `ClipBatch`

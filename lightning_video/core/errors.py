@@ -1,0 +1,25 @@
+"""The error for anything that the user can put right."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the fix; commands print it without a traceback."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The likely meaning of a misspelt name, or else all the choices."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean '{close[0]}'?" if close else f"choose from: {', '.join(choices)}"
+
+
+@contextmanager
+def about(key: str) -> Iterator[None]:
+    """Name the setting that a user error raised inside the block concerns."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error.__cause__

@@ -1,0 +1,49 @@
+"""Writes that either finish or leave the old file alone."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial-"
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yield a sibling name to write a file or folder to; it is renamed to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with publishing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def is_taken(folder: Path) -> bool:
+    """Whether writing a new folder here would mix with, or replace, something else."""
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()

@@ -1,0 +1,64 @@
+"""Where scalars go."""
+
+import csv
+import io
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import loggers
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_video.core.files import write_text
+
+log = logging.getLogger(__name__)
+
+
+class MetricsFile(loggers.Logger):
+    """`metrics.csv`. Unlike Lightning's CSV logger it continues the file on a resume, from the resumed step."""
+
+    name, version = "metrics", ""
+
+    def __init__(self, path: Path, resumed_step: int | None) -> None:
+        super().__init__()
+        self.path = path
+        self.rows: list[dict[str, Any]] = []
+        self.columns: list[str] = []
+        if resumed_step is not None and path.exists():
+            rows = csv.DictReader(path.read_text().rpartition("\n")[0].splitlines())
+            self.rows = [row for row in rows if int(row["step"]) <= resumed_step]
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {"step": int(step or 0), **{name: value for name, value in metrics.items() if name != "epoch"}}
+        self.rows.append(row)
+        if set(row) <= set(self.columns):
+            with self.path.open("a", newline="") as file:
+                csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+            return
+        self.columns = sorted({name for row in self.rows for name in row})
+        writer = csv.DictWriter(text := io.StringIO(), self.columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        write_text(self.path, text.getvalue())
+
+
+class WandbLogger(loggers.WandbLogger):
+    """Weights & Biases, kept in the run directory, and offline when there is no login."""
+
+    def __init__(self, project: str = "lightning_video", entity: str | None = None, offline: bool = False) -> None:
+        from wandb.sdk.lib import wbauth
+
+        host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+        if not (offline or os.environ.get("WANDB_API_KEY") or wbauth.read_netrc_auth(host=host)):
+            log.info("There is no W&B login, so this run is logged offline; upload it later with `wandb sync`.")
+            offline = True
+        super().__init__(project=project, entity=entity, offline=offline)
+
+    def keep_in(self, folder: Path) -> None:
+        self._save_dir = self._wandb_init["dir"] = str(folder)

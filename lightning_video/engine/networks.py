@@ -1,0 +1,186 @@
+"""The networks of a regime's roles. Roles that keep the same weights frozen share one copy of them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_video.core.draws import seed_of
+from lightning_video.core.errors import UserError, about
+from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.role import Role
+from lightning_video.models.architecture import check_names, hollow
+from lightning_video.models.lora import Adapters, merged
+from lightning_video.models.stored import Readers, canonical, open_weights
+
+_ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
+
+
+@contextmanager
+def _seeded(*key: int | str) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed_of(*key))
+        yield
+
+
+def _fresh(build: Callable[[], nn.Module], *key: int | str) -> Readers:
+    with _seeded(*key):
+        return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
+
+
+def _stock_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+class Networks(nn.Module):
+    """`heads` builds further modules that train with a role's optimizer. The `seed` sets every random start."""
+
+    def __init__(
+        self,
+        roles: Mapping[str, Role],
+        part: str,
+        mechanics: Mechanics,
+        seed: int,
+        heads: Mapping[str, Callable[[], nn.Module]],
+    ) -> None:
+        super().__init__()
+        self.roles, self.mechanics = roles, mechanics
+        self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
+        self.adapters: dict[str, Adapters] = {}
+        self.configs: dict[str, dict[str, Any]] = {}
+        self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
+
+        owners: dict[Any, str] = {}
+        self.base_of = {
+            name: owners.setdefault((canonical(role.weights or ""), role.frozen_dtype), name)
+            if role.shares_base
+            else name
+            for name, role in roles.items()
+        }
+        for base in dict.fromkeys(self.base_of.values()):
+            with about(f"regime.{base}"):
+                self._build(base, part, seed)
+        for name, build in heads.items():
+            with _seeded():
+                self.heads[name] = module = build()
+            tensors = _fresh(build, seed, name, "heads")
+            mechanics.place(module, lambda key, shape, tensors=tensors: tensors[key]())  # type: ignore[misc]
+        self._trained = {name: self._find_trained(name) for name in roles}
+        for name, role in roles.items():
+            if role.ema is not None:
+                self.averages[name] = nn.Module()
+                for index, parameter in enumerate(self.product(name).values()):
+                    self.averages[name].register_buffer(str(index), mechanics.local(parameter).detach().float().clone())
+
+    def _build(self, base: str, part: str, seed: int) -> None:
+        role = self.roles[base]
+        users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
+        architecture = role.architecture(part)
+        self.configs |= dict.fromkeys(users, architecture.config())
+        if role.weights is None:
+            tensors = _fresh(architecture.build, seed, base)
+        else:
+            stored = open_weights(role.weights, part)
+            tensors = stored.tensors
+            if role.shares_base:
+                self.fingerprints |= dict.fromkeys(users, stored.fingerprint())
+
+        self.bases[base] = network = hollow(architecture)
+        check_names(network, tensors)
+        adapted = {name: (user.lora, user.lora.layers(network)) for name, user in users.items() if user.lora}
+        for name, (lora, layers) in adapted.items():
+            lora.inject(network, name, layers)
+        precise = getattr(network, "_keep_in_fp32_modules", None) or []
+        for name, parameter in network.named_parameters():
+            parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name))
+            if not parameter.requires_grad and not set(name.split(".")) & set(precise):
+                parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
+        self.adapters[base] = Adapters(network)
+        if any(user.recompute for user in users.values()):
+            network.enable_gradient_checkpointing(self.adapters[base].checkpointed)  # type: ignore[operator]
+
+        def read(name: str, shape: torch.Size) -> Tensor:
+            if _ADAPTER.fullmatch(name):
+                with _seeded(seed, name):
+                    return torch.randn(shape) / shape[0] if ".lora_A." in name else torch.zeros(shape)
+            tensor = tensors[_stock_name(name)]()
+            if tensor.shape != shape:
+                raise UserError(f"{name} is {list(tensor.shape)} in the weights, but {list(shape)} by their config")
+            return tensor
+
+        self.mechanics.place(network, read)
+
+    def network(self, role: str) -> nn.Module:
+        return self.bases[self.base_of[role]]
+
+    @contextmanager
+    def acting(self, role: str) -> Iterator[Any]:
+        """The role's network, with its adapter and no other."""
+        with self.adapters[self.base_of[role]].use([role] if self.roles[role].lora else []):
+            yield self.network(role)
+
+    def call(self, role: str, **inputs: Any) -> Any:
+        with self.acting(role) as network:
+            return network(**inputs)
+
+    def _find_trained(self, role: str) -> dict[str, nn.Parameter]:
+        parameters = dict(self.network(role).named_parameters())
+        if self.roles[role].shares_base:
+            matches = {name: _ADAPTER.fullmatch(name) for name in parameters}
+            return {f"{m['layer']}.weight": parameters[name] for name, m in matches.items() if m and m["role"] == role}
+        return parameters
+
+    def product(self, role: str) -> dict[str, nn.Parameter]:
+        """What the role trains in its network, under the names that stock tools use."""
+        return self._trained[role]
+
+    def trainable(self, role: str) -> dict[str, nn.Parameter]:
+        """What the role's optimizer steps."""
+        heads = dict(self.heads[role].named_parameters("heads")) if role in self.heads else {}
+        return self.product(role) | heads
+
+    def _averaged(self, role: str) -> tuple[list[Tensor], list[Tensor]]:
+        return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self.product(role).values()]
+
+    @torch.no_grad()
+    def update_average(self, role: str, keep: float) -> None:
+        averages, parameters = self._averaged(role)
+        torch._foreach_lerp_(averages, [parameter.float() for parameter in parameters], 1 - keep)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the moving averages in place of the trained values, and restore those exactly afterwards."""
+        pairs = [pair for role in self.averages for pair in zip(*self._averaged(role), strict=True)]
+        with torch.no_grad():
+            kept = [parameter.clone() for _, parameter in pairs]
+            for average, parameter in pairs:
+                parameter.copy_(average)
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                for value, (_, parameter) in zip(kept, pairs, strict=True):
+                    parameter.copy_(value)
+
+    def product_keys(self, role: str) -> dict[str, str]:
+        """For each name in `product`, the state-dict key of its average, or of itself if it has none."""
+        if role in self.averages:
+            return {name: f"averages.{role}.{index}" for index, name in enumerate(self.product(role))}
+        keys = {id(parameter): key for key, parameter in self.named_parameters()}
+        return {name: keys[id(parameter)] for name, parameter in self.product(role).items()}
+
+    def frozen_keys(self) -> set[str]:
+        trained = {id(parameter) for role in self.roles for parameter in self.trainable(role).values()}
+        return {key for key, parameter in self.named_parameters() if id(parameter) not in trained}
+
+    def merged(self, role: str) -> Readers:
+        """The role's current weights as the stock class holds them: averaged, and with any adapter merged in."""
+        state = self.state_dict()
+        trained = {name: state[key].cpu for name, key in self.product_keys(role).items()}
+        base = {_stock_name(k): v.cpu for k, v in self.network(role).state_dict().items() if not _ADAPTER.fullmatch(k)}
+        lora = self.roles[role].lora
+        return base | trained if lora is None else merged(base, trained, lora.scale)

@@ -1,0 +1,101 @@
+"""Optimizers and their learning rate, which is a pure function of the number of updates made."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, NonNegative, Positive, Probability, Whole, option
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps towards the nearest semi-orthogonal matrix. Few CPUs are fast in bf16."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
+    x = x / (x.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+class Muon(torch.optim.AdamW):
+    """Muon for the groups marked `muon`, scaled to AdamW's step size, and AdamW for the others.
+
+    `torch.optim.Muon` takes only matrices, so it can train neither convolutions nor a whole network.
+    """
+
+    MOMENTUM = 0.95
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group["muon"]]
+        try:
+            loss = super().step(closure)
+        finally:
+            self.param_groups = groups
+        for group in groups:
+            for p in group["params"]:
+                if group["muon"] and p.grad is not None:
+                    if not self.state[p]:
+                        self.state[p] = {"step": torch.zeros(()), "momentum": torch.zeros_like(p)}
+                    momentum = self.state[p]["momentum"].mul_(self.MOMENTUM).add_(p.grad)
+                    update = _orthogonalised(p.grad.add(momentum, alpha=self.MOMENTUM).flatten(1))
+                    p.mul_(1 - group["lr"] * group["weight_decay"])
+                    p.add_(update.reshape(p.shape), alpha=-group["lr"] * 0.2 * math.sqrt(max(update.shape)))
+        return loss
+
+
+@option
+class Decay:
+    """A straight fall of the learning rate. It names its own steps, so that a longer run repeats a shorter one."""
+
+    start: Whole = 0
+    end: Count
+    floor: Probability = 0.02  # the share of the rate that is left from `end` on
+
+    def __post_init__(self) -> None:
+        if self.end <= self.start:
+            raise UserError(f"end={self.end} must come after start={self.start}")
+
+
+@option
+class Optim:
+    """How one role is trained. Its steps are the role's own updates."""
+
+    lr: Positive = 1e-4
+    kind: Literal["adamw", "muon"] = "adamw"
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 1e-4
+    clip: Positive | None = 1.0  # the largest gradient norm
+    warmup: Whole = 0
+    decay: Decay | None = None
+
+    def rate(self, updates: int) -> float:
+        """The rate after this many updates."""
+        rate = self.lr * min((updates + 1) / max(self.warmup, 1), 1)
+        if self.decay is None:
+            return rate
+        done = min(max((updates - self.decay.start) / (self.decay.end - self.decay.start), 0), 1)
+        return rate * (1 - done * (1 - self.decay.floor))
+
+    def groups(self, parameters: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
+        settings = {"lr": self.lr, "betas": self.betas, "eps": self.eps, "weight_decay": self.weight_decay}
+        if self.kind == "adamw":
+            return [{"params": list(parameters.values()), **settings}]
+        matrix = {name: p.ndim >= 2 and name.endswith(".weight") for name, p in parameters.items()}
+        return [
+            {"params": [p for name, p in parameters.items() if matrix[name] == muon], "muon": muon, **settings}
+            for muon in (False, True)
+        ]
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        return (Muon if self.kind == "muon" else torch.optim.AdamW)(self.groups(parameters), foreach=True)

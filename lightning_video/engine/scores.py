@@ -1,0 +1,71 @@
+"""Validation scores and preview clips, beside those of the run's start."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric
+
+from lightning_video.core.video_out import to_frames
+
+SHOWN = 4  # clips in a preview
+
+
+class Scores:
+    """What a regime's validation collects, each under a subject: "" for the network in training, or "teacher".
+
+    The validation before the first step is kept: the network's own scores and clips as the subject "before".
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}  # by logged name
+        self.clips: dict[str, Tensor] = {}  # by subject: uint8 [N, T, H, W, 3]
+        self.captions: Sequence[str] = ()
+        self.at_start = False
+
+    def begin(self, at_start: bool) -> None:
+        self.at_start = at_start
+        self._metrics: dict[str, Metric] = {}
+        self._batches = 0
+
+    def batch(self, place: Tensor, real: Tensor) -> None:
+        self.real, self._in_preview = real, real & (place < SHOWN)
+        self._batches += 1
+
+    @property
+    def wants_clips(self) -> bool:
+        """Whether this is the first batch, which the preview is taken from. The same on every rank."""
+        return self._batches == 1
+
+    def _subject(self, subject: str) -> str:
+        return subject or ("before" if self.at_start else "")
+
+    def metric(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
+        key = f"val/{name}_{self._subject(subject)}".rstrip("_")
+        if key not in self._metrics:
+            self._metrics[key] = kind().to(self.real.device)
+        return self._metrics[key]
+
+    def mean(self, name: str, values: Tensor | float, subject: str = "") -> None:
+        """Average a value of each sample over the validation set."""
+        values = torch.as_tensor(values, device=self.real.device).float().expand(len(self.real))
+        self.metric(name, lambda: MeanMetric(nan_strategy="disable"), subject).update(values, self.real.float())
+
+    def show(self, pixels: Tensor, captions: Sequence[str] = (), subject: str = "") -> None:
+        """Keep the first few clips of the first batch."""
+        if self.wants_clips:
+            self.clips[self._subject(subject)] = to_frames(pixels[self._in_preview])
+            self.captions = list(captions[: int(self._in_preview.sum())])
+
+    def end(self) -> dict[str, float]:
+        """Every score so far, the start's included."""
+        self.values |= {key: float(metric.compute()) for key, metric in self._metrics.items()}
+        self._metrics = {}
+        return dict(self.values)
+
+    def state(self) -> dict[str, Any]:
+        return {"values": self.values, "clips": self.clips, "captions": list(self.captions)}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.values, self.clips, self.captions = dict(state["values"]), dict(state["clips"]), state["captions"]

@@ -1,0 +1,32 @@
+"""Write a run's result for stock diffusers: `python -m lightning_video.export run=<dir>`."""
+
+from pathlib import Path
+from typing import Literal
+
+from omegaconf import DictConfig
+
+from lightning_video.cli.command import main, plain
+from lightning_video.core.option import Location, option
+
+
+@option
+class Request:
+    run: Location
+    output_dir: Location | None
+    format: Literal["diffusers"]
+    trust: bool
+
+
+def task(composed: DictConfig) -> None:
+    from lightning_video import api, config
+    from lightning_video.core.run_dir import STARTER
+
+    request: Request = config.build(plain(composed), "", trust=False, kind=Request)
+    default = Path(request.run, "export")
+    if request.run.startswith(STARTER):  # not into the installed package
+        default = Path("exports", request.run.removeprefix(STARTER))
+    print(f"Export: {api.load(request.run, trust=request.trust).export(request.output_dir or default)}")
+
+
+if __name__ == "__main__":
+    main("export", task)

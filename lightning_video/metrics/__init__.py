@@ -1,0 +1,5 @@
+"""torchmetrics classes."""
+
+from lightning_video.metrics.ball import FollowsPrompt, StartSpread
+
+__all__ = ["FollowsPrompt", "StartSpread"]

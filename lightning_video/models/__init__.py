@@ -1,0 +1,1 @@
+"""Wrappers around the stock diffusers, transformers and peft classes."""

@@ -1,0 +1,63 @@
+"""Architectures: options that describe a network and build it, without weights."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKLWan, HeliosTransformer3DModel
+from torch import Tensor, nn
+
+from lightning_video.core.errors import UserError
+
+_STOCK = {"transformer": HeliosTransformer3DModel, "vae": AutoencoderKLWan}
+
+
+@runtime_checkable
+class Architecture(Protocol):
+    def config(self) -> dict[str, Any]:
+        """The network's diffusers config."""
+
+    def build(self) -> nn.Module:
+        """The network, freshly initialised."""
+
+
+class Stock:
+    """The architecture that a diffusers config describes."""
+
+    def __init__(self, config: Mapping[str, Any], part: str) -> None:
+        self.kind = _STOCK[part]
+        found = config.get("_class_name")
+        if found != self.kind.__name__:
+            raise UserError(f"this holds a {found}, but a {self.kind.__name__} is needed; give other weights")
+        defaults = {name: p.default for name, p in inspect.signature(self.kind).parameters.items()}
+        values = {name: config.get(name, default) for name, default in defaults.items()}
+        self.values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    def config(self) -> dict[str, Any]:
+        return {"_class_name": self.kind.__name__, **self.values}
+
+    def build(self) -> nn.Module:
+        return self.kind(**self.values)
+
+    def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:
+        """The network with these weights, frozen, in fp32."""
+        network = hollow(self)
+        check_names(network, tensors)
+        network.load_state_dict({name: tensors[name]().float() for name in network.state_dict()}, assign=True)
+        return network.requires_grad_(False).eval()
+
+
+def hollow(architecture: Architecture) -> nn.Module:
+    """The network with real buffers, but parameters that take no memory."""
+    with init_empty_weights(include_buffers=False):
+        return architecture.build()
+
+
+def check_names(network: nn.Module, tensors: Mapping[str, Any]) -> None:
+    """diffusers would leave a missing tensor random, and drop a surplus one, with only a warning."""
+    names = set(network.state_dict())
+    for problem, found in (("lack", names - set(tensors)), ("have surplus", set(tensors) - names)):
+        if found:
+            listed = ", ".join(sorted(found)[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+            raise UserError(f"the weights {problem} tensors for their own config: {listed}; give a complete model")

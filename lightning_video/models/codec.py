@@ -1,0 +1,117 @@
+"""diffusers' Wan VAE: its sizes, and its use as a frozen codec between pixels and normalised latents."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, Location, option
+from lightning_video.models.architecture import Stock
+from lightning_video.models.stored import open_weights, read_config
+
+TIME_STRIDE = 4
+PIXELS_AT_ONCE = 2**21  # chunks are batched up to this many pixels
+
+
+def pixel_frames(latent_frames: int) -> int:
+    """A chunk's first latent frame is one image, and each later one is four."""
+    return TIME_STRIDE * (latent_frames - 1) + 1
+
+
+@option
+class WanVae:
+    """The size of an `AutoencoderKLWan`, under diffusers' names. The defaults are Wan 2.1's."""
+
+    base_dim: Count = 96
+    z_dim: Count = 16
+    dim_mult: tuple[Count, ...] = (1, 2, 4, 4)  # a width for each level; each but the last halves the picture
+    num_res_blocks: Count = 2
+    is_residual: bool = False
+    patch_size: Count = 1  # pixels folded into channels before the first level
+
+    def __post_init__(self) -> None:
+        if len(self.dim_mult) < 3:
+            raise UserError(f"dim_mult={list(self.dim_mult)} needs three or more levels, to halve time twice")
+
+    def config(self) -> dict[str, Any]:
+        halvings = len(self.dim_mult) - 1
+        derived = {
+            "_class_name": "AutoencoderKLWan",
+            "temperal_downsample": [False] * (halvings - 2) + [True, True],
+            "in_channels": 3 * self.patch_size**2,
+            "out_channels": 3 * self.patch_size**2,
+            "scale_factor_spatial": self.patch_size * 2**halvings,
+            "latents_mean": [0.0] * self.z_dim,
+            "latents_std": [1.0] * self.z_dim,
+        }
+        return Stock(dataclasses.asdict(self) | derived, "vae").config()
+
+    def build(self) -> nn.Module:
+        return Stock(self.config(), "vae").build()
+
+
+@option
+class Codec:
+    """The frozen Wan VAE that a transformer's latents belong to."""
+
+    weights: Location = "starter:autoencoder"
+
+
+class FrozenCodec:
+    """A `Codec` at work. Its weights load on first use. Every chunk is encoded and decoded on its own, in fp32."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.source = codec.weights
+        self.device = torch.device("cpu")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return Stock(read_config(self.source, "vae"), "vae").config()
+
+    @property
+    def stride(self) -> int:
+        return int(self.config["scale_factor_spatial"])
+
+    @property
+    def channels(self) -> int:
+        return int(self.config["z_dim"])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        weights = open_weights(self.source, "vae").fingerprint()
+        statistics = (self.config["latents_mean"], self.config["latents_std"])
+        return hashlib.sha256(repr((weights, statistics)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def vae(self) -> Any:
+        return Stock(self.config, "vae").filled(open_weights(self.source, "vae").tensors)
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        mean, std = (torch.tensor(self.config[f"latents_{name}"], device=self.device) for name in ("mean", "std"))
+        return mean.view(-1, 1, 1, 1), std.view(-1, 1, 1, 1)
+
+    @torch.no_grad()
+    def encode(self, pixels: Tensor, draws: Draws) -> Tensor:
+        """A sample of the posterior, for chunks of 4n + 1 frames."""
+        vae, (mean, std) = self.vae.to(self.device), self._statistics()
+        with torch.autocast(self.device.type, enabled=False):
+            parts = [vae.encode(part.to(self.device)).latent_dist for part in _batches(pixels, pixels[0, 0].numel())]
+        centre, spread = torch.cat([p.mean for p in parts]), torch.cat([p.std for p in parts])
+        return (centre + spread * draws.like(centre).to(centre) - mean) / std
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        vae, (mean, std) = self.vae.to(self.device), self._statistics()
+        pixels = latents[0, 0].numel() * TIME_STRIDE * self.stride**2
+        with torch.autocast(self.device.type, enabled=False):
+            return torch.cat([vae.decode(part.to(std) * std + mean).sample for part in _batches(latents, pixels)])
+
+
+def _batches(x: Tensor, pixels_each: int) -> Sequence[Tensor]:
+    return x.split(max(PIXELS_AT_ONCE // pixels_each, 1))

@@ -1,0 +1,111 @@
+"""Low-rank adapters, from peft: several on one frozen base, chosen for each call."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, Positive, option
+
+
+def _delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
+    return scale * (up.flatten(1) @ down.flatten(1)).view(len(up), *down.shape[1:])
+
+
+class _CausalConv(lora.Conv3d):
+    """Wan's causal convolution pads and caches its own input, so the adapter is added to its weight instead."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        weight = self.base_layer.weight
+        for name in set(self.active_adapters) & set(self.lora_A):
+            weight = weight + _delta(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name])
+        return torch.func.functional_call(self.base_layer, {"weight": weight}, (x, *args), kwargs)
+
+
+@option
+class Lora:
+    """Train a low-rank adapter and leave the weights themselves frozen."""
+
+    rank: Count = 8
+    alpha: Positive | None = None  # the adapter is scaled by alpha / rank; equal to the rank by default
+    # Endings of layer names, such as "attn1.to_q". By default every linear layer, or a VAE's every convolution.
+    targets: tuple[str, ...] | None = None
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+    def layers(self, network: nn.Module) -> list[str]:
+        """The layers to adapt, in a network that has no adapter yet."""
+        kinds = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv3d)}
+        if self.targets is None:
+            return [name for name, m in kinds.items() if isinstance(m, nn.Linear)] or list(kinds)
+        for target in self.targets:
+            if not any(f".{name}".endswith(f".{target}") for name in kinds):
+                raise UserError(
+                    f"lora.targets: no linear or convolution layer ends in '{target}'; remove or correct it"
+                )
+        return [name for name in kinds if f".{name}".endswith(tuple(f".{target}" for target in self.targets))]
+
+    def inject(self, network: nn.Module, name: str, layers: list[str]) -> None:
+        """Add the adapter without initialising it. This freezes the network's other adapters."""
+        config = LoraConfig(r=self.rank, lora_alpha=self.alpha or self.rank, target_modules=layers)
+        config._register_custom_module({WanCausalConv3d: _CausalConv})
+        inject_adapter_in_model(config, network, name, low_cpu_mem_usage=True)
+
+
+class Adapters:
+    """Selects a network's active adapter.
+
+    peft's own `set_adapter` also flips `requires_grad`, which silently zeroes the gradient of a role whose backward
+    pass is still to come, and breaks DDP and FSDP.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self.layers = [module for module in network.modules() if isinstance(module, BaseTunerLayer)]
+        self._set([])
+
+    def _set(self, names: list[str]) -> None:
+        self.active = names
+        for layer in self.layers:
+            vars(layer)["_active_adapter"] = names
+
+    @contextmanager
+    def use(self, names: list[str]) -> Iterator[None]:
+        before = self.active
+        self._set(names)
+        try:
+            yield
+        finally:
+            self._set(before)
+
+    def checkpointed(self, block: nn.Module, *args: Any) -> Any:
+        """Gradient checkpointing that recomputes a block with the adapter that it first ran with."""
+        names = self.active
+
+        def run(*inputs: Any) -> Any:
+            with self.use(names):
+                return block(*inputs)
+
+        return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
+
+
+def merged(
+    base: Mapping[str, Callable[[], Tensor]], adapter: Mapping[str, Callable[[], Tensor]], scale: float
+) -> dict[str, Callable[[], Tensor]]:
+    """Readers of `base` with an adapter, given as `<layer>.lora_A.weight` and `<layer>.lora_B.weight`, added in."""
+
+    def read(layer: str) -> Tensor:
+        down, up = (adapter[f"{layer}.lora_{side}.weight"]().float() for side in "AB")
+        return base[f"{layer}.weight"]().float() + _delta(down, up, scale)
+
+    layers = [name.removesuffix(".lora_A.weight") for name in adapter if name.endswith(".lora_A.weight")]
+    return {**base, **{f"{layer}.weight": partial(read, layer) for layer in layers}}

@@ -1,0 +1,85 @@
+"""Export as a stock diffusers pipeline that samples as our sampler does."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diffusers import HeliosDMDScheduler, HeliosPipeline, HeliosPyramidPipeline, HeliosScheduler
+from torch import nn
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.files import write_json
+from lightning_video.models.codec import FrozenCodec
+from lightning_video.models.text import FrozenText
+from lightning_video.ops.flow import DynamicShift, Shift, token_count
+from lightning_video.ops.samplers import FewStepSampler, FlowSampler, Sampler, StagedSampler
+
+# The stock pipeline takes a Cholesky factor that does not exist at gamma = 1/3.
+STOCK_GAMMA = 0.333333
+
+
+class StockSampler(NamedTuple):
+    scheduler: Any
+    arguments: dict[str, Any]  # of the pipeline's call
+
+
+def _shift_config(shift: Shift, tokens: int) -> dict[str, Any]:
+    """Stock reads these from the scheduler's config. A constant shift is a dynamic one with a level line."""
+    if shift is None:
+        return {"use_dynamic_shifting": False}
+    if not isinstance(shift, DynamicShift):
+        shift = DynamicShift(base_shift=shift, max_shift=shift)
+    if shift.factor(tokens) != shift.uncapped(tokens):
+        raise UserError(
+            f"regime.sampler.shift is capped at {shift.factor(tokens):g} for {tokens} tokens, and the stock pipeline "
+            "has no cap, so it would sample differently; use a linear or constant shift"
+        )
+    return {
+        "use_dynamic_shifting": True,
+        "time_shift_type": shift.kind,
+        "base_image_seq_len": shift.base_tokens,
+        "max_image_seq_len": shift.max_tokens,
+        "base_shift": shift.base_shift,
+        "max_shift": shift.max_shift,
+    }
+
+
+def _staged_config(sampler: StagedSampler, shape: tuple[int, ...]) -> dict[str, Any]:
+    if sampler.count != "stock" and isinstance(sampler.shift, DynamicShift):
+        raise UserError(
+            "regime.sampler.count=stage takes the dynamic shift at each stage's own size, which the stock pipeline "
+            "cannot do; train with regime.sampler.count=stock"
+        )
+    shift = _shift_config(sampler.shift, sampler.tokens(len(sampler.steps) - 1, shape))
+    return sampler.stock_schedule() | shift | {"gamma": min(sampler.pyramid.gamma, STOCK_GAMMA)}
+
+
+def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
+    """The scheduler and arguments with which stock diffusers reproduces `sampler`, or a refusal."""
+    arguments: dict[str, Any] = {"guidance_scale": sampler.guidance}
+    if isinstance(sampler, FlowSampler):
+        config = {"stages": 1, "stage_range": [0, 1], **_shift_config(sampler.shift, token_count(shape))}
+        arguments["num_inference_steps"] = sampler.steps
+    else:
+        config = _staged_config(sampler, shape)
+        arguments["pyramid_num_inference_steps_list"] = list(sampler.steps)
+    if isinstance(sampler, FewStepSampler):
+        return StockSampler(HeliosDMDScheduler.from_config(config), arguments)
+    return StockSampler(HeliosScheduler.from_config(config | {"scheduler_type": sampler.solver}), arguments)
+
+
+def save_pipeline(
+    folder: Path, transformer: nn.Module, codec: FrozenCodec, text: FrozenText, sampler: StockSampler
+) -> None:
+    parts = {
+        "tokenizer": text.tokenizer,
+        "text_encoder": text.model,
+        "vae": codec.vae,
+        "scheduler": sampler.scheduler,
+        "transformer": transformer,
+    }
+    if sampler.scheduler.config.stages == 1:
+        pipeline = HeliosPipeline(**parts)
+    else:
+        pipeline = HeliosPyramidPipeline(**parts, is_distilled=isinstance(sampler.scheduler, HeliosDMDScheduler))
+    pipeline.save_pretrained(folder)
+    write_json(folder / "sampling.json", sampler.arguments)

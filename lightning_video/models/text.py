@@ -1,0 +1,85 @@
+"""The frozen UMT5 text encoder with its tokenizer."""
+
+import hashlib
+import html
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import ftfy
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoTokenizer, UMT5EncoderModel
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Location, option
+from lightning_video.models.stored import open_weights, read_config, root_of
+
+
+def clean_caption(caption: str) -> str:
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
+
+
+@option
+class TextEncoder:
+    """A folder or Hub id with `text_encoder` and `tokenizer` in it, and how it is used."""
+
+    weights: Location = "starter:text"
+    # Tokens kept. The transformer has no text mask, so a model must be sampled at the length that it trained at.
+    length: Annotated[int, Field(ge=2)] = 16
+    negative: str = ""  # the prompt that guidance steers away from
+
+
+class FrozenText:
+    """A `TextEncoder` at work. Its weights load on first use."""
+
+    def __init__(self, text: TextEncoder) -> None:
+        self.source, self.length, self.negative = text.weights, text.length, text.negative
+        self.device = torch.device("cpu")
+
+    @cached_property
+    def width(self) -> int:
+        config = read_config(self.source, "text_encoder")
+        if config.get("model_type") != "umt5":
+            raise UserError(f"'{self.source}' holds no UMT5 text encoder; give a Wan or Helios model, or starter:text")
+        return int(config["d_model"])
+
+    def _folder(self, part: str) -> Path:
+        folder = root_of(self.source, [f"{part}/*"]) / part
+        if not folder.is_dir():
+            raise UserError(f"'{self.source}' has no {part} folder; give a Wan or Helios model, or starter:text")
+        return folder
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._folder("tokenizer"))
+
+    @cached_property
+    def model(self) -> Any:
+        folder = self._folder("text_encoder")
+        model, report = UMT5EncoderModel.from_pretrained(folder, dtype="auto", output_loading_info=True)
+        if report["missing_keys"]:
+            raise UserError(f"{folder} lacks {sorted(report['missing_keys'])[0]}; give a complete text encoder")
+        return model.requires_grad_(False).eval()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        weights = open_weights(self.source, "text_encoder").fingerprint()
+        return hashlib.sha256(repr((weights, sorted(self.tokenizer.get_vocab().items()))).encode()).hexdigest()[:16]
+
+    @torch.no_grad()
+    def encode(self, caption: str) -> tuple[Tensor, int]:
+        """A row for each token that is kept, and the number of tokens that the whole caption has."""
+        caption = clean_caption(caption)
+        kept = self.tokenizer(caption, truncation=True, max_length=self.length, return_tensors="pt").input_ids
+        with torch.autocast(self.device.type, enabled=False):
+            rows = self.model.to(self.device)(kept.to(self.device)).last_hidden_state[0]
+        return rows.float(), len(self.tokenizer(caption, verbose=False).input_ids)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        return F.pad(rows, (0, 0, 0, self.length - len(rows)))
+
+    def unload(self) -> None:
+        vars(self).pop("model", None)

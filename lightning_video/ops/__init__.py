@@ -1,0 +1,1 @@
+"""Tensor maths: no weights and no I/O."""

@@ -1,0 +1,52 @@
+"""Distribution matching: the noise levels that samples are scored at, and the gradient that they receive."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from lightning_video.core.draws import Draws
+from lightning_video.core.option import Positive, Whole, option
+from lightning_video.ops.flow import LEVELS, per_sample, sample_mean, shifted
+
+
+@option
+class AnnealedBeta:
+    """A Beta distribution that relaxes to the uniform one along a half cosine."""
+
+    alpha: Positive = 4.0
+    beta: Positive = 1.5
+    steps: Whole = 500  # 0 never relaxes
+
+    def parameters(self, step: int) -> tuple[float, float]:
+        strength = 0.5 * (1 + math.cos(math.pi * min(step / self.steps, 1))) if self.steps else 1.0
+        return 1 + (self.alpha - 1) * strength, 1 + (self.beta - 1) * strength
+
+
+@option
+class ScoreTime:
+    """How the noise level of a scored sample is drawn."""
+
+    beta: AnnealedBeta | None = None  # uniform if absent
+    highest: Annotated[float, Field(gt=0, le=1)] = 1.0  # before the shift
+
+    def draw(self, draws: Draws, step: int, factor: float) -> Tensor:
+        """A time per sample: a whole number of thousandths from 20 to 980."""
+        u = 0.001 + 0.999 * draws.uniform() if self.beta is None else draws.beta(*self.beta.parameters(step))
+        time = shifted(u.double() * self.highest, max(factor, 1.0))
+        return (time * LEVELS).clamp(20, 980).round() / LEVELS
+
+
+def score_sigma(time: Tensor, factor: float) -> Tensor:
+    """The entry of the shifted table that is nearest to `time`. The time is already shifted, so this is close to it."""
+    table = shifted(1 - time.new_tensor(range(LEVELS)) / LEVELS, factor)
+    return table[(table - time[:, None]).abs().argmin(1)]
+
+
+def distribution_matching(sample: Tensor, teacher_clean: Tensor, critic_clean: Tensor) -> Tensor:
+    """A loss whose gradient at `sample` is (critic - teacher) / mean|sample - teacher|, over its element count."""
+    x = sample.double()
+    scale = sample_mean((x - teacher_clean).abs()).clamp(min=1e-6)
+    gradient = (critic_clean - teacher_clean) / per_sample(scale)
+    return 0.5 * ((x - (x - gradient).detach()) ** 2).mean()

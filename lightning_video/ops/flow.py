@@ -1,0 +1,129 @@
+"""Rectified flow. Sigma lies in [0, 1], 1 being pure noise, and networks predict velocity = noise - clean."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, NonNegative, Positive, option
+
+LEVELS = 1000  # noise levels in every training table
+EXPONENTIAL_CAP = 7.0
+
+Level = TypeVar("Level", Tensor, float)
+
+
+class Path(NamedTuple):
+    noisy: Tensor
+    velocity: Tensor
+
+
+def per_sample(value: Tensor) -> Tensor:
+    """`[B]` as `[B, 1, 1, 1, 1]`."""
+    return value.view(-1, 1, 1, 1, 1)
+
+
+def sample_mean(x: Tensor) -> Tensor:
+    """The mean over all but the batch axis."""
+    return x.flatten(1).mean(1)
+
+
+def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Path:
+    """noisy = (1 - sigma) * clean + sigma * noise, for a sigma per sample."""
+    sigma = per_sample(sigma).to(clean)
+    return Path((1 - sigma) * clean + sigma * noise, noise - clean)
+
+
+def to_clean(noisy: Tensor, velocity: Tensor, sigma: Tensor) -> Tensor:
+    """Undo `add_noise`, in float64."""
+    return (noisy.double() - per_sample(sigma).to(noisy.device) * velocity.double()).to(noisy.dtype)
+
+
+def shifted(sigma: Level, factor: float) -> Level:
+    """Move sigma towards noise (factor > 1) or away from it, keeping 0 and 1."""
+    return factor * sigma / (1 + (factor - 1) * sigma)
+
+
+def token_count(shape: Sequence[int]) -> int:
+    """Transformer tokens in latents whose shape ends in (T, h, w)."""
+    return math.prod(shape[-3:]) // 4
+
+
+@option
+class DynamicShift:
+    """A shift that grows with the token count, along the line through two points."""
+
+    kind: Literal["linear", "exponential"] = "linear"
+    base_tokens: Count = 256
+    max_tokens: Count = 4096
+    base_shift: Positive = 0.5
+    max_shift: Positive = 1.15
+
+    def __post_init__(self) -> None:
+        if self.max_tokens <= self.base_tokens:
+            raise UserError(f"max_tokens={self.max_tokens} must exceed base_tokens={self.base_tokens}")
+
+    def uncapped(self, tokens: int) -> float:
+        slope = (self.max_shift - self.base_shift) / (self.max_tokens - self.base_tokens)
+        mu = self.base_shift + (tokens - self.base_tokens) * slope
+        if self.kind == "linear" and mu <= 0:
+            raise UserError(f"the dynamic shift is {mu:.3g} at {tokens} tokens; raise base_shift to make it positive")
+        return mu if self.kind == "linear" else math.exp(mu)
+
+    def factor(self, tokens: int) -> float:
+        return self.uncapped(tokens) if self.kind == "linear" else min(self.uncapped(tokens), EXPONENTIAL_CAP)
+
+
+Shift = Positive | DynamicShift | None
+
+
+def shift_factor(shift: Shift, tokens: int) -> float:
+    return shift.factor(tokens) if isinstance(shift, DynamicShift) else shift or 1.0
+
+
+def level_index(u: Tensor) -> Tensor:
+    """The table entry that u in [0, 1] falls on. Large u means little noise."""
+    return (u * LEVELS).long().clamp(0, LEVELS - 1)
+
+
+@option
+class FlowSchedule:
+    """Which noise levels training visits, and how much each counts."""
+
+    weighting: Literal["uniform", "logit_normal", "mode", "sigma_sqrt", "cosmap"] = "uniform"
+    logit_mean: float = 0.0  # these two shape "logit_normal"
+    logit_std: Positive = 1.0
+    mode_scale: NonNegative = 1.29  # shapes "mode"
+    shift: Shift = None
+
+    def __post_init__(self) -> None:
+        if self.weighting != "logit_normal" and (self.logit_mean, self.logit_std) != (0.0, 1.0):
+            raise UserError(f"logit_mean and logit_std need weighting=logit_normal, not {self.weighting}")
+        if self.weighting != "mode" and self.mode_scale != FlowSchedule.mode_scale:
+            raise UserError(f"mode_scale needs weighting=mode, not {self.weighting}")
+
+    def draw(self, draws: Draws) -> Tensor:
+        """u for each sample."""
+        if self.weighting == "logit_normal":
+            return torch.sigmoid(self.logit_mean + self.logit_std * draws.normal())
+        v = draws.uniform()
+        if self.weighting == "mode":
+            return 1 - v - self.mode_scale * (torch.cos(math.pi * v / 2) ** 2 - 1 + v)
+        return v
+
+    def sigma(self, u: Tensor, shape: Sequence[int]) -> Tensor:
+        return shifted(1 - level_index(u).double() / LEVELS, shift_factor(self.shift, token_count(shape)))
+
+    def loss(self, prediction: Tensor, target: Tensor, sigma: Tensor) -> Tensor:
+        """The weighted squared error of each sample."""
+        error = sample_mean((prediction - target) ** 2)
+        sigma = sigma.to(error)
+        if self.weighting == "sigma_sqrt":
+            return error / sigma**2
+        if self.weighting == "cosmap":
+            return error * 2 / (math.pi * (1 - 2 * sigma + 2 * sigma**2))
+        return error

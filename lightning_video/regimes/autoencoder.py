@@ -1,0 +1,142 @@
+"""Training the codec: a Wan VAE (Wan Team, 2025, arXiv:2503.20314)."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import ClipBatch, Needs
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import Count, NonNegative, described
+from lightning_video.core.video_in import fitted, iter_frames, resampled
+from lightning_video.core.video_out import to_frames
+from lightning_video.data.clips import ClipData
+from lightning_video.engine.role import Role
+from lightning_video.models.codec import TIME_STRIDE
+from lightning_video.ops.flow import sample_mean
+from lightning_video.regimes.base import Losses, Regime
+
+
+def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
+    """Of each clip, in dB, for pixels in [-1, 1]."""
+    return -10 * torch.log10(sample_mean(((pixels - truth) / 2) ** 2).clamp(min=1e-10))
+
+
+class AutoencoderRegime(Regime):
+    """Squared reconstruction error with a KL term. Checkpoints carry latent statistics of the held-out clips.
+
+    Args:
+        vae: The network.
+        frames: The length of a training chunk, 4n + 1.
+        crop: Train on random square windows of this side, which is faster.
+        kl_weight: The weight of the mean KL divergence from a standard normal.
+        latent_noise: Noise added before decoding, as a share of the latents' spread. It makes the decoder forgive
+            a generator's errors.
+    """
+
+    part = "vae"
+
+    @described
+    def __init__(
+        self,
+        *,
+        vae: Role,
+        frames: Count = 9,
+        crop: Count | None = None,
+        kl_weight: NonNegative = 1e-6,
+        latent_noise: NonNegative = 0.0,
+        accumulate: Count = 1,
+    ) -> None:
+        super().__init__({"vae": vae}, accumulate)
+        if (frames - 1) % TIME_STRIDE:
+            raise UserError(f"frames={frames} must be {TIME_STRIDE}n + 1, such as 9 or 33")
+        if vae.recompute:
+            raise UserError("vae.recompute is not possible: diffusers' Wan VAE has no gradient checkpointing")
+        self.length, self.crop, self.kl_weight, self.latent_noise = frames, crop, kl_weight, latent_noise
+
+    def needs(self, data: ClipData) -> Needs:
+        return Needs(self.length)
+
+    def check(self, data: ClipData) -> None:
+        super().check(data)
+        stride, (height, width, _) = self.config_of("vae")["scale_factor_spatial"], self.clip_format
+        if height % stride or width % stride:
+            raise UserError(f"data.size: {height}x{width} does not fit the codec's stride; use multiples of {stride}")
+        if self.crop and (self.crop % stride or self.crop > min(height, width)):
+            raise UserError(f"regime.crop={self.crop} must be a multiple of {stride}, up to {min(height, width)}")
+
+    def _posterior(self, pixels: Tensor) -> Any:
+        with self.networks.acting("vae") as vae:
+            return vae.encode(pixels).latent_dist
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        with self.networks.acting("vae") as vae:
+            return torch.as_tensor(vae.decode(latents).sample).float()
+
+    def losses(self, batch: ClipBatch, role: str, draws: Draws) -> Losses:
+        pixels = batch.pixels
+        if (side := self.crop) is not None:
+            tops, lefts = (draws.integers(size - side + 1).tolist() for size in pixels.shape[-2:])
+            pixels = torch.stack(
+                [x[..., t : t + side, c : c + side] for x, t, c in zip(pixels, tops, lefts, strict=True)]
+            )
+        posterior = self._posterior(pixels)
+        mean, logvar = posterior.mean.float(), posterior.logvar.float()
+        spread = sample_mean(mean.detach() ** 2).sqrt().view(-1, 1, 1, 1, 1)
+        latents = mean + (logvar / 2).exp() * draws.like(mean) + self.latent_noise * spread * draws.like(mean)
+        return {
+            "reconstruction": ((self._decode(latents) - pixels) ** 2).mean(),
+            "kl": self.kl_weight * 0.5 * (mean**2 + logvar.exp() - 1 - logvar).mean(),
+        }
+
+    def validate(self, batch: ClipBatch, draws: Draws) -> None:
+        posterior = self._posterior(batch.pixels)
+        result = self._decode(posterior.mean + posterior.std * draws.like(posterior.mean))
+        self.scores.mean("psnr", psnr(result, batch.pixels))
+        self.scores.mean("psnr", psnr(batch.pixels.mean((2, 3, 4), keepdim=True), batch.pixels), "mean_colour")
+        self.scores.show(batch.pixels, subject="source")
+        self.scores.show(result)
+
+    @torch.no_grad()
+    def _measure_latents(self) -> None:
+        """One mean and spread for each channel, from the held-out clips, or without any from 16 training batches."""
+        loader = self.trainer.val_dataloaders
+        batches = loader if loader else itertools.islice(self.trainer.train_dataloader or (), 16)
+        sums = []
+        with self.networks.averaged():
+            for batch in batches:
+                posterior = self._posterior(batch.pixels.to(self.device))
+                moments = torch.stack(
+                    [torch.ones_like(posterior.mean), posterior.mean, posterior.mean**2 + posterior.var]
+                )
+                sums.append(moments[:, batch.real].double().sum((1, 3, 4, 5)))
+        count, total, squares = self.trainer.strategy.reduce(torch.stack(sums).sum(0), reduce_op="sum")
+        mean = total / count
+        spread = (squares / count - mean**2).sqrt()
+        self.networks.configs["vae"] |= {"latents_mean": mean.tolist(), "latents_std": spread.tolist()}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._measure_latents()
+        super().on_save_checkpoint(checkpoint)
+
+    def on_train_end(self) -> None:
+        self._measure_latents()
+
+    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+        """The input's reconstruction, at the size and rate of training."""
+        if input is None or prompt is not None:
+            raise UserError("an autoencoder reconstructs a clip; give input=<clip> and no prompt")
+        height, width, fps = self.clip_format
+        with about("input"):
+            pixels = (fitted(x, height, width) for x in itertools.islice(resampled(iter_frames(input), fps), frames))
+            draws = Draws((seed, "generate"), [0], self.device)
+            while chunk := list(itertools.islice(pixels, self.length)):
+                padded = torch.stack(chunk + chunk[-1:] * (self.length - len(chunk)), 1)
+                posterior = self._posterior(padded[None].to(self.device))
+                yield from to_frames(self._decode(posterior.mean + posterior.std * draws.like(posterior.mean)))[
+                    0, : len(chunk)
+                ]

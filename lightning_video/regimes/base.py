@@ -1,0 +1,252 @@
+"""What every regime shares: building its roles, one iteration of updates, validation scores and checkpoints."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from lightning_video.core.batches import ClipFormat, Needs, slice_batch
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute, is_taken, publishing
+from lightning_video.core.run_dir import CHECKPOINT_FORMAT, RECORD, RunDir, check_format
+from lightning_video.core.video_in import Video
+from lightning_video.data.clips import ClipData
+from lightning_video.engine.mechanics import Mechanics, Trainee, mechanics_of
+from lightning_video.engine.networks import Networks
+from lightning_video.engine.role import Role
+from lightning_video.engine.scores import Scores
+from lightning_video.models.architecture import Stock
+
+MOST_SKIPS = 5  # updates in a row with a non-finite gradient before the run stops
+
+Losses = Mapping[str, Tensor]
+
+
+class Regime(LightningModule):
+    """One `training_step` is one iteration, in which each role that is due makes one update.
+
+    The constructor only describes; weights appear in `configure_model`. A subclass supplies `needs` and `losses`,
+    and where they mean something `validate`, `stream` and `save`.
+
+    Args:
+        roles: The networks, by name. The first is the product: what `generate` and `export` use.
+        accumulate: Batches whose gradients are averaged into one update.
+    """
+
+    part: ClassVar[str] = "transformer"  # the product's name in a diffusers folder
+    arguments: dict[str, Any]
+    networks: Networks
+    clip_format: ClipFormat
+
+    def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.strict_loading = False  # checkpoints leave frozen weights out; on_load_checkpoint checks the rest
+        self.roles, self.accumulate = dict(roles), accumulate
+        self.product = next(iter(roles))
+        self.seed = 0
+        self.scores = Scores()
+        self.latest: dict[str, float] = {}  # the figures of each role's last update
+        self._skips: dict[str, int] = defaultdict(int)
+        self._validating = ExitStack()
+        if self.roles[self.product].optim is None:
+            raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
+
+    # What a subclass supplies.
+
+    def needs(self, data: ClipData) -> Needs:
+        """The batches that this regime trains on."""
+        raise NotImplementedError
+
+    def losses(self, batch: Any, role: str, draws: Draws) -> Losses | Iterator[Losses]:
+        """Named batch means, which are summed and logged. Yield them in parts to free each part's graph early."""
+        raise NotImplementedError
+
+    def period(self, role: str) -> int:
+        """The role is updated at every step that is a multiple of this."""
+        return 1
+
+    def heads(self) -> dict[str, Callable[[], nn.Module]]:
+        """Builders of further modules, each trained with the role that it is listed under."""
+        return {}
+
+    def validate(self, batch: Any, draws: Draws) -> None:
+        """Add to `self.scores`. The draws are the same at every validation."""
+
+    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+        """Generate uint8 `[H, W, 3]` frames, one at a time."""
+        raise UserError(f"{type(self).__name__} does not generate video")
+
+    def save(self, folder: Path) -> None:
+        """Write the product in the layout of diffusers."""
+        self.stock_network().save_pretrained(folder)
+
+    def check(self, data: ClipData) -> None:
+        """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
+        self.clip_format = data.check()
+        for name in self.roles:
+            self.config_of(name)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Identifies everything frozen that the trained weights depend on."""
+        return dict(self.networks.fingerprints)
+
+    # Building.
+
+    def config_of(self, role: str) -> dict[str, Any]:
+        with about(f"regime.{role}.weights"):
+            return self.roles[role].architecture(self.part).config()
+
+    def setup(self, stage: str) -> None:
+        if isinstance(data := getattr(self.trainer, "datamodule", None), ClipData):
+            self.check(data)
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "networks"):
+            mechanics = mechanics_of(self.trainer.strategy) if self._trainer else Mechanics()
+            self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads())
+
+    def _trainees(self) -> list[Trainee]:
+        trained = ((name, role.optim) for name, role in self.roles.items() if role.optim is not None)
+        return [Trainee(name, optim, self.networks.trainable(name)) for name, optim in trained]
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        if self.networks.roles != self.roles:
+            raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
+        return self.networks.mechanics.optimizers(self._trainees())
+
+    def restore(self, run: RunDir) -> None:
+        """Load a run's product and no other network, to generate or export."""
+        self.clip_format = ClipFormat(*run.newest()[RECORD]["clip_format"])
+        product = Role(weights=str(run.path), frozen_dtype=self.roles[self.product].frozen_dtype)
+        self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
+
+    # Training.
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        step, trainees = self.global_step, self._trainees()
+        due = [trainee for trainee in trainees if step % self.period(trainee.name) == 0]
+        for trainee in due:
+            idle = [p for other in trainees if other is not trainee for p in other.parameters.values()]
+            with self.networks.mechanics.phase(idle):
+                logged = self._backward(batch, trainee.name, step)
+                rate = trainee.optim.rate(step // self.period(trainee.name))
+                norm = self.networks.mechanics.step(self, trainees.index(trainee), trainee, rate, trainee is due[-1])
+            self.zero_grad()
+            self._after_update(trainee.name, step, norm)
+            logged |= {f"{trainee.name}_grad_norm": norm, f"{trainee.name}_lr": rate}
+            self.latest |= {f"train/{name}": float(value) for name, value in logged.items()}
+        self.log_dict({**self.latest, "step": step + 1.0}, batch_size=len(batch.place))
+
+    def _backward(self, batch: Any, role: str, step: int) -> dict[str, Any]:
+        logged: dict[str, Any] = defaultdict(float)
+        size = len(batch.place) // self.accumulate
+        for first in range(0, len(batch.place), size):
+            part = slice_batch(batch, slice(first, first + size))
+            results = self.losses(part, role, Draws((self.seed, step, role), part.place.tolist(), self.device))
+            parts: Iterable[Losses] = [results] if isinstance(results, Mapping) else results
+            for losses in parts:
+                total = sum(losses.values()) / self.accumulate
+                with torch.autocast(self.device.type, enabled=False):
+                    self.manual_backward(torch.as_tensor(total))
+                for name, value in losses.items():
+                    logged[name] += value.detach().float() / self.accumulate
+        return {f"{role}_loss" if role != self.product else "loss": sum(logged.values()), **logged}
+
+    def _after_update(self, role: str, step: int, norm: float) -> None:
+        self._skips[role] = 0 if norm < float("inf") else self._skips[role] + 1
+        if self._skips[role] >= MOST_SKIPS:
+            raise UserError(
+                f"the gradient of {role} was not finite in {MOST_SKIPS} updates in a row, up to step {step}; "
+                f"lower regime.{role}.optim.lr, or check the data. Those updates were skipped"
+            )
+        if (ema := self.roles[role].ema) is not None:
+            earlier = step // self.period(role) - -(-ema.start // self.period(role))
+            self.networks.update_average(role, ema.rate(earlier))
+
+    # Validation.
+
+    def on_validation_epoch_start(self) -> None:
+        self._validating.enter_context(self.networks.averaged())
+        self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.scores.batch(batch.place, batch.real)
+        self.validate(batch, Draws((self.seed, "validation"), batch.place.tolist(), self.device))
+
+    def on_validation_epoch_end(self) -> None:
+        self._validating.close()
+        self.log_dict({**self.scores.end(), "step": float(self.global_step)})
+
+    def teardown(self, stage: str) -> None:
+        self._validating.close()
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for key in self.networks.frozen_keys():
+            checkpoint["state_dict"].pop(f"networks.{key}", None)
+        role = self.roles[self.product]
+        checkpoint[RECORD] = {
+            "format": CHECKPOINT_FORMAT,
+            "part": self.part,
+            "product": self.product,
+            "config": self.networks.configs[self.product],
+            "tensors": {name: f"networks.{key}" for name, key in self.networks.product_keys(self.product).items()},
+            "lora_scale": role.lora and role.lora.scale,
+            "fingerprints": self.fingerprints(),
+            "clip_format": list(self.clip_format),
+            "latest": self.latest,
+            "scores": self.scores.state(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = checkpoint.get(RECORD, {})
+        check_format(record.get("format"), CHECKPOINT_FORMAT, Path("the checkpoint"))
+        for name, fingerprint in self.fingerprints().items():
+            if record["fingerprints"].get(name) != fingerprint:
+                raise UserError(f"the frozen weights of {name} are not those that this run trained with; restore them")
+        frozen = {f"networks.{key}" for key in self.networks.frozen_keys()}
+        if missing := sorted(set(self.state_dict()) - frozen - set(checkpoint["state_dict"])):
+            raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
+        self.latest = dict(record["latest"])
+        self.scores.load(record["scores"])
+
+    # Using the result.
+
+    def generate(
+        self, prompt: str | None = None, *, frames: int | None = None, seed: int = 0, input: str | Path | None = None
+    ) -> Video:
+        """A clip from a prompt. Given a picture, clip or frame folder as `input`, it continues from there."""
+        video = torch.stack(list(self.frames(prompt, frames, seed, input)))
+        return Video(video, torch.arange(len(video), dtype=torch.float64) / self.clip_format.fps)
+
+    def frames(self, prompt: str | None, frames: int | None, seed: int, input: str | Path | None) -> Iterator[Tensor]:
+        self._check_built()
+        if frames is not None and frames < 1:
+            raise UserError(f"frames={frames} must be 1 or more")
+        with torch.no_grad(), self.networks.averaged():
+            yield from self.stream(prompt, frames, seed, None if input is None else absolute(input))
+
+    def _check_built(self) -> None:
+        if not hasattr(self, "networks"):
+            raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
+
+    def stock_network(self) -> Any:
+        """The product as its stock diffusers class, averaged and merged."""
+        return Stock(self.networks.configs[self.product], self.part).filled(self.networks.merged(self.product))
+
+    def export(self, output_dir: str | Path) -> Path:
+        """Write a folder that stock diffusers loads."""
+        self._check_built()
+        if is_taken(folder := absolute(output_dir)):
+            raise UserError(f"output_dir: {folder} is not empty; give a new folder, or remove that one")
+        with publishing(folder) as draft:
+            self.save(draft)
+        return folder

@@ -1,0 +1,211 @@
+"""What the regimes that generate latent chunks from text and history share: checks, sample scoring, use and export."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
+from lightning_video.core.demo import CAPTIONS
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.run_dir import RECORD, RunDir
+from lightning_video.core.video_in import fitted, iter_frames, resampled
+from lightning_video.core.video_out import to_frames
+from lightning_video.data.clips import ClipData
+from lightning_video.engine.role import Role
+from lightning_video.metrics import FollowsPrompt, StartSpread
+from lightning_video.models.codec import Codec, FrozenCodec, pixel_frames
+from lightning_video.models.helios import PATCH, Denoiser
+from lightning_video.models.pipeline import save_pipeline, stock_sampler
+from lightning_video.models.stored import record_of
+from lightning_video.models.text import FrozenText, TextEncoder
+from lightning_video.ops.corruption import Corruption, Saturation
+from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.rollout import given_history, rollout
+from lightning_video.ops.samplers import Sampler, StagedSampler
+from lightning_video.regimes.base import Regime
+
+SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
+DEFAULT_CHUNKS = 4
+
+log = logging.getLogger(__name__)
+
+
+class LatentRegime(Regime):
+    picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
+
+    def __init__(
+        self,
+        roles: Mapping[str, Role],
+        sampler: Sampler,
+        codec: Codec,
+        text: TextEncoder,
+        window: HistoryWindow,
+        dropout: HistoryDropout | None,
+        corruption: Corruption | None,
+        saturation: Saturation | None,
+        accumulate: int,
+    ) -> None:
+        super().__init__(roles, accumulate)
+        self.sampler, self.window, self.codec, self.text = sampler, window, FrozenCodec(codec), FrozenText(text)
+        self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
+        self.judged = False
+
+    def needs(self, data: ClipData) -> Needs:
+        self.check(data)
+        self._check_encoders({name: record_of(role.weights) for name, role in self.roles.items() if role.weights})
+        self.codec.device = self.text.device = self.trainer.strategy.root_device
+        return Needs(pixel_frames(self.window.chunk), Encoding(self.codec, self.text, self.window, self.picks))
+
+    def on_fit_start(self) -> None:
+        self.text.unload()
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Of one latent chunk."""
+        height, width, _ = self.clip_format
+        return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
+
+    def check(self, data: ClipData) -> None:
+        super().check(data)
+        self.judged = data.is_demo_world
+        with about("codec.weights"):
+            channels, stride = self.codec.channels, self.codec.stride
+        with about("text.weights"):
+            text_width = self.text.width
+        for name in self.roles:
+            config = self.config_of(name)
+            for key, part, have in (("in_channels", "codec", channels), ("text_dim", "text", text_width)):
+                if config.get(key, have) != have:
+                    raise UserError(
+                        f"regime.{name} has {key}={config[key]}, but {part}.weights gives {have}; "
+                        f"set {part}.weights to the one that belongs to that model"
+                    )
+        height, width, _ = self.clip_format
+        stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
+        unit = stride * PATCH * 2 ** (stages - 1)
+        if height % unit or width % unit:
+            reason = f"cannot be halved for {stages} pyramid stages" if stages > 1 else "does not divide into patches"
+            nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
+            raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+
+    def _check_encoders(self, records: Mapping[str, dict[str, Any] | None]) -> None:
+        """Latents and embeddings from other encoders would have the right shape and no meaning."""
+        for part, fingerprint in self._encoder_fingerprints().items():
+            for name, record in records.items():
+                if record is not None and record["fingerprints"].get(part, fingerprint) != fingerprint:
+                    raise UserError(
+                        f"{part}.weights: the weights of {name} were trained with another {part}; "
+                        f"set {part}.weights to the one in that run's config.yaml"
+                    )
+
+    def _encoder_fingerprints(self) -> dict[str, str]:
+        return {"codec": self.codec.fingerprint, "text": self.text.fingerprint}
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | self._encoder_fingerprints()
+
+    def restore(self, run: RunDir) -> None:
+        self._check_encoders({str(run.path): run.newest()[RECORD]})
+        super().restore(run)
+
+    def denoiser(self, role: str) -> Denoiser:
+        return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window)
+
+    def corrupted(self, history: History, draws: Draws) -> History:
+        return history if self.corruption is None else self.corruption(history, self.window, draws)
+
+    def saturated(self, history: History, draws: Draws) -> History:
+        return history if self.saturation is None else self.saturation(history, self.window, draws)
+
+    def dropped(self, history: History, draws: Draws) -> History:
+        return history if self.dropout is None else self.dropout(history, self.window, draws)
+
+    def chunks(
+        self, role: str, sampler: Sampler, history: History, text: Tensor, negative: Tensor, draws: Draws
+    ) -> Iterator[Tensor]:
+        return rollout(self.denoiser(role), sampler, self.window, history, text, negative, draws)
+
+    def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
+        """Sample from the batch's prompts alone: all of them where a judge can score them, else the preview's."""
+        self.scores.mean("calls", sampler.calls, subject)
+        if not (self.judged or self.scores.wants_clips):
+            return
+        draws = Draws((self.seed, "samples"), batch.place.tolist(), self.device)
+        chunks = self.chunks(
+            role, sampler, self.window.empty(batch.chunks[0].latents), batch.text, batch.negative, draws
+        )
+        pixels = torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, SCORED_CHUNKS)], 2)
+        self.scores.show(pixels, batch.captions, subject)
+        if self.judged:
+            captions = list(itertools.compress(batch.captions, batch.real))
+            self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
+            self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
+
+    def _embedded(self, prompt: str) -> Tensor:
+        rows, tokens = self.text.encode(prompt)
+        if tokens > self.text.length:
+            log.warning("The prompt has %d tokens, and is truncated to the model's %d.", tokens, self.text.length)
+        return self.text.padded(rows)[None]
+
+    def _given(self, path: Path, draws: Draws) -> History:
+        """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
+        (height, width, fps), size = self.clip_format, pixel_frames(self.window.chunk)
+        frames = (fitted(pixels, height, width) for pixels in resampled(iter_frames(path), fps))
+        first = next(frames)
+        recent = list(deque(itertools.chain([first], frames), maxlen=size * self.window.reach))
+        if 1 < len(recent) < size:
+            raise UserError(
+                f"{path} has {len(recent)} frames at {fps:g} fps; give one picture, or {size} frames or more"
+            )
+
+        def encode(chunk: list[Tensor]) -> Tensor:
+            return self.codec.encode(torch.stack(chunk, 1)[None], draws)
+
+        if len(recent) == 1:
+            latents = encode(recent * size)[:, :, -1:]
+        else:
+            latents = torch.cat([encode(recent[i : i + size]) for i in range(len(recent) % size, len(recent), size)], 2)
+        return given_history(self.window, encode([first]), latents, draws)
+
+    def latents(self, prompt: str, draws: Draws, input: Path | None = None) -> Iterator[Tensor]:
+        """The chunks that `generate` decodes, without end."""
+        self.codec.device = self.text.device = self.device
+        history = self.window.empty(torch.empty(1, *self.shape, device=self.device))
+        if input is not None:
+            with about("input"):
+                history = self._given(input, draws)
+        text, negative = self._embedded(prompt), self._embedded(self.text.negative)
+        return self.chunks(self.product, self.sampler, history, text, negative, draws)
+
+    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+        if prompt is None:
+            raise UserError(f'prompt: there is none; add one, such as prompt="{next(iter(CAPTIONS))}"')
+        chunks = self.latents(prompt, Draws((seed, "generate"), [0], self.device), input)
+        pixels = (frame for chunk in chunks for frame in to_frames(self.codec.decode(chunk))[0])
+        return itertools.islice(pixels, frames or DEFAULT_CHUNKS * pixel_frames(self.window.chunk))
+
+    def stock_arguments(self) -> dict[str, Any]:
+        """What the stock pipeline must be called with, apart from the sampler's settings."""
+        window = self.window
+        return {
+            "negative_prompt": self.text.negative,
+            "height": self.clip_format.height,
+            "width": self.clip_format.width,
+            "num_frames": DEFAULT_CHUNKS * pixel_frames(window.chunk),
+            "max_sequence_length": self.text.length,
+            "history_sizes": [window.long, window.mid, window.short],
+            "num_latent_frames_per_chunk": window.chunk,
+        }
+
+    def save(self, folder: Path) -> None:
+        sampler = stock_sampler(self.sampler, self.shape)
+        sampler.arguments.update(self.stock_arguments())
+        save_pipeline(folder, self.stock_network(), self.codec, self.text, sampler)
