@@ -4,8 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_video import config
 from lightning_video.core.errors import about
 from lightning_video.core.run_dir import RunDir
@@ -32,10 +30,13 @@ def load(run: str | Path, *, trust: bool = False) -> Regime:
         run: A run directory, or `starter:<name>`.
         trust: Allow the run's config to name code from outside this package.
     """
+    regime, folder = described_by(run, trust)
+    return regime.restore(folder)
+
+
+def described_by(run: str | Path, trust: bool) -> tuple[Regime, RunDir]:
+    """A run's regime, still without weights."""
     with about("run"):
         folder = RunDir.open(run)
-    regime: Regime = config.build(
-        config.with_weights(folder.read_config()["regime"], folder.pinned), "regime", trust=trust
-    )
-    regime.restore(folder)
-    return regime.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    description = config.with_weights(folder.read_config()["regime"], folder.pinned)
+    return config.build(description, "regime", trust=trust), folder

@@ -31,7 +31,9 @@ def task(composed: DictConfig) -> None:
     output = absolute(request.output or next(name for name in names if not Path(name).exists()))
     with about("output"):
         check_output(output)
-    regime = api.load(request.run, trust=request.trust)
+    regime, run = api.described_by(request.run, request.trust)
+    regime.check_request(request.prompt, request.input)
+    regime.restore(run)
     write_video(
         output, regime.frames(request.prompt, request.frames, request.seed, request.input), regime.clip_format.fps
     )

@@ -5,10 +5,10 @@ defaults:
   - _self_
 
 name: history_starter
-steps: 6000
+steps: 5000
 weights: null
 data:
   clips: 1440
 regime:
   transformer:
-    optim: {kind: muon, lr: 3e-3, warmup: 50, decay: {start: 2000, end: 6000}}
+    optim: {kind: muon, lr: 3e-3, warmup: 50, decay: {start: 1500, end: 5000}}

@@ -5,9 +5,9 @@ defaults:
   - _self_
 
 name: pyramid_starter
-steps: 3000
+steps: 2400
 data:
   clips: 1440
 regime:
   transformer:
-    optim: {kind: muon, lr: 2e-3, warmup: 50, decay: {start: 1000, end: 3000}}
+    optim: {kind: muon, lr: 2e-3, warmup: 50, decay: {start: 800, end: 2400}}

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import hydra
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
@@ -49,6 +49,8 @@ def _explained(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return f"there is no {group} '{name}'; {suggestion(name, error.options)}"
+    if isinstance(error, OverrideParseException):
+        return f"Hydra's grammar cannot read {error.override}; write key=value, and quote text as key=\"'a, b'\""
     return text.split("\nConfig search path")[0].split("\n    full_key")[0].strip()
 
 

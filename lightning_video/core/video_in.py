@@ -1,5 +1,6 @@
 """Reading clips, stills and frame folders as a player shows them."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ VIDEO_SUFFIXES = frozenset(
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"})
 DEFAULT_FPS = 16.0  # of pictures, which have no rate of their own
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
+
+log = logging.getLogger(__name__)
 
 Frame = tuple[float, np.ndarray]  # seconds from the first frame, and uint8 [H, W, 3]
 
@@ -77,11 +80,11 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _displayed(frame: av.VideoFrame, pixel_shape: Fraction | None) -> np.ndarray:
-    width = round(frame.width * (pixel_shape or 1))
+    square: dict[str, Any] = {"width": round(frame.width * (pixel_shape or 1)), "interpolation": "LANCZOS"}
     if any(component.is_alpha for component in frame.format.components):
-        pixels = _picture(Image.fromarray(frame.to_ndarray(width=width, format="rgba")))
+        pixels = _picture(Image.fromarray(frame.to_ndarray(format="rgba", **square)))
     else:
-        pixels = frame.to_ndarray(width=width, format="rgb24")
+        pixels = frame.to_ndarray(format="rgb24", **square)
     side = frame.side_data.get("DISPLAYMATRIX")
     if side is not None:  # a stored (x, y) is shown at (a x + c y, b x + d y)
         (a, b, _), (c, d, _), _ = np.frombuffer(bytes(side), np.int32).reshape(3, 3).tolist()
@@ -91,21 +94,23 @@ def _displayed(frame: av.VideoFrame, pixel_shape: Fraction | None) -> np.ndarray
     return np.ascontiguousarray(pixels)
 
 
-def _decoded(stream: Any) -> Iterator[av.VideoFrame]:
+def _decoded(stream: Any, path: Path) -> Iterator[av.VideoFrame]:
     decoder = stream.codec_context
     if {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
         # FFmpeg's own VP8 and VP9 decoders drop the alpha plane.
         decoder = av.CodecContext.create("libvpx-vp9" if decoder.name == "vp9" else "libvpx", "r")
+    packets = 0
     for packet in stream.container.demux(stream):
-        if packet.is_corrupt:
-            raise av.InvalidDataError(0, "its data ends early")
+        packets += bool(packet.size) and not packet.is_corrupt
         yield from decoder.decode(packet)
+    if packets < stream.frames and "mp4" in stream.container.format.name:  # other headers may count loosely
+        log.warning("%s is truncated: it holds %d of its %d frames, which are used.", path, packets, stream.frames)
 
 
 def _clip(path: Path) -> Iterator[Frame]:
     with _opened(path) as stream:
         first = None
-        for index, frame in enumerate(_decoded(stream)):
+        for index, frame in enumerate(_decoded(stream, path)):
             if transfer := _HDR_TRANSFERS.get(frame.color_trc):
                 raise UserError(
                     f"{path} is HDR ({transfer} transfer), which is not tone-mapped here; convert it to SDR"

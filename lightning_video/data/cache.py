@@ -15,7 +15,6 @@ from torch import Tensor
 
 from lightning_video.core.batches import CaptionEncoder, ChunkEncoder
 from lightning_video.core.draws import Draws
-from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute, publishing
 
 FORMAT = 1
@@ -34,7 +33,7 @@ class Clip(Protocol):
         """Changes whenever the clip's pixels would."""
 
     def chunks(self, frames: int) -> Iterator[Tensor]:
-        """Consecutive runs of `frames` frames, `[3, frames, H, W]` in [-1, 1]. The remainder is dropped."""
+        """One or more runs of `frames` frames, `[3, frames, H, W]` in [-1, 1]. The remainder is dropped."""
 
 
 class Entry(NamedTuple):
@@ -81,8 +80,6 @@ class Cache:
                     done.append(((pixels + 1) * 127.5).round().byte())
                 else:
                     done.append(codec.encode(pixels, Draws((clip.key,), range(first, first + len(batch)))).cpu())
-            if not done:
-                raise UserError(f"it is too short: a clip needs at least {frames} frames at the training rate")
             return (value := torch.cat(done)), len(value)
 
         if codec is None:

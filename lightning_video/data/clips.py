@@ -34,7 +34,7 @@ class Splits(NamedTuple):
     validation: list[Item]
 
 
-class _Samples(Dataset[ClipBatch | LatentBatch]):
+class Samples(Dataset[ClipBatch | LatentBatch]):
     """One sample for each place. Training visits the items in a seeded order; validation, in their own."""
 
     def __init__(self, items: list[Item], encoding: Encoding | None, texts: dict[str, Entry], seed: int | None) -> None:
@@ -121,11 +121,11 @@ class ClipData(LightningDataModule):
         self.splits = self.split(lambda clips: self._cached(clips, needs))
         items = self.splits.training + self.splits.validation
         texts = self._texts(items, needs.encoding) if needs.encoding else {}
-        self._training = _Samples(self.splits.training, needs.encoding, texts, regime.seed)
-        self._validation = _Samples(self.splits.validation, needs.encoding, texts, None)
+        self._training = Samples(self.splits.training, needs.encoding, texts, regime.seed)
+        self._validation = Samples(self.splits.validation, needs.encoding, texts, None)
         self._step_size = self.batch_size * regime.accumulate
 
-    def _loader(self, samples: _Samples, places: Any) -> DataLoader[Any]:
+    def _loader(self, samples: Samples, places: Any) -> DataLoader[Any]:
         return DataLoader(samples, batch_sampler=places, num_workers=self.workers, generator=torch.Generator())
 
     def train_dataloader(self) -> DataLoader[Any]:

@@ -51,8 +51,13 @@ class FileClip:
     def chunks(self, frames: int) -> Iterator[Tensor]:
         shown = resampled(itertools.islice(iter_frames(self.sample.path), *self.sample.cut or (None,)), self.format.fps)
         pixels = (fitted(self._cropped(frame), self.format.height, self.format.width) for frame in shown)
-        while len(chunk := list(itertools.islice(pixels, frames))) == frames:
+        if len(chunk := list(itertools.islice(pixels, frames))) < frames:
+            raise UserError(
+                f"it is too short: it has {len(chunk)} frames at {self.format.fps:g} fps and needs {frames}"
+            )
+        while len(chunk) == frames:
             yield torch.stack(chunk, 1)
+            chunk = list(itertools.islice(pixels, frames))
 
 
 def hold_out(items: list[Item], share: float) -> Splits:
@@ -79,7 +84,7 @@ class VideoFolder(ClipData):
     Args:
         path: A folder, in which `clip.mp4` has its caption in `clip.txt`, or a Helios manifest.
         size: A side, or (height, width), in pixels.
-        fps: The rate to train at. By default, the rate that most of the clips have.
+        fps: The rate to train at. By default, the median rate of the clips.
         validation: The share of chunks that is held out.
     """
 
@@ -111,8 +116,8 @@ class VideoFolder(ClipData):
         return found.samples
 
     def check(self) -> ClipFormat:
-        commonest = min(statistics.multimode(round(sample.fps, 3) for sample in self.samples))
-        return ClipFormat(*self.size, self.fps or commonest)
+        usual = statistics.median_low(round(sample.fps, 3) for sample in self.samples)
+        return ClipFormat(*self.size, self.fps or usual)
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         clip_format = self.check()

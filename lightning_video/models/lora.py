@@ -23,6 +23,15 @@ def _delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
 class _CausalConv(lora.Conv3d):
     """Wan's causal convolution pads and caches its own input, so the adapter is added to its weight instead."""
 
+    base_layer: Any
+
+    def update_layer(self, *args: Any, **kwargs: Any) -> None:
+        """peft builds the adapter from the base layer's class, so it is shown a plain convolution."""
+        base = self.base_layer
+        self.base_layer = nn.Conv3d(base.in_channels, base.out_channels, base.kernel_size, device="meta")
+        super().update_layer(*args, **kwargs)
+        self.base_layer = base
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         weight = self.base_layer.weight
         for name in set(self.active_adapters) & set(self.lora_A):

@@ -104,8 +104,8 @@ class AutoencoderRegime(Regime):
     @torch.no_grad()
     def _measure_latents(self) -> None:
         """One mean and spread for each channel, from the held-out clips, or without any from 16 training batches."""
-        loader = self.trainer.val_dataloaders
-        batches = loader if loader else itertools.islice(self.trainer.train_dataloader or (), 16)
+        training: Any = self.trainer.train_dataloader
+        batches = self.trainer.val_dataloaders or itertools.islice(training, 16)
         sums = []
         with self.networks.averaged():
             for batch in batches:
@@ -126,10 +126,14 @@ class AutoencoderRegime(Regime):
     def on_train_end(self) -> None:
         self._measure_latents()
 
-    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
-        """The input's reconstruction, at the size and rate of training."""
+    def check_request(self, prompt: str | None, input: str | Path | None) -> None:
         if input is None or prompt is not None:
             raise UserError("an autoencoder reconstructs a clip; give input=<clip> and no prompt")
+        super().check_request(prompt, input)
+
+    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+        """The input's reconstruction, at the size and rate of training."""
+        assert input is not None
         height, width, fps = self.clip_format
         with about("input"):
             pixels = (fitted(x, height, width) for x in itertools.islice(resampled(iter_frames(input), fps), frames))

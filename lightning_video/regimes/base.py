@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from lightning import LightningModule
@@ -15,13 +15,13 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, is_taken, publishing
 from lightning_video.core.run_dir import CHECKPOINT_FORMAT, RECORD, RunDir, check_format
-from lightning_video.core.video_in import Video
+from lightning_video.core.video_in import Video, frame_rate
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.mechanics import Mechanics, Trainee, mechanics_of
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
-from lightning_video.models.architecture import Stock
+from lightning_video.models.architecture import Stock, hollow
 
 MOST_SKIPS = 5  # updates in a row with a non-finite gradient before the run stops
 
@@ -90,8 +90,16 @@ class Regime(LightningModule):
     def check(self, data: ClipData) -> None:
         """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
         self.clip_format = data.check()
-        for name in self.roles:
+        for name, role in self.roles.items():
             self.config_of(name)
+            if role.lora is not None:
+                role.lora.layers(hollow(role.architecture(self.part)))
+
+    def check_request(self, prompt: str | None, input: str | Path | None) -> None:
+        """Refuse what `generate` could not use."""
+        if input is not None:
+            with about("input"):
+                frame_rate(absolute(input))
 
     def fingerprints(self) -> dict[str, str]:
         """Identifies everything frozen that the trained weights depend on."""
@@ -121,11 +129,12 @@ class Regime(LightningModule):
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.mechanics.optimizers(self._trainees())
 
-    def restore(self, run: RunDir) -> None:
+    def restore(self, run: RunDir) -> Self:
         """Load a run's product and no other network, to generate or export."""
         self.clip_format = ClipFormat(*run.newest()[RECORD]["clip_format"])
         product = Role(weights=str(run.path), frozen_dtype=self.roles[self.product].frozen_dtype)
         self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
+        return self.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
     # Training.
 
@@ -229,6 +238,7 @@ class Regime(LightningModule):
 
     def frames(self, prompt: str | None, frames: int | None, seed: int, input: str | Path | None) -> Iterator[Tensor]:
         self._check_built()
+        self.check_request(prompt, input)
         if frames is not None and frames < 1:
             raise UserError(f"frames={frames} must be 1 or more")
         with torch.no_grad(), self.networks.averaged():

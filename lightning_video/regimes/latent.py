@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -112,9 +112,9 @@ class LatentRegime(Regime):
     def fingerprints(self) -> dict[str, str]:
         return super().fingerprints() | self._encoder_fingerprints()
 
-    def restore(self, run: RunDir) -> None:
+    def restore(self, run: RunDir) -> Self:
         self._check_encoders({str(run.path): run.newest()[RECORD]})
-        super().restore(run)
+        return super().restore(run)
 
     def denoiser(self, role: str) -> Denoiser:
         return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window)
@@ -149,7 +149,7 @@ class LatentRegime(Regime):
             self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
             self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
 
-    def _embedded(self, prompt: str) -> Tensor:
+    def embedded(self, prompt: str) -> Tensor:
         rows, tokens = self.text.encode(prompt)
         if tokens > self.text.length:
             log.warning("The prompt has %d tokens, and is truncated to the model's %d.", tokens, self.text.length)
@@ -182,12 +182,16 @@ class LatentRegime(Regime):
         if input is not None:
             with about("input"):
                 history = self._given(input, draws)
-        text, negative = self._embedded(prompt), self._embedded(self.text.negative)
+        text, negative = self.embedded(prompt), self.embedded(self.text.negative)
         return self.chunks(self.product, self.sampler, history, text, negative, draws)
 
-    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+    def check_request(self, prompt: str | None, input: str | Path | None) -> None:
         if prompt is None:
             raise UserError(f'prompt: there is none; add one, such as prompt="{next(iter(CAPTIONS))}"')
+        super().check_request(prompt, input)
+
+    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+        assert prompt is not None
         chunks = self.latents(prompt, Draws((seed, "generate"), [0], self.device), input)
         pixels = (frame for chunk in chunks for frame in to_frames(self.codec.decode(chunk))[0])
         return itertools.islice(pixels, frames or DEFAULT_CHUNKS * pixel_frames(self.window.chunk))

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+RUN := $(BIN)/python -m lightning_video.run
+STARTER := $(BIN)/python -m lightning_video.cli.starters
+
+.PHONY: demo test lint learn starters
+
+demo: $(READY)
+	$(RUN) +experiment=dmd
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+learn: $(READY)
+	$(BIN)/pytest -m slow -s
+
+# Each starter is trained on those before it.
+starters: $(READY)
+	rm -rf runs/starters
+	$(STARTER) text
+	$(RUN) +experiment=autoencoder output_dir=runs/starters/autoencoder
+	$(STARTER) autoencoder runs/starters/autoencoder
+	$(RUN) +experiment=history_starter output_dir=runs/starters/history
+	$(STARTER) history runs/starters/history
+	$(RUN) +experiment=pyramid_starter output_dir=runs/starters/pyramid
+	$(STARTER) pyramid runs/starters/pyramid
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
