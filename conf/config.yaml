@@ -5,6 +5,7 @@ defaults:
   - codec: null
   - text: null
   - data: null
+  - strategy: auto
   - logger: csv
   - _command
 
@@ -12,6 +13,8 @@ name: run
 seed: 0
 steps: 1000
 checkpoint_every: 500
+keep_last: 2          # checkpoints
+keep_best: null       # such as {metric: val/loss, mode: min}
 validate_every: null  # besides the start and the end
 output_dir: null      # runs/<name>/<time>
 resume: null          # a run directory
@@ -22,7 +25,8 @@ logger: null
 
 trainer:              # arguments of Lightning's Trainer; add others with +trainer.<name>=
   accelerator: auto   # a CUDA GPU if there is one, else the CPU
-  devices: 1
+  devices: 1          # on each node
+  num_nodes: 1
   precision: 32-true
   log_every_n_steps: 10
 

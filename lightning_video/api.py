@@ -9,14 +9,15 @@ from lightning_video.core.errors import about
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.clips import ClipData
 from lightning_video.regimes import Regime
-from lightning_video.training import RunSettings, train
+from lightning_video.training.run import train
+from lightning_video.training.settings import RunSettings
 
 
 def fit(regime: Regime, data: ClipData, **settings: Any) -> Path:
     """Train, and return the run directory.
 
-    `steps` is required. `seed`, `name`, `output_dir`, `resume`, `checkpoint_every` and `validate_every` are as in the
-    `run` command; every other keyword goes to Lightning's `Trainer`.
+    `steps` is required. `seed`, `name`, `output_dir`, `resume`, `strategy` and the other root keys of the `run` command
+    mean the same here; every other keyword goes to Lightning's `Trainer`.
     """
     own = {field.name for field in dataclasses.fields(RunSettings)}
     trainer = {name: settings.pop(name) for name in list(settings) if name not in own}

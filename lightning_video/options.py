@@ -1,5 +1,6 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
+from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim
 from lightning_video.engine.role import Ema, Role
 from lightning_video.models.codec import Codec, WanVae
@@ -30,6 +31,7 @@ __all__ = [
     "Helios",
     "HistoryDropout",
     "HistoryWindow",
+    "KeepBest",
     "Lora",
     "Optim",
     "Penalty",

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from lightning_video.core.errors import UserError, suggestion
+from lightning_video.core.errors import Stopped, UserError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Values that are taken as typed, although Hydra's grammar gives commas, brackets and the like a meaning.
 _TEXT_KEYS = ("prompt", "input", "output", "output_dir", "run", "resume", "data.path")
+_PLACEMENT_KEYS = ("strategy", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
 # `weights` bring their own architecture, so `model` describes only a network that starts from random values.
 OmegaConf.register_new_resolver("if_null", lambda test, value: value if test is None else None, replace=True)
@@ -31,6 +33,18 @@ def _as_typed(argument: str) -> str:
     if key not in _TEXT_KEYS or not value or quoted or value == "null":
         return argument
     return f"{key}={QuotedString(value.replace('${', chr(92) + '${'), Quote.single).with_quotes()}"
+
+
+def _arranged(arguments: list[str]) -> list[str]:
+    """Flags go first: Lightning starts further ranks with overrides added at the end, which must not follow one."""
+    overrides = [argument for argument in arguments if re.match(r"~|[^-][^=]*=", argument)]
+    flags = [argument for argument in arguments if argument not in overrides]
+    if not {"-m", "--multirun"} & set(flags):
+        return [*flags, *map(_as_typed, overrides)]
+    for override in OverridesParser.create().parse_overrides(overrides):
+        if override.is_sweep_override() and override.key_or_group in _PLACEMENT_KEYS:
+            raise UserError(f"a sweep cannot vary {override.key_or_group}: its jobs share ranks; run a sweep for each")
+    return [*flags, *overrides]
 
 
 def _keys(node: Any) -> list[str]:
@@ -67,10 +81,11 @@ def plain(config: DictConfig) -> dict[str, Any]:
 def main(config_name: str, task: Callable[[DictConfig], Any]) -> None:
     """Run `task` on the config that the command line describes."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves every error to us
-    if not {"-m", "--multirun"} & set(sys.argv):
-        sys.argv[1:] = map(_as_typed, sys.argv[1:])
     try:
+        sys.argv[1:] = _arranged(sys.argv[1:])
         hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+    except Stopped as stop:
+        raise SystemExit(stop.status) from None
     except UserError as error:
         _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:

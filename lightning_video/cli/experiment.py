@@ -16,7 +16,9 @@ from lightning_video.data.clips import ClipData
 from lightning_video.models.lora import Lora
 from lightning_video.models.stored import read_config
 from lightning_video.regimes import Regime
-from lightning_video.training import RunSettings, check_unchanged, describe_run, train
+from lightning_video.training.directory import check_unchanged
+from lightning_video.training.run import train
+from lightning_video.training.settings import RunSettings, describe_run
 
 _SETTINGS = [field.name for field in dataclasses.fields(RunSettings)]
 
@@ -61,14 +63,19 @@ def _resume(values: dict[str, Any], typed: Sequence[str]) -> Path:
     changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
     if "trainer" in changed:
         changed["trainer"] = saved["trainer"] | {k: v for k, v in values["trainer"].items() if f"trainer.{k}" in typed}
-    settings = _settings(saved | changed)
+    if "strategy" in changed and "strategy" not in typed:
+        raise UserError("to change a strategy's settings on a resume, name it too, as in strategy=fsdp")
+    trust = values["regime"] is not None
+    recorded = {
+        key: config.build(saved[key], key, trust=trust) for key in _SETTINGS if key in saved and key not in changed
+    }
+    settings = _settings(recorded | changed)
     if values["regime"] is not None:
         regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
         check_unchanged(run, describe_run(regime, data, settings))
-        saved["data"] = values["data"]
+        saved["data"], saved["regime"]["accumulate"] = values["data"], regime.accumulate
     elif others := [key for key in typed if key.split(".")[0] not in _SETTINGS]:
         raise UserError(f"{others[0]} cannot change on a resume; remove it, or start a new run with weights={run.path}")
-    trust = values["regime"] is not None
     regime, data = (config.build(saved[key], key, trust=trust) for key in ("regime", "data"))
     return train(regime, data, settings)
 

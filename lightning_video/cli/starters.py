@@ -8,9 +8,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
+from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.files import remove
-from lightning_video.core.run_dir import RECORD, STARTERS, RunDir
+from lightning_video.core.run_dir import STARTERS, RunDir
 
 # Frequent caption words get a token each, so that more of a real caption fits. Any other text falls back to bytes.
 _WORDS = (
@@ -40,9 +41,9 @@ def write_text_starter(folder: Path) -> None:
 
 def write_run_starter(folder: Path, run: RunDir) -> None:
     """A run directory cut down to its config, its scores and its product in half precision."""
-    checkpoint, starter = run.newest(), RunDir(folder)
+    checkpoint, starter = run.checkpoint(), RunDir(folder)
     record = checkpoint[RECORD]
-    state = {key: checkpoint["state_dict"][key].half() for key in record["tensors"].values()}
+    state = {key: whole(checkpoint["state_dict"][key]).half() for key in record["tensors"].values()}
     record["scores"]["clips"] = {}
     starter.checkpoint_dir.mkdir(parents=True)
     step = checkpoint["global_step"]

@@ -23,3 +23,11 @@ def about(key: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{key}: {error}") from error.__cause__
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, which has been saved."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status

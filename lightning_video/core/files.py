@@ -19,11 +19,22 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def draft_of(path: Path) -> Path:
+    """A new name beside `path`, for something that is not whole."""
+    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
+
+
+def discard(path: Path) -> None:
+    """Remove a file or folder so that a kill cannot leave half of it under its name."""
+    if path.exists():
+        remove(path.replace(draft_of(path)))
+
+
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Yield a sibling name to write a file or folder to; it is renamed to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
+    draft = draft_of(path)
     try:
         yield draft
         draft.replace(path)

@@ -1,24 +1,22 @@
-"""The run directory: its layout and formats, and the starters, which are run directories shipped in the package."""
+"""The run directory's layout, and the starters, which are run directories shipped in the package."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
+from lightning_video.core.checkpoint_file import DamagedError, check_format, read_checkpoint
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import absolute, publishing, write_text
 
 RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 1
-RECORD = "lightning_video"  # the checkpoint entry that describes the rest of it
 STARTER = "starter:"
 STARTERS = Path(__file__).parents[1] / "starters"
 
 
 def locate(source: str | Path) -> Path:
-    """The folder that a path or `starter:<name>` stands for."""
+    """The place that a path or `starter:<name>` stands for."""
     if not str(source).startswith(STARTER):
         return absolute(source)
     name = str(source).removeprefix(STARTER)
@@ -28,39 +26,25 @@ def locate(source: str | Path) -> Path:
     return STARTERS / name
 
 
-def check_format(found: Any, newest: int, path: Path) -> None:
-    if not isinstance(found, int):
-        raise UserError(f"{path} was not written by lightning_video: it has no format version")
-    if found > newest:
-        raise UserError(f"{path} has format {found}, and this release reads up to {newest}; upgrade lightning_video")
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Map a checkpoint into memory. It holds only tensors and plain values, so nothing in it is executed."""
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged archive fails in many ways
-        raise UserError(f"{path} is damaged ({type(error).__name__}); move it away to use the one before") from error
-    check_format(checkpoint.get(RECORD, {}).get("format"), CHECKPOINT_FORMAT, path)
-    return checkpoint
-
-
 class RunDir:
+    """`path` is a run directory, which stands for its newest checkpoint, or one of the checkpoints in it."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.config_file = path / "config.yaml"
-        self.summary_file = path / "summary.json"
-        self.environment_file = path / "environment.json"
-        self.checkpoint_dir = path / "checkpoints"
-        self.sample_dir = path / "samples"
+        self.chosen = path if path.suffix == ".ckpt" and path.parent.name == "checkpoints" else None
+        self.path = path.parents[1] if self.chosen else path
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.environment_file = self.path / "environment.json"
+        self.checkpoint_dir = self.path / "checkpoints"
+        self.best_file = self.checkpoint_dir / "best.json"
+        self.sample_dir = self.path / "samples"
         self.comparison_file = self.sample_dir / "comparison.mp4"
 
     @classmethod
     def open(cls, source: str | Path) -> "RunDir":
-        run = cls(locate(source))
-        if not run.path.exists():
+        if not locate(source).exists():
             raise UserError(f"'{source}' does not exist; give a run directory, or a starter such as starter:history")
-        if not run.exists():
+        if not (run := cls(locate(source))).exists():
             raise UserError(f"'{source}' is not a run directory; give the folder that holds a run's config.yaml")
         return run
 
@@ -85,10 +69,13 @@ class RunDir:
         """Oldest first."""
         return sorted(self.checkpoint_dir.glob("step_*.ckpt"))
 
-    def newest(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, Any]:
         if not self.checkpoints():
             raise UserError(f"{self.path} has no checkpoint yet; continue it with resume={self.path}")
-        return read_checkpoint(self.checkpoints()[-1])
+        try:
+            return read_checkpoint(self.chosen or self.checkpoints()[-1])
+        except DamagedError as error:
+            raise UserError(f"{error}; give an earlier checkpoint's path, or resume the run") from error
 
     def pin(self, source: str) -> None:
         """Copy a starter into the run, so that the run outlives the release whose starters it was built on."""

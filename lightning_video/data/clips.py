@@ -1,5 +1,6 @@
 """The data module behind every source of captioned clips: it caches them and serves a regime's batches."""
 
+import contextlib
 import logging
 import random
 from collections.abc import Callable, Sequence
@@ -89,6 +90,12 @@ class ClipData(LightningDataModule):
     def _cached(self, clips: Sequence[Clip], needs: Needs) -> list[Item]:
         codec = needs.encoding and needs.encoding.codec
         items, skipped = [], []
+        trainer = self.trainer
+        if trainer is not None and trainer.world_size > 1:  # each rank encodes a share, and then all find the rest
+            for clip in clips[trainer.global_rank :: trainer.world_size]:
+                with contextlib.suppress(UserError):
+                    self.cache.clip(clip, needs.frames, codec)
+            trainer.strategy.barrier()
         for clip in tqdm(clips, "Encoding clips", unit="clip", delay=2, leave=False):
             try:
                 entry = self.cache.clip(clip, needs.frames, codec)

@@ -1,5 +1,8 @@
-"""Roles, optimizers, stepping, checkpoints and reports: what runs a regime."""
+"""Roles, optimizers, strategies, stepping, checkpoints and reports: what runs a regime."""
 
 from lightning_video.engine.loggers import WandbLogger
+from lightning_video.engine.strategies.ddp import DDP
+from lightning_video.engine.strategies.deepspeed import DeepSpeed
+from lightning_video.engine.strategies.fsdp import FSDP
 
-__all__ = ["WandbLogger"]
+__all__ = ["DDP", "FSDP", "DeepSpeed", "WandbLogger"]

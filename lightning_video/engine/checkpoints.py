@@ -1,36 +1,86 @@
-"""Saving a run as it goes."""
+"""When a run is saved, and which checkpoints are kept."""
 
-from pathlib import Path
-from typing import Any
+import json
+from typing import Any, Literal
 
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lightning_video.core.files import publishing
+from lightning_video.core.errors import UserError, suggestion
+from lightning_video.core.files import discard, write_json
+from lightning_video.core.option import option
 from lightning_video.core.run_dir import RunDir
+from lightning_video.engine.signals import StopSignals
 
-KEPT = 2
+
+@option
+class KeepBest:
+    """Save at every validation, and keep the checkpoint with the best score."""
+
+    metric: str = "val/loss"
+    mode: Literal["min", "max"] = "min"
 
 
 class Checkpoints(Checkpoint):
-    """Saves every `every` steps and at the end, by rename, and keeps the newest two."""
+    """Saves every `every` steps, at the end, and before stopping for a signal."""
 
-    def __init__(self, run: RunDir, every: int) -> None:
-        self.run, self.every = run, every
+    def __init__(
+        self, run: RunDir, every: int, keep_last: int, keep_best: KeepBest | None, signals: StopSignals
+    ) -> None:
+        self.run, self.every, self.keep_last, self.keep_best, self.signals = run, every, keep_last, keep_best, signals
+        self.saved_step: int | None = None
 
-    def _save(self, trainer: Trainer) -> Path:
-        path = self.run.checkpoint_file(trainer.global_step)
-        with publishing(path) as draft:
-            trainer.save_checkpoint(draft, weights_only=False)
-        for old in self.run.checkpoints()[:-KEPT]:
-            old.unlink()
-        return path
+    def _best(self) -> dict[str, Any]:
+        return dict(json.loads(self.run.best_file.read_text())) if self.run.best_file.exists() else {}
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        if trainer.global_step >= trainer.max_steps:
+    def _prune(self) -> None:
+        for old in self.run.checkpoints()[: -self.keep_last]:
+            if old.name != self._best().get("checkpoint"):
+                discard(old)
+
+    def _save(self, trainer: Trainer) -> None:
+        trainer.save_checkpoint(self.run.checkpoint_file(trainer.global_step), weights_only=False)
+        self.saved_step = trainer.global_step
+        if trainer.is_global_zero:
+            self._prune()
+
+    def _rank(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        """Note the checkpoint of this step as the best, if it is."""
+        if self.keep_best is None or not trainer.is_global_zero or self.keep_best.metric not in scores:
+            return
+        metric, sign, best = self.keep_best.metric, 1 if self.keep_best.mode == "min" else -1, self._best()
+        if sign * scores[metric] < (sign * best["value"] if best.get("metric") == metric else float("inf")):
+            name = self.run.checkpoint_file(trainer.global_step).name
+            write_json(self.run.best_file, {"checkpoint": name, "metric": metric, "value": scores[metric]})
+            self._prune()
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.signals.listen()
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.signals.listen()
+        known = {name.removesuffix("_before") for name in pl_module.scores.values}
+        if self.keep_best is not None and self.keep_best.metric not in known:
+            hint = suggestion(self.keep_best.metric, known) if known else "this run has no validation"
+            raise UserError(f"keep_best.metric={self.keep_best.metric} is not a score of this run; {hint}")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        step = trainer.global_step
+        if step >= trainer.max_steps:
             trainer.should_stop = True  # so that Lightning validates once more; the save follows that
-        elif trainer.global_step % self.every == 0:
+        elif self.signals.agreed(trainer.strategy):
             self._save(trainer)
+            trainer.should_stop, trainer.limit_val_batches = True, 0
+        elif not any(pl_module.stepper.skips.values()):  # a run that may be diverging must not push out good saves
+            validates = self.keep_best is not None and step % (trainer.val_check_batch or step + 1) == 0
+            if validates or step % self.every == 0:
+                self._save(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.saved_step == trainer.global_step:
+            self._rank(trainer, pl_module.scores.values)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.saved_step != trainer.global_step:
+            self._save(trainer)
+            self._rank(trainer, pl_module.scores.values)

@@ -12,6 +12,7 @@ from lightning.pytorch import loggers
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_video.core.files import write_text
+from lightning_video.core.option import described
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class MetricsFile(loggers.Logger):
 class WandbLogger(loggers.WandbLogger):
     """Weights & Biases, kept in the run directory, and offline when there is no login."""
 
+    @described
     def __init__(self, project: str = "lightning_video", entity: str | None = None, offline: bool = False) -> None:
         from wandb.sdk.lib import wbauth
 

@@ -1,17 +1,19 @@
 """How weights are placed and an update is made. Strategies differ here, so that regimes need not know them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning import LightningModule
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 
+from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.engine.optim import Optim
 
+T = TypeVar("T")
 Read = Callable[[str, torch.Size], Tensor]  # a parameter's name and shape -> its starting value
 
 
@@ -20,27 +22,73 @@ class Trainee(NamedTuple):
 
     name: str
     optim: Optim
-    parameters: dict[str, nn.Parameter]
+    network: dict[str, nn.Parameter]
+    heads: dict[str, nn.Parameter]
+    heads_start: int
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [*self.network.values(), *self.heads.values()]
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Optimizer groups, each with the role and the step from which it is updated."""
+        parts = ((self.network, 0), (self.heads, self.heads_start))
+        return [
+            g | {"role": self.name, "start": start} for part, start in parts if part for g in self.optim.groups(part)
+        ]
+
+
+def fill(network: nn.Module, read: Read, prefix: str = "") -> None:
+    """Give the parameters that are still hollow their values."""
+    for name, hollow in list(network.named_parameters()):
+        if hollow.is_meta:
+            owner, _, attribute = name.rpartition(".")
+            value = read(prefix + name, hollow.shape).to(hollow.dtype, copy=True)
+            setattr(network.get_submodule(owner), attribute, nn.Parameter(value, hollow.requires_grad))
+
+
+def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
+    """The repeated blocks of a diffusers model, which are sharded one by one."""
+    kinds = getattr(network, "_repeated_blocks", None) or ()
+    return {name: module for name, module in network.named_modules() if type(module).__name__ in kinds}
 
 
 class Mechanics:
-    """The mechanics of one device."""
+    """The mechanics of one device, which our strategies inherit and vary."""
+
+    shards = False  # whether a rank holds only part of the weights or the optimizer
+
+    def check(self, optims: dict[str, Optim]) -> None:
+        """Refuse what this strategy cannot train."""
+
+    def layout(self, ranks: int) -> str:
+        """Optimizer states can be resumed under any strategy that gives the same answer."""
+        return "one device, ddp or fsdp"
 
     def place(self, network: nn.Module, read: Read) -> None:
         """Give a hollow network its weights."""
-        values = {name: read(name, p.shape).to(p.dtype, copy=True) for name, p in network.named_parameters()}
-        network.load_state_dict(values, assign=True, strict=False)
+        fill(network, read)
 
     def local(self, parameter: nn.Parameter) -> Tensor:
         """The part of a parameter that this rank holds."""
-        return parameter
+        return parameter.detach()
 
-    def optimizers(self, trainees: Sequence[Trainee]) -> list[torch.optim.Optimizer]:
-        return [trainee.optim.build(trainee.parameters) for trainee in trainees]
+    def stored(self, local: Tensor, like: nn.Parameter) -> Tensor | Piece:
+        """What goes into a checkpoint for a tensor that is sharded `like` this parameter."""
+        return local
+
+    def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
+        """This rank's part of a tensor that is sharded `like` this parameter."""
+        return whole
+
+    def release(self) -> None:
+        """Drop gathered copies of parameters, before their shards are changed."""
+
+    def make_optimizers(self, trainees: Sequence[Trainee]) -> list[torch.optim.Optimizer]:
+        return [trainee.optim.build(trainee.groups()) for trainee in trainees]
 
     @contextmanager
     def phase(self, idle: Sequence[nn.Parameter]) -> Iterator[None]:
-        """Surrounds one role's forward and backward passes. The other roles' parameters need no gradient."""
+        """Surrounds one role's update. The other roles' parameters need no gradient."""
         for parameter in idle:
             parameter.requires_grad = False
         try:
@@ -49,27 +97,62 @@ class Mechanics:
             for parameter in idle:
                 parameter.requires_grad = True
 
-    def step(self, module: LightningModule, index: int, trainee: Trainee, rate: float, counted: bool) -> float:
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """Surrounds each batch of an update but the last."""
+        return nullcontext()
+
+    def update(self, module: LightningModule, trainee: Trainee, rate: float, counted: bool) -> float:
         """Clip, step unless the gradient is not finite, and return its norm.
 
         Lightning's `global_step` counts only the steps that are `counted`, so that it counts iterations.
         """
-        optimizers: Any = module.optimizers()
-        optimizer = optimizers[index] if isinstance(optimizers, list) else optimizers
+        listed: Any = module.optimizers()
+        optimizers = listed if isinstance(listed, list) else [listed]
+        optimizer = next(each for each in optimizers if each.param_groups[0]["role"] == trainee.name)
+        self._clipped, self._limit = [], trainee.optim.clip or float("inf")
         for group in optimizer.param_groups:
             group["lr"] = rate
-        norm = torch.nn.utils.clip_grad_norm_(trainee.parameters.values(), trainee.optim.clip or float("inf"))
-        if not norm.isfinite():
-            optimizer.zero_grad()
+            if module.global_step >= group["start"]:
+                self._clipped += group["params"]
+        # Some strategies give an unused parameter a zero gradient and others none. Adam tells the two apart.
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._clipped]
+        module.zero_grad()
+        for parameter, gradient in zip(self._clipped, gradients, strict=True):
+            parameter.grad = gradient
+        self._step(module, optimizer, counted)
+        return self._norm
+
+    def _step(self, module: LightningModule, optimizer: Any, counted: bool) -> None:
         with torch.autocast(module.device.type, enabled=False):
             if counted:
                 optimizer.step()
             else:
                 module.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
-        return float(norm)
+
+    def clip(self, module: LightningModule) -> None:
+        """Called inside the step, once any loss scale is undone."""
+        norm: Any = torch.nn.utils.clip_grad_norm_(self._clipped, self._limit)
+        self._norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+        if not self._norm < float("inf"):
+            module.zero_grad()
+
+
+def on_rank_zero(strategy: Strategy, decide: Callable[[], T]) -> T:
+    """Run `decide` on rank 0, and give every rank its result, or its refusal."""
+    try:
+        outcome: Any = decide() if strategy.is_global_zero else None
+    except UserError as error:
+        outcome = UserError(str(error))
+    if isinstance(outcome := strategy.broadcast(outcome), UserError):
+        raise outcome
+    return outcome
 
 
 def mechanics_of(strategy: Strategy) -> Mechanics:
+    if isinstance(strategy, Mechanics):
+        return strategy
     if isinstance(strategy, SingleDeviceStrategy):
         return Mechanics()
-    raise UserError(f"{type(strategy).__name__} is not supported: regimes train on one device; set trainer.devices=1")
+    name = type(strategy).__name__
+    ours = "DeepSpeed" if "DeepSpeed" in name else "DDP" if "DDP" in name else "FSDP"
+    raise UserError(f"Lightning's {name} cannot train a regime correctly; use strategy=lightning_video.engine.{ours}()")

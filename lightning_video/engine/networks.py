@@ -1,19 +1,22 @@
 """The networks of a regime's roles. Roles that keep the same weights frozen share one copy of them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
-from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.mechanics import Mechanics, Trainee
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
+from lightning_video.models.codec import split_forward
 from lightning_video.models.lora import Adapters, merged
 from lightning_video.models.stored import Readers, canonical, open_weights
 
@@ -36,8 +39,15 @@ def _stock_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
+class Heads(NamedTuple):
+    """A further module that is trained by a role's optimizer, from step `start` on."""
+
+    build: Callable[[], nn.Module]
+    start: int = 0
+
+
 class Networks(nn.Module):
-    """`heads` builds further modules that train with a role's optimizer. The `seed` sets every random start."""
+    """The `seed` sets every random start, alike on all ranks."""
 
     def __init__(
         self,
@@ -45,7 +55,7 @@ class Networks(nn.Module):
         part: str,
         mechanics: Mechanics,
         seed: int,
-        heads: Mapping[str, Callable[[], nn.Module]],
+        heads: Mapping[str, Heads],
     ) -> None:
         super().__init__()
         self.roles, self.mechanics = roles, mechanics
@@ -64,17 +74,23 @@ class Networks(nn.Module):
         for base in dict.fromkeys(self.base_of.values()):
             with about(f"regime.{base}"):
                 self._build(base, part, seed)
-        for name, build in heads.items():
-            with _seeded():
+        for name, (build, _) in heads.items():
+            with init_empty_weights(include_buffers=False):
                 self.heads[name] = module = build()
             tensors = _fresh(build, seed, name, "heads")
             mechanics.place(module, lambda key, shape, tensors=tensors: tensors[key]())  # type: ignore[misc]
         self._trained = {name: self._find_trained(name) for name in roles}
+        self._trainees: list[Trainee] = []
         for name, role in roles.items():
+            if role.optim is not None:
+                own = dict(self.heads[name].named_parameters("heads")) if name in heads else {}
+                self._trainees.append(
+                    Trainee(name, role.optim, self.product(name), own, heads[name].start if own else 0)
+                )
             if role.ema is not None:
                 self.averages[name] = nn.Module()
                 for index, parameter in enumerate(self.product(name).values()):
-                    self.averages[name].register_buffer(str(index), mechanics.local(parameter).detach().float().clone())
+                    self.averages[name].register_buffer(str(index), mechanics.local(parameter).float().clone())
 
     def _build(self, base: str, part: str, seed: int) -> None:
         role = self.roles[base]
@@ -99,6 +115,8 @@ class Networks(nn.Module):
             parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name))
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
+        if part == "vae":
+            split_forward(network)
         self.adapters[base] = Adapters(network)
         if any(user.recompute for user in users.values()):
             network.enable_gradient_checkpointing(self.adapters[base].checkpointed)  # type: ignore[operator]
@@ -138,10 +156,12 @@ class Networks(nn.Module):
         """What the role trains in its network, under the names that stock tools use."""
         return self._trained[role]
 
-    def trainable(self, role: str) -> dict[str, nn.Parameter]:
+    def trainees(self) -> list[Trainee]:
+        return self._trainees
+
+    def trainable(self, role: str) -> list[nn.Parameter]:
         """What the role's optimizer steps."""
-        heads = dict(self.heads[role].named_parameters("heads")) if role in self.heads else {}
-        return self.product(role) | heads
+        return [p for trainee in self._trainees if trainee.name == role for p in trainee.parameters()]
 
     def _averaged(self, role: str) -> tuple[list[Tensor], list[Tensor]]:
         return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self.product(role).values()]
@@ -155,16 +175,17 @@ class Networks(nn.Module):
     def averaged(self) -> Iterator[None]:
         """Put the moving averages in place of the trained values, and restore those exactly afterwards."""
         pairs = [pair for role in self.averages for pair in zip(*self._averaged(role), strict=True)]
-        with torch.no_grad():
-            kept = [parameter.clone() for _, parameter in pairs]
-            for average, parameter in pairs:
-                parameter.copy_(average)
+        kept = [parameter.clone() for _, parameter in pairs]
+        self._write((parameter, average) for average, parameter in pairs)
         try:
             yield
         finally:
-            with torch.no_grad():
-                for value, (_, parameter) in zip(kept, pairs, strict=True):
-                    parameter.copy_(value)
+            self._write((parameter, value) for (_, parameter), value in zip(pairs, kept, strict=True))
+
+    def _write(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self.mechanics.release()
+        for local, value in pairs:
+            local.copy_(value)
 
     def product_keys(self, role: str) -> dict[str, str]:
         """For each name in `product`, the state-dict key of its average, or of itself if it has none."""
@@ -173,9 +194,24 @@ class Networks(nn.Module):
         keys = {id(parameter): key for key, parameter in self.named_parameters()}
         return {name: keys[id(parameter)] for name, parameter in self.product(role).items()}
 
-    def frozen_keys(self) -> set[str]:
-        trained = {id(parameter) for role in self.roles for parameter in self.trainable(role).values()}
-        return {key for key, parameter in self.named_parameters() if id(parameter) not in trained}
+    def _changing(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
+        """For all that training changes: its key, this rank's part of it, and the parameter that it is sharded like."""
+        trained = {id(parameter) for trainee in self._trainees for parameter in trainee.parameters()}
+        for key, parameter in self.named_parameters():
+            if id(parameter) in trained:
+                yield key, self.mechanics.local(parameter), parameter
+        for role in self.averages:
+            keys, like = self.product_keys(role).values(), self.product(role).values()
+            yield from zip(keys, self.averages[role].buffers(), like, strict=True)
+
+    def saved(self) -> dict[str, Tensor | Piece]:
+        """What a checkpoint holds of the networks: no frozen weight."""
+        return {key: self.mechanics.stored(local, like) for key, local, like in self._changing()}
+
+    def load(self, saved: Mapping[str, Tensor | Sharded]) -> None:
+        if missing := [key for key, _, _ in self._changing() if key not in saved]:
+            raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
+        self._write((local, self.mechanics.share(whole(saved[key]), like)) for key, local, like in self._changing())
 
     def merged(self, role: str) -> Readers:
         """The role's current weights as the stock class holds them: averaged, and with any adapter merged in."""

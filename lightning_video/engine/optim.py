@@ -1,12 +1,14 @@
 """Optimizers and their learning rate, which is a pure function of the number of updates made."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, NonNegative, Positive, Probability, Whole, option
@@ -25,6 +27,25 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
+def _muon_update(direction: Tensor) -> Tensor:
+    if isinstance(direction, DTensor):  # orthogonalising needs the whole matrix
+        update = _muon_update(direction.full_tensor())
+        return distribute_tensor(update, direction.device_mesh, direction.placements, src_data_rank=None)
+    matrix = _orthogonalised(direction.flatten(1)).to(direction.dtype)
+    return 0.2 * math.sqrt(max(matrix.shape)) * matrix.reshape(direction.shape)
+
+
+@contextmanager
+def stepping_only(optimizer: torch.optim.Optimizer, flag: str, value: bool = True) -> Iterator[None]:
+    """Hide from `optimizer` the groups in which `flag` has another value."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [group for group in groups if group[flag] == value]
+    try:
+        yield
+    finally:
+        optimizer.param_groups = groups
+
+
 class Muon(torch.optim.AdamW):
     """Muon for the groups marked `muon`, scaled to AdamW's step size, and AdamW for the others.
 
@@ -35,21 +56,16 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        groups = self.param_groups
-        self.param_groups = [group for group in groups if not group["muon"]]
-        try:
+        with stepping_only(self, "muon", False):
             loss = super().step(closure)
-        finally:
-            self.param_groups = groups
-        for group in groups:
+        for group in self.param_groups:
             for p in group["params"]:
                 if group["muon"] and p.grad is not None:
                     if not self.state[p]:
                         self.state[p] = {"step": torch.zeros(()), "momentum": torch.zeros_like(p)}
                     momentum = self.state[p]["momentum"].mul_(self.MOMENTUM).add_(p.grad)
-                    update = _orthogonalised(p.grad.add(momentum, alpha=self.MOMENTUM).flatten(1))
-                    p.mul_(1 - group["lr"] * group["weight_decay"])
-                    p.add_(update.reshape(p.shape), alpha=-group["lr"] * 0.2 * math.sqrt(max(update.shape)))
+                    update = _muon_update(p.grad.add(momentum, alpha=self.MOMENTUM))
+                    p.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"])
         return loss
 
 
@@ -97,5 +113,5 @@ class Optim:
             for muon in (False, True)
         ]
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
-        return (Muon if self.kind == "muon" else torch.optim.AdamW)(self.groups(parameters), foreach=True)
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return (Muon if self.kind == "muon" else torch.optim.AdamW)(groups, foreach=True)

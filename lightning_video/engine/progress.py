@@ -31,7 +31,7 @@ class StepBar(ProgressBar):
         )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        self.steps.set_postfix(loss=f"{pl_module.latest['train/loss']:.4f}", refresh=False)
+        self.steps.set_postfix(loss=f"{pl_module.stepper.latest['train/loss']:.4f}", refresh=False)
         self.steps.update()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

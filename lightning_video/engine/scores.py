@@ -50,7 +50,7 @@ class Scores:
     def mean(self, name: str, values: Tensor | float, subject: str = "") -> None:
         """Average a value of each sample over the validation set."""
         values = torch.as_tensor(values, device=self.real.device).float().expand(len(self.real))
-        self.metric(name, lambda: MeanMetric(nan_strategy="disable"), subject).update(values, self.real.float())
+        self.metric(name, lambda: MeanMetric(nan_strategy="disable"), subject).update(values[self.real])
 
     def show(self, pixels: Tensor, captions: Sequence[str] = (), subject: str = "") -> None:
         """Keep the first few clips of the first batch."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import types
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -54,6 +55,15 @@ class WanVae:
 
     def build(self) -> nn.Module:
         return Stock(self.config(), "vae").build()
+
+
+def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None) -> Tensor:
+    return torch.as_tensor(vae.decode(latents).sample if pixels is None else vae.encode(pixels).latent_dist.parameters)
+
+
+def split_forward(vae: nn.Module) -> None:
+    """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
+    vae.forward = types.MethodType(_encode_or_decode, vae)
 
 
 @option

@@ -1,5 +1,6 @@
 """Low-rank adapters, from peft: several on one frozen base, chosen for each call."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -68,7 +69,9 @@ class Lora:
         """Add the adapter without initialising it. This freezes the network's other adapters."""
         config = LoraConfig(r=self.rank, lora_alpha=self.alpha or self.rank, target_modules=layers)
         config._register_custom_module({WanCausalConv3d: _CausalConv})
-        inject_adapter_in_model(config, network, name, low_cpu_mem_usage=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")
+            inject_adapter_in_model(config, network, name, low_cpu_mem_usage=True)
 
 
 class Adapters:

@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
-from lightning_video.core.run_dir import RECORD, STARTER, RunDir, locate
+from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.models.lora import merged
 
 Readers = Mapping[str, Callable[[], Tensor]]
@@ -60,7 +60,7 @@ def root_of(source: str, files: Sequence[str] = ()) -> Path:
                 f"give {_SOURCES}"
             ) from error
     root = locate(source)
-    if not root.is_dir():
+    if not root.is_dir() and not (root.exists() and RunDir(root).chosen):
         raise UserError(f"'{source}' {'is not a folder' if root.exists() else 'does not exist'}; give {_SOURCES}")
     return root
 
@@ -69,7 +69,7 @@ def record_of(source: str) -> dict[str, Any] | None:
     """What the newest checkpoint says of itself, if `source` is a run."""
     if is_hub_id(source) or not (run := RunDir(root_of(source))).exists():
         return None
-    return dict(run.newest()[RECORD])
+    return dict(run.checkpoint()[RECORD])
 
 
 def _folder(source: str, part: str, files: str) -> Path:
@@ -110,9 +110,9 @@ def _from_folder(folder: Path) -> Readers:
 
 def _from_run(run: RunDir) -> Readers:
     """The run's product: its average where it keeps one, and any adapter merged into the base."""
-    checkpoint = run.newest()
+    checkpoint = run.checkpoint()
     record, state = checkpoint[RECORD], checkpoint["state_dict"]
-    trained = {name: partial(torch.as_tensor, state[key]) for name, key in record["tensors"].items()}
+    trained = {name: partial(whole, state[key]) for name, key in record["tensors"].items()}
     if record["lora_scale"] is None:
         return trained
     source = run.read_config()["regime"][record["product"]]["weights"]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
 from lightning_video.core.batches import ClipBatch, Needs
@@ -70,12 +71,10 @@ class AutoencoderRegime(Regime):
             raise UserError(f"regime.crop={self.crop} must be a multiple of {stride}, up to {min(height, width)}")
 
     def _posterior(self, pixels: Tensor) -> Any:
-        with self.networks.acting("vae") as vae:
-            return vae.encode(pixels).latent_dist
+        return DiagonalGaussianDistribution(self.networks.call("vae", pixels=pixels).float())
 
     def _decode(self, latents: Tensor) -> Tensor:
-        with self.networks.acting("vae") as vae:
-            return torch.as_tensor(vae.decode(latents).sample).float()
+        return torch.as_tensor(self.networks.call("vae", latents=latents)).float()
 
     def losses(self, batch: ClipBatch, role: str, draws: Draws) -> Losses:
         pixels = batch.pixels
@@ -85,7 +84,7 @@ class AutoencoderRegime(Regime):
                 [x[..., t : t + side, c : c + side] for x, t, c in zip(pixels, tops, lefts, strict=True)]
             )
         posterior = self._posterior(pixels)
-        mean, logvar = posterior.mean.float(), posterior.logvar.float()
+        mean, logvar = posterior.mean, posterior.logvar
         spread = sample_mean(mean.detach() ** 2).sqrt().view(-1, 1, 1, 1, 1)
         latents = mean + (logvar / 2).exp() * draws.like(mean) + self.latent_noise * spread * draws.like(mean)
         return {

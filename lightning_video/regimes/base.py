@@ -1,29 +1,30 @@
 """What every regime shares: building its roles, one iteration of updates, validation scores and checkpoints."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from lightning import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_video.core.batches import ClipFormat, Needs, slice_batch
+from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, is_taken, publishing
-from lightning_video.core.run_dir import CHECKPOINT_FORMAT, RECORD, RunDir, check_format
+from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import Video, frame_rate
 from lightning_video.data.clips import ClipData
-from lightning_video.engine.mechanics import Mechanics, Trainee, mechanics_of
-from lightning_video.engine.networks import Networks
+from lightning_video.engine.mechanics import Mechanics, mechanics_of
+from lightning_video.engine.networks import Heads, Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
+from lightning_video.engine.stepping import Stepper
 from lightning_video.models.architecture import Stock, hollow
 
-MOST_SKIPS = 5  # updates in a row with a non-finite gradient before the run stops
+_NETWORKS = "networks."
 
 Losses = Mapping[str, Tensor]
 
@@ -52,8 +53,8 @@ class Regime(LightningModule):
         self.product = next(iter(roles))
         self.seed = 0
         self.scores = Scores()
-        self.latest: dict[str, float] = {}  # the figures of each role's last update
-        self._skips: dict[str, int] = defaultdict(int)
+        self.stepper = Stepper()
+        self._global_batch: int | None = None
         self._validating = ExitStack()
         if self.roles[self.product].optim is None:
             raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
@@ -72,8 +73,8 @@ class Regime(LightningModule):
         """The role is updated at every step that is a multiple of this."""
         return 1
 
-    def heads(self) -> dict[str, Callable[[], nn.Module]]:
-        """Builders of further modules, each trained with the role that it is listed under."""
+    def heads(self) -> dict[str, Heads]:
+        """Further modules, each trained with the role that it is listed under."""
         return {}
 
     def validate(self, batch: Any, draws: Draws) -> None:
@@ -120,64 +121,27 @@ class Regime(LightningModule):
             mechanics = mechanics_of(self.trainer.strategy) if self._trainer else Mechanics()
             self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads())
 
-    def _trainees(self) -> list[Trainee]:
-        trained = ((name, role.optim) for name, role in self.roles.items() if role.optim is not None)
-        return [Trainee(name, optim, self.networks.trainable(name)) for name, optim in trained]
-
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         if self.networks.roles != self.roles:
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
-        return self.networks.mechanics.optimizers(self._trainees())
+        return self.networks.mechanics.make_optimizers(self.networks.trainees())
 
     def restore(self, run: RunDir) -> Self:
         """Load a run's product and no other network, to generate or export."""
-        self.clip_format = ClipFormat(*run.newest()[RECORD]["clip_format"])
-        product = Role(weights=str(run.path), frozen_dtype=self.roles[self.product].frozen_dtype)
+        self.clip_format = ClipFormat(*run.checkpoint()[RECORD]["clip_format"])
+        product = Role(weights=str(run.chosen or run.path), frozen_dtype=self.roles[self.product].frozen_dtype)
         self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
         return self.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
     # Training.
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        step, trainees = self.global_step, self._trainees()
-        due = [trainee for trainee in trainees if step % self.period(trainee.name) == 0]
-        for trainee in due:
-            idle = [p for other in trainees if other is not trainee for p in other.parameters.values()]
-            with self.networks.mechanics.phase(idle):
-                logged = self._backward(batch, trainee.name, step)
-                rate = trainee.optim.rate(step // self.period(trainee.name))
-                norm = self.networks.mechanics.step(self, trainees.index(trainee), trainee, rate, trainee is due[-1])
-            self.zero_grad()
-            self._after_update(trainee.name, step, norm)
-            logged |= {f"{trainee.name}_grad_norm": norm, f"{trainee.name}_lr": rate}
-            self.latest |= {f"train/{name}": float(value) for name, value in logged.items()}
-        self.log_dict({**self.latest, "step": step + 1.0}, batch_size=len(batch.place))
+        self.stepper.iterate(self, batch)
+        self._global_batch = len(batch.place) * self.trainer.world_size
+        self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.place))
 
-    def _backward(self, batch: Any, role: str, step: int) -> dict[str, Any]:
-        logged: dict[str, Any] = defaultdict(float)
-        size = len(batch.place) // self.accumulate
-        for first in range(0, len(batch.place), size):
-            part = slice_batch(batch, slice(first, first + size))
-            results = self.losses(part, role, Draws((self.seed, step, role), part.place.tolist(), self.device))
-            parts: Iterable[Losses] = [results] if isinstance(results, Mapping) else results
-            for losses in parts:
-                total = sum(losses.values()) / self.accumulate
-                with torch.autocast(self.device.type, enabled=False):
-                    self.manual_backward(torch.as_tensor(total))
-                for name, value in losses.items():
-                    logged[name] += value.detach().float() / self.accumulate
-        return {f"{role}_loss" if role != self.product else "loss": sum(logged.values()), **logged}
-
-    def _after_update(self, role: str, step: int, norm: float) -> None:
-        self._skips[role] = 0 if norm < float("inf") else self._skips[role] + 1
-        if self._skips[role] >= MOST_SKIPS:
-            raise UserError(
-                f"the gradient of {role} was not finite in {MOST_SKIPS} updates in a row, up to step {step}; "
-                f"lower regime.{role}.optim.lr, or check the data. Those updates were skipped"
-            )
-        if (ema := self.roles[role].ema) is not None:
-            earlier = step // self.period(role) - -(-ema.start // self.period(role))
-            self.networks.update_average(role, ema.rate(earlier))
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.networks.mechanics.clip(self)
 
     # Validation.
 
@@ -193,38 +157,37 @@ class Regime(LightningModule):
         self._validating.close()
         self.log_dict({**self.scores.end(), "step": float(self.global_step)})
 
-    def teardown(self, stage: str) -> None:
-        self._validating.close()
-
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for key in self.networks.frozen_keys():
-            checkpoint["state_dict"].pop(f"networks.{key}", None)
+        others = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(_NETWORKS)}
+        checkpoint["state_dict"] = others | {_NETWORKS + key: value for key, value in self.networks.saved().items()}
         role = self.roles[self.product]
         checkpoint[RECORD] = {
             "format": CHECKPOINT_FORMAT,
             "part": self.part,
             "product": self.product,
             "config": self.networks.configs[self.product],
-            "tensors": {name: f"networks.{key}" for name, key in self.networks.product_keys(self.product).items()},
+            "tensors": {name: _NETWORKS + key for name, key in self.networks.product_keys(self.product).items()},
             "lora_scale": role.lora and role.lora.scale,
             "fingerprints": self.fingerprints(),
             "clip_format": list(self.clip_format),
-            "latest": self.latest,
+            "layout": self.networks.mechanics.layout(self.trainer.world_size),
+            "global_batch": self._global_batch,
+            "latest": self.stepper.latest,
+            "skips": self.stepper.skips,
             "scores": self.scores.state(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = checkpoint.get(RECORD, {})
-        check_format(record.get("format"), CHECKPOINT_FORMAT, Path("the checkpoint"))
+        check_format(record.get("format"), CHECKPOINT_FORMAT, "the checkpoint")
         for name, fingerprint in self.fingerprints().items():
             if record["fingerprints"].get(name) != fingerprint:
                 raise UserError(f"the frozen weights of {name} are not those that this run trained with; restore them")
-        frozen = {f"networks.{key}" for key in self.networks.frozen_keys()}
-        if missing := sorted(set(self.state_dict()) - frozen - set(checkpoint["state_dict"])):
-            raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
-        self.latest = dict(record["latest"])
+        state = checkpoint["state_dict"]
+        self.networks.load({k.removeprefix(_NETWORKS): state.pop(k) for k in list(state) if k.startswith(_NETWORKS)})
+        self.stepper.latest, self.stepper.skips = dict(record["latest"]), dict(record["skips"])
         self.scores.load(record["scores"])
 
     # Using the result.
@@ -247,6 +210,8 @@ class Regime(LightningModule):
     def _check_built(self) -> None:
         if not hasattr(self, "networks"):
             raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
+        if self.networks.mechanics.shards:
+            raise UserError("this regime's weights are split over ranks; open its run directory with load")
 
     def stock_network(self) -> Any:
         """The product as its stock diffusers class, averaged and merged."""

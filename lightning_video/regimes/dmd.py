@@ -1,18 +1,18 @@
 """Few-step distillation: stage 3 of Helios (Yuan et al., 2026), after DMD and DMD2 (Yin et al., 2024)."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_video.core.batches import Chunk, History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
 from lightning_video.data.clips import ClipData
+from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
 from lightning_video.models.codec import Codec
 from lightning_video.models.gan_heads import GanHeads
@@ -163,7 +163,7 @@ class DMDRegime(LatentRegime):
         velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
         return velocity, self.networks.heads["critic"]([velocity] * self.gan.final + features)
 
-    def heads(self) -> dict[str, Callable[[], nn.Module]]:
+    def heads(self) -> dict[str, Heads]:
         if self.gan is None:
             return {}
         config, (channels, frames, height, width) = self.config_of("critic"), self.shape
@@ -175,13 +175,13 @@ class DMDRegime(LatentRegime):
                 raise UserError(f"blocks names block {block}, but the critic's are 0 to {config['num_layers'] - 1}")
             tokens = config["num_attention_heads"] * config["attention_head_dim"]
             inputs.append((tokens, frames, height // PATCH, width // PATCH))
-        return {"critic": partial(GanHeads, inputs, self.gan.width)}
+        return {"critic": Heads(partial(GanHeads, inputs, self.gan.width), self.gan.start)}
 
     def check(self, data: ClipData) -> None:
         super().check(data)
         with about("regime.gan"), torch.device("meta"):
-            for build in self.heads().values():
-                build()
+            for heads in self.heads().values():
+                heads.build()
 
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self._score("student", self.sampler, batch, draws, "")

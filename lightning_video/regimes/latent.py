@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
+from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.run_dir import RECORD, RunDir
+from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import fitted, iter_frames, resampled
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
@@ -113,7 +114,7 @@ class LatentRegime(Regime):
         return super().fingerprints() | self._encoder_fingerprints()
 
     def restore(self, run: RunDir) -> Self:
-        self._check_encoders({str(run.path): run.newest()[RECORD]})
+        self._check_encoders({str(run.chosen or run.path): run.checkpoint()[RECORD]})
         return super().restore(run)
 
     def denoiser(self, role: str) -> Denoiser:

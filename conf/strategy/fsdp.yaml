@@ -1,0 +1,3 @@
+_target_: lightning_video.engine.FSDP
+hybrid: false  # shard within each node, replicate across nodes
+timeout: 1800  # seconds that a rank waits for the others

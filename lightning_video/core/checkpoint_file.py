@@ -1,0 +1,115 @@
+"""The checkpoint format. It holds only tensors and plain values, so nothing in it is executed when it is read.
+
+A checkpoint is one `torch.save` file or, from a strategy that shards, a folder: `main.pt` has the same layout,
+with a marker in place of each sharded tensor, and `shard_<rank>.pt` has that rank's piece of each.
+"""
+
+import math
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.errors import UserError
+
+CHECKPOINT_FORMAT = 1
+RECORD = "lightning_video"  # the entry that describes the rest of a checkpoint
+MAIN = "main.pt"
+_MARK = "sharded_tensor"
+
+
+class Piece(NamedTuple):
+    """One rank's part of a tensor. Flattened and joined in rank order, the parts are the tensor and some padding."""
+
+    local: Tensor
+    shape: Sequence[int]
+
+
+class Sharded(NamedTuple):
+    """A sharded tensor in a checkpoint that has been read. It takes no memory until it is joined."""
+
+    pieces: list[Tensor]
+    shape: Sequence[int]
+
+
+def whole(value: Tensor | Sharded) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.cat([piece.flatten() for piece in value.pieces])[: math.prod(value.shape)].view(*value.shape)
+
+
+def converted(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """Nested dicts and lists with `convert` applied to everything else, and to markers."""
+    if isinstance(tree, dict) and _MARK not in tree:
+        return {key: converted(value, convert) for key, value in tree.items()}
+    return [converted(value, convert) for value in tree] if isinstance(tree, list) else convert(tree)
+
+
+def split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
+    """What goes into `main.pt`, and into this rank's shard."""
+    pieces: list[Tensor] = []
+
+    def mark(value: Any) -> Any:
+        if not isinstance(value, Piece):
+            return value
+        pieces.append(value.local.detach().to("cpu", copy=True))
+        return {_MARK: len(pieces) - 1, "shape": list(value.shape)}
+
+    return converted(checkpoint, mark), pieces
+
+
+def shard_name(rank: int) -> str:
+    return f"shard_{rank:05d}.pt"
+
+
+def write_file(value: Any, path: Path) -> None:
+    """Returns only once the bytes are on disk."""
+    with path.open("wb") as file:
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:  # torch's archive writer hides the OSError behind one of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def check_format(found: Any, newest: int, path: Path | str) -> None:
+    if not isinstance(found, int):
+        raise UserError(f"{path} was not written by lightning_video: it has no format version")
+    if found > newest:
+        raise UserError(f"{path} has format {found}, and this release reads up to {newest}; upgrade lightning_video")
+
+
+class DamagedError(UserError):
+    pass
+
+
+def _read_file(path: Path, verify: bool) -> Any:
+    try:
+        if verify:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip() is not None:
+                    raise ValueError("a checksum is wrong")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except PermissionError as error:
+        raise UserError(f"{path} may not be read; correct its permissions") from error
+    except Exception as error:  # a damaged archive fails in many ways
+        raise DamagedError(f"{path} is damaged ({type(error).__name__})") from error
+
+
+def read_checkpoint(path: Path, verify: bool = False) -> dict[str, Any]:
+    """Map a checkpoint into memory. `verify` reads all of it once, to check its checksums."""
+    checkpoint = _read_file(path / MAIN if path.is_dir() else path, verify)
+    check_format(checkpoint.get(RECORD, {}).get("format"), CHECKPOINT_FORMAT, path)
+    if not path.is_dir():
+        return dict(checkpoint)
+    shards = [_read_file(path / shard_name(rank), verify) for rank in range(checkpoint["shards"])]
+
+    def join(value: Any) -> Any:
+        return Sharded([shard[value[_MARK]] for shard in shards], value["shape"]) if isinstance(value, dict) else value
+
+    return dict(converted(checkpoint, join))

@@ -1,0 +1,87 @@
+"""One iteration: for each role that is due, backward passes, a clipped update and its average."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import slice_batch
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.engine.mechanics import Trainee
+
+MOST_SKIPS = 5  # non-finite updates in a row before the run stops
+MOST_SKIPS_FP16 = 25  # an fp16 loss scale finds its level by overflowing
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """A cached cast of a weight would outlive its update, or come from a pass without gradient."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+class Stepper:
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}  # the figures of each role's last update, by logged name
+        self.skips: dict[str, int] = {}  # each role's non-finite updates since its last good one
+
+    def iterate(self, regime: Any, batch: Any) -> None:
+        step, trainees, mechanics = regime.global_step, regime.networks.trainees(), regime.networks.mechanics
+        due = [trainee for trainee in trainees if step % regime.period(trainee.name) == 0]
+        for trainee in due:
+            role, period = trainee.name, regime.period(trainee.name)
+            idle = [p for other in trainees if other is not trainee for p in other.parameters()]
+            with mechanics.phase(idle), _no_autocast_cache():
+                figures = self._backward(regime, batch, role, step)
+                rate = trainee.optim.rate(step // period)
+                norm = mechanics.update(regime, trainee, rate, counted=trainee is due[-1])
+            regime.zero_grad()
+            figures |= {f"{role}_grad_norm": norm, f"{role}_lr": rate}
+            self.latest |= {f"train/{name}": value for name, value in figures.items()}
+            if not norm < float("inf"):
+                self._skipped(regime, trainee, step)
+                continue
+            self.skips[role] = 0
+            if (ema := regime.roles[role].ema) is not None:
+                regime.networks.update_average(role, ema.rate(step // period - -(-ema.start // period)))
+
+    def _backward(self, regime: Any, batch: Any, role: str, step: int) -> dict[str, float]:
+        """Returns each loss's mean over the global batch."""
+        sums: dict[str, Any] = defaultdict(float)
+        size = len(batch.place) // regime.accumulate
+        for index in range(regime.accumulate):
+            part = slice_batch(batch, slice(index * size, (index + 1) * size))
+            with regime.networks.mechanics.accumulating() if index + 1 < regime.accumulate else nullcontext():
+                results = regime.losses(
+                    part, role, Draws((regime.seed, step, role), part.place.tolist(), regime.device)
+                )
+                for losses in [results] if isinstance(results, Mapping) else results:
+                    total: Tensor = sum(losses.values()) / regime.accumulate
+                    # A loss that is not finite spoils the gradient, through which every rank learns of it.
+                    with torch.autocast(regime.device.type, enabled=False):
+                        regime.manual_backward(total * torch.where(total.isfinite(), 1.0, torch.nan))
+                    for name, value in losses.items():
+                        sums[name] += value.detach().float() / regime.accumulate
+        means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
+        return {"loss" if role == regime.product else f"{role}_loss": sum(means.values()), **means}
+
+    def _skipped(self, regime: Any, trainee: Trainee, step: int) -> None:
+        role = trainee.name
+        self.skips[role] = self.skips.get(role, 0) + 1
+        log.warning("Step %d: the loss or gradient of %s is not finite, so its update is skipped.", step + 1, role)
+        if self.skips[role] >= (MOST_SKIPS_FP16 if regime.trainer.precision == "16-mixed" else MOST_SKIPS):
+            raise UserError(
+                f"the loss or gradient of {role} was not finite in {self.skips[role]} updates in a row. The last "
+                f"checkpoint is from before them; check the data, or start from it with a lower regime.{role}.optim.lr"
+            )

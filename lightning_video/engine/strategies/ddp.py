@@ -1,0 +1,37 @@
+"""Data parallelism: every rank holds everything."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+from lightning_video.core.option import Positive, described
+from lightning_video.engine.checkpoint_io import OneFile
+from lightning_video.engine.mechanics import Mechanics, on_rank_zero
+
+
+class DDP(Mechanics, DDPStrategy):
+    """Gradients are averaged over the ranks.
+
+    Args:
+        timeout: Seconds that a rank waits for the others before the run fails.
+    """
+
+    @described
+    def __init__(self, *, timeout: Positive = 1800) -> None:
+        # Each role is unused in the other's update. The only buffers are constants and averages, alike on all ranks.
+        super().__init__(timeout=timedelta(seconds=timeout), find_unused_parameters=True, broadcast_buffers=False)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Rank 0 writes, and every rank learns whether it could."""
+        on_rank_zero(self, lambda: OneFile().save_checkpoint(checkpoint, filepath))
+
+    def phase(self, idle: Sequence[nn.Parameter]) -> Any:
+        """DDP fixes what it reduces when it wraps the model, so nothing may be frozen later."""
+        return nullcontext()
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        return self.block_backward_sync()

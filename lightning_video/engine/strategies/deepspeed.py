@@ -1,0 +1,179 @@
+"""DeepSpeed ZeRO. It has one engine and one optimizer, so the roles are groups of it that take turns."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_video.core.checkpoint_file import Piece
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Positive, described
+from lightning_video.engine.mechanics import Read, Trainee, blocks_of, fill
+from lightning_video.engine.optim import Optim, stepping_only
+from lightning_video.engine.strategies.sharded import ShardingMechanics
+
+_AUTOCAST = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
+
+
+class GatedAdamW(torch.optim.AdamW):
+    """ZeRO gives idle groups zero gradients, with which their momentum would move them."""
+
+    def step(self, closure: Any = None) -> Any:
+        with stepping_only(self, "active"):
+            return super().step(closure)
+
+
+class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
+    """Mixed precision is autocast over fp32 weights, as on one device. DeepSpeed's own would cast every batch.
+
+    Args:
+        stage: 1 splits the optimizer states, 2 also the gradients, and 3 also the weights.
+        offload: Keep the optimizer states, and step, on the CPU.
+        timeout: Seconds that a rank waits for the others before the run fails.
+    """
+
+    model: Any
+    config: Any
+
+    @described
+    def __init__(self, *, stage: Literal[1, 2, 3] = 2, offload: bool = False, timeout: Positive = 1800) -> None:
+        if importlib.util.find_spec("deepspeed") is None:
+            raise UserError("DeepSpeed is not installed; install this package with its extra, as '.[deepspeed]'")
+        if not torch.cuda.is_available():
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        zero: dict[str, Any] = {
+            "stage": stage,
+            "reduce_bucket_size": 50_000_000,
+            # The calls differ from update to update, so a weight is gathered when it is needed and dropped at once.
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": 0,
+        }
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # gradients add up until we step
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": zero | ({"offload_optimizer": {"device": "cpu"}} if offload else {}),
+        }
+        super().__init__(config=config, timeout=timedelta(seconds=timeout), logging_level=logging.ERROR)
+        self.stage = stage
+
+    def check(self, optims: dict[str, Optim]) -> None:
+        for name, optim in optims.items():
+            if optim.kind != "adamw":
+                raise UserError(
+                    f"ZeRO flattens the matrices that {optim.kind} needs; set regime.{name}.optim.kind=adamw"
+                )
+
+    def layout(self, ranks: int) -> str:
+        return f"deepspeed stage {self.stage} on {ranks} ranks"
+
+    @property
+    def writers(self) -> int:
+        return self.world_size
+
+    def setup_environment(self) -> None:
+        import deepspeed
+
+        if self.root_device.type != "cpu":
+            return super().setup_environment()
+        if deepspeed.get_accelerator().device_name() != "cpu":
+            raise UserError(
+                "DeepSpeed has chosen the GPU; for CPU ranks set the environment variable DS_ACCELERATOR=cpu"
+            )
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles an extension for minutes
+        self.parallel_devices = [torch.device("cpu", index) for index in range(self.num_processes)]
+        self.config["zero_optimization"]["reduce_bucket_size"] = 2_000_000  # a bucket is allocated for every pass
+        return DDPStrategy.setup_environment(self)
+
+    def _format_config(self) -> None:
+        plugin: Any = self.precision_plugin
+        if plugin.precision in _AUTOCAST:
+            autocast = {"dtype": _AUTOCAST[plugin.precision], "lower_precision_safe_modules": []}
+            self.config["torch_autocast"] = {"enabled": True, **autocast}
+        plugin._desired_dtype = torch.float32  # what it casts batches to
+
+    def model_sharded_context(self) -> Any:
+        """Inside `zero.Init`, loading fails and peft leaves adapters random. `place` shards instead."""
+        self._init_config_if_needed()
+        return nullcontext()
+
+    def place(self, network: nn.Module, read: Read) -> None:
+        import deepspeed
+
+        if not self.zero_stage_3:
+            return fill(network, read)
+        for name, unit in (*blocks_of(network).items(), ("", network)):
+            fill(unit, read, f"{name}." if name else "")
+            deepspeed.zero.Init(module=unit, config_dict_or_path=self.config, mem_efficient_linear=False)
+        network.to(self.root_device)  # its buffers
+
+    def local(self, parameter: Any) -> Tensor:
+        return torch.as_tensor(parameter.ds_tensor if self.zero_stage_3 else parameter).detach()
+
+    def stored(self, local: Tensor, like: Any) -> Tensor | Piece:
+        return Piece(local, like.ds_shape) if self.zero_stage_3 else local
+
+    def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
+        if not self.zero_stage_3:
+            return whole
+        size = self.local(like).numel()
+        part = whole.flatten()[self.global_rank * size : (self.global_rank + 1) * size]
+        return F.pad(part, (0, size - len(part)))
+
+    def release(self) -> None:
+        if self.zero_stage_3 and hasattr(self.model, "optimizer"):
+            self.model.optimizer.empty_partition_cache()
+
+    def make_optimizers(self, trainees: Sequence[Trainee]) -> list[torch.optim.Optimizer]:
+        return [GatedAdamW([group | {"active": False} for trainee in trainees for group in trainee.groups()])]
+
+    def update(self, module: LightningModule, trainee: Trainee, rate: float, counted: bool) -> float:
+        zero = self.model.optimizer
+        zero.clip_grad = trainee.optim.clip or 0.0
+        for group in zero.optimizer.param_groups:
+            group.update(lr=rate, active=group["role"] == trainee.name and module.global_step >= group["start"])
+        self._step(module, module.optimizers(), counted)
+        return float("inf") if zero.overflow else float(zero._global_grad_norm)
+
+    def clip(self, module: LightningModule) -> None:
+        """ZeRO clips, and skips a gradient that is not finite."""
+
+    def _partitions(self) -> list[Tensor]:
+        """This rank's flat fp32 copies of the trained weights, which the optimizer steps."""
+        zero = self.model.optimizer
+        return list(zero.fp32_partitioned_groups_flat if self.zero_stage_3 else zero.single_partition_of_fp32_groups)
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """DeepSpeed's own checkpoints are pickled objects, and repeat the weights."""
+        zero = self.model.optimizer
+        states = [zero.optimizer.state.get(partition, {}) for partition in self._partitions()]
+        scaler = zero.torch_autocast_gradscaler
+        return {
+            "partitions": [
+                {k: v if k == "step" else Piece(v, [self.world_size * len(v)]) for k, v in state.items()}
+                for state in states
+            ],
+            "scaler": scaler.state_dict() if scaler else None,
+        }
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        zero, (saved,) = self.model.optimizer, checkpoint["optimizer_states"]
+        zero.refresh_fp32_params()
+        for partition, state in zip(self._partitions(), saved["partitions"], strict=True):
+            zero.optimizer.state[partition] = {
+                k: v.clone() if k == "step" else v.pieces[self.global_rank].to(partition.device, copy=True)
+                for k, v in state.items()
+            }
+        if saved["scaler"]:
+            zero.torch_autocast_gradscaler.load_state_dict(saved["scaler"])

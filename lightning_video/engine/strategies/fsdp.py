@@ -1,0 +1,88 @@
+"""FSDP2: weights, gradients and optimizer states are split over the ranks, and gathered a block at a time."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lightning_video.core.checkpoint_file import Piece, converted, whole
+from lightning_video.core.option import Positive, described
+from lightning_video.engine.mechanics import Read, blocks_of
+from lightning_video.engine.strategies.sharded import ShardingMechanics
+
+
+def _distributed(value: Tensor, like: Any) -> DTensor:
+    """Every rank has read `value`, so each keeps its own part and nothing is sent."""
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+
+
+class FSDP(ShardingMechanics, ModelParallelStrategy):
+    """Mixed precision is autocast, as on one device. FSDP's own policy would round timesteps and rotary tables.
+
+    Args:
+        hybrid: Shard within each node and replicate across nodes, so that only gradients cross the network.
+        timeout: Seconds that a rank waits for the others before the run fails.
+    """
+
+    @described
+    def __init__(self, *, hybrid: bool = False, timeout: Positive = 1800) -> None:
+        super().__init__(tensor_parallel_size=1, timeout=timedelta(seconds=timeout))
+        self.hybrid = hybrid
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes  # by default a node would share its data
+        super().setup_environment()
+        self.mesh = self.device_mesh["data_parallel"]
+        if self.hybrid:
+            shape, names = (self.num_nodes, self.num_processes), ("replicate", "shard")
+            self.mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+
+    @property
+    def writers(self) -> int:
+        return self.mesh.shape[-1]
+
+    def place(self, network: nn.Module, read: Read) -> None:
+        for unit in (*blocks_of(network).values(), network):
+            # A root that stayed gathered after a pass without gradient would silently train on stale weights.
+            sharded = fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # not in every supported torch
+            sharded.set_reduce_scatter_unused_params(True)
+        hollow = network.named_parameters()
+        network.load_state_dict(
+            {n: _distributed(read(n, p.shape).to(p.dtype), p) for n, p in hollow}, assign=True, strict=False
+        )
+
+    def local(self, parameter: Any) -> Tensor:
+        return torch.as_tensor(parameter.detach().to_local())
+
+    def stored(self, local: Tensor, like: nn.Parameter) -> Piece:
+        return Piece(local, like.shape)
+
+    def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
+        return _distributed(whole, like).to_local()
+
+    def phase(self, idle: Sequence[nn.Parameter]) -> Any:
+        """FSDP fixes the gradient types of a unit at its first pass, so nothing may be frozen."""
+        return nullcontext()
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """The plain optimizer's layout. torch's helper would take a step on an optimizer that has made none."""
+        return dict(
+            converted(optimizer.state_dict(), lambda v: Piece(v.to_local(), v.shape) if isinstance(v, DTensor) else v)
+        )
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            for index, state in saved["state"].items():
+                like = parameters[index]
+                optimizer.state[like] = {
+                    k: v.clone() if k == "step" else _distributed(whole(v).clone(), like) for k, v in state.items()
+                }

@@ -1,0 +1,44 @@
+"""What the two sharding strategies share: each rank saves and loads its own part of a checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.strategies import ParallelStrategy
+
+from lightning_video.core.checkpoint_file import read_checkpoint
+from lightning_video.core.files import discard
+from lightning_video.engine.checkpoint_io import write_sharded
+from lightning_video.engine.mechanics import Mechanics
+
+
+class ShardingMechanics(Mechanics):
+    shards = True
+    lightning_module: Any
+    lightning_restore_optimizer = True
+
+    @property
+    def writers(self) -> int:
+        """How many ranks, from rank 0 on, hold one copy of everything."""
+        raise NotImplementedError
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """The regime adds its networks, piece by piece."""
+        children = ((name, child) for name, child in self.lightning_module.named_children() if name != "networks")
+        return {key: value for name, child in children for key, value in child.state_dict(prefix=f"{name}.").items()}
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if checkpoint["state_dict"]:
+            self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=False)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        assert isinstance(self, ParallelStrategy)
+        write_sharded(checkpoint, Path(filepath), self, self.writers)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return read_checkpoint(Path(checkpoint_path))
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        assert isinstance(self, ParallelStrategy)
+        if self.is_global_zero:
+            discard(Path(filepath))

@@ -1,0 +1,1 @@
+"""One training run: its settings, its directory, its ranks and its Trainer."""

@@ -1,0 +1,151 @@
+"""From run settings to ranks that can talk to each other, and to a Trainer."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+
+from lightning_video import config
+from lightning_video.core.errors import UserError
+from lightning_video.engine import DDP, FSDP
+from lightning_video.engine.checkpoint_io import OneFile
+from lightning_video.engine.mechanics import Mechanics, on_rank_zero
+from lightning_video.engine.progress import StepBar
+from lightning_video.training.settings import RunSettings
+
+T = TypeVar("T")
+
+# Trainer arguments that a run sets itself, with what to use instead.
+_RESERVED = {
+    "max_steps": "steps",
+    "max_epochs": "steps",
+    "val_check_interval": "validate_every",
+    "check_val_every_n_epoch": "validate_every",
+    "accumulate_grad_batches": "regime.accumulate",
+    "gradient_clip_val": "the clip of each role's optim",
+    "default_root_dir": "output_dir",
+    "enable_checkpointing": "checkpoint_every",
+    "use_distributed_sampler": "data.batch_size",
+    "logger": "logger",
+    "strategy": "strategy",
+}
+_DEFAULTS = {
+    "accelerator": "auto",
+    "devices": 1,
+    "num_nodes": 1,
+    "precision": "32-true",
+    "log_every_n_steps": 10,
+    "num_sanity_val_steps": -1,
+    "enable_model_summary": False,
+}
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+_PLACEMENT = ("accelerator", "devices", "num_nodes")
+
+
+def _trainer(given: dict[str, Any], **arguments: Any) -> Trainer:
+    try:
+        return Trainer(**arguments)
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        listed = ", ".join(f"trainer.{name}={value}" for name, value in given.items() if value != _DEFAULTS.get(name))
+        raise UserError(f"Lightning refuses {listed}: {error}") from error
+
+
+def _arguments(given: dict[str, Any]) -> dict[str, Any]:
+    config.check_keys(given, Trainer, "trainer")
+    for name in given.keys() & _RESERVED:
+        raise UserError(f"trainer.{name} is set by the run itself; use {_RESERVED[name]}")
+    arguments: dict[str, Any] = _DEFAULTS | given
+    if arguments["accelerator"] == "auto":  # Apple's MPS has no float64, which the losses use
+        arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if arguments["precision"] not in _PRECISIONS:
+        raise UserError(f"trainer.precision={given['precision']} is not supported; use {', '.join(_PRECISIONS)}")
+    if arguments["precision"] == "16-mixed" and arguments["accelerator"] == "cpu":
+        raise UserError("trainer.precision=16-mixed needs a GPU; use bf16-mixed")
+    return arguments
+
+
+def _environment() -> list[Any]:
+    """Under SLURM, Lightning would requeue with a checkpoint of its own, from inside a signal handler."""
+    slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+    return [SLURMEnvironment(auto_requeue=False)] if slurm else []
+
+
+class Launch:
+    """The ranks of a run. They are started before training, so that rank 0 alone decides on the directory."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.settings, self.arguments = settings, _arguments(settings.trainer)
+        timeout = getattr(settings.strategy, "arguments", {}).get("timeout")
+        self._group = DDP() if timeout is None else DDP(timeout=timeout)
+        placement = {name: self.arguments[name] for name in _PLACEMENT}
+        quiet = {"barebones": True, "plugins": _environment()}
+        probe = _trainer(settings.trainer, **placement, **quiet, strategy="auto")
+        self.ranks = probe.num_devices * probe.num_nodes
+        self.strategy: Any = settings.strategy
+        if self.ranks > 1:
+            self._check_several()
+            self._probe = _trainer(settings.trainer, **placement, **quiet, strategy=self._group)
+            self.strategy = DDP() if self.strategy == "auto" else self.strategy
+        elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError(
+                f"{os.environ['WORLD_SIZE']} ranks were launched, but the run has one; set trainer.devices to the "
+                "ranks on each node, and trainer.num_nodes"
+            )
+
+    def _check_several(self) -> None:
+        if self.strategy == "single":
+            raise UserError(f"strategy=single cannot use {self.ranks} ranks; choose ddp, fsdp or deepspeed")
+        if os.environ.get("SUBMITIT_EXECUTOR") == "local":
+            raise UserError("submitit_local runs one rank a job; set trainer.devices=1, or leave the launcher out")
+
+    @property
+    def mechanics(self) -> Mechanics:
+        return self.strategy if isinstance(self.strategy, Mechanics) else Mechanics()
+
+    @property
+    def is_leader(self) -> bool:
+        return self.ranks == 1 or self._group.is_global_zero
+
+    def join(self) -> None:
+        """Start the other ranks of this node, unless a launcher has, and wait for all of them."""
+        if self.ranks > 1:
+            assert self._group.launcher is not None
+            try:
+                self._group.launcher.launch(self._group.setup_environment, trainer=self._probe)
+            except ValueError as error:
+                raise UserError(f"trainer.devices and trainer.num_nodes do not fit the launcher: {error}") from error
+
+    def led(self, decide: Callable[[], T]) -> T:
+        return decide() if self.ranks == 1 else on_rank_zero(self._group, decide)
+
+    def trainer(self, callbacks: list[Callback], loggers: list[Logger], dry: bool = False) -> Trainer:
+        """A `dry` one only checks the arguments."""
+        arguments, settings = dict(self.arguments), self.settings
+        callbacks = [*callbacks, *(arguments.pop("callbacks", None) or [])]
+        if arguments.get("enable_progress_bar", True):
+            callbacks.append(StepBar())
+        plugins = [*_environment(), *(arguments.pop("plugins", None) or [])]
+        if dry or not self.mechanics.shards:
+            plugins.append(OneFile())
+        if not dry and isinstance(self.strategy, FSDP) and arguments["precision"] == "16-mixed":
+            # Lightning refuses the flag with this strategy, though its scaler works on sharded gradients.
+            self.strategy.precision_plugin = MixedPrecision(arguments.pop("precision"), "cuda")
+        return _trainer(
+            settings.trainer,
+            strategy="auto" if dry or isinstance(self.strategy, str) else self.strategy,
+            max_steps=settings.steps,
+            val_check_interval=settings.validate_every or sys.maxsize,
+            check_val_every_n_epoch=None,
+            use_distributed_sampler=False,
+            callbacks=callbacks,
+            logger=loggers,
+            plugins=plugins,
+            **arguments,
+        )

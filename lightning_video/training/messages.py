@@ -1,0 +1,41 @@
+"""What a run prints, and keeps in run.log."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
+
+from transformers.utils import logging as transformers_logging
+
+# Lightning's advice on choices that are ours, not the user's.
+_ADVICE = ("does not have many workers", "LeafSpec", "in eval mode at the start", "not resumable", "sync_dist=True")
+
+log = logging.getLogger("lightning_video")
+
+
+@contextmanager
+def messages() -> Iterator[MemoryHandler]:
+    """Show our messages. The handler that is yielded keeps them until it is given a target."""
+    kept, lightning = MemoryHandler(1), [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    handlers = [kept] if log.hasHandlers() else [kept, logging.StreamHandler(sys.stdout)]
+    levels = {logger: logger.level for logger in (log, *lightning)}
+    for logger in levels:
+        logger.setLevel(logging.INFO if logger is log else logging.WARNING)
+    for handler in handlers:
+        log.addHandler(handler)
+    transformers_logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            for text in _ADVICE:
+                warnings.filterwarnings("ignore", f"(?s).*{text}")
+            yield kept
+    finally:
+        for handler in handlers:
+            log.removeHandler(handler)
+        if kept.target is not None:
+            kept.flush()
+            kept.target.close()
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -1,0 +1,126 @@
+"""A run from its first check to its closing report."""
+
+import json
+import logging
+import math
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+
+from lightning.pytorch.loggers import Logger
+
+from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
+from lightning_video.core.errors import Stopped, UserError
+from lightning_video.core.files import remove
+from lightning_video.data.clips import ClipData
+from lightning_video.engine import WandbLogger
+from lightning_video.engine.checkpoints import Checkpoints
+from lightning_video.engine.loggers import MetricsFile
+from lightning_video.engine.report import Report, score_table, write_results
+from lightning_video.engine.signals import StopSignals
+from lightning_video.regimes import Regime
+from lightning_video.training import directory
+from lightning_video.training.directory import Start
+from lightning_video.training.launch import Launch
+from lightning_video.training.messages import log, messages
+from lightning_video.training.settings import RunSettings, describe_run
+
+
+def _keep_global_batch(regime: Regime, data: ClipData, start: Start, ranks: int) -> None:
+    """On another number of ranks, split the run's global batch anew."""
+    wanted, each = start.global_batch, data.batch_size * regime.accumulate
+    if wanted is None or wanted == each * ranks:
+        return
+    saved = start.run.read_config()
+    if (data.batch_size, regime.accumulate) != (saved["data"]["batch_size"], saved["regime"]["accumulate"]):
+        raise UserError(f"resume: the global batch was {wanted} and is now {each * ranks}; put data.batch_size back")
+    if wanted % ranks:
+        raise UserError(f"resume: {ranks} ranks cannot share the global batch of {wanted}; change trainer.devices")
+    data.batch_size = data.arguments["batch_size"] = math.gcd(wanted // ranks, data.batch_size)
+    regime.accumulate = regime.arguments["accumulate"] = wanted // ranks // data.batch_size
+    log.info("To keep the global batch: data.batch_size=%d, regime.accumulate=%d.", data.batch_size, regime.accumulate)
+
+
+def _fit(regime: Regime, data: ClipData, launch: Launch, start: Start) -> int:
+    settings, run, signals = launch.settings, start.run, StopSignals()
+    loggers: list[Logger] = [MetricsFile(run.path / "metrics.csv", start.step if start.checkpoint else None)]
+    if settings.logger is not None:
+        loggers.append(settings.logger)
+    if isinstance(settings.logger, WandbLogger):
+        settings.logger.keep_in(run.path)
+    checkpoints = Checkpoints(run, settings.checkpoint_every, settings.keep_last, settings.keep_best, signals)
+    trainer = launch.trainer([checkpoints, Report(run)], loggers)
+    where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
+    how = "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
+    batch = data.batch_size * regime.accumulate * launch.ranks
+    log.info(
+        "Training %s from step %d to %d on %s%s, %d samples a step, in %s",
+        settings.name,
+        start.step,
+        settings.steps,
+        where,
+        how,
+        batch,
+        run.path,
+    )
+    if launch.is_leader:
+        remove(run.summary_file)
+        for logger in loggers:
+            logger.log_hyperparams(describe_run(regime, data, settings))
+    with signals:
+        trainer.fit(regime, datamodule=data, ckpt_path=start.checkpoint, weights_only=True)
+    if signals.stopped_by:
+        name = signal.Signals(signals.stopped_by).name
+        message = f"{name} stopped the run at step {trainer.global_step}. It is saved; go on with resume={run.path}"
+        log.info(message)
+        signals.hand_on()
+        # A launcher kills the other ranks as soon as one fails, so only rank 0 reports a failure.
+        raise Stopped(message, 128 + signals.stopped_by if launch.is_leader else 0)
+    return trainer.global_step
+
+
+def _report(regime: Regime, start: Start, step: int) -> None:
+    run = start.run
+    write_results(run, regime, step)
+    if regime.scores.values:
+        log.info("\n%s\n\nVideo:   %s", score_table(regime.scores, regime.product), run.comparison_file)
+    if run.best_file.exists():
+        log.info("Best:    %s", run.checkpoint_dir / json.loads(run.best_file.read_text())["checkpoint"])
+    log.info("Results: %s", run.path)
+
+
+def train(regime: Regime, data: ClipData, settings: RunSettings) -> Path:
+    """Check everything that can be checked without weights, then train. Returns the run directory."""
+    with messages() as kept, ExitStack() as held:
+        launch, description = Launch(settings), describe_run(regime, data, settings)
+        launch.trainer([], [], dry=True)
+        launch.mechanics.check({name: role.optim for name, role in regime.roles.items() if role.optim})
+        regime.seed = settings.seed
+        regime.check(data)
+        if settings.dry_run:
+            path = directory.choose(settings, description).run.path
+            log.info("The settings are sound. No weights were loaded and nothing was written.")
+            return path
+        if hasattr(regime, "networks") and settings.resume is None:
+            raise UserError("this regime has been trained or loaded already; build a new one, or resume its run")
+
+        launch.join()
+        if not launch.is_leader:
+            log.setLevel(logging.ERROR)
+        layout = launch.mechanics.layout(launch.ranks)
+        start = launch.led(
+            lambda: directory.claim(directory.choose(settings, description), settings.steps, layout, held)
+        )
+        _keep_global_batch(regime, data, start, launch.ranks)
+        launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
+        if launch.is_leader:
+            kept.setTarget(logging.FileHandler(start.run.path / "run.log", encoding="utf-8"))
+
+        if start.checkpoint is not None and start.step == settings.steps:
+            log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
+            regime.scores.load(read_checkpoint(start.checkpoint)[RECORD]["scores"])
+            step = start.step
+        else:
+            step = _fit(regime, data, launch, start)
+        launch.led(lambda: _report(regime, start, step))
+        return start.run.path

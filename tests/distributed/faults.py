@@ -1,0 +1,193 @@
+"""Things that go wrong, on one rank or on all. Each is a context around one run, and takes the rank."""
+
+import errno
+import os
+import signal
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import torch
+
+from lightning_video.core.batches import History
+from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
+from lightning_video.engine.stepping import Stepper
+from lightning_video.engine.strategies.deepspeed import GatedAdamW
+from lightning_video.models.helios import Denoiser
+from lightning_video.models.lora import Adapters
+from lightning_video.regimes import HistoryRegime, Regime
+
+
+def none(rank):
+    return nullcontext()
+
+
+def around(owner, name, wrapper):
+    """Replace a function with `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+@contextmanager
+def before_step(step, action):
+    def iterate(original, self, regime, batch):
+        if regime.global_step == step:
+            action()
+        original(self, regime, batch)
+
+    with around(Stepper, "iterate", iterate):
+        yield
+
+
+def sigterm_on_rank_1(rank):
+    return before_step(2, lambda: rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
+
+
+def exception_on_rank_1(rank):
+    return before_step(1, lambda: 1 / (rank != 1))
+
+
+@contextmanager
+def bad_loss_on_rank_1(rank):
+    """From step 2 on. The gradient itself stays finite."""
+
+    def losses(original, self, *args):
+        extra = torch.inf if rank == 1 and self.global_step >= 2 else 0
+        return {name: loss + extra for name, loss in original(self, *args).items()}
+
+    with around(HistoryRegime, "losses", losses):
+        yield
+
+
+@contextmanager
+def _history_changed(change):
+    def call(original, self, noisy, sigma, text, history):
+        return original(self, noisy, sigma, text, change(history))
+
+    with around(Denoiser, "__call__", call):
+        yield
+
+
+def empty_history_on_rank_1(rank):
+    return _history_changed(lambda history: History(*(x * False for x in history)) if rank == 1 else history)
+
+
+def no_history_tokens_on_rank_1(rank):
+    return _history_changed(lambda history: None if rank == 1 else history)
+
+
+@contextmanager
+def disk_full_on_the_last_writer(rank):
+    """At the second save."""
+    saves = []
+
+    def write(original, value, path):
+        saves.append(path)
+        if len(saves) > 1 and (rank == 1 or path.suffix == ".ckpt"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        original(value, path)
+
+    with around(checkpoint_io, "write_file", write):
+        yield
+
+
+@contextmanager
+def watched(rank):
+    """No fault. Notes this rank's weights at the end, and the most of a network that it held while loading."""
+    notes = {"most_held": 0}
+
+    def held(network):
+        local = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in network.parameters()]
+        full = sum(getattr(p, "ds_numel", p.numel()) for p in network.parameters())
+        return sum(p.numel() for p in local if not p.is_meta) / full
+
+    def build(original, self, base, *args):
+        place = self.mechanics.place
+
+        def watching(network, read):
+            def reading(*read_args):
+                notes["most_held"] = max(notes["most_held"], held(network))
+                return read(*read_args)
+
+            place(network, reading)
+            notes["most_held"] = max(notes["most_held"], held(network))
+
+        with mock.patch.object(self.mechanics, "place", watching):
+            original(self, base, *args)
+
+    def end(original, self):
+        local = [self.networks.mechanics.local(p) for t in self.networks.trainees() for p in t.parameters()]
+        notes["sum"] = sum(p.double().sum().item() for p in local)
+        original(self)
+
+    with around(networks.Networks, "_build", build), around(Regime, "on_train_end", end):
+        yield notes
+
+
+@contextmanager
+def types_watched(rank):
+    """No fault. Notes the types that the network computes in, and those of what must stay exact."""
+    notes = {}
+
+    def call(original, self, noisy, *args):
+        block = self.network.blocks[0]
+        hooks = [
+            self.network.condition_embedder.register_forward_pre_hook(lambda _, x: notes.update(time=str(x[0].dtype))),
+            block.register_forward_pre_hook(lambda _, x: notes.update(rotary=str(x[3].dtype))),
+            block.ffn.register_forward_hook(lambda _, x, y: notes.update(compute=str(y.dtype))),
+        ]
+        notes["latents"], notes["frequencies"] = str(noisy.dtype), str(self.network.rope.freqs_base_t.dtype)
+        result = original(self, noisy, *args)
+        for hook in hooks:
+            hook.remove()
+        return result
+
+    with around(Denoiser, "__call__", call):
+        yield notes
+
+
+# Mistakes that raise no error. The comparison with one process must show each of them.
+
+
+def idle_role_is_stepped(rank):
+    return mock.patch.object(GatedAdamW, "step", torch.optim.AdamW.step)
+
+
+def idle_role_is_not_frozen(rank):
+    return mock.patch.object(DeepSpeed, "phase", DDP.phase)
+
+
+def plain_backward(rank):
+    return mock.patch.object(Regime, "manual_backward", lambda self, loss: loss.backward())
+
+
+def first_adapter_frozen_when_wrapped(rank):
+    def wrap(original, self):
+        student = self.lightning_module.networks.trainable("student")
+        with networks.Mechanics().phase(student):
+            original(self)
+
+    return around(DDP, "configure_ddp", wrap)
+
+
+def recomputed_with_the_wrong_adapter(rank):
+    def checkpointed(self, block, *args):
+        first = [self.active]
+
+        def run(*inputs):
+            with self.use(first.pop() if first else ["critic"]):
+                return block(*inputs)
+
+        return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
+
+    return mock.patch.object(Adapters, "checkpointed", checkpointed)
+
+
+@contextmanager
+def root_stays_gathered_while_frozen(rank):
+    from lightning_video.engine.strategies import fsdp
+
+    def shard(original, unit, **settings):
+        return original(unit, **settings | {"reshard_after_forward": not hasattr(unit, "blocks")})
+
+    with around(fsdp, "fully_shard", shard), mock.patch.object(fsdp.FSDP, "phase", networks.Mechanics.phase):
+        yield

@@ -1,0 +1,116 @@
+"""What goes wrong on one rank must neither hang the others nor lose work."""
+
+import math
+import shutil
+
+import pytest
+
+from lightning_video.core.checkpoint_file import read_checkpoint
+from lightning_video.core.run_dir import RunDir
+from tests.distributed.launching import (
+    MAIN_STRATEGIES,
+    assert_close_runs,
+    logged,
+    on_two_ranks,
+    rewind,
+    run_cases,
+    settings,
+)
+from tests.tiny import command, summary
+
+pytestmark = [pytest.mark.multiprocess, pytest.mark.timeout(1800)]
+each_strategy = pytest.mark.parametrize("strategy", MAIN_STRATEGIES)
+
+UNVALIDATED = "+trainer.limit_val_batches=0"
+FAULTS = {
+    "sigterm_on_rank_1": [UNVALIDATED],
+    "bad_loss_on_rank_1": [UNVALIDATED, "steps=20", "checkpoint_every=1"],
+    "disk_full_on_the_last_writer": [UNVALIDATED, "checkpoint_every=1"],
+    "empty_history_on_rank_1": ["steps=2", "data.validation_clips=1", "regime.sampler.steps=1", "regime.bare=0"],
+    "types_watched": [UNVALIDATED, "steps=2", "trainer.precision=bf16-mixed", "regime.transformer.recompute=false"],
+    "no_history_tokens_on_rank_1": [UNVALIDATED, "steps=2", "regime.bare=0"],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="module")
+def outcomes(micro, root):
+    """By fault and strategy, what each rank reported."""
+    cases = {}
+    for strategy in MAIN_STRATEGIES:
+        for fault, extra in FAULTS.items():
+            if fault != "no_history_tokens_on_rank_1" or not strategy.startswith("zero"):
+                line = [
+                    *settings("history", micro, *on_two_ranks(strategy), *extra),
+                    f"output_dir={root / fault / strategy}",
+                ]
+                cases[f"{fault}/{strategy}"] = {"arguments": line, "fault": fault}
+    command("run", *settings("history", micro, UNVALIDATED, "checkpoint_every=3"), f"output_dir={root / 'one'}")
+    rewind(root / "one", root / "grown")
+    cases["grown"] = {"arguments": [f"resume={root / 'grown'}", "strategy=fsdp", "trainer.devices=2"]}
+    ranks = run_cases(root, cases)
+    return {name: [rank[name] for rank in ranks] for name in cases}
+
+
+def saved_steps(folder):
+    return [read_checkpoint(path, verify=True)["global_step"] for path in RunDir(folder).checkpoints()]
+
+
+@each_strategy
+def test_a_signal_to_one_rank_saves_and_stops_all(outcomes, root, strategy):
+    name = f"sigterm_on_rank_1/{strategy}"
+    assert [rank["status"] for rank in outcomes[name]] == [143, 0]
+    assert saved_steps(root / name) == [3]
+    assert not (root / name / "summary.json").exists()
+
+
+@each_strategy
+def test_a_bad_loss_on_one_rank_is_skipped_by_all_and_then_stops_the_run(outcomes, root, strategy):
+    name = f"bad_loss_on_rank_1/{strategy}"
+    assert all("not finite in 5 updates" in rank["message"] for rank in outcomes[name])
+    assert saved_steps(root / name) == [1, 2]
+
+
+@each_strategy
+def test_a_failed_save_is_loud_and_leaves_the_earlier_one(outcomes, root, strategy):
+    name = f"disk_full_on_the_last_writer/{strategy}"
+    assert all("No space left" in rank["message"] for rank in outcomes[name])
+    assert [path.name for path in (root / name / "checkpoints").iterdir()] == ["step_00000001.ckpt"]
+    assert saved_steps(root / name) == [1]
+
+
+@each_strategy
+def test_history_on_one_rank_only_and_fewer_prompts_than_ranks(outcomes, root, strategy):
+    folder = root / "empty_history_on_rank_1"
+    assert math.isfinite(summary(folder / strategy)["val/loss"])
+    assert_close_runs(folder / strategy, folder / "ddp")
+
+
+def test_ranks_may_use_different_parameters_under_ddp_and_fsdp(outcomes, root):
+    folder = root / "no_history_tokens_on_rank_1"
+    assert_close_runs(folder / "fsdp", folder / "ddp")
+
+
+@each_strategy
+def test_mixed_precision_rounds_neither_times_nor_positions_nor_the_batch(outcomes, root, strategy):
+    name = f"types_watched/{strategy}"
+    exact = dict.fromkeys(("time", "rotary", "frequencies", "latents"), "torch.float32")
+    assert outcomes[name][0]["notes"] == exact | {"compute": "torch.bfloat16"}
+    assert logged(root / name)[1] == pytest.approx(logged(root / "one")[1], rel=0.05)
+
+
+def test_fsdp_resumes_on_more_or_fewer_ranks(outcomes, root):
+    shrunk = shutil.copytree(root / "sigterm_on_rank_1" / "fsdp", root / "shrunk")
+    command("run", f"resume={shrunk}", "strategy=single", "trainer.devices=1")
+    assert_close_runs(shrunk, root / "one")
+    assert_close_runs(root / "grown", root / "one")
+
+
+def test_deepspeed_says_that_it_cannot(outcomes, root, refusal):
+    message = refusal("run", f"resume={root / 'sigterm_on_rank_1' / 'zero2'}", "trainer.devices=1")
+    assert "stage 2 on 2 ranks" in message
+    assert "weights=" in message

@@ -1,0 +1,83 @@
+"""What only a GPU can show. Run with `pytest -m gpu`."""
+
+import math
+import sys
+
+import pytest
+import torch
+from lightning import Trainer
+
+import lightning_video as lv
+from lightning_video import options as o
+from lightning_video.core.batches import History
+from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.networks import Networks
+from lightning_video.models.helios import Denoiser
+from tests.distributed.launching import STRATEGIES, logged, settings, started
+from tests.tiny import assert_same_weights, command, summary
+from tests.unit.test_dmd import QUIET
+from tests.unit.test_engine import data, regime
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
+DEVICE = "cuda"
+
+
+def line(*extra):
+    return settings("dmd", "starter:history", f"trainer.accelerator={DEVICE}", *extra)
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    command("run", *line("trainer.accelerator=cpu"), f"output_dir={(run := tmp_path_factory.mktemp('cpu'))}")
+    return run
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("strategy", ["single", *STRATEGIES])
+def test_each_strategy_and_precision_trains_as_the_cpu_does(strategy, precision, on_cpu, tmp_path):
+    """Autocast, attention kernels, the loss scale, offloading and the CUDA branch of each strategy."""
+    run, log = tmp_path / "run", tmp_path / "log"
+    arguments = line(*STRATEGIES.get(strategy, []), f"trainer.precision={precision}", "steps=24", f"output_dir={run}")
+    with started("-m", "lightning_video.run", *arguments, log=log, accelerator=DEVICE) as process:
+        assert process.wait(500) == 0, log.read_text()[-3000:]
+    assert logged(run)[0]["train/flow"] == pytest.approx(logged(on_cpu)[0]["train/flow"], rel=0.1)
+    assert any(math.isfinite(row["train/student_grad_norm"]) for row in logged(run))
+    assert summary(run)["val/chunk_error"] != summary(run)["val/chunk_error_before"]
+    assert lv.load(run).generate("a red ball moves left", frames=9).frames.shape == (9, 64, 64, 3)
+
+
+def test_a_resume_draws_the_same_noise(tmp_path):
+    """CUDA kernels may add in another order, so this is close and not bit-identical."""
+    command("run", *line(), f"output_dir={tmp_path / 'whole'}")
+    command("run", *line("steps=3"), f"output_dir={tmp_path / 'parts'}")
+    command("run", f"resume={tmp_path / 'parts'}", "steps=4")
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts", atol=1e-4)
+
+
+def test_validation_on_its_own():
+    (scores,) = Trainer(accelerator=DEVICE, devices=1, **QUIET).validate(regime(ema=o.Ema()), data(), verbose=False)
+    assert scores["val/loss"] < 0.5
+
+
+def test_recomputation_saves_memory_on_a_block_of_the_published_size():
+    if torch.cuda.get_device_properties(0).total_memory < 38e9:
+        pytest.skip("a 14B block at 384x640 needs a card of 40 GB")
+
+    def peak(recompute):
+        role = o.Role(model=o.Helios(num_layers=2), optim=o.Optim(), recompute=recompute)
+        network = Networks({"net": role}, "transformer", Mechanics(), 0, {}).cuda().network("net")
+        noisy, text = torch.randn(1, 16, 9, 48, 80).cuda(), torch.randn(1, 512, 4096).cuda()
+        history = History(torch.randn(1, 16, 20, 48, 80).cuda(), None)
+        torch.cuda.reset_peak_memory_stats()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = (
+                Denoiser(network, network, o.HistoryWindow())(noisy, torch.ones(1).cuda(), text, history)
+                .square()
+                .mean()
+            )
+        loss.backward()
+        return torch.cuda.max_memory_allocated()
+
+    plain, recomputed = peak(False), peak(True)
+    print(f"two blocks peak at {plain / 1e9:.1f} GB, or {recomputed / 1e9:.1f} GB with recomputation", file=sys.stderr)
+    assert recomputed < plain
