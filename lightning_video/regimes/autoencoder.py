@@ -1,4 +1,4 @@
-"""Training the codec: a Wan VAE (Wan Team, 2025, arXiv:2503.20314)."""
+"""Training the codec: a Wan VAE (Wan Team, 2025)."""
 
 import itertools
 from collections.abc import Iterator

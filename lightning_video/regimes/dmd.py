@@ -1,4 +1,4 @@
-"""Few-step distillation: stage 3 of Helios (Yuan et al., 2026), after DMD and DMD2 (Yin et al., 2024)."""
+"""Few-step distillation: stage 3 of Helios, after DMD and DMD2 (Yin et al., 2024)."""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""Autoregressive history training: stage 1 of Helios (Yuan et al., 2026)."""
+"""Autoregressive history training: stage 1 of Helios."""
 
 from torch import Tensor
 

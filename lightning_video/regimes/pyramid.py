@@ -1,4 +1,4 @@
-"""Coarse-to-fine training: stage 2 of Helios (Yuan et al., 2026), after Pyramid Flow (Jin et al., 2024)."""
+"""Coarse-to-fine training: stage 2 of Helios, after Pyramid Flow (Jin et al., 2024)."""
 
 from collections.abc import Iterator
 
