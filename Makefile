@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+EXTRAS := .venv/.extras
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 RUN := $(BIN)/python -m lightning_video.run
 STARTER := $(BIN)/python -m lightning_video.cli.starters
 
@@ -9,15 +11,15 @@ STARTER := $(BIN)/python -m lightning_video.cli.starters
 demo: $(READY)
 	$(RUN) +experiment=dmd
 
-test: $(READY)
+test: $(EXTRAS)
 	$(BIN)/pytest -n 2 --dist loadfile
 
-lint: $(READY)
+lint: $(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-learn: $(READY)
+learn: $(EXTRAS)
 	$(BIN)/pytest -m slow -s
 
 # Each starter is trained on those before it.
@@ -34,5 +36,12 @@ starters: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) --editable .
+	touch $@
+
+# DeepSpeed builds against the torch that is installed, and compiles nothing.
+$(EXTRAS): $(READY)
+	$(PIP) setuptools
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) --no-build-isolation deepspeed
+	$(PIP) --editable '.[dev,deepspeed,slurm]'
 	touch $@

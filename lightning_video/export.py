@@ -22,10 +22,11 @@ def task(composed: DictConfig) -> None:
     from lightning_video.core.run_dir import STARTER
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
-    default = Path(request.run, "export")
+    regime, run = api.described_by(request.run, request.trust)
+    default = run.path / "export"
     if request.run.startswith(STARTER):  # not into the installed package
         default = Path("exports", request.run.removeprefix(STARTER))
-    print(f"Export: {api.load(request.run, trust=request.trust).export(request.output_dir or default)}")
+    print(f"Export: {regime.restore(run).export(request.output_dir or default)}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ defaults:
   - override /data: demo
 
 name: dmd
-steps: 800
+steps: 400
 weights: starter:pyramid
 teacher: starter:history
 lora: null

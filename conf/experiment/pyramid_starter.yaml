@@ -8,6 +8,7 @@ name: pyramid_starter
 steps: 2400
 data:
   clips: 1440
+  batch_size: 16
 regime:
   transformer:
     optim: {kind: muon, lr: 2e-3, warmup: 50, decay: {start: 800, end: 2400}}

@@ -19,7 +19,20 @@ from lightning_video.core.errors import Stopped, UserError, suggestion
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Values that are taken as typed, although Hydra's grammar gives commas, brackets and the like a meaning.
-_TEXT_KEYS = ("prompt", "input", "output", "output_dir", "run", "resume", "data.path")
+_TEXT_KEYS = (
+    "prompt",
+    "input",
+    "output",
+    "output_dir",
+    "run",
+    "resume",
+    "weights",
+    "teacher",
+    "codec.weights",
+    "text.weights",
+    "data.path",
+    "data.cache",
+)
 _PLACEMENT_KEYS = ("strategy", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
 # `weights` bring their own architecture, so `model` describes only a network that starts from random values.
@@ -57,9 +70,13 @@ def _explained(error: Exception) -> str:
     if isinstance(cause, MissingMandatoryValue):
         return f"{cause.full_key} is missing; add {cause.full_key}=..."
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and (typed := re.search(r"override '(.+?)'", text)):
-        known = _keys(cause.parent_node)
-        hint = suggestion(str(cause.key), known) if known else "its section is off"
-        return f"{typed[1]} is not in this config; {hint} To set an option that it does not list, write +{typed[1]}=..."
+        key, known = typed[1], _keys(cause.parent_node)
+        if key == "data.path":
+            return "data.path belongs to another kind of data; add data=folder"
+        if not known:
+            return f"{key} is in a section that is off; write +{key}=... to turn it on, and name the experiment"
+        hint = suggestion(str(cause.key), known)
+        return f"{key} is not in this config (an option that it does not list takes a + before its key); {hint}"
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return f"there is no {group} '{name}'; {suggestion(name, error.options)}"

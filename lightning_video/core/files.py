@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning_video.core.errors import UserError
+
 PARTIAL = ".partial-"
 
 
@@ -54,6 +56,13 @@ def write_json(path: Path, value: Any) -> None:
 def is_taken(folder: Path) -> bool:
     """Whether writing a new folder here would mix with, or replace, something else."""
     return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a path that could not be made, without making it."""
+    holder = next(folder for folder in path.parents if folder.exists())
+    if not holder.is_dir() or not os.access(holder, os.W_OK):
+        raise UserError(f"{holder} is not a folder that can be written to; give another place")
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.files import is_taken, publishing
+from lightning_video.core.files import check_writable, is_taken, publishing
 
 _CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
 _BT709 = 1
@@ -24,6 +24,7 @@ def to_frames(pixels: Tensor) -> Tensor:
 
 
 def check_output(path: Path) -> None:
+    check_writable(path.absolute())
     if path.is_dir() or not path.suffix:
         if is_taken(path):
             raise UserError(f"{path} is not empty, and old frames would mix with new ones; give a new folder")

@@ -15,12 +15,17 @@ from torch import Tensor
 
 from lightning_video.core.batches import CaptionEncoder, ChunkEncoder
 from lightning_video.core.draws import Draws
-from lightning_video.core.files import absolute, publishing
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute, check_writable, publishing
 
 FORMAT = 1
 CHUNKS_AT_ONCE = 4
 
 log = logging.getLogger(__name__)
+
+
+class CacheError(UserError):
+    """No fault of the clip that was being stored."""
 
 
 class Clip(Protocol):
@@ -51,6 +56,9 @@ class Cache:
     def __init__(self, root: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_video"
         self.root = absolute(root or default) / f"v{FORMAT}"
+        if not self.root.is_dir():  # a finished cache may be read-only
+            with about("cache"):
+                check_writable(self.root)
 
     def _entry(self, kind: str, key: tuple[Any, ...], make: Callable[[], tuple[Tensor, int]]) -> Entry:
         path = self.root / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.safetensors"
@@ -65,7 +73,7 @@ class Cache:
             with publishing(path) as draft:
                 save_file({"value": value.cpu().contiguous()}, draft, {"format": str(FORMAT), "length": str(length)})
         except (OSError, SafetensorError) as error:
-            raise OSError(f"cannot write to the cache in {self.root} ({error}); set data.cache elsewhere") from error
+            raise CacheError(f"data.cache: cannot write to {self.root} ({error}); free space or move it") from error
         return Entry(path, length)
 
     def clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:

@@ -1,6 +1,7 @@
 """The data module behind every source of captioned clips: it caches them and serves a regime's batches."""
 
 import contextlib
+import hashlib
 import logging
 import random
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from tqdm.auto import tqdm
 from lightning_video.core.batches import Chunk, ClipBatch, ClipFormat, Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.data.cache import Cache, Clip, Entry
+from lightning_video.core.signals import leave_signals_to_parent
+from lightning_video.data.cache import Cache, CacheError, Clip, Entry
 from lightning_video.data.order import TrainingPlaces, item_at, validation_places
 
 log = logging.getLogger(__name__)
@@ -100,6 +102,8 @@ class ClipData(LightningDataModule):
             try:
                 entry = self.cache.clip(clip, needs.frames, codec)
                 items.append(Item(clip, entry, range(entry.length)))
+            except CacheError:
+                raise
             except UserError as error:
                 skipped.append(f"{clip.name}: {error}")
                 log.warning("Skipped %s", skipped[-1])
@@ -122,6 +126,7 @@ class ClipData(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         regime: Any = self.trainer and self.trainer.lightning_module
+        regime.check_once(self)
         needs = regime.needs(self)
         if needs.encoding is not None:
             _ = needs.encoding.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
@@ -132,8 +137,17 @@ class ClipData(LightningDataModule):
         self._validation = Samples(self.splits.validation, needs.encoding, texts, None)
         self._step_size = self.batch_size * regime.accumulate
 
+    def state_dict(self) -> dict[str, Any]:
+        clips = [(item.clip.key, item.clip.caption, item.chunks) for item in self.splits.training]
+        return {"clips": hashlib.sha256(repr(clips).encode()).hexdigest()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict != self.state_dict():
+            log.warning("The clips or captions have changed since the checkpoint; training goes on with the new ones.")
+
     def _loader(self, samples: Samples, places: Any) -> DataLoader[Any]:
-        return DataLoader(samples, batch_sampler=places, num_workers=self.workers, generator=torch.Generator())
+        workers: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
+        return DataLoader(samples, batch_sampler=places, generator=torch.Generator(), **workers)
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer = self.trainer

@@ -79,7 +79,7 @@ class DemoWorld(ClipData):
         chunks: Count = 4,
         validation_clips: Count = 96,
         varied: Probability = 0.0,
-        batch_size: Count = 16,
+        batch_size: Count = 12,
         validation_batch_size: Count = 24,
         workers: Whole = 0,
         cache: Location | None = None,

@@ -126,7 +126,7 @@ class VideoFolder(ClipData):
         chunks = sum(len(item.chunks) for item in splits.training)
         log.info(
             "%d clips at %dx%d and %g fps: %d chunks to train on, %d held out.",
-            *(len(items), clip_format.width, clip_format.height, clip_format.fps, chunks, len(splits.validation)),
+            *(len(items), clip_format.height, clip_format.width, clip_format.fps, chunks, len(splits.validation)),
         )
         if not splits.validation:
             log.warning("No chunk is held out, so there will be no validation and no samples.")

@@ -1,6 +1,7 @@
 """When a run is saved, and which checkpoints are kept."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from lightning import Trainer
@@ -28,7 +29,7 @@ class Checkpoints(Checkpoint):
         self, run: RunDir, every: int, keep_last: int, keep_best: KeepBest | None, signals: StopSignals
     ) -> None:
         self.run, self.every, self.keep_last, self.keep_best, self.signals = run, every, keep_last, keep_best, signals
-        self.saved_step: int | None = None
+        self.saved_step = -1
 
     def _best(self) -> dict[str, Any]:
         return dict(json.loads(self.run.best_file.read_text())) if self.run.best_file.exists() else {}
@@ -57,24 +58,29 @@ class Checkpoints(Checkpoint):
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.signals.listen()
-        known = {name.removesuffix("_before") for name in pl_module.scores.values}
+    def check(self, scores: Iterable[str]) -> None:
+        known = {name.removesuffix("_before") for name in scores}
         if self.keep_best is not None and self.keep_best.metric not in known:
             hint = suggestion(self.keep_best.metric, known) if known else "this run has no validation"
             raise UserError(f"keep_best.metric={self.keep_best.metric} is not a score of this run; {hint}")
 
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.signals.listen()
+        self.saved_step = trainer.global_step
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         step = trainer.global_step
+        validates = step % (trainer.val_check_batch or step + 1) == 0
+        due = step // self.every > self.saved_step // self.every or (validates and self.keep_best is not None)
         if step >= trainer.max_steps:
             trainer.should_stop = True  # so that Lightning validates once more; the save follows that
         elif self.signals.agreed(trainer.strategy):
             self._save(trainer)
-            trainer.should_stop, trainer.limit_val_batches = True, 0
-        elif not any(pl_module.stepper.skips.values()):  # a run that may be diverging must not push out good saves
-            validates = self.keep_best is not None and step % (trainer.val_check_batch or step + 1) == 0
-            if validates or step % self.every == 0:
-                self._save(trainer)
+            trainer.should_stop = True
+            if not validates:
+                trainer.limit_val_batches = 0
+        elif due and not any(pl_module.stepper.skips.values()):  # a diverging run must not push out good saves
+            self._save(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.saved_step == trainer.global_step:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import loggers
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -22,14 +23,20 @@ class MetricsFile(loggers.Logger):
 
     name, version = "metrics", ""
 
-    def __init__(self, path: Path, resumed_step: int | None) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
         self.rows: list[dict[str, Any]] = []
         self.columns: list[str] = []
-        if resumed_step is not None and path.exists():
-            rows = csv.DictReader(path.read_text().rpartition("\n")[0].splitlines())
-            self.rows = [row for row in rows if int(row["step"]) <= resumed_step]
+
+    def resume(self, step: int, losses: Mapping[str, float] | None) -> None:
+        """Keep the rows up to `step`, whose own row is `losses`: a kill may have lost it, or a stop added it."""
+        lines = self.path.read_text().rpartition("\n")[0].splitlines() if self.path.exists() else []
+        rows = [{name: value for name, value in row.items() if value} for row in csv.DictReader(lines)]
+        self.rows = [row for row in rows if int(row["step"]) < step]
+        if losses is not None:
+            self.rows.append({"step": step} | {name: torch.tensor(value).item() for name, value in losses.items()})
+        self.rows += [row for row in rows if int(row["step"]) == step and "train/loss" not in row]
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""

@@ -143,7 +143,10 @@ class Networks(nn.Module):
 
     def call(self, role: str, **inputs: Any) -> Any:
         with self.acting(role) as network:
-            return network(**inputs)
+            if self.roles[role].frozen_dtype == "float32":
+                return network(**inputs)
+            with torch.autocast(next(network.parameters()).device.type, torch.bfloat16, cache_enabled=False):
+                return network(**inputs)
 
     def _find_trained(self, role: str) -> dict[str, nn.Parameter]:
         parameters = dict(self.network(role).named_parameters())

@@ -12,8 +12,9 @@ from typing import Any, Self
 import torch
 from lightning.pytorch.strategies import Strategy
 
-# SLURM and submitit warn of a time limit or a preemption with the last two.
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+from lightning_video.core.signals import STOP_SIGNALS
+
+_ORDER = [0, *STOP_SIGNALS]
 
 
 class StopSignals:
@@ -25,7 +26,7 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         in_main = threading.current_thread() is threading.main_thread()
-        self.earlier: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS if in_main}
+        self.earlier: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS if in_main}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -38,17 +39,16 @@ class StopSignals:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         # Launchers pass a terminal's Ctrl-C on to ranks that have had it already, so a repeat must not force an end.
-        self.received = number
+        self.received = max(self.received, number, key=_ORDER.index)
 
     def agreed(self, strategy: Strategy) -> bool:
         """Whether any rank has had a signal. Every rank must ask at the same point."""
-        number = torch.tensor(self.received, device=strategy.root_device)
-        self.stopped_by = int(strategy.reduce(number, reduce_op="max"))
+        precedence = torch.tensor(_ORDER.index(self.received), device=strategy.root_device)
+        self.stopped_by = _ORDER[int(strategy.reduce(precedence, reduce_op="max"))]
         return bool(self.stopped_by)
 
     def hand_on(self) -> None:
         """Let a scheduler's own handler, such as submitit's, requeue the job now that it is saved."""
-        if self.stopped_by not in (signal.SIGINT, signal.SIGTERM) and callable(
-            handler := self.earlier.get(self.stopped_by)
-        ):
-            handler(self.stopped_by, None)
+        number = max(self.received, self.stopped_by, key=_ORDER.index)
+        if number not in (signal.SIGINT, signal.SIGTERM) and callable(handler := self.earlier.get(number)):
+            handler(number, None)

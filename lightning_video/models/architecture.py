@@ -22,14 +22,17 @@ class Architecture(Protocol):
         """The network, freshly initialised."""
 
 
+def check_class(config: Mapping[str, Any], part: str) -> None:
+    if (found := config.get("_class_name")) != (needed := _STOCK[part].__name__):
+        raise UserError(f"this holds a {found}, but a {needed} is needed; give another model or other weights")
+
+
 class Stock:
     """The architecture that a diffusers config describes."""
 
     def __init__(self, config: Mapping[str, Any], part: str) -> None:
         self.kind = _STOCK[part]
-        found = config.get("_class_name")
-        if found != self.kind.__name__:
-            raise UserError(f"this holds a {found}, but a {self.kind.__name__} is needed; give other weights")
+        check_class(config, part)
         defaults = {name: p.default for name, p in inspect.signature(self.kind).parameters.items()}
         values = {name: config.get(name, default) for name, default in defaults.items()}
         self.values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
+from pydantic import Field
 from torch import Tensor, nn
 
 from lightning_video.core.errors import UserError
@@ -47,7 +48,7 @@ class Lora:
     rank: Count = 8
     alpha: Positive | None = None  # the adapter is scaled by alpha / rank; equal to the rank by default
     # Endings of layer names, such as "attn1.to_q". By default every linear layer, or a VAE's every convolution.
-    targets: tuple[str, ...] | None = None
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
 
     @property
     def scale(self) -> float:

@@ -1,5 +1,6 @@
 """Export as a stock diffusers pipeline that samples as our sampler does."""
 
+import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,9 +63,12 @@ def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
     else:
         config = _staged_config(sampler, shape)
         arguments["pyramid_num_inference_steps_list"] = list(sampler.steps)
-    if isinstance(sampler, FewStepSampler):
-        return StockSampler(HeliosDMDScheduler.from_config(config), arguments)
-    return StockSampler(HeliosScheduler.from_config(config | {"scheduler_type": sampler.solver}), arguments)
+    kind = HeliosDMDScheduler
+    if not isinstance(sampler, FewStepSampler):
+        kind, config["scheduler_type"] = HeliosScheduler, sampler.solver
+    scheduler = kind(**{name: value for name, value in config.items() if name in inspect.signature(kind).parameters})
+    scheduler.register_to_config(**config)  # the pipelines read more from it than it takes
+    return StockSampler(scheduler, arguments)
 
 
 def save_pipeline(

@@ -54,11 +54,14 @@ class SelfRollout:
     frames: Count | None = None  # latent frames that are scored; one chunk by default
     last_chunk_only: bool = False  # when more chunks are rolled out than scored, only the last carries gradient
 
+    def scored(self, window: HistoryWindow) -> int:
+        """How many of the last chunks the scored frames come from."""
+        return math.ceil((self.frames or window.chunk) / window.chunk)
+
     def __call__(self, simulate: Callable[[History], Tensor], window: HistoryWindow, like: Tensor) -> Tensor:
         """Roll out from empty history, which is not detached, and return the scored frames."""
-        frames = self.frames or window.chunk
-        scored = math.ceil(frames / window.chunk)
-        first_graph = self.chunks - (1 if self.last_chunk_only and self.chunks > scored else scored)
+        frames, scored = self.frames or window.chunk, self.scored(window)
+        first_graph = self.chunks - (1 if self.last_chunk_only else scored)
         history = window.empty(like)
         chunks = []
         for k in range(self.chunks):

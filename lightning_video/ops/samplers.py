@@ -12,7 +12,16 @@ from torch import Tensor
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, option
-from lightning_video.ops.flow import LEVELS, Shift, add_noise, shift_factor, shifted, to_clean, token_count
+from lightning_video.ops.flow import (
+    LEVELS,
+    DynamicShift,
+    Shift,
+    add_noise,
+    shift_factor,
+    shifted,
+    to_clean,
+    token_count,
+)
 from lightning_video.ops.pyramid import TOP, Pyramid, local_level
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample) -> velocity
@@ -80,6 +89,10 @@ class StagedSampler:
     def __post_init__(self) -> None:
         if len(self.steps) != self.pyramid.stages:
             raise UserError(f"steps={list(self.steps)} needs one entry for each of the {self.pyramid.stages} stages")
+        if self.count == "stage" and not isinstance(self.shift, DynamicShift):
+            raise UserError(
+                "count=stage has no effect without a dynamic shift; set shift={kind:linear}, or count=stock"
+            )
         if self.shift is not None and self.pyramid.shift != 1:
             raise UserError("shift and pyramid.shift exclude each other; set shift=null or pyramid.shift=1")
 

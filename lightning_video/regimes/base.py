@@ -13,7 +13,7 @@ from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, is_taken, publishing
+from lightning_video.core.files import absolute, check_writable, is_taken, publishing
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import Video, frame_rate
 from lightning_video.data.clips import ClipData
@@ -54,6 +54,7 @@ class Regime(LightningModule):
         self.seed = 0
         self.scores = Scores()
         self.stepper = Stepper()
+        self._checked: ClipData | None = None
         self._global_batch: int | None = None
         self._validating = ExitStack()
         if self.roles[self.product].optim is None:
@@ -114,7 +115,12 @@ class Regime(LightningModule):
 
     def setup(self, stage: str) -> None:
         if isinstance(data := getattr(self.trainer, "datamodule", None), ClipData):
+            self.check_once(data)
+
+    def check_once(self, data: ClipData) -> None:
+        if self._checked is not data:
             self.check(data)
+            self._checked = data
 
     def configure_model(self) -> None:
         if not hasattr(self, "networks"):
@@ -222,6 +228,8 @@ class Regime(LightningModule):
         self._check_built()
         if is_taken(folder := absolute(output_dir)):
             raise UserError(f"output_dir: {folder} is not empty; give a new folder, or remove that one")
+        with about("output_dir"):
+            check_writable(folder)
         with publishing(folder) as draft:
             self.save(draft)
         return folder

@@ -1,6 +1,6 @@
 """Few-step distillation: stage 3 of Helios, after DMD and DMD2 (Yin et al., 2024)."""
 
-import math
+import logging
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from lightning_video.engine.role import Role
 from lightning_video.models.codec import Codec
 from lightning_video.models.gan_heads import GanHeads
 from lightning_video.models.helios import PATCH
+from lightning_video.models.provenance import regime_of
 from lightning_video.models.text import TextEncoder
 from lightning_video.ops.corruption import Corruption, Saturation
 from lightning_video.ops.distill import ScoreTime, distribution_matching, score_sigma
@@ -27,6 +28,8 @@ from lightning_video.ops.rollout import SelfRollout
 from lightning_video.ops.samplers import FewStepSampler, FlowSampler, Sampler, guided
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.latent import LatentRegime
+
+log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -84,11 +87,20 @@ class DMDRegime(LatentRegime):
         self.times, self.score_shift = {"student": student_time, "critic": critic_time}, score_shift
         if critic.optim is None or teacher.optim is not None:
             raise UserError("the critic must train and the teacher must not; give an optim to the critic alone")
+        if isinstance(score_shift, float) and score_shift < 1:
+            raise UserError(f"score_shift={score_shift} has no effect below 1; raise it, or set it to null")
+        if (
+            self_rollout is not None
+            and self_rollout.last_chunk_only
+            and not 1 < self_rollout.scored(window) < self_rollout.chunks
+        ):
+            raise UserError(
+                "self_rollout.last_chunk_only needs frames of more than one chunk, and more chunks than that"
+            )
         if critic.ema is not None:
             raise UserError("critic.ema would never be used; remove it")
         if self_rollout is not None and (frames := self_rollout.frames or window.chunk) != window.chunk:
-            if self_rollout.chunks * window.chunk < frames:
-                needed = math.ceil(frames / window.chunk)
+            if self_rollout.chunks < (needed := self_rollout.scored(window)):
                 raise UserError(f"self_rollout.frames={frames} needs self_rollout.chunks={needed} or more")
             if gan is not None:
                 raise UserError(f"gan compares with real chunks; set self_rollout.frames={window.chunk}, or gan=null")
@@ -110,7 +122,8 @@ class DMDRegime(LatentRegime):
             velocity = partial(self.denoiser("student"), text=text, history=self.saturated(history, draws))
             return self.sampler.simulate(velocity, real.latents.shape[1:], draws, exits)
 
-        if self.self_rollout is not None and draws.shared.random() < self.self_rollout.probability:
+        choice = Draws((self.seed, self.global_step), ()).shared.random()  # one for both updates
+        if self.self_rollout is not None and choice < self.self_rollout.probability:
             return Sample(self.self_rollout(lambda h: chunk(self.corrupted(h, draws)), self.window, real.latents), None)
         history = self.corrupted(self.dropped(real.history, draws), draws)
         return Sample(chunk(history), history)
@@ -118,7 +131,6 @@ class DMDRegime(LatentRegime):
     def _level(self, role: str, sample: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         """The time that the score networks are told, and the sigma that goes with it."""
         factor = shift_factor(self.score_shift, token_count(sample.shape))
-        factor = max(factor, 1.0) if isinstance(self.score_shift, float) else factor
         time = self.times[role].draw(draws, self.global_step, factor)
         return time, score_sigma(time, factor)
 
@@ -179,9 +191,16 @@ class DMDRegime(LatentRegime):
 
     def check(self, data: ClipData) -> None:
         super().check(data)
+        for name in ("teacher", "critic"):
+            if "pyramid" in regime_of(self.roles[name].weights).get("sampler", {}):
+                raise UserError(f"teacher: the {name}'s weights denoise in stages, not at one size; give a history run")
         with about("regime.gan"), torch.device("meta"):
             for heads in self.heads().values():
                 heads.build()
+
+    def on_train_start(self) -> None:
+        if self.gan is not None and 0 <= self.trainer.max_steps <= self.gan.start:
+            log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", self.gan.start)
 
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self._score("student", self.sampler, batch, draws, "")

@@ -1,5 +1,6 @@
 """What the regimes that generate latent chunks from text and history share: checks, sample scoring, use and export."""
 
+import dataclasses
 import itertools
 import logging
 from collections import deque
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
-from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
@@ -25,7 +25,7 @@ from lightning_video.metrics import FollowsPrompt, StartSpread
 from lightning_video.models.codec import Codec, FrozenCodec, pixel_frames
 from lightning_video.models.helios import PATCH, Denoiser
 from lightning_video.models.pipeline import save_pipeline, stock_sampler
-from lightning_video.models.stored import record_of
+from lightning_video.models.provenance import check_encoders, warn_of_changes
 from lightning_video.models.text import FrozenText, TextEncoder
 from lightning_video.ops.corruption import Corruption, Saturation
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
@@ -60,8 +60,8 @@ class LatentRegime(Regime):
         self.judged = False
 
     def needs(self, data: ClipData) -> Needs:
-        self.check(data)
-        self._check_encoders({name: record_of(role.weights) for name, role in self.roles.items() if role.weights})
+        for name, role in self.roles.items():
+            check_encoders(name, role.weights, self._encoder_fingerprints())
         self.codec.device = self.text.device = self.trainer.strategy.root_device
         return Needs(pixel_frames(self.window.chunk), Encoding(self.codec, self.text, self.window, self.picks))
 
@@ -96,16 +96,14 @@ class LatentRegime(Regime):
             reason = f"cannot be halved for {stages} pyramid stages" if stages > 1 else "does not divide into patches"
             nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
             raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
-
-    def _check_encoders(self, records: Mapping[str, dict[str, Any] | None]) -> None:
-        """Latents and embeddings from other encoders would have the right shape and no meaning."""
-        for part, fingerprint in self._encoder_fingerprints().items():
-            for name, record in records.items():
-                if record is not None and record["fingerprints"].get(part, fingerprint) != fingerprint:
-                    raise UserError(
-                        f"{part}.weights: the weights of {name} were trained with another {part}; "
-                        f"set {part}.weights to the one in that run's config.yaml"
-                    )
+        settings = {"text.length": self.text.length, "text.negative": self.text.negative}
+        settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
+        if isinstance(self.sampler, StagedSampler):
+            settings |= {
+                f"sampler.pyramid.{key}": getattr(self.sampler.pyramid, key) for key in ("stages", "gamma", "shift")
+            }
+        for name, role in self.roles.items():
+            warn_of_changes(name, role.weights, settings)
 
     def _encoder_fingerprints(self) -> dict[str, str]:
         return {"codec": self.codec.fingerprint, "text": self.text.fingerprint}
@@ -114,7 +112,7 @@ class LatentRegime(Regime):
         return super().fingerprints() | self._encoder_fingerprints()
 
     def restore(self, run: RunDir) -> Self:
-        self._check_encoders({str(run.chosen or run.path): run.checkpoint()[RECORD]})
+        check_encoders(self.product, str(run.chosen or run.path), self._encoder_fingerprints())
         return super().restore(run)
 
     def denoiser(self, role: str) -> Denoiser:

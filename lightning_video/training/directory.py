@@ -122,13 +122,22 @@ def _unwritable(run: RunDir, error: OSError) -> UserError:
     return UserError(f"output_dir: cannot write to {run.path} ({error.strerror}); free space or give another folder")
 
 
-def claim(start: Start, steps: int, layout: str, held: ExitStack) -> Start:
+def claim(settings: RunSettings, description: dict[str, Any], layout: str, held: ExitStack) -> Start:
     """Lock the directory for as long as `held` lasts, and find the checkpoint to go on from."""
-    run = start.run
+    start = choose(settings, description)
+    run, named = start.run, start.resumed or settings.output_dir is not None
     try:
-        run.path.mkdir(parents=True, exist_ok=True)
+        run.path.mkdir(parents=True, exist_ok=named)
+    except OSError as error:
+        if named or not run.path.is_dir():
+            raise _unwritable(run, error) from error
+        return claim(settings, description, layout, held)  # another job has taken this second's name
+    try:
         held.enter_context(filelock.FileLock(run.path / _LOCK, timeout=5))
-        return _continued(start, steps, layout) if start.resumed else start
+        if start.resumed:
+            return _continued(start, settings.steps, layout)
+        _check_free(run)  # again: the process that held the lock may have filled it
+        return start
     except filelock.Timeout:
         raise UserError(f"another process is training in {run.path}; wait for it, or give another output_dir") from None
     except OSError as error:
@@ -155,6 +164,7 @@ def write(start: Start, description: dict[str, Any]) -> None:
     try:
         for draft in list(run.path.glob(f"**/{PARTIAL}*")):
             remove(draft)
+        remove(run.summary_file)
         write_json(run.environment_file, _environment())
         if not start.resumed:
             discard(run.path / "starters")

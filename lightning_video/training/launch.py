@@ -14,7 +14,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
-from lightning_video.engine import DDP, FSDP
+from lightning_video.engine import DDP, DeepSpeed
 from lightning_video.engine.checkpoint_io import OneFile
 from lightning_video.engine.mechanics import Mechanics, on_rank_zero
 from lightning_video.engine.progress import StepBar
@@ -26,6 +26,7 @@ T = TypeVar("T")
 _RESERVED = {
     "max_steps": "steps",
     "max_epochs": "steps",
+    "max_time": "steps, or a signal, which saves the run",
     "val_check_interval": "validate_every",
     "check_val_every_n_epoch": "validate_every",
     "accumulate_grad_batches": "regime.accumulate",
@@ -66,8 +67,9 @@ def _arguments(given: dict[str, Any]) -> dict[str, Any]:
         arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     if arguments["precision"] not in _PRECISIONS:
         raise UserError(f"trainer.precision={given['precision']} is not supported; use {', '.join(_PRECISIONS)}")
-    if arguments["precision"] == "16-mixed" and arguments["accelerator"] == "cpu":
-        raise UserError("trainer.precision=16-mixed needs a GPU; use bf16-mixed")
+    for name in ("log_every_n_steps", "num_nodes"):
+        if not isinstance(arguments[name], int) or arguments[name] < 1:
+            raise UserError(f"trainer.{name}={arguments[name]} is not valid; it must be a whole number, 1 or more")
     return arguments
 
 
@@ -93,10 +95,11 @@ class Launch:
             self._check_several()
             self._probe = _trainer(settings.trainer, **placement, **quiet, strategy=self._group)
             self.strategy = DDP() if self.strategy == "auto" else self.strategy
-        elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        launcher = TorchElasticEnvironment() if TorchElasticEnvironment.detect() else next(iter(_environment()), None)
+        if launcher is not None and launcher.world_size() != self.ranks:
             raise UserError(
-                f"{os.environ['WORLD_SIZE']} ranks were launched, but the run has one; set trainer.devices to the "
-                "ranks on each node, and trainer.num_nodes"
+                f"the launcher started {launcher.world_size()} ranks, but trainer.devices and trainer.num_nodes make "
+                f"{self.ranks}; start one task for each device"
             )
 
     def _check_several(self) -> None:
@@ -134,9 +137,13 @@ class Launch:
         plugins = [*_environment(), *(arguments.pop("plugins", None) or [])]
         if dry or not self.mechanics.shards:
             plugins.append(OneFile())
-        if not dry and isinstance(self.strategy, FSDP) and arguments["precision"] == "16-mixed":
-            # Lightning refuses the flag with this strategy, though its scaler works on sharded gradients.
-            self.strategy.precision_plugin = MixedPrecision(arguments.pop("precision"), "cuda")
+        if arguments["precision"] == "16-mixed" and (dry or not isinstance(self.strategy, DeepSpeed)):
+            # Given the flag, Lightning would refuse it under FSDP, and quietly take bf16 on a CPU.
+            scaled = MixedPrecision(arguments.pop("precision"), "cpu" if arguments["accelerator"] == "cpu" else "cuda")
+            if dry or isinstance(self.strategy, str):
+                plugins.append(scaled)
+            else:
+                self.strategy.precision_plugin = scaled
         return _trainer(
             settings.trainer,
             strategy="auto" if dry or isinstance(self.strategy, str) else self.strategy,

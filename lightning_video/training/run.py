@@ -7,11 +7,12 @@ import signal
 from contextlib import ExitStack
 from pathlib import Path
 
+from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError
-from lightning_video.core.files import remove
 from lightning_video.data.clips import ClipData
 from lightning_video.engine import WandbLogger
 from lightning_video.engine.checkpoints import Checkpoints
@@ -43,30 +44,31 @@ def _keep_global_batch(regime: Regime, data: ClipData, start: Start, ranks: int)
 
 def _fit(regime: Regime, data: ClipData, launch: Launch, start: Start) -> int:
     settings, run, signals = launch.settings, start.run, StopSignals()
-    loggers: list[Logger] = [MetricsFile(run.path / "metrics.csv", start.step if start.checkpoint else None)]
+    metrics = MetricsFile(run.path / "metrics.csv")
+    loggers: list[Logger] = [metrics]
     if settings.logger is not None:
         loggers.append(settings.logger)
     if isinstance(settings.logger, WandbLogger):
         settings.logger.keep_in(run.path)
     checkpoints = Checkpoints(run, settings.checkpoint_every, settings.keep_last, settings.keep_best, signals)
-    trainer = launch.trainer([checkpoints, Report(run)], loggers)
-    where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
-    how = "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
-    batch = data.batch_size * regime.accumulate * launch.ranks
-    log.info(
-        "Training %s from step %d to %d on %s%s, %d samples a step, in %s",
-        settings.name,
-        start.step,
-        settings.steps,
-        where,
-        how,
-        batch,
-        run.path,
-    )
-    if launch.is_leader:
-        remove(run.summary_file)
+    description = describe_run(regime, data, settings)
+
+    def begin(trainer: Trainer, module: object) -> None:
+        """Only now has a resume passed every check, and may change what is in the directory."""
+        checkpoints.check(regime.scores.values)
+        if start.checkpoint is not None:
+            launch.led(lambda: directory.write(start, description))
+            metrics.resume(
+                start.step, None if start.step % launch.arguments["log_every_n_steps"] else regime.stepper.latest
+            )
         for logger in loggers:
-            logger.log_hyperparams(describe_run(regime, data, settings))
+            logger.log_hyperparams(description)
+
+    trainer = launch.trainer([checkpoints, Report(run), LambdaCallback(on_train_start=begin)], loggers)
+    where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
+    where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
+    span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.ranks
+    log.info("Training %s %s on %s, %d samples a step, in %s", settings.name, span, where, batch, run.path)
     with signals:
         trainer.fit(regime, datamodule=data, ckpt_path=start.checkpoint, weights_only=True)
     if signals.stopped_by:
@@ -74,8 +76,9 @@ def _fit(regime: Regime, data: ClipData, launch: Launch, start: Start) -> int:
         message = f"{name} stopped the run at step {trainer.global_step}. It is saved; go on with resume={run.path}"
         log.info(message)
         signals.hand_on()
-        # A launcher kills the other ranks as soon as one fails, so only rank 0 reports a failure.
-        raise Stopped(message, 128 + signals.stopped_by if launch.is_leader else 0)
+        if not launch.is_leader:  # a launcher kills the other ranks as soon as one fails
+            raise SystemExit(0)
+        raise Stopped(message, 128 + signals.stopped_by)
     return trainer.global_step
 
 
@@ -96,7 +99,7 @@ def train(regime: Regime, data: ClipData, settings: RunSettings) -> Path:
         launch.trainer([], [], dry=True)
         launch.mechanics.check({name: role.optim for name, role in regime.roles.items() if role.optim})
         regime.seed = settings.seed
-        regime.check(data)
+        regime.check_once(data)
         if settings.dry_run:
             path = directory.choose(settings, description).run.path
             log.info("The settings are sound. No weights were loaded and nothing was written.")
@@ -108,11 +111,10 @@ def train(regime: Regime, data: ClipData, settings: RunSettings) -> Path:
         if not launch.is_leader:
             log.setLevel(logging.ERROR)
         layout = launch.mechanics.layout(launch.ranks)
-        start = launch.led(
-            lambda: directory.claim(directory.choose(settings, description), settings.steps, layout, held)
-        )
+        start = launch.led(lambda: directory.claim(settings, description, layout, held))
         _keep_global_batch(regime, data, start, launch.ranks)
-        launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
+        if start.checkpoint is None:
+            launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
         if launch.is_leader:
             kept.setTarget(logging.FileHandler(start.run.path / "run.log", encoding="utf-8"))
 

@@ -11,7 +11,8 @@ import torch
 
 import lightning_video as lv
 from lightning_video.core.run_dir import RunDir
-from tests.distributed.faults import before_step
+from lightning_video.regimes import HistoryRegime
+from tests.distributed.faults import around, before_step
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
 
@@ -91,3 +92,23 @@ def test_another_precision_or_batch_is_named(tmp_path, refusal):
     assert "global batch was 2" in refusal(
         "run", *overrides("history", "steps=3", "data.batch_size=4"), f"resume={run}"
     )
+
+
+def test_a_skipped_update_delays_a_checkpoint(tmp_path):
+    def losses(original, self, *args):
+        return {
+            name: loss + (torch.inf if self.global_step == 2 else 0) for name, loss in original(self, *args).items()
+        }
+
+    with around(HistoryRegime, "losses", losses):
+        assert names(train("history", tmp_path, "steps=5", "checkpoint_every=3")) == [4, 5]
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_stop_changes_no_row_of_the_metrics(step, tmp_path):
+    settings = ["steps=5", "validate_every=2", "trainer.log_every_n_steps=2"]
+    with before_step(step - 1, lambda: signal.raise_signal(signal.SIGTERM)), pytest.raises(SystemExit):
+        train("history", tmp_path / "stopped", *settings)
+    command("run", f"resume={tmp_path / 'stopped'}")
+    whole = train("history", tmp_path / "whole", *settings)
+    assert (tmp_path / "stopped" / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()

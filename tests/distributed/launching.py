@@ -38,6 +38,8 @@ def settings(experiment, weights, *extra, lora=False):
     Adam's usual eps hides a gradient of the wrong size, and a clip that is never reached hides a wrong norm.
     """
     own = ["steps=4", "data.batch_size=4", "data.validation_clips=3", "+trainer.enable_progress_bar=false"]
+    if "data=folder" in extra:
+        own.remove("data.validation_clips=3")
     for index, role in enumerate(_ROLES[experiment]):
         own += [f"++regime.{role}.{key}" for key in ("optim.eps=1e-3", "optim.lr=1e-3", "optim.warmup=0")]
         own += [f"++regime.{role}.optim.{key}" for key in (f"clip={0.02 * (1 + 9 * index)}", "weight_decay=0.1")]

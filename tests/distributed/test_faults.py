@@ -16,7 +16,7 @@ from tests.distributed.launching import (
     run_cases,
     settings,
 )
-from tests.tiny import command, summary
+from tests.tiny import FOOTAGE, assert_same_weights, command, summary
 
 pytestmark = [pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 each_strategy = pytest.mark.parametrize("strategy", MAIN_STRATEGIES)
@@ -29,6 +29,12 @@ FAULTS = {
     "empty_history_on_rank_1": ["steps=2", "data.validation_clips=1", "regime.sampler.steps=1", "regime.bare=0"],
     "types_watched": [UNVALIDATED, "steps=2", "trainer.precision=bf16-mixed", "regime.transformer.recompute=false"],
     "no_history_tokens_on_rank_1": [UNVALIDATED, "steps=2", "regime.bare=0"],
+}
+VARIANTS = {
+    "fp16": [UNVALIDATED, "trainer.precision=16-mixed"],
+    "bf16_base": [UNVALIDATED, "steps=2", "+regime.transformer.frozen_dtype=bfloat16"],
+    # Clips of 2 and 3 chunks among unusable ones, so that one rank has less to encode than the other.
+    "uneven": ["steps=2", "data=folder", f"data.path={FOOTAGE / 'broken'}", "regime.sampler.steps=1"],
 }
 
 
@@ -49,6 +55,9 @@ def outcomes(micro, root):
                     f"output_dir={root / fault / strategy}",
                 ]
                 cases[f"{fault}/{strategy}"] = {"arguments": line, "fault": fault}
+        for name, extra in VARIANTS.items():
+            line = settings("history", micro, *on_two_ranks(strategy), *extra, lora=name == "bf16_base")
+            cases[f"{name}/{strategy}"] = {"arguments": [*line, f"output_dir={root / name / strategy}"]}
     command("run", *settings("history", micro, UNVALIDATED, "checkpoint_every=3"), f"output_dir={root / 'one'}")
     rewind(root / "one", root / "grown")
     cases["grown"] = {"arguments": [f"resume={root / 'grown'}", "strategy=fsdp", "trainer.devices=2"]}
@@ -101,6 +110,19 @@ def test_mixed_precision_rounds_neither_times_nor_positions_nor_the_batch(outcom
     exact = dict.fromkeys(("time", "rotary", "frequencies", "latents"), "torch.float32")
     assert outcomes[name][0]["notes"] == exact | {"compute": "torch.bfloat16"}
     assert logged(root / name)[1] == pytest.approx(logged(root / "one")[1], rel=0.05)
+
+
+@each_strategy
+def test_fp16_undoes_its_loss_scale_before_clipping(outcomes, root, strategy):
+    for row, expected in zip(logged(root / "fp16" / strategy), logged(root / "one"), strict=True):
+        assert row == pytest.approx(expected, rel=0.02)
+    assert_same_weights(root / "fp16" / strategy, root / "one", atol=1e-4)
+
+
+@each_strategy
+def test_a_bf16_base_and_uneven_clips(outcomes, root, strategy):
+    assert logged(root / "bf16_base" / strategy)[1] == pytest.approx(logged(root / "bf16_base" / "ddp")[1], rel=0.02)
+    assert_close_runs(root / "uneven" / strategy, root / "uneven" / "ddp")
 
 
 def test_fsdp_resumes_on_more_or_fewer_ranks(outcomes, root):

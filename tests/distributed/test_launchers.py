@@ -47,14 +47,15 @@ def test_an_exception_on_one_rank_ends_all(strategy, micro, tmp_path, monkeypatc
     assert len(list(tmp_path.glob("runs/history/*"))) == 1
 
 
-@pytest.mark.slow
-def test_ctrl_c_reaches_every_rank_and_saves(micro, tmp_path):
-    line = settings("history", micro, *on_two_ranks("fsdp"), "steps=100000", f"output_dir={tmp_path / 'run'}")
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_a_signal_to_every_rank_and_loader_worker_saves(number, micro, tmp_path):
+    endless = ["steps=100000", "data.workers=1", f"output_dir={tmp_path / 'run'}"]
+    line = settings("history", micro, *on_two_ranks("fsdp"), *endless)
     with started(*RUN, *line, log=tmp_path / "log") as process:
         metrics = tmp_path / "run" / "metrics.csv"
         wait_for(lambda: metrics.exists() and "train/loss" in metrics.read_text(), process)
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(120) == 130
+        os.killpg(process.pid, number)
+        assert process.wait(120) == 128 + number
     assert len(RunDir(tmp_path / "run").checkpoints()) == 1
     assert "Traceback" not in (tmp_path / "log").read_text()
 

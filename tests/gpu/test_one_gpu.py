@@ -41,7 +41,8 @@ def test_each_strategy_and_precision_trains_as_the_cpu_does(strategy, precision,
     with started("-m", "lightning_video.run", *arguments, log=log, accelerator=DEVICE) as process:
         assert process.wait(500) == 0, log.read_text()[-3000:]
     assert logged(run)[0]["train/flow"] == pytest.approx(logged(on_cpu)[0]["train/flow"], rel=0.1)
-    assert any(math.isfinite(row["train/student_grad_norm"]) for row in logged(run))
+    norms = [[row["train/critic_grad_norm"] for row in logged(each)] for each in (run, on_cpu)]
+    assert next(filter(math.isfinite, norms[0])) == pytest.approx(norms[1][0], rel=0.9)
     assert summary(run)["val/chunk_error"] != summary(run)["val/chunk_error_before"]
     assert lv.load(run).generate("a red ball moves left", frames=9).frames.shape == (9, 64, 64, 3)
 

@@ -141,7 +141,7 @@ def test_ema(case):
 def test_grid(case):
     given, expected = case["in"], case["out"]
     shift = o.DynamicShift(kind=given["time_shift_type"]) if given["use_dynamic_shifting"] else None
-    sampler = o.FewStepSampler(steps=[given["steps"]] * 3, shift=shift, count="stage")
+    sampler = o.FewStepSampler(steps=[given["steps"]] * 3, shift=shift, count="stage" if shift else "stock")
     steps = [step for k in range(3) for step in sampler.grid(k, given["latent"], training=True)]
     close([1000 * step.time for step in steps], expected["t"])
     close([step.sigma for step in steps], expected["sigma"])
@@ -170,7 +170,7 @@ def step_regime(make, common, given):
         chunks=given["sections"], frames=given["frames"], last_chunk_only=given.get("last_section_grad_only", False)
     )
     return make(
-        sampler=o.FewStepSampler(steps=given["steps"], shift=shift, count="stage"),
+        sampler=o.FewStepSampler(steps=given["steps"], shift=shift, count="stage" if shift else "stock"),
         score_shift=shift or given["dmd_timestep_shift"],
         teacher_guidance=given["real_guidance_scale"],
         self_rollout=None if "history" in given else own,

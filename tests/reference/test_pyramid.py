@@ -77,7 +77,11 @@ def test_sampling(values, case):
     )
     shift = case["dynamic_shift"] and DynamicShift(kind=case["dynamic_shift"])
     sampler = PyramidSampler(
-        steps=group["steps"], solver=case["solver"], guidance=case["guidance"], shift=shift, count="stage"
+        steps=group["steps"],
+        solver=case["solver"],
+        guidance=case["guidance"],
+        shift=shift,
+        count="stage" if shift else "stock",
     )
     draws = Replay(normal=[noise], blocks=group["block_noise"])
 

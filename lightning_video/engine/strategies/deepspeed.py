@@ -67,6 +67,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         }
         super().__init__(config=config, timeout=timedelta(seconds=timeout), logging_level=logging.ERROR)
         self.stage = stage
+        self.scale, self.good_steps = 2.0**16, 0  # of fp16 losses
 
     def check(self, optims: dict[str, Optim]) -> None:
         for name, optim in optims.items():
@@ -102,6 +103,23 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
             autocast = {"dtype": _AUTOCAST[plugin.precision], "lower_precision_safe_modules": []}
             self.config["torch_autocast"] = {"enabled": True, **autocast}
         plugin._desired_dtype = torch.float32  # what it casts batches to
+
+    def init_deepspeed(self) -> None:
+        super().init_deepspeed()
+        if self._scales and self.lightning_module.trainer.training:
+            # With autocast, ZeRO would clip the gradient before its own scaler had undone the scale.
+            self.model.optimizer.torch_autocast_gradscaler = None
+            self.model.optimizer.override_loss_scale(self.scale)
+
+    @property
+    def _scales(self) -> bool:
+        return bool(self.precision_plugin.precision == "16-mixed")
+
+    def _rescale(self, overflow: bool) -> None:
+        """As torch's GradScaler does."""
+        self.good_steps = 0 if overflow else (self.good_steps + 1) % 2000
+        self.scale *= 0.5 if overflow else 2.0 if self.good_steps == 0 else 1.0
+        self.model.optimizer.override_loss_scale(self.scale)
 
     def model_sharded_context(self) -> Any:
         """Inside `zero.Init`, loading fails and peft leaves adapters random. `place` shards instead."""
@@ -144,6 +162,8 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         for group in zero.optimizer.param_groups:
             group.update(lr=rate, active=group["role"] == trainee.name and module.global_step >= group["start"])
         self._step(module, module.optimizers(), counted)
+        if self._scales:
+            self._rescale(zero.overflow)
         return float("inf") if zero.overflow else float(zero._global_grad_norm)
 
     def clip(self, module: LightningModule) -> None:
@@ -158,13 +178,12 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         """DeepSpeed's own checkpoints are pickled objects, and repeat the weights."""
         zero = self.model.optimizer
         states = [zero.optimizer.state.get(partition, {}) for partition in self._partitions()]
-        scaler = zero.torch_autocast_gradscaler
         return {
             "partitions": [
                 {k: v if k == "step" else Piece(v, [self.world_size * len(v)]) for k, v in state.items()}
                 for state in states
             ],
-            "scaler": scaler.state_dict() if scaler else None,
+            "scale": [self.scale, self.good_steps],
         }
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -175,5 +194,6 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
                 k: v.clone() if k == "step" else v.pieces[self.global_rank].to(partition.device, copy=True)
                 for k, v in state.items()
             }
-        if saved["scaler"]:
-            zero.torch_autocast_gradscaler.load_state_dict(saved["scaler"])
+        self.scale, self.good_steps = saved["scale"]
+        if self._scales:
+            zero.override_loss_scale(self.scale)
