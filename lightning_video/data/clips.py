@@ -98,7 +98,7 @@ class ClipData(LightningDataModule):
                 with contextlib.suppress(UserError):
                     self.cache.clip(clip, needs.frames, codec)
             trainer.strategy.barrier()
-        for clip in tqdm(clips, "Encoding clips", unit="clip", delay=2, leave=False):
+        for clip in tqdm(clips, "Encoding clips", unit="clip", delay=2, mininterval=1, leave=False):
             try:
                 entry = self.cache.clip(clip, needs.frames, codec)
                 items.append(Item(clip, entry, range(entry.length)))

@@ -29,12 +29,16 @@ _SOURCES = "a run directory, a diffusers folder, a Hub id or starter:<name>"
 class Stored(NamedTuple):
     config: dict[str, Any]
     tensors: Readers
+    unmerged: Readers | None = None  # base and adapters as they are stored, where `tensors` adds them up
 
     def fingerprint(self) -> str:
-        """Tells these weights from others, from evenly spaced values of every tensor. Adapters count as merged."""
-        digest = hashlib.sha256()
-        for name in sorted(self.tensors):
-            flat = self.tensors[name]().flatten()
+        """Tells these weights from others, from evenly spaced values of every tensor.
+
+        It uses no computed value, whose last bit could differ on another machine.
+        """
+        digest, tensors = hashlib.sha256(), self.unmerged or self.tensors
+        for name in sorted(tensors):
+            flat = tensors[name]().flatten()
             digest.update(name.encode() + flat[:: max(len(flat) // 64, 1)].float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -108,23 +112,25 @@ def _from_folder(folder: Path) -> Readers:
     return readers
 
 
-def _from_run(run: RunDir) -> Readers:
+def _from_run(run: RunDir) -> Stored:
     """The run's product: its average where it keeps one, and any adapter merged into the base."""
     checkpoint = run.checkpoint()
     record, state = checkpoint[RECORD], checkpoint["state_dict"]
     trained = {name: partial(whole, state[key]) for name, key in record["tensors"].items()}
     if record["lora_scale"] is None:
-        return trained
+        return Stored(record["config"], trained)
     source = run.read_config()["regime"][record["product"]]["weights"]
     with about(f"the base of the LoRA in {run.config_file}"):
         base = open_weights(run.pinned(source), record["part"])
     if base.fingerprint() != record["fingerprints"][record["product"]]:
         raise UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
-    return merged(base.tensors, trained, record["lora_scale"])
+    below = base.unmerged or base.tensors
+    unmerged = {**below, **{f"{len(below)}.{record['lora_scale']}.{name}": read for name, read in trained.items()}}
+    return Stored(record["config"], merged(base.tensors, trained, record["lora_scale"]), unmerged)
 
 
 def open_weights(source: str, part: str) -> Stored:
     config = read_config(source, part)
     if record_of(source) is not None:
-        return Stored(config, _from_run(RunDir.open(source)))
+        return _from_run(RunDir.open(source))
     return Stored(config, _from_folder(_folder(source, part, "*.safetensors")))

@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoTokenizer, UMT5EncoderModel
+from transformers.utils import logging as transformers_logging
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Location, option
@@ -59,7 +60,11 @@ class FrozenText:
     @cached_property
     def model(self) -> Any:
         folder = self._folder("text_encoder")
+        shows_bars = transformers_logging.is_progress_bar_enabled()
+        transformers_logging.disable_progress_bar()
         model, report = UMT5EncoderModel.from_pretrained(folder, dtype="auto", output_loading_info=True)
+        if shows_bars:
+            transformers_logging.enable_progress_bar()
         if report["missing_keys"]:
             raise UserError(f"{folder} lacks {sorted(report['missing_keys'])[0]}; give a complete text encoder")
         return model.requires_grad_(False).eval()

@@ -23,6 +23,7 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Stepper
 from lightning_video.models.architecture import Stock, hollow
+from lightning_video.models.stored import open_weights
 
 _NETWORKS = "networks."
 
@@ -221,7 +222,10 @@ class Regime(LightningModule):
 
     def stock_network(self) -> Any:
         """The product as its stock diffusers class, averaged and merged."""
-        return Stock(self.networks.configs[self.product], self.part).filled(self.networks.merged(self.product))
+        role, stock = self.networks.roles[self.product], Stock(self.networks.configs[self.product], self.part)
+        if role.optim is None and role.weights is not None:  # a loaded run: merge before any rounding to bf16
+            return stock.filled(open_weights(role.weights, self.part).tensors)
+        return stock.filled(self.networks.merged(self.product))
 
     def export(self, output_dir: str | Path) -> Path:
         """Write a folder that stock diffusers loads."""

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 
-from transformers.utils import logging as transformers_logging
-
 # Lightning's advice on choices that are ours, not the user's.
 _ADVICE = ("does not have many workers", "LeafSpec", "in eval mode at the start", "not resumable", "sync_dist=True")
 
@@ -25,7 +23,6 @@ def messages() -> Iterator[MemoryHandler]:
         logger.setLevel(logging.INFO if logger is log else logging.WARNING)
     for handler in handlers:
         log.addHandler(handler)
-    transformers_logging.disable_progress_bar()
     try:
         with warnings.catch_warnings():
             for text in _ADVICE:
