@@ -92,4 +92,6 @@ class DemoWorld(ClipData):
         return ClipFormat(SIZE, SIZE, FPS)
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
-        return Splits(cached(self.training), cached(self.validation))
+        # A clip's first chunk starts anywhere, so only the later ones have a truth to compare a sample with.
+        held_out = [item._replace(chunks=item.chunks[1:] or item.chunks) for item in cached(self.validation)]
+        return Splits(cached(self.training), held_out)
