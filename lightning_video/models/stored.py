@@ -116,7 +116,7 @@ def _from_run(run: RunDir) -> Stored:
     """The run's product: its average where it keeps one, and any adapter merged into the base."""
     checkpoint = run.checkpoint()
     record, state = checkpoint[RECORD], checkpoint["state_dict"]
-    trained = {name: partial(whole, state[key]) for name, key in record["tensors"].items()}
+    trained: Readers = {name: partial(whole, state[key]) for name, key in record["tensors"].items()}
     if record["lora_scale"] is None:
         return Stored(record["config"], trained)
     source = run.read_config()["regime"][record["product"]]["weights"]
@@ -125,7 +125,10 @@ def _from_run(run: RunDir) -> Stored:
     if base.fingerprint() != record["fingerprints"][record["product"]]:
         raise UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
     below = base.unmerged or base.tensors
-    unmerged = {**below, **{f"{len(below)}.{record['lora_scale']}.{name}": read for name, read in trained.items()}}
+    unmerged: Readers = {
+        **below,
+        **{f"{len(below)}.{record['lora_scale']}.{name}": read for name, read in trained.items()},
+    }
     return Stored(record["config"], merged(base.tensors, trained, record["lora_scale"]), unmerged)
 
 
