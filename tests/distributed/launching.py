@@ -50,7 +50,9 @@ def settings(experiment, weights, *extra, lora=False):
         "pyramid": [f"weights={weights}", "regime.sampler.steps=[1,1,1]"],
         "dmd": [f"weights={weights}", f"teacher={weights}", "regime.gan.blocks=[0]", "regime.gan.start=2"],
     }[experiment]
-    own += ["regime.sampler.steps=[1,2,1]", "regime.teacher_sampler.steps=1"] * (experiment == "dmd")
+    if experiment == "dmd":
+        # R1 subtracts two logits. At its usual sigma a random critic's are so close that fp32 rounding is 1e-5 of it.
+        own += ["regime.gan.r1={weight:1,sigma:1}", "regime.sampler.steps=[1,2,1]", "regime.teacher_sampler.steps=1"]
     return overrides(experiment, *own, *["lora={rank:3,alpha:9}"] * lora, *extra)
 
 

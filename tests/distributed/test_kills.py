@@ -4,10 +4,10 @@ import pytest
 
 from tests.distributed.launching import assert_identical_runs, on_two_ranks, settings, started
 
-pytestmark = [pytest.mark.multiprocess, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_twenty_kills_lose_nothing(ranks, micro, tmp_path):
     line = settings("dmd", micro, "steps=120", "checkpoint_every=1", *on_two_ranks("fsdp") * (ranks - 1))
     log, killed, whole = tmp_path / "log", tmp_path / "killed", tmp_path / "whole"

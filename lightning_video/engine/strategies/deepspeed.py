@@ -131,7 +131,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
 
         if not self.zero_stage_3:
             return fill(network, read)
-        for name, unit in (*blocks_of(network).items(), ("", network)):
+        for name, unit in (*blocks_of(network).items(), *network.named_children(), ("", network)):
             fill(unit, read, f"{name}." if name else "")
             deepspeed.zero.Init(module=unit, config_dict_or_path=self.config, mem_efficient_linear=False)
         network.to(self.root_device)  # its buffers
