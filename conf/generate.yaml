@@ -5,6 +5,7 @@ defaults:
 run: ???      # a run directory, or starter:<name>
 prompt: null
 input: null   # a picture, clip or frame folder to continue; for an autoencoder, to reconstruct
+mask: null    # for removal: a picture, frame folder or video in which the object is white
 frames: null  # four chunks
 seed: 0
 output: null  # a video file, or a folder for PNG frames; generated.mp4 by default

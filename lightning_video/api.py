@@ -7,13 +7,13 @@ from typing import Any
 from lightning_video import config
 from lightning_video.core.errors import about
 from lightning_video.core.run_dir import RunDir
-from lightning_video.data.clips import ClipData
+from lightning_video.data.base import RegimeData
 from lightning_video.regimes import Regime
 from lightning_video.training.run import train
 from lightning_video.training.settings import RunSettings
 
 
-def fit(regime: Regime, data: ClipData, **settings: Any) -> Path:
+def fit(regime: Regime, data: RegimeData, **settings: Any) -> Path:
     """Train, and return the run directory.
 
     `steps` is required. `seed`, `name`, `output_dir`, `resume`, `strategy` and the other root keys of the `run` command

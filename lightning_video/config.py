@@ -7,10 +7,9 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import pydantic
-
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
+from lightning_video.core.option import explained, joined
 from lightning_video.models.stored import canonical
 
 TARGET = "_target_"
@@ -43,23 +42,7 @@ def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> 
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for name in names:
         if name not in parameters and not takes_any:
-            raise UserError(f"{_joined(key, name)} is not a setting; {suggestion(str(name), parameters)}")
-
-
-def _joined(key: str, name: Any) -> str:
-    return f"{key}.{name}".removeprefix(".")
-
-
-def _explained(error: pydantic.ValidationError, key: str, arguments: Mapping[str, Any]) -> UserError:
-    first = error.errors()[0]
-    if not first["loc"]:
-        return UserError(f"{key}: {first['msg'].removeprefix('Value error, ')}")
-    name = str(first["loc"][0])
-    if name not in arguments:
-        return UserError(f"{_joined(key, name)} is missing; set it")
-    fixes = dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in error.errors() if e["loc"][:1] == (name,))
-    value = "null" if arguments[name] is None else repr(arguments[name])
-    return UserError(f"{_joined(key, name)}={value} is not valid; it must be {', or '.join(fixes)}")
+            raise UserError(f"{joined(key, name)} is not a setting; {suggestion(str(name), parameters)}")
 
 
 def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
@@ -67,19 +50,16 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
     if not isinstance(node, Mapping) or (TARGET not in node and kind is None):
         return node
     if TARGET in node:
-        with about(_joined(key, TARGET)):
+        with about(joined(key, TARGET)):
             kind = _locate(node[TARGET], trust)
     given = {name: value for name, value in node.items() if name != TARGET}
     check_keys(given, kind, key)
     hints = {name: _option_class(p.annotation) for name, p in inspect.signature(kind).parameters.items()}
     arguments = {
-        name: build(value, _joined(key, name), trust=trust, kind=hints.get(name)) for name, value in given.items()
+        name: build(value, joined(key, name), trust=trust, kind=hints.get(name)) for name, value in given.items()
     }
-    try:
-        with about(key):
-            return kind(**arguments)
-    except pydantic.ValidationError as error:
-        raise _explained(error, key, given) from None
+    with explained(key, given), about(key):
+        return kind(**arguments)
 
 
 def _target(kind: type) -> str:
@@ -92,11 +72,12 @@ def _target(kind: type) -> str:
 def describe(value: Any, name: str = "") -> Any:
     """The inverse of `build`, with every default written out and every path made absolute."""
     if isinstance(value, str):
-        return canonical(value) if name == "weights" else str(absolute(value)) if name in ("path", "cache") else value
+        is_path = name in ("path", "cache") or name.endswith("_path")
+        return canonical(value) if name == "weights" else str(absolute(value)) if is_path else value
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [describe(item) for item in value]
+        return [describe(item, name) for item in value]
     if isinstance(value, Mapping):
         return {key: describe(item, key) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
@@ -122,7 +103,7 @@ def with_weights(node: Any, change: Callable[[str], str]) -> Any:
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         for name in old:  # a setting that an older release did not write has had its default all along
-            yield from differences(old[name], new.get(name), _joined(key, name))
+            yield from differences(old[name], new.get(name), joined(key, name))
     elif old != new:
         shown = ["set" if isinstance(value, Mapping) else "null" if value is None else value for value in (old, new)]
         yield f"{key} was {shown[0]} and is now {shown[1]}"

@@ -22,6 +22,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 _TEXT_KEYS = (
     "prompt",
     "input",
+    "mask",
     "output",
     "output_dir",
     "run",

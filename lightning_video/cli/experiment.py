@@ -12,7 +12,7 @@ from lightning_video import config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.run_dir import RunDir
-from lightning_video.data.clips import ClipData
+from lightning_video.data.base import RegimeData
 from lightning_video.models.lora import Lora
 from lightning_video.models.stored import read_config
 from lightning_video.regimes import Regime
@@ -34,11 +34,11 @@ def _check_root_keys(composed: DictConfig, typed: Sequence[str]) -> None:
         raise UserError(f"model has no effect, since weights={composed.weights} has its own size; add weights=null")
 
 
-def _objects(values: dict[str, Any]) -> tuple[Regime, ClipData]:
+def _objects(values: dict[str, Any]) -> tuple[Regime, RegimeData]:
     for key in ("model", "codec", "text", "lora"):  # first on their own, so that errors name these keys
         config.build(values.get(key), key, trust=True, kind=Lora if key == "lora" else None)
     regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
-    for key, value, kind in (("regime", regime, Regime), ("data", data, ClipData)):
+    for key, value, kind in (("regime", regime, Regime), ("data", data, RegimeData)):
         if not isinstance(value, kind):
             choices = ", ".join(sorted(path.stem for path in (CONF / key).glob("[a-z]*.yaml")))
             raise UserError(f"{key}={values[key]} describes no {kind.__name__}; choose from: {choices}")

@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 from pydantic import BeforeValidator, Field
+
+from lightning_video.core.errors import UserError
 
 T = TypeVar("T")
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -41,3 +44,28 @@ def described(init: Init) -> Init:
         self.arguments = dict(list(bound.arguments.items())[1:])
 
     return cast(Init, pydantic.validate_call(config=_CONFIG)(record))
+
+
+def joined(key: str, name: Any) -> str:
+    return f"{key}.{name}".removeprefix(".")
+
+
+def _explained(error: pydantic.ValidationError, key: str, arguments: Mapping[str, Any]) -> UserError:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return UserError(f"{key}: {first['msg'].removeprefix('Value error, ')}")
+    name = str(first["loc"][0])
+    if name not in arguments:
+        return UserError(f"{joined(key, name)} is missing; set it")
+    fixes = dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in error.errors() if e["loc"][:1] == (name,))
+    value = "null" if arguments[name] is None else repr(arguments[name])
+    return UserError(f"{joined(key, name)}={value} is not valid; it must be {', or '.join(fixes)}")
+
+
+@contextmanager
+def explained(key: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Turn pydantic's refusal of `arguments` into a line that names the dotted key."""
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        raise _explained(error, key, arguments) from None

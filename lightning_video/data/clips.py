@@ -8,18 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from lightning import LightningDataModule
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
-from lightning_video.core.batches import Chunk, ClipBatch, ClipFormat, Encoding, History, LatentBatch, Needs
+from lightning_video.core.batches import Chunk, ClipBatch, Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.core.signals import leave_signals_to_parent
+from lightning_video.data.base import RegimeData
 from lightning_video.data.cache import Cache, CacheError, Clip, Entry
-from lightning_video.data.order import TrainingPlaces, item_at, validation_places
+from lightning_video.data.order import item_at
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +46,9 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
             self.window, self.picks = encoding.window, encoding.picks
             self.length, self.negative = encoding.text.length, encoding.text.negative
 
+    def __len__(self) -> int:
+        return len(self.items)
+
     def _text(self, caption: str) -> Tensor:
         rows = self.texts[caption].read()
         return F.pad(rows, (0, 0, 0, self.length - len(rows)))
@@ -70,20 +72,14 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
 
 
-class ClipData(LightningDataModule):
+class ClipData(RegimeData):
     """Subclasses say what the clips are, and which chunks are held out. The regime says what is made of them."""
 
-    arguments: dict[str, Any]
     is_demo_world = False  # whether the ball judge can score samples
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int, cache: str | None) -> None:
-        super().__init__()
-        self.batch_size, self.validation_batch_size, self.workers = batch_size, validation_batch_size, workers
+        super().__init__(batch_size, validation_batch_size, workers)
         self.cache = Cache(cache)
-
-    def check(self) -> ClipFormat:
-        """Refuse what can be refused without decoding, and return the format that clips are brought to."""
-        raise NotImplementedError
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
@@ -124,18 +120,15 @@ class ClipData(LightningDataModule):
             )
         return texts
 
-    def setup(self, stage: str) -> None:
-        regime: Any = self.trainer and self.trainer.lightning_module
-        regime.check_once(self)
+    def datasets(self, regime: Any) -> tuple[Samples, Samples]:
         needs = regime.needs(self)
         if needs.encoding is not None:
             _ = needs.encoding.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
         self.splits = self.split(lambda clips: self._cached(clips, needs))
         items = self.splits.training + self.splits.validation
         texts = self._texts(items, needs.encoding) if needs.encoding else {}
-        self._training = Samples(self.splits.training, needs.encoding, texts, regime.seed)
-        self._validation = Samples(self.splits.validation, needs.encoding, texts, None)
-        self._step_size = self.batch_size * regime.accumulate
+        training = Samples(self.splits.training, needs.encoding, texts, regime.seed)
+        return training, Samples(self.splits.validation, needs.encoding, texts, None)
 
     def state_dict(self) -> dict[str, Any]:
         clips = [(item.clip.key, item.clip.caption, item.chunks) for item in self.splits.training]
@@ -144,20 +137,3 @@ class ClipData(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict != self.state_dict():
             log.warning("The clips or captions have changed since the checkpoint; training goes on with the new ones.")
-
-    def _loader(self, samples: Samples, places: Any) -> DataLoader[Any]:
-        workers: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
-        return DataLoader(samples, batch_sampler=places, generator=torch.Generator(), **workers)
-
-    def train_dataloader(self) -> DataLoader[Any]:
-        trainer = self.trainer
-        assert trainer is not None
-        places = TrainingPlaces(self._step_size, trainer.global_rank, trainer.world_size, lambda: trainer.global_step)
-        return self._loader(self._training, places)
-
-    def val_dataloader(self) -> DataLoader[Any]:
-        trainer = self.trainer
-        assert trainer is not None
-        count = len(self.splits.validation)
-        places = validation_places(count, self.validation_batch_size, trainer.global_rank, trainer.world_size)
-        return self._loader(self._validation, places)

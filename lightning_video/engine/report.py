@@ -8,15 +8,12 @@ from lightning import Callback, Trainer
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_out import comparison, write_video
-from lightning_video.engine.scores import Scores
-
-_SUBJECTS = ("source", "mean_colour", "teacher", "before", "")
 
 
-def _by_subject(scores: Scores) -> dict[str, dict[str, float]]:
-    table: dict[str, dict[str, float]] = {subject: {} for subject in _SUBJECTS}
-    for key, value in scores.values.items():
-        subject = next(subject for subject in _SUBJECTS if key.endswith(subject))
+def _by_subject(regime: Any) -> dict[str, dict[str, float]]:
+    table: dict[str, dict[str, float]] = {subject: {} for subject in (*regime.baselines, "before", "")}
+    for key, value in regime.scores.values.items():
+        subject = next((subject for subject in table if key.endswith(f"_{subject}")), "")
         table[subject][key.removeprefix("val/").removesuffix(f"_{subject}")] = value
     return table
 
@@ -31,18 +28,20 @@ def _figure(name: str, value: float | None) -> str:
     return f"{value:.0%}" if name in ("follows_prompt", "start_spread") else f"{value:.4g}"
 
 
-def score_table(scores: Scores, product: str) -> str:
-    table = {subject: row for subject, row in _by_subject(scores).items() if row}
+def score_table(regime: Any) -> str:
+    table = {subject: row for subject, row in _by_subject(regime).items() if row}
     names = list(dict.fromkeys(name for row in table.values() for name in row))
     lines = [["", *("calls a chunk" if name == "calls" else name for name in names)]]
-    lines += [[_label(s, product), *(_figure(name, row.get(name)) for name in names)] for s, row in table.items()]
+    lines += [
+        [_label(s, regime.product), *(_figure(name, row.get(name)) for name in names)] for s, row in table.items()
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
 
 
 def write_comparison(path: Path, regime: Any) -> None:
-    scores, table, rows = regime.scores, _by_subject(regime.scores), {}
-    for subject in _SUBJECTS:
+    scores, table, rows = regime.scores, _by_subject(regime), {}
+    for subject in table:
         if subject in scores.clips:
             row, notes = table[subject], []
             for name, text in (
@@ -69,7 +68,7 @@ class Report(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
-            start = {f"val/{name}": value for name, value in _by_subject(pl_module.scores)["before"].items()}
+            start = {f"val/{name}": value for name, value in _by_subject(pl_module)["before"].items()}
             for logger in trainer.loggers:
                 logger.log_metrics(start, step=0)
         if trainer.is_global_zero and pl_module.scores.clips:

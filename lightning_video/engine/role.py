@@ -7,7 +7,7 @@ from pydantic import Field
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
-from lightning_video.models.architecture import Architecture, Stock, check_class
+from lightning_video.models.architecture import Architecture, Stock, class_of
 from lightning_video.models.lora import Lora
 from lightning_video.models.stored import read_config
 
@@ -54,7 +54,7 @@ class Role:
         if self.weights is None:
             assert self.model is not None
             if "_class_name" in (config := self.model.config()):
-                check_class(config, part)
+                class_of(config, part)
             return self.model
         stored = read_config(self.weights, part)
         if self.model is None:

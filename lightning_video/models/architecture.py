@@ -1,16 +1,20 @@
 """Architectures: options that describe a network and build it, without weights."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from accelerate import init_empty_weights
-from diffusers import AutoencoderKLWan, HeliosTransformer3DModel
 from torch import Tensor, nn
 
 from lightning_video.core.errors import UserError
 
-_STOCK = {"transformer": HeliosTransformer3DModel, "vae": AutoencoderKLWan}
+# The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
+_CLASSES = {
+    "transformer": ["diffusers.HeliosTransformer3DModel"],
+    "vae": ["diffusers.AutoencoderKLWan"],
+}
 
 
 @runtime_checkable
@@ -22,17 +26,19 @@ class Architecture(Protocol):
         """The network, freshly initialised."""
 
 
-def check_class(config: Mapping[str, Any], part: str) -> None:
-    if (found := config.get("_class_name")) != (needed := _STOCK[part].__name__):
+def class_of(config: Mapping[str, Any], part: str) -> Any:
+    paths = {path.rpartition(".")[2]: path for path in _CLASSES[part]}
+    if (found := config.get("_class_name")) not in paths:
+        needed = " or ".join(paths)
         raise UserError(f"this holds a {found}, but a {needed} is needed; give another model or other weights")
+    return pkgutil.resolve_name(paths[found])
 
 
 class Stock:
     """The architecture that a diffusers config describes."""
 
     def __init__(self, config: Mapping[str, Any], part: str) -> None:
-        self.kind = _STOCK[part]
-        check_class(config, part)
+        self.kind = class_of(config, part)
         defaults = {name: p.default for name, p in inspect.signature(self.kind).parameters.items()}
         values = {name: config.get(name, default) for name, default in defaults.items()}
         self.values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

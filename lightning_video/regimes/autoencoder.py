@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lightning_video.core.batches import ClipBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
+from lightning_video.core.request import Request
 from lightning_video.core.video_in import fitted, iter_frames, resampled
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
@@ -40,6 +40,8 @@ class AutoencoderRegime(Regime):
     """
 
     part = "vae"
+    data_kind = ClipData
+    baselines = ("source", "mean_colour")
 
     @described
     def __init__(
@@ -125,18 +127,19 @@ class AutoencoderRegime(Regime):
     def on_train_end(self) -> None:
         self._measure_latents()
 
-    def check_request(self, prompt: str | None, input: str | Path | None) -> None:
-        if input is None or prompt is not None:
-            raise UserError("an autoencoder reconstructs a clip; give input=<clip> and no prompt")
-        super().check_request(prompt, input)
+    def check_request(self, request: Request) -> None:
+        if request.source is None:
+            raise UserError("an autoencoder reconstructs a clip; give input=<clip>")
+        super().check_request(request)
 
-    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+    def stream(self, request: Request) -> Iterator[Tensor]:
         """The input's reconstruction, at the size and rate of training."""
-        assert input is not None
+        assert request.source is not None
         height, width, fps = self.clip_format
         with about("input"):
-            pixels = (fitted(x, height, width) for x in itertools.islice(resampled(iter_frames(input), fps), frames))
-            draws = Draws((seed, "generate"), [0], self.device)
+            shown = itertools.islice(resampled(iter_frames(request.source), fps), request.frames)
+            pixels = (fitted(x, height, width) for x in shown)
+            draws = Draws((request.seed, "generate"), [0], self.device)
             while chunk := list(itertools.islice(pixels, self.length)):
                 padded = torch.stack(chunk + chunk[-1:] * (self.length - len(chunk)), 1)
                 posterior = self._posterior(padded[None].to(self.device))

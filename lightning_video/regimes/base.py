@@ -9,14 +9,16 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, is_taken, publishing
+from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import Video, frame_rate
-from lightning_video.data.clips import ClipData
+from lightning_video.core.video_out import write_video
+from lightning_video.data.base import RegimeData
 from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
 from lightning_video.engine.role import Role
@@ -33,8 +35,8 @@ Losses = Mapping[str, Tensor]
 class Regime(LightningModule):
     """One `training_step` is one iteration, in which each role that is due makes one update.
 
-    The constructor only describes; weights appear in `configure_model`. A subclass supplies `needs` and `losses`,
-    and where they mean something `validate`, `stream` and `save`.
+    The constructor only describes; weights appear in `configure_model`. A subclass supplies `losses`, and where they
+    mean something `validate`, `stream` and `save`.
 
     Args:
         roles: The networks, by name. The first is the product: what `generate` and `export` use.
@@ -42,6 +44,9 @@ class Regime(LightningModule):
     """
 
     part: ClassVar[str] = "transformer"  # the product's name in a diffusers folder
+    data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
+    request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
+    baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
     arguments: dict[str, Any]
     networks: Networks
     clip_format: ClipFormat
@@ -55,17 +60,13 @@ class Regime(LightningModule):
         self.seed = 0
         self.scores = Scores()
         self.stepper = Stepper()
-        self._checked: ClipData | None = None
+        self._checked: RegimeData | None = None
         self._global_batch: int | None = None
         self._validating = ExitStack()
         if self.roles[self.product].optim is None:
             raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
 
     # What a subclass supplies.
-
-    def needs(self, data: ClipData) -> Needs:
-        """The batches that this regime trains on."""
-        raise NotImplementedError
 
     def losses(self, batch: Any, role: str, draws: Draws) -> Losses | Iterator[Losses]:
         """Named batch means, which are summed and logged. Yield them in parts to free each part's graph early."""
@@ -82,7 +83,7 @@ class Regime(LightningModule):
     def validate(self, batch: Any, draws: Draws) -> None:
         """Add to `self.scores`. The draws are the same at every validation."""
 
-    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
+    def stream(self, request: Any) -> Iterator[Tensor]:
         """Generate uint8 `[H, W, 3]` frames, one at a time."""
         raise UserError(f"{type(self).__name__} does not generate video")
 
@@ -90,7 +91,7 @@ class Regime(LightningModule):
         """Write the product in the layout of diffusers."""
         self.stock_network().save_pretrained(folder)
 
-    def check(self, data: ClipData) -> None:
+    def check(self, data: Any) -> None:
         """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
         self.clip_format = data.check()
         for name, role in self.roles.items():
@@ -98,11 +99,15 @@ class Regime(LightningModule):
             if role.lora is not None:
                 role.lora.layers(hollow(role.architecture(self.part)))
 
-    def check_request(self, prompt: str | None, input: str | Path | None) -> None:
-        """Refuse what `generate` could not use."""
-        if input is not None:
+    def check_request(self, request: Any) -> None:
+        """Refuse what `generate` could not use. No weights have been loaded yet."""
+        if request.source is not None:
             with about("input"):
-                frame_rate(absolute(input))
+                frame_rate(request.source)
+
+    def write(self, request: Any, output: Path) -> None:
+        """What the `generate` command writes: a video file, or a folder of PNGs."""
+        write_video(output, self.frames(request), self.clip_format.fps)
 
     def fingerprints(self) -> dict[str, str]:
         """Identifies everything frozen that the trained weights depend on."""
@@ -115,11 +120,17 @@ class Regime(LightningModule):
             return self.roles[role].architecture(self.part).config()
 
     def setup(self, stage: str) -> None:
-        if isinstance(data := getattr(self.trainer, "datamodule", None), ClipData):
+        if isinstance(data := getattr(self.trainer, "datamodule", None), RegimeData):
             self.check_once(data)
 
-    def check_once(self, data: ClipData) -> None:
+    def check_once(self, data: RegimeData) -> None:
         if self._checked is not data:
+            if not isinstance(data, self.data_kind):
+                kinds = ", ".join(sorted(kind.__name__ for kind in self.data_kind.__subclasses__()))
+                raise UserError(
+                    f"data: {type(self).__name__} cannot train on {type(data).__name__}; "
+                    f"choose data of the kind {kinds or self.data_kind.__name__}"
+                )
             self.check(data)
             self._checked = data
 
@@ -199,20 +210,20 @@ class Regime(LightningModule):
 
     # Using the result.
 
-    def generate(
-        self, prompt: str | None = None, *, frames: int | None = None, seed: int = 0, input: str | Path | None = None
-    ) -> Video:
-        """A clip from a prompt. Given a picture, clip or frame folder as `input`, it continues from there."""
-        video = torch.stack(list(self.frames(prompt, frames, seed, input)))
+    def generate(self, prompt: str | None = None, **settings: Any) -> Video:
+        """A clip. `settings` are those of the `generate` command, such as `frames`, `seed` and `input`."""
+        video = torch.stack(list(self.frames(self.request(prompt=prompt, **settings))))
         return Video(video, torch.arange(len(video), dtype=torch.float64) / self.clip_format.fps)
 
-    def frames(self, prompt: str | None, frames: int | None, seed: int, input: str | Path | None) -> Iterator[Tensor]:
+    def request(self, **settings: Any) -> Request:
+        request = self.request_kind.of(settings, type(self).__name__)
+        self.check_request(request)
+        return request
+
+    def frames(self, request: Request) -> Iterator[Tensor]:
         self._check_built()
-        self.check_request(prompt, input)
-        if frames is not None and frames < 1:
-            raise UserError(f"frames={frames} must be 1 or more")
         with torch.no_grad(), self.networks.averaged():
-            yield from self.stream(prompt, frames, seed, None if input is None else absolute(input))
+            yield from self.stream(request)
 
     def _check_built(self) -> None:
         if not hasattr(self, "networks"):

@@ -16,6 +16,8 @@ from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import option
+from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import fitted, iter_frames, resampled
 from lightning_video.core.video_out import to_frames
@@ -39,7 +41,15 @@ DEFAULT_CHUNKS = 4
 log = logging.getLogger(__name__)
 
 
+@option
+class PromptRequest(Request):
+    prompt: str | None = None
+
+
 class LatentRegime(Regime):
+    data_kind = ClipData
+    request_kind = PromptRequest
+    baselines = ("teacher",)
     picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
 
     def __init__(
@@ -184,16 +194,16 @@ class LatentRegime(Regime):
         text, negative = self.embedded(prompt), self.embedded(self.text.negative)
         return self.chunks(self.product, self.sampler, history, text, negative, draws)
 
-    def check_request(self, prompt: str | None, input: str | Path | None) -> None:
-        if prompt is None:
+    def check_request(self, request: PromptRequest) -> None:
+        if request.prompt is None:
             raise UserError(f'prompt: there is none; add one, such as prompt="{next(iter(CAPTIONS))}"')
-        super().check_request(prompt, input)
+        super().check_request(request)
 
-    def stream(self, prompt: str | None, frames: int | None, seed: int, input: Path | None) -> Iterator[Tensor]:
-        assert prompt is not None
-        chunks = self.latents(prompt, Draws((seed, "generate"), [0], self.device), input)
+    def stream(self, request: PromptRequest) -> Iterator[Tensor]:
+        assert request.prompt is not None
+        chunks = self.latents(request.prompt, Draws((request.seed, "generate"), [0], self.device), request.source)
         pixels = (frame for chunk in chunks for frame in to_frames(self.codec.decode(chunk))[0])
-        return itertools.islice(pixels, frames or DEFAULT_CHUNKS * pixel_frames(self.window.chunk))
+        return itertools.islice(pixels, request.frames or DEFAULT_CHUNKS * pixel_frames(self.window.chunk))
 
     def stock_arguments(self) -> dict[str, Any]:
         """What the stock pipeline must be called with, apart from the sampler's settings."""

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError
-from lightning_video.data.clips import ClipData
+from lightning_video.data.base import RegimeData
 from lightning_video.engine import WandbLogger
 from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
@@ -27,7 +27,7 @@ from lightning_video.training.messages import log, messages
 from lightning_video.training.settings import RunSettings, describe_run
 
 
-def _keep_global_batch(regime: Regime, data: ClipData, start: Start, ranks: int) -> None:
+def _keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: int) -> None:
     """On another number of ranks, split the run's global batch anew."""
     wanted, each = start.global_batch, data.batch_size * regime.accumulate
     if wanted is None or wanted == each * ranks:
@@ -42,7 +42,7 @@ def _keep_global_batch(regime: Regime, data: ClipData, start: Start, ranks: int)
     log.info("To keep the global batch: data.batch_size=%d, regime.accumulate=%d.", data.batch_size, regime.accumulate)
 
 
-def _fit(regime: Regime, data: ClipData, launch: Launch, start: Start) -> int:
+def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
     settings, run, signals = launch.settings, start.run, StopSignals()
     metrics = MetricsFile(run.path / "metrics.csv")
     loggers: list[Logger] = [metrics]
@@ -86,13 +86,13 @@ def _report(regime: Regime, start: Start, step: int) -> None:
     run = start.run
     write_results(run, regime, step)
     if regime.scores.values:
-        log.info("\n%s\n\nVideo:   %s", score_table(regime.scores, regime.product), run.comparison_file)
+        log.info("\n%s\n\nVideo:   %s", score_table(regime), run.comparison_file)
     if run.best_file.exists():
         log.info("Best:    %s", run.checkpoint_dir / json.loads(run.best_file.read_text())["checkpoint"])
     log.info("Results: %s", run.path)
 
 
-def train(regime: Regime, data: ClipData, settings: RunSettings) -> Path:
+def train(regime: Regime, data: RegimeData, settings: RunSettings) -> Path:
     """Check everything that can be checked without weights, then train. Returns the run directory."""
     with messages() as kept, ExitStack() as held:
         launch, description = Launch(settings), describe_run(regime, data, settings)

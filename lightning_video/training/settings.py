@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_video import config
 from lightning_video.core.option import Count, Location, Whole, option
-from lightning_video.data.clips import ClipData
+from lightning_video.data.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.regimes import Regime
@@ -42,7 +42,7 @@ class RunSettings:
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def describe_run(regime: Regime, data: ClipData, settings: RunSettings) -> dict[str, Any]:
+def describe_run(regime: Regime, data: RegimeData, settings: RunSettings) -> dict[str, Any]:
     """What config.yaml holds. Objects that were handed to the Trainer are not recorded."""
     trainer = {k: v for k, v in settings.trainer.items() if k not in ("callbacks", "plugins", "profiler")}
     own = {name: getattr(settings, name) for name in _RECORDED}

@@ -16,7 +16,7 @@ import pytest
 
 from lightning_video.core.files import remove
 from lightning_video.core.run_dir import RunDir
-from tests.tiny import assert_same_weights, overrides, summary
+from tests.tiny import PROFILES, assert_same_weights, overrides, summary
 
 ROOT = Path(__file__).parents[2]
 STRATEGIES = {
@@ -29,7 +29,6 @@ STRATEGIES = {
     "zero3_offload": ["strategy=deepspeed", "strategy.stage=3", "strategy.offload=true"],
 }
 MAIN_STRATEGIES = ["ddp", "fsdp", "zero2", "zero3"]
-_ROLES = {"autoencoder": ["vae"], "history": ["transformer"], "pyramid": ["transformer"], "dmd": ["student", "critic"]}
 
 
 def settings(experiment, weights, *extra, lora=False):
@@ -37,23 +36,12 @@ def settings(experiment, weights, *extra, lora=False):
 
     Adam's usual eps hides a gradient of the wrong size, and a clip that is never reached hides a wrong norm.
     """
-    own = ["steps=4", "data.batch_size=4", "data.validation_clips=3", "+trainer.enable_progress_bar=false"]
-    if "data=folder" in extra:
-        own.remove("data.validation_clips=3")
-    for index, role in enumerate(_ROLES[experiment]):
+    profile, own = PROFILES[experiment], ["steps=4", "data.batch_size=4", "+trainer.enable_progress_bar=false"]
+    for index, role in enumerate(profile.roles):
         own += [f"++regime.{role}.{key}" for key in ("optim.eps=1e-3", "optim.lr=1e-3", "optim.warmup=0")]
         own += [f"++regime.{role}.optim.{key}" for key in (f"clip={0.02 * (1 + 9 * index)}", "weight_decay=0.1")]
-        own += [] if experiment == "autoencoder" else [f"regime.{role}.recompute=true"]
-    own += {
-        "autoencoder": ["weights=starter:autoencoder", "regime.vae.optim.kind=adamw", "regime.vae.ema={decay:0.5}"],
-        "history": [f"weights={weights}", "regime.bare=0.5", "regime.transformer.ema={decay:0.5}"],
-        "pyramid": [f"weights={weights}", "regime.sampler.steps=[1,1,1]"],
-        "dmd": [f"weights={weights}", f"teacher={weights}", "regime.gan.blocks=[0]", "regime.gan.start=2"],
-    }[experiment]
-    if experiment == "dmd":
-        # R1 subtracts two logits. At its usual sigma a random critic's are so close that fp32 rounding is 1e-5 of it.
-        own += ["regime.gan.r1={weight:1,sigma:1}", "regime.sampler.steps=[1,2,1]", "regime.teacher_sampler.steps=1"]
-    return overrides(experiment, *own, *["lora={rank:3,alpha:9}"] * lora, *extra)
+    adapter = [*profile.lora, "lora={rank:3,alpha:9}"] if lora else []
+    return overrides(experiment, *own, *adapter, *profile.agreement(weights), *extra)
 
 
 def on_two_ranks(strategy):

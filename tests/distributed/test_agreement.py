@@ -1,5 +1,7 @@
 """Two ranks train what one process does on the same global batch, and resume exactly."""
 
+import itertools
+
 import pytest
 
 import lightning_video as lv
@@ -12,17 +14,17 @@ from tests.distributed.launching import (
     run_cases,
     settings,
 )
-from tests.tiny import EXPERIMENTS, command, state
+from tests.tiny import PROFILES, command, state
 
 pytestmark = [pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 
 
 def variants():
     """Every experiment joins: with LoRA on a shared base and in full, the latter with accumulation."""
-    for experiment in (name for name in EXPERIMENTS if not name.endswith("_starter")):
-        yield pytest.param(
-            (experiment, MAIN_STRATEGIES), id=experiment, marks=[pytest.mark.slow] * (experiment != "dmd")
-        )
+    for name, profile in PROFILES.items():
+        if profile.roles:
+            strategies = [strategy for strategy in MAIN_STRATEGIES if strategy not in profile.inexact]
+            yield pytest.param((name, strategies), id=name, marks=[pytest.mark.slow] * (name != "dmd"))
     yield pytest.param(
         ("dmd", [s for s in STRATEGIES if s not in MAIN_STRATEGIES]), id="dmd_others", marks=pytest.mark.slow
     )
@@ -31,7 +33,8 @@ def variants():
 @pytest.fixture(scope="module", params=list(variants()))
 def runs(request, micro, tmp_path_factory):
     (experiment, strategies), root, cases = request.param, tmp_path_factory.mktemp("agreement"), {}
-    for mode in ("lora", "full"):
+    modes = ["full"] if PROFILES[experiment].lora is None else ["lora", "full"]
+    for mode in modes:
         command("run", *settings(experiment, micro, lora=mode == "lora"), f"output_dir={root / mode}")
         for strategy in strategies:
             split = ["data.batch_size=1", "regime.accumulate=2"] * (mode == "full")
@@ -43,14 +46,13 @@ def runs(request, micro, tmp_path_factory):
             cases[name] = {"arguments": [*line, "checkpoint_every=1", f"output_dir={root / name}"], "fault": "watched"}
             copy = f"{root / name}_resumed"
             cases[f"{name}_resumed"] = {"arguments": [f"resume={copy}"], "rewind": [str(root / name), copy]}
-    return root, strategies, run_cases(root, cases)
+    return root, modes, strategies, run_cases(root, cases)
 
 
-@pytest.mark.parametrize("mode", ["lora", "full"])
-def test_two_ranks_match_one_process(runs, mode, subtests):
-    root, strategies, outcomes = runs
-    for strategy in strategies:
-        with subtests.test(strategy):
+def test_two_ranks_match_one_process(runs, subtests):
+    root, modes, strategies, outcomes = runs
+    for mode, strategy in itertools.product(modes, strategies):
+        with subtests.test(f"{mode} {strategy}"):
             first, second = (rank[f"{mode}_{strategy}"] for rank in outcomes)
             assert first["status"] == 0, first["message"]
             assert_close_runs(root / f"{mode}_{strategy}", root / mode)
@@ -60,20 +62,19 @@ def test_two_ranks_match_one_process(runs, mode, subtests):
                 assert first["notes"]["sum"] == second["notes"]["sum"]
 
 
-@pytest.mark.parametrize("mode", ["lora", "full"])
-def test_a_resume_is_exact(runs, mode, subtests):
-    root, strategies, _ = runs
-    for strategy in strategies:
-        with subtests.test(strategy):
+def test_a_resume_is_exact(runs, subtests):
+    root, modes, strategies, _ = runs
+    for mode, strategy in itertools.product(modes, strategies):
+        with subtests.test(f"{mode} {strategy}"):
             name = f"{mode}_{strategy}"
             assert "from step 3 to 4" in (root / f"{name}_resumed" / "run.log").read_text()
             assert_identical_runs(root / f"{name}_resumed", root / name)
 
 
 def test_sharded_runs_never_hold_a_whole_transformer_and_export(runs):
-    root, strategies, outcomes = runs
+    root, modes, strategies, outcomes = runs
     for strategy in {"fsdp", "zero3"} & set(strategies):
-        regime = lv.load(root / f"lora_{strategy}")
+        regime = lv.load(root / f"{modes[0]}_{strategy}")
         assert list(regime.export(root / f"export_{strategy}").rglob("*.safetensors"))
         if regime.part == "transformer":
             assert all(rank[f"full_{strategy}"]["notes"]["most_held"] < 0.8 for rank in outcomes)
