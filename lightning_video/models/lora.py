@@ -23,22 +23,25 @@ def _delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
 
 
 class _CausalConv(lora.Conv3d):
-    """Wan's causal convolution pads and caches its own input, so the adapter is added to its weight instead."""
+    """Wan's causal convolution pads and caches its own input, so the adapter's first half is one too."""
 
     base_layer: Any
 
-    def update_layer(self, *args: Any, **kwargs: Any) -> None:
+    def update_layer(self, adapter_name: str, r: int, *args: Any, **kwargs: Any) -> None:
         """peft builds the adapter from the base layer's class, so it is shown a plain convolution."""
         base = self.base_layer
         self.base_layer = nn.Conv3d(base.in_channels, base.out_channels, base.kernel_size, device="meta")
-        super().update_layer(*args, **kwargs)
+        super().update_layer(adapter_name, r, *args, **kwargs)
         self.base_layer = base
+        with torch.device("meta"):
+            down = self.lora_A[adapter_name] = WanCausalConv3d(base.in_channels, r, base.kernel_size, base.stride)
+        down.bias, down._padding = None, base._padding
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        weight = self.base_layer.weight
+        result: Tensor = self.base_layer(x, *args, **kwargs)
         for name in set(self.active_adapters) & set(self.lora_A):
-            weight = weight + _delta(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name])
-        return torch.func.functional_call(self.base_layer, {"weight": weight}, (x, *args), kwargs)
+            result = result + self.scaling[name] * self.lora_B[name](self.lora_A[name](x, *args, **kwargs))
+        return result
 
 
 @option
