@@ -4,9 +4,13 @@ defaults:
 
 run: ???      # a run directory, or starter:<name>
 prompt: null
+prompts: null # a text file: one video for each line, in the folder `output`
+script: null  # a text file: one video, whose prompt moves to the next line as the chunks go
+hold: null    # chunks for each line of the script; 1 by default
 input: null   # a picture, clip or frame folder to continue; for an autoencoder, to reconstruct
 mask: null    # for removal: a picture, frame folder or video in which the object is white
 frames: null  # four chunks
 seed: 0
 output: null  # a video file, or a folder for PNG frames; generated.mp4 by default
+ema: null     # false takes the last trained weights; by default their moving average, if the run keeps one
 trust: false  # let the run's config name code from outside this package

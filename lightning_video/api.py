@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_video import config
-from lightning_video.core.errors import about
+from lightning_video.core.errors import UserError, about
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.base import RegimeData
 from lightning_video.regimes import Regime
@@ -24,20 +24,25 @@ def fit(regime: Regime, data: RegimeData, **settings: Any) -> Path:
     return train(regime, data, config.build({"trainer": trainer, **settings}, "", trust=True, kind=RunSettings))
 
 
-def load(run: str | Path, *, trust: bool = False) -> Regime:
+def load(run: str | Path, *, ema: bool | None = None, trust: bool = False) -> Regime:
     """A run's result, ready to `generate` and `export`, on a GPU if there is one.
 
     Args:
         run: A run directory, or `starter:<name>`.
+        ema: Take the moving average of the weights, or the last trained ones. By default, the average if there is one.
         trust: Allow the run's config to name code from outside this package.
     """
-    regime, folder = described_by(run, trust)
-    return regime.restore(folder)
+    regime, folder = described_by(run, trust, ema)
+    return regime.restore(folder).on_best_device()
 
 
-def described_by(run: str | Path, trust: bool) -> tuple[Regime, RunDir]:
+def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime, RunDir]:
     """A run's regime, still without weights."""
     with about("run"):
         folder = RunDir.open(run)
     description = config.with_weights(folder.read_config()["regime"], folder.pinned)
-    return config.build(description, "regime", trust=trust), folder
+    regime: Regime = config.build(description, "regime", trust=trust)
+    if ema and regime.roles[regime.product].ema is None:
+        raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{regime.product}.ema")
+    folder.live = ema is False
+    return regime, folder

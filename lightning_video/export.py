@@ -6,6 +6,7 @@ from typing import Literal
 from omegaconf import DictConfig
 
 from lightning_video.cli.command import main, plain
+from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, option
 
 
@@ -13,20 +14,25 @@ from lightning_video.core.option import Location, option
 class Request:
     run: Location
     output_dir: Location | None
-    format: Literal["diffusers"]
+    format: Literal["diffusers", "lora", "comfyui"]
+    ema: bool | None
     trust: bool
 
 
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
     from lightning_video.core.run_dir import STARTER
+    from lightning_video.training.messages import messages
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
-    regime, run = api.described_by(request.run, request.trust)
-    default = run.path / "export"
+    regime, run = api.described_by(request.run, request.trust, request.ema)
+    suffix = "" if request.format == "diffusers" else f"_{request.format}"
+    default = run.path / f"export{suffix}"
     if request.run.startswith(STARTER):  # not into the installed package
-        default = Path("exports", request.run.removeprefix(STARTER))
-    print(f"Export: {regime.restore(run).export(request.output_dir or default)}")
+        default = Path("exports", request.run.removeprefix(STARTER) + suffix)
+    regime.check_export(folder := absolute(request.output_dir or default), request.format)
+    with messages():
+        print(f"Export: {regime.restore(run).export(folder, request.format)}")
 
 
 if __name__ == "__main__":

@@ -1,2 +1,2 @@
 _target_: lightning_video.options.Codec
-weights: starter:autoencoder
+weights: ${from_weights:codec.weights,starter:autoencoder}

@@ -6,3 +6,4 @@ _target_: lightning_video.regimes.HistoryRegime
 schedule: {weighting: logit_normal, shift: 3.0}
 sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
 bare: 0.08
+history: true

@@ -1,4 +1,4 @@
 _target_: lightning_video.options.TextEncoder
-weights: starter:text
-length: 16
-negative: ""
+weights: ${from_weights:text.weights,starter:text}
+length: ${from_weights:text.length,16}
+negative: ${from_weights:text.negative,''}

@@ -21,6 +21,8 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 # Values that are taken as typed, although Hydra's grammar gives commas, brackets and the like a meaning.
 _TEXT_KEYS = (
     "prompt",
+    "prompts",
+    "script",
     "input",
     "mask",
     "output",
@@ -41,12 +43,23 @@ OmegaConf.register_new_resolver("if_null", lambda test, value: value if test is 
 OmegaConf.register_new_resolver("first_set", lambda value, other: other if value is None else value, replace=True)
 
 
+def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
+    from lightning_video.cli.inherited import inherited
+
+    value = inherited(_root_.get("weights"), key)
+    return default if value is None else value
+
+
+OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)
+
+
 def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
     quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
     if key not in _TEXT_KEYS or not value or quoted or value == "null":
         return argument
-    return f"{key}={QuotedString(value.replace('${', chr(92) + '${'), Quote.single).with_quotes()}"
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
 
 
 def _arranged(arguments: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The run directory's layout, and the starters, which are run directories shipped in the package."""
 
+import filecmp
 import shutil
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,16 @@ from lightning_video.core.files import absolute, publishing, write_text
 
 RUN_FORMAT = 1
 STARTER = "starter:"
+LIVE = "@live"  # after a run's path: its last trained weights, not their moving average
 STARTERS = Path(__file__).parents[1] / "starters"
 
 
 def locate(source: str | Path) -> Path:
     """The place that a path or `starter:<name>` stands for."""
-    if not str(source).startswith(STARTER):
+    source = str(source).removesuffix(LIVE)
+    if not source.startswith(STARTER):
         return absolute(source)
-    name = str(source).removeprefix(STARTER)
+    name = source.removeprefix(STARTER)
     known = [path.name for path in STARTERS.iterdir() if path.is_dir()]
     if name not in known:
         raise UserError(f"there is no starter '{name}'; {suggestion(name, known)}")
@@ -32,6 +35,7 @@ class RunDir:
     def __init__(self, path: Path) -> None:
         self.chosen = path if path.suffix == ".ckpt" and path.parent.name == "checkpoints" else None
         self.path = path.parents[1] if self.chosen else path
+        self.live = False
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.environment_file = self.path / "environment.json"
@@ -46,7 +50,13 @@ class RunDir:
             raise UserError(f"'{source}' does not exist; give a run directory, or a starter such as starter:history")
         if not (run := cls(locate(source))).exists():
             raise UserError(f"'{source}' is not a run directory; give the folder that holds a run's config.yaml")
+        run.live = str(source).endswith(LIVE)
         return run
+
+    @property
+    def source(self) -> str:
+        """What opens it again."""
+        return f"{self.chosen or self.path}{LIVE * self.live}"
 
     def exists(self) -> bool:
         return self.config_file.is_file()
@@ -88,3 +98,11 @@ class RunDir:
         """`source` as this run knows it: its own copy, for a starter."""
         kept = self.path / "starters" / source.removeprefix(STARTER)
         return str(kept) if source.startswith(STARTER) and kept.exists() else source
+
+    def needed(self, source: str) -> str:
+        """`source` for a run that builds on this one: its copy of a starter, only if the installed one differs."""
+        kept, installed = Path(self.pinned(source)), STARTERS / source.removeprefix(STARTER)
+        if str(kept) == source:
+            return source
+        files = [str(path.relative_to(kept)) for path in kept.rglob("*") if path.is_file()]
+        return source if filecmp.cmpfiles(kept, installed, files, shallow=False)[0] == files else str(kept)

@@ -55,6 +55,10 @@ class Checkpoints(Checkpoint):
             write_json(self.run.best_file, {"checkpoint": name, "metric": metric, "value": scores[metric]})
             self._prune()
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.max_steps == 0:  # Lightning will not begin to train
+            self._save(trainer)
+
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()
 

@@ -190,9 +190,9 @@ class Networks(nn.Module):
         for local, value in pairs:
             local.copy_(value)
 
-    def product_keys(self, role: str) -> dict[str, str]:
-        """For each name in `product`, the state-dict key of its average, or of itself if it has none."""
-        if role in self.averages:
+    def product_keys(self, role: str, live: bool = False) -> dict[str, str]:
+        """For each name in `product`, the state-dict key of its average, or of itself if `live` or without one."""
+        if role in self.averages and not live:
             return {name: f"averages.{role}.{index}" for index, name in enumerate(self.product(role))}
         keys = {id(parameter): key for key, parameter in self.named_parameters()}
         return {name: keys[id(parameter)] for name, parameter in self.product(role).items()}

@@ -1,7 +1,7 @@
 """Low-rank adapters, from peft: several on one frozen base, chosen for each call."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any
@@ -125,3 +125,15 @@ def merged(
 
     layers = [name.removesuffix(".lora_A.weight") for name in adapter if name.endswith(".lora_A.weight")]
     return {**base, **{f"{layer}.weight": partial(read, layer) for layer in layers}}
+
+
+def folded(adapters: Sequence[tuple[Mapping[str, Callable[[], Tensor]], float]]) -> dict[str, Tensor]:
+    """One adapter of scale 1 that equals the sum of these, each with its scale. Zeros give all layers one rank."""
+    result, ranks = {}, [len(next(read for name, read in each.items() if ".lora_A." in name)()) for each, _ in adapters]
+    for index, (tensors, scale) in enumerate(adapters):
+        for name, read in tensors.items():
+            value, dim = (read().float(), 0) if ".lora_A." in name else (scale * read().float(), 1)
+            if name not in result:
+                result[name] = value.new_zeros(*value.shape[:dim], sum(ranks), *value.shape[dim + 1 :])
+            result[name].narrow(dim, sum(ranks[:index]), ranks[index]).copy_(value)
+    return result

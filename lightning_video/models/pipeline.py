@@ -4,15 +4,14 @@ import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffusers import HeliosDMDScheduler, HeliosPipeline, HeliosPyramidPipeline, HeliosScheduler
+from diffusers import HeliosDMDScheduler, HeliosPipeline, HeliosPyramidPipeline, HeliosScheduler, WanPipeline
 from torch import nn
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.files import write_json
 from lightning_video.models.codec import FrozenCodec
 from lightning_video.models.text import FrozenText
 from lightning_video.ops.flow import DynamicShift, Shift, token_count
-from lightning_video.ops.samplers import FewStepSampler, FlowSampler, Sampler, StagedSampler
+from lightning_video.ops.samplers import FewStepSampler, FlowSampler, Sampler, StagedSampler, WanSampler
 
 # The stock pipeline takes a Cholesky factor that does not exist at gamma = 1/3.
 STOCK_GAMMA = 0.333333
@@ -57,6 +56,8 @@ def _staged_config(sampler: StagedSampler, shape: tuple[int, ...]) -> dict[str, 
 def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
     """The scheduler and arguments with which stock diffusers reproduces `sampler`, or a refusal."""
     arguments: dict[str, Any] = {"guidance_scale": sampler.guidance}
+    if isinstance(sampler, WanSampler):
+        return StockSampler(sampler.scheduler(shape), arguments | {"num_inference_steps": sampler.steps})
     if isinstance(sampler, FlowSampler):
         config = {"stages": 1, "stage_range": [0, 1], **_shift_config(sampler.shift, token_count(shape))}
         arguments["num_inference_steps"] = sampler.steps
@@ -81,9 +82,10 @@ def save_pipeline(
         "scheduler": sampler.scheduler,
         "transformer": transformer,
     }
-    if sampler.scheduler.config.stages == 1:
+    if "stages" not in sampler.scheduler.config:
+        pipeline = WanPipeline(**parts)
+    elif sampler.scheduler.config.stages == 1:
         pipeline = HeliosPipeline(**parts)
     else:
         pipeline = HeliosPyramidPipeline(**parts, is_distilled=isinstance(sampler.scheduler, HeliosDMDScheduler))
     pipeline.save_pretrained(folder)
-    write_json(folder / "sampling.json", sampler.arguments)

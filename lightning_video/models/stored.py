@@ -6,7 +6,7 @@ They are read one tensor at a time, so that nothing has to hold a whole model.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,16 +20,24 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.models.lora import merged
+from lightning_video.models.wan import WAN, Readers, helios_config, helios_tensors
 
-Readers = Mapping[str, Callable[[], Tensor]]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SOURCES = "a run directory, a diffusers folder, a Hub id or starter:<name>"
+
+
+class Adapted(NamedTuple):
+    """Weights as a base that has no adapter, and the adapters of one run after another, each with its scale."""
+
+    base: str
+    adapters: tuple[tuple[Readers, float], ...]
 
 
 class Stored(NamedTuple):
     config: dict[str, Any]
     tensors: Readers
     unmerged: Readers | None = None  # base and adapters as they are stored, where `tensors` adds them up
+    adapted: Adapted | None = None
 
     def fingerprint(self) -> str:
         """Tells these weights from others, from evenly spaced values of every tensor.
@@ -41,6 +49,13 @@ class Stored(NamedTuple):
             flat = tensors[name]().flatten()
             digest.update(name.encode() + flat[:: max(len(flat) // 64, 1)].float().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def with_adapter(self, source: str, adapter: Readers, scale: float) -> "Stored":
+        """`source` names these weights."""
+        below, (base, earlier) = self.unmerged or self.tensors, self.adapted or (source, ())
+        unmerged = {**below, **{f"{len(below)}.{scale}.{name}": read for name, read in adapter.items()}}
+        adapted = Adapted(base, (*earlier, (adapter, scale)))
+        return Stored(self.config, merged(self.tensors, adapter, scale), unmerged, adapted)
 
 
 def is_hub_id(source: str) -> bool:
@@ -77,7 +92,9 @@ def record_of(source: str) -> dict[str, Any] | None:
 
 
 def _folder(source: str, part: str, files: str) -> Path:
-    root = root_of(source, [f"{part}/{files}", f"{part}/config.json"])
+    root = root_of(source, [f"{part}/{files}", f"{part}/config.json", "config.json", "transformer_2/config.json"])
+    if part == "transformer" and (root / "transformer_2").is_dir():
+        raise UserError(f"'{source}' has two transformers that share the noise levels; give a model with one")
     for folder in (root / part, root):
         if (folder / "config.json").is_file():
             return folder
@@ -90,6 +107,13 @@ def read_config(source: str, part: str) -> dict[str, Any]:
         if record["part"] != part:
             raise UserError(f"'{source}' trained a {record['part']}, but a {part} is needed here; give another run")
         return dict(record["config"])
+    config = _stored_config(source, part)
+    if config.get("_class_name") == "WanModel":
+        raise UserError(f"'{source}' is in Wan's original layout; give the same model's Diffusers version")
+    return helios_config(config) if config.get("_class_name") == WAN else config
+
+
+def _stored_config(source: str, part: str) -> dict[str, Any]:
     path = _folder(source, part, "config.json") / "config.json"
     try:
         return dict(json.loads(path.read_bytes()))
@@ -116,7 +140,10 @@ def _from_run(run: RunDir) -> Stored:
     """The run's product: its average where it keeps one, and any adapter merged into the base."""
     checkpoint = run.checkpoint()
     record, state = checkpoint[RECORD], checkpoint["state_dict"]
-    trained: Readers = {name: partial(whole, state[key]) for name, key in record["tensors"].items()}
+    keys = record.get("live_tensors", record["tensors"]) if run.live else record["tensors"]
+    if run.live and any(key not in state or ".averages." in key for key in keys.values()):
+        raise UserError(f"{run.path} has kept only the moving average of its weights; remove ema=false")
+    trained: Readers = {name: partial(whole, state[key]) for name, key in keys.items()}
     if record["lora_scale"] is None:
         return Stored(record["config"], trained)
     source = run.read_config()["regime"][record["product"]]["weights"]
@@ -124,16 +151,14 @@ def _from_run(run: RunDir) -> Stored:
         base = open_weights(run.pinned(source), record["part"])
     if base.fingerprint() != record["fingerprints"][record["product"]]:
         raise UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
-    below = base.unmerged or base.tensors
-    unmerged: Readers = {
-        **below,
-        **{f"{len(below)}.{record['lora_scale']}.{name}": read for name, read in trained.items()},
-    }
-    return Stored(record["config"], merged(base.tensors, trained, record["lora_scale"]), unmerged)
+    return base.with_adapter(run.needed(source), trained, record["lora_scale"])
 
 
 def open_weights(source: str, part: str) -> Stored:
     config = read_config(source, part)
     if record_of(source) is not None:
         return _from_run(RunDir.open(source))
-    return Stored(config, _from_folder(_folder(source, part, "*.safetensors")))
+    tensors = _from_folder(_folder(source, part, "*.safetensors"))
+    if _stored_config(source, part).get("_class_name") == WAN:
+        return Stored(config, helios_tensors(tensors), tensors)
+    return Stored(config, tensors)

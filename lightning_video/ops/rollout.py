@@ -1,7 +1,8 @@
 """Chunk after chunk, each conditioned on those before it."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -22,15 +23,18 @@ def rollout(
     sampler: Sampler,
     window: HistoryWindow,
     history: History,
-    text: Tensor,
+    text: Tensor | Iterable[Tensor],
     negative: Tensor,
     draws: Draws,
 ) -> Iterator[Tensor]:
-    """Yield chunks without end. Where `history` has no anchor, the first generated frame becomes it."""
+    """Yield chunks without end, or one for each of several texts.
+
+    Where `history` has no anchor, the first generated frame becomes it.
+    """
     _, channels, _, height, width = history.frames.shape
-    while True:
+    for own in itertools.repeat(text) if isinstance(text, Tensor) else text:
         call = partial(denoise, history=history)
-        velocity = guided(partial(call, text=text), partial(call, text=negative), sampler.guidance)
+        velocity = guided(partial(call, text=own), partial(call, text=negative), sampler.guidance)
         chunk = sampler.sample(velocity, (channels, window.chunk, height, width), draws)
         yield chunk
         anchor = torch.where(history.present[:, :1, None, None, None], history.frames[:, :, :1], chunk[:, :, :1])

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from diffusers import HeliosScheduler
+from diffusers import FlowMatchEulerDiscreteScheduler, HeliosScheduler, UniPCMultistepScheduler
 from pydantic import Field
 from torch import Tensor
 
@@ -45,7 +45,7 @@ def _truncated(timestep: float) -> float:
     return int(timestep + 1e-9) / LEVELS
 
 
-def _integrate(velocity: Velocity, x: Tensor, scheduler: HeliosScheduler, told: Callable[[float], float]) -> Tensor:
+def _integrate(velocity: Velocity, x: Tensor, scheduler: Any, told: Callable[[float], float]) -> Tensor:
     for timestep in scheduler.timesteps:
         v = velocity(x, _each(told(float(timestep)), x))
         with torch.autocast(x.device.type, enabled=False):
@@ -73,6 +73,23 @@ class FlowSampler:
         scheduler.set_timesteps(
             self.steps, sigmas=shifted(sigmas, shift_factor(self.shift, token_count(shape))).numpy()
         )
+        return _integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
+
+
+@option
+class WanSampler(FlowSampler):
+    """The same settings on the schedulers of Wan's stock pipeline, whose levels differ a little from Helios's."""
+
+    def scheduler(self, shape: Sequence[int]) -> Any:
+        shift = shift_factor(self.shift, token_count(shape))
+        if self.solver == "euler":
+            return FlowMatchEulerDiscreteScheduler(shift=shift)
+        return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+
+    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
+        scheduler = self.scheduler(shape)
+        scheduler.set_timesteps(self.steps)
+        scheduler.set_begin_index(0)
         return _integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
 
 

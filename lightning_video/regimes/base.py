@@ -25,7 +25,8 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Stepper
 from lightning_video.models.architecture import Stock, hollow
-from lightning_video.models.stored import open_weights
+from lightning_video.models.card import public_name, write_card
+from lightning_video.models.stored import Stored, open_weights
 
 _NETWORKS = "networks."
 
@@ -47,6 +48,7 @@ class Regime(LightningModule):
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
     baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
+    formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
     arguments: dict[str, Any]
     networks: Networks
     clip_format: ClipFormat
@@ -61,6 +63,7 @@ class Regime(LightningModule):
         self.scores = Scores()
         self.stepper = Stepper()
         self._checked: RegimeData | None = None
+        self._restored: RunDir | None = None
         self._global_batch: int | None = None
         self._validating = ExitStack()
         if self.roles[self.product].optim is None:
@@ -89,7 +92,17 @@ class Regime(LightningModule):
 
     def save(self, folder: Path) -> None:
         """Write the product in the layout of diffusers."""
-        self.stock_network().save_pretrained(folder)
+        network = self.stock_network()
+        network.save_pretrained(folder)
+        torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
+
+    def save_adapter(self, folder: Path, format: str) -> None:
+        """Write the product's LoRA, in one of the further `formats`."""
+        raise NotImplementedError
+
+    def export_notes(self, format: str) -> list[str]:
+        """Further paragraphs of the model card."""
+        return []
 
     def check(self, data: Any) -> None:
         """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
@@ -145,11 +158,16 @@ class Regime(LightningModule):
         return self.networks.mechanics.make_optimizers(self.networks.trainees())
 
     def restore(self, run: RunDir) -> Self:
-        """Load a run's product and no other network, to generate or export."""
-        self.clip_format = ClipFormat(*run.checkpoint()[RECORD]["clip_format"])
-        product = Role(weights=str(run.chosen or run.path), frozen_dtype=self.roles[self.product].frozen_dtype)
+        """Load a run's product and no other network, on the CPU, to generate or export."""
+        checkpoint = run.checkpoint()
+        self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
+        self.scores.load(checkpoint[RECORD]["scores"])
+        product = Role(weights=run.source, frozen_dtype=self.roles[self.product].frozen_dtype)
         self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
-        return self.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        return self.eval()
+
+    def on_best_device(self) -> Self:
+        return self.to("cuda" if torch.cuda.is_available() else "cpu")
 
     # Training.
 
@@ -187,6 +205,9 @@ class Regime(LightningModule):
             "product": self.product,
             "config": self.networks.configs[self.product],
             "tensors": {name: _NETWORKS + key for name, key in self.networks.product_keys(self.product).items()},
+            "live_tensors": {
+                name: _NETWORKS + key for name, key in self.networks.product_keys(self.product, live=True).items()
+            },
             "lora_scale": role.lora and role.lora.scale,
             "fingerprints": self.fingerprints(),
             "clip_format": list(self.clip_format),
@@ -231,20 +252,56 @@ class Regime(LightningModule):
         if self.networks.mechanics.shards:
             raise UserError("this regime's weights are split over ranks; open its run directory with load")
 
-    def stock_network(self) -> Any:
-        """The product as its stock diffusers class, averaged and merged."""
-        role, stock = self.networks.roles[self.product], Stock(self.networks.configs[self.product], self.part)
-        if role.optim is None and role.weights is not None:  # a loaded run: merge before any rounding to bf16
-            return stock.filled(open_weights(role.weights, self.part).tensors)
-        return stock.filled(self.networks.merged(self.product))
+    def stored(self) -> Stored:
+        """The product's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
+        if self._restored is not None:
+            return open_weights(self._restored.source, self.part)
+        role = self.roles[self.product]
+        if role.lora is None or role.weights is None:
+            return Stored(self.networks.configs[self.product], self.networks.merged(self.product))
+        state = self.networks.state_dict()
+        adapter = {name: state[key].cpu for name, key in self.networks.product_keys(self.product).items()}
+        base = open_weights(role.weights, self.part).with_adapter(role.weights, adapter, role.lora.scale)
+        return base._replace(config=self.networks.configs[self.product])
 
-    def export(self, output_dir: str | Path) -> Path:
-        """Write a folder that stock diffusers loads."""
-        self._check_built()
-        if is_taken(folder := absolute(output_dir)):
+    def stock_network(self) -> Any:
+        """The product as its stock diffusers class."""
+        stored = self.stored()
+        return Stock(stored.config, self.part).filled(stored.tensors)
+
+    def _write_card(self, folder: Path, format: str) -> None:
+        run, role, stored = self._restored, self.roles[self.product], self.stored()
+        live = run is not None and run.live
+        facts = {
+            "kind": format,
+            "regime": type(self).__name__,
+            "class": self.stock_class(),
+            "step": self.global_step if run is None else run.checkpoint()["global_step"],
+            "ema": role.ema is not None and not live,
+            "base": public_name(stored.adapted.base if stored.adapted else role.weights),
+            **self.clip_format._asdict(),
+        }
+        scores = {} if live and role.ema else self.scores.values  # they are the average's
+        write_card(folder, facts, scores, self.export_notes(format))
+
+    def stock_class(self) -> str:
+        return str(self.networks.configs[self.product]["_class_name"])
+
+    def check_export(self, folder: Path, format: str) -> None:
+        """No weights have been loaded yet."""
+        if format not in self.formats:
+            known = " or ".join(f"format={each}" for each in self.formats)
+            raise UserError(f"format={format} is not one that {type(self).__name__} writes; use {known}")
+        if is_taken(folder):
             raise UserError(f"output_dir: {folder} is not empty; give a new folder, or remove that one")
         with about("output_dir"):
             check_writable(folder)
+
+    def export(self, output_dir: str | Path, format: str = "diffusers") -> Path:
+        """Write a folder with a model card: the whole model, or with `format` "lora" or "comfyui" its adapter."""
+        self._check_built()
+        self.check_export(folder := absolute(output_dir), format)
         with publishing(folder) as draft:
-            self.save(draft)
+            self.save(draft) if format == "diffusers" else self.save_adapter(draft, format)
+            self._write_card(draft, format)
         return folder

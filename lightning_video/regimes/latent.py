@@ -4,24 +4,27 @@ import dataclasses
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.option import option
+from lightning_video.core.files import absolute, write_json
+from lightning_video.core.option import Count, Location, option
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import fitted, iter_frames, resampled
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
+from lightning_video.data.prompts import read_prompts
 from lightning_video.engine.role import Role
 from lightning_video.metrics import FollowsPrompt, StartSpread
 from lightning_video.models.codec import Codec, FrozenCodec, pixel_frames
@@ -29,6 +32,7 @@ from lightning_video.models.helios import PATCH, Denoiser
 from lightning_video.models.pipeline import save_pipeline, stock_sampler
 from lightning_video.models.provenance import check_encoders, warn_of_changes
 from lightning_video.models.text import FrozenText, TextEncoder
+from lightning_video.models.transformer_export import TransformerExport
 from lightning_video.ops.corruption import Corruption, Saturation
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
 from lightning_video.ops.rollout import given_history, rollout
@@ -43,13 +47,29 @@ log = logging.getLogger(__name__)
 
 @option
 class PromptRequest(Request):
-    prompt: str | None = None
+    prompt: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # several follow one another
+    script: Location | None = None  # a file of prompts that follow one another
+    hold: Count | None = None  # chunks for each of several prompts; 1 by default
+
+    def prompts(self) -> list[str]:
+        """One for each chunk. The last also serves any further chunks."""
+        if (self.prompt is None) == (self.script is None):
+            raise UserError(f'prompt: give one, such as prompt="{next(iter(CAPTIONS))}", or else script=<file>')
+        if isinstance(self.prompt, str):
+            if self.hold is not None:
+                raise UserError("hold has no effect with a single prompt; remove it, or give script=<file>")
+            return [self.prompt]
+        with about("script"):
+            prompts = self.prompt or read_prompts(absolute(self.script or ""))
+        return [prompt for prompt in prompts for _ in range(self.hold or 1)]
 
 
 class LatentRegime(Regime):
     data_kind = ClipData
     request_kind = PromptRequest
     baselines = ("teacher",)
+    formats = ("diffusers", "lora", "comfyui")
+    history = True  # whether the network sees any
     picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
 
     def __init__(
@@ -122,7 +142,7 @@ class LatentRegime(Regime):
         return super().fingerprints() | self._encoder_fingerprints()
 
     def restore(self, run: RunDir) -> Self:
-        check_encoders(self.product, str(run.chosen or run.path), self._encoder_fingerprints())
+        check_encoders(self.product, run.source, self._encoder_fingerprints())
         return super().restore(run)
 
     def denoiser(self, role: str) -> Denoiser:
@@ -138,7 +158,13 @@ class LatentRegime(Regime):
         return history if self.dropout is None else self.dropout(history, self.window, draws)
 
     def chunks(
-        self, role: str, sampler: Sampler, history: History, text: Tensor, negative: Tensor, draws: Draws
+        self,
+        role: str,
+        sampler: Sampler,
+        history: History,
+        text: Tensor | Iterable[Tensor],
+        negative: Tensor,
+        draws: Draws,
     ) -> Iterator[Tensor]:
         return rollout(self.denoiser(role), sampler, self.window, history, text, negative, draws)
 
@@ -184,26 +210,29 @@ class LatentRegime(Regime):
             latents = torch.cat([encode(recent[i : i + size]) for i in range(len(recent) % size, len(recent), size)], 2)
         return given_history(self.window, encode([first]), latents, draws)
 
-    def latents(self, prompt: str, draws: Draws, input: Path | None = None) -> Iterator[Tensor]:
+    def latents(self, prompts: Sequence[str], draws: Draws, input: Path | None = None) -> Iterator[Tensor]:
         """The chunks that `generate` decodes, without end."""
         self.codec.device = self.text.device = self.device
         history = self.window.empty(torch.empty(1, *self.shape, device=self.device))
         if input is not None:
             with about("input"):
                 history = self._given(input, draws)
-        text, negative = self.embedded(prompt), self.embedded(self.text.negative)
-        return self.chunks(self.product, self.sampler, history, text, negative, draws)
+        embedded, negative = lru_cache(1)(self.embedded), self.embedded(self.text.negative)
+        texts = map(embedded, itertools.chain(prompts, itertools.repeat(prompts[-1])))
+        return self.chunks(self.product, self.sampler, history, texts, negative, draws)
 
     def check_request(self, request: PromptRequest) -> None:
-        if request.prompt is None:
-            raise UserError(f'prompt: there is none; add one, such as prompt="{next(iter(CAPTIONS))}"')
+        needed = (len(request.prompts()) - 1) * pixel_frames(self.window.chunk) + 1
+        if (request.frames or needed) < needed:
+            raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
         super().check_request(request)
 
     def stream(self, request: PromptRequest) -> Iterator[Tensor]:
-        assert request.prompt is not None
-        chunks = self.latents(request.prompt, Draws((request.seed, "generate"), [0], self.device), request.source)
+        prompts = request.prompts()
+        count = DEFAULT_CHUNKS if isinstance(request.prompt, str) else len(prompts)
+        chunks = self.latents(prompts, Draws((request.seed, "generate"), [0], self.device), request.source)
         pixels = (frame for chunk in chunks for frame in to_frames(self.codec.decode(chunk))[0])
-        return itertools.islice(pixels, request.frames or DEFAULT_CHUNKS * pixel_frames(self.window.chunk))
+        return itertools.islice(pixels, request.frames or count * pixel_frames(self.window.chunk))
 
     def stock_arguments(self) -> dict[str, Any]:
         """What the stock pipeline must be called with, apart from the sampler's settings."""
@@ -218,7 +247,33 @@ class LatentRegime(Regime):
             "num_latent_frames_per_chunk": window.chunk,
         }
 
+    def check_export(self, folder: Path, format: str) -> None:
+        super().check_export(folder, format)
+        if format != "diffusers" and self.roles[self.product].lora is None:
+            raise UserError(
+                f"format={format} cannot carry fully trained tensors, such as patch_embedding.weight and the norms; "
+                "use format=diffusers, or train with +lora.rank=16"
+            )
+
     def save(self, folder: Path) -> None:
         sampler = stock_sampler(self.sampler, self.shape)
-        sampler.arguments.update(self.stock_arguments())
-        save_pipeline(folder, self.stock_network(), self.codec, self.text, sampler)
+        export = TransformerExport(self.stored(), self.window, self.history)
+        export.save_merged(folder, lambda network: save_pipeline(folder, network, self.codec, self.text, sampler))
+        write_json(folder / "sampling.json", sampler.arguments | self.stock_arguments())
+
+    def save_adapter(self, folder: Path, format: str) -> None:
+        sampler = stock_sampler(self.sampler, self.shape)
+        TransformerExport(self.stored(), self.window, self.history).save_adapter(folder, format)
+        write_json(folder / "sampling.json", sampler.arguments | self.stock_arguments())
+        sampler.scheduler.save_pretrained(folder / "scheduler")
+
+    def export_notes(self, format: str) -> list[str]:
+        if format == "diffusers":
+            return []
+        notes = ["`scheduler/` holds the scheduler that it was validated with, which may differ from the base model's."]
+        if self.history:
+            notes.append(
+                "It was trained with history, for Helios's pipelines. If the base is a Wan model, a run or a starter, "
+                "get its Helios pipeline from a run of the same experiment with `steps=0`, and `export`."
+            )
+        return notes

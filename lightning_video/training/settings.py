@@ -27,7 +27,7 @@ _RECORDED = (
 
 @option
 class RunSettings:
-    steps: Count
+    steps: Whole  # 0 scores and saves the start
     name: str = "run"
     seed: Whole = 0
     checkpoint_every: Count = 500

@@ -1,6 +1,7 @@
 from tests.profiles import FOOTAGE, Profile
 
 DEMO_DATA = ["data.clips=5", "data.chunks=3", "data.validation_clips=2"]
+WAN_SHAPED = ["model.rope_dim=[12,10,10]", "model.rope_theta=10000"]
 _PROMPT = {"prompt": "a ball", "frames": 11}
 _HISTORY, _PYRAMID = [*DEMO_DATA, "regime.sampler.steps=3"], [*DEMO_DATA, "regime.sampler.steps=[2,2,2]"]
 
@@ -47,6 +48,7 @@ PROFILES = {
         lora=[],
         request=_PROMPT,
     ),
+    "wan": Profile(None, dry_run=["weights=null", "lora=null", *WAN_SHAPED, f"data.path={FOOTAGE / 'captions'}"]),
     "history_starter": Profile(_HISTORY, request=_PROMPT),
     "pyramid_starter": Profile(_PYRAMID, request=_PROMPT),
 }

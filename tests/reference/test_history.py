@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
+from lightning_video.models.wan import helios_tensors
 from lightning_video.ops.corruption import blur
 from lightning_video.ops.flow import add_noise, shifted, token_count
 from lightning_video.options import (
@@ -23,6 +26,7 @@ from tests.reference.loading import (
     denoiser_of,
     fill,
     history_of,
+    load,
     tensor,
     text_of,
     unrestricted,
@@ -164,3 +168,11 @@ def test_rope(values):
     run_model(values["model"], {}, lambda module, inputs: tables.append(inputs[3][0]))
     assert len(tables[0]) == values["rope"]["tokens"]
     close(tables[0][values["rope"]["rows"]], values["rope"]["cos_then_sin"])
+
+
+def test_history_convolutions_start_from_wan_s(pytestconfig):
+    case = load(pytestconfig, "history")["patch_init"]
+    tensors = helios_tensors({f"patch_embedding.{name}": partial(tensor, case[name]) for name in ("weight", "bias")})
+    for name, expected in case["out"].items():
+        assert list(tensors[name]().shape) == expected["shape"]
+        close(tensors[name](), expected)

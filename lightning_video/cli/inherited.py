@@ -1,0 +1,47 @@
+"""Defaults that follow from `weights`: a model brings its codec, text encoder and window with it."""
+
+import json
+from typing import Any
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.run_dir import RunDir
+from lightning_video.models.provenance import regime_of
+from lightning_video.models.stored import is_hub_id, root_of
+
+_PUBLISHED: dict[str, Any] = {"max_sequence_length": 512, "num_latent_frames_per_chunk": 9, "history_sizes": [16, 2, 1]}
+
+
+def _of_run(source: str, key: str) -> Any:
+    value: Any = regime_of(source)
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return RunDir.open(source).needed(value) if key.endswith(".weights") and value is not None else value
+
+
+def _of_pipeline(source: str, key: str) -> Any:
+    root = root_of(source, ["model_index.json", "sampling.json"])
+    if not (root / "model_index.json").exists():
+        return None
+    file = root / "sampling.json"
+    sampling = _PUBLISHED | (json.loads(file.read_bytes()) if file.exists() else {})
+    return {
+        "codec.weights": source,
+        "text.weights": source,
+        "text.length": sampling["max_sequence_length"],
+        "text.negative": sampling.get("negative_prompt"),
+        "window.chunk": sampling["num_latent_frames_per_chunk"],
+        **dict(zip(("window.long", "window.mid", "window.short"), sampling["history_sizes"], strict=True)),
+    }[key]
+
+
+def inherited(source: Any, key: str) -> Any:
+    """The setting `regime.<key>` that `source` was trained with, or None if it does not say."""
+    if not isinstance(source, str):
+        return None
+    try:
+        is_run = not is_hub_id(source) and RunDir(root_of(source)).exists()
+        return _of_run(source, key) if is_run else _of_pipeline(source, key)
+    except UserError:  # the check of `weights` itself follows, and refuses them under their own key
+        return None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"weights: sampling.json in {source} cannot be read ({error}); restore or remove it") from error
