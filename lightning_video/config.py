@@ -31,9 +31,9 @@ def _locate(target: str, trust: bool) -> Any:
 
 
 def _option_class(annotation: Any) -> Any:
-    """The one option class that an annotation admits, so that a mapping need not name it."""
+    """The first option class that an annotation admits, so that a mapping need not name it."""
     found = [kind for kind in (annotation, *typing.get_args(annotation)) if dataclasses.is_dataclass(kind)]
-    return found[0] if len(found) == 1 else None
+    return found[0] if found else None
 
 
 def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> None:
@@ -47,8 +47,10 @@ def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> 
 
 def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
     """The object that `node` describes. `key` is its dotted name, for errors; `kind` its class if it names none."""
-    if not isinstance(node, Mapping) or (TARGET not in node and kind is None):
+    if not isinstance(node, Mapping):
         return node
+    if TARGET not in node and kind is None:
+        return {name: build(value, joined(key, name), trust=trust) for name, value in node.items()}
     if TARGET in node:
         with about(joined(key, TARGET)):
             kind = _locate(node[TARGET], trust)

@@ -8,20 +8,26 @@ from lightning_video.models.helios import Helios
 from lightning_video.models.lora import Lora
 from lightning_video.models.text import TextEncoder
 from lightning_video.ops.corruption import Blur, Corruption, Saturation
-from lightning_video.ops.distill import AnnealedBeta, ScoreTime
+from lightning_video.ops.distill import AnnealedBeta, Decoupled, ScoreTime
+from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import DynamicShift, FlowSchedule
 from lightning_video.ops.gan import Gan, Penalty
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
 from lightning_video.ops.pyramid import Pyramid
-from lightning_video.ops.rollout import SelfRollout
-from lightning_video.ops.samplers import FewStepSampler, FlowSampler, PyramidSampler
+from lightning_video.ops.regularizers import Consistency, MeanVariance, Smoothness
+from lightning_video.ops.reward import MotionReward, Reward
+from lightning_video.ops.samplers import FlowSampler, PyramidSampler
+from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
 
 __all__ = [
     "AnnealedBeta",
     "Blur",
+    "ChunkRange",
     "Codec",
+    "Consistency",
     "Corruption",
     "Decay",
+    "Decoupled",
     "DynamicShift",
     "Ema",
     "FewStepSampler",
@@ -33,14 +39,19 @@ __all__ = [
     "HistoryWindow",
     "KeepBest",
     "Lora",
+    "MeanVariance",
+    "MotionReward",
     "Optim",
     "Penalty",
     "Pyramid",
     "PyramidSampler",
+    "Reward",
     "Role",
     "Saturation",
     "ScoreTime",
     "SelfRollout",
+    "Smoothness",
+    "StepListSampler",
     "TextEncoder",
     "WanVae",
 ]

@@ -1,6 +1,8 @@
 defaults:
   - _latent
   - gan: heads
+  - sampler: pyramid
+  - reward: null
   - _self_
 
 _target_: lightning_video.regimes.DMDRegime
@@ -17,15 +19,15 @@ critic:
   recompute: false
 teacher:
   weights: ${teacher}
-sampler:
-  pyramid: {stages: 3}
-  steps: [1, 1, 2]
-  shift: null
-  count: stock
 teacher_sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
 ratio: 5
 teacher_guidance: 1.0
 critic_guidance: 0.0
 score_shift: 5.0  # high noise is where a student learns to spread its samples
 self_rollout: null
+last_step_only: false
+stage_output: false
+decoupled: null
+regularizers: {}  # add with +regime/regularizers=[consistency,mean_variance]
+history: true
 dropout: {t2v: 0.5}  # starting from text alone is the hard part

@@ -28,6 +28,10 @@ class Draws:
         self.key, self.samples, self.device = key, samples, device
         self.shared = random.Random(seed_of(*key))
 
+    def branch(self, name: int | str) -> "Draws":
+        """Streams of their own, which leave these where they are."""
+        return Draws((*self.key, "branch", name), self.samples, self.device)
+
     @cached_property
     def _streams(self) -> list[torch.Generator]:
         return [torch.Generator().manual_seed(seed_of(*self.key, sample)) for sample in self.samples]

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,12 @@ def _no_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+
+
+class Figure(NamedTuple):
+    """A batch mean that is logged with the losses, and is not one."""
+
+    value: Tensor
 
 
 class Stepper:
@@ -59,6 +65,7 @@ class Stepper:
     def _backward(self, regime: Any, batch: Any, role: str, step: int) -> dict[str, float]:
         """Returns each loss's mean over the global batch."""
         sums: dict[str, Any] = defaultdict(float)
+        figures: set[str] = set()
         size = len(batch.place) // regime.accumulate
         for index in range(regime.accumulate):
             part = slice_batch(batch, slice(index * size, (index + 1) * size))
@@ -67,14 +74,18 @@ class Stepper:
                     part, role, Draws((regime.seed, step, role), part.place.tolist(), regime.device)
                 )
                 for losses in [results] if isinstance(results, Mapping) else results:
-                    total: Tensor = sum(losses.values()) / regime.accumulate
+                    total: Tensor = sum(v for v in losses.values() if not isinstance(v, Figure)) / regime.accumulate
                     # A loss that is not finite spoils the gradient, through which every rank learns of it.
                     with torch.autocast(regime.device.type, enabled=False):
                         regime.manual_backward(total * torch.where(total.isfinite(), 1.0, torch.nan))
                     for name, value in losses.items():
+                        if isinstance(value, Figure):
+                            value = value.value
+                            figures.add(name)
                         sums[name] += value.detach().float() / regime.accumulate
         means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
-        return {"loss" if role == regime.product else f"{role}_loss": sum(means.values()), **means}
+        loss = sum(value for name, value in means.items() if name not in figures)
+        return {"loss" if role == regime.product else f"{role}_loss": loss, **means}
 
     def _skipped(self, regime: Any, trainee: Trainee, step: int) -> None:
         role = trainee.name

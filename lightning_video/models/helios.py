@@ -54,12 +54,14 @@ class Helios:
 class Denoiser:
     """`(noisy, sigma, text, history) -> velocity`. With no history the network gets no history tokens at all."""
 
-    def __init__(self, call: Callable[..., Any], network: nn.Module, window: HistoryWindow) -> None:
-        self.call, self.network, self.window = call, network, window
+    def __init__(
+        self, call: Callable[..., Any], network: nn.Module, window: HistoryWindow, history: bool = True
+    ) -> None:
+        self.call, self.network, self.window, self.uses_history = call, network, window, history
 
     def __call__(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
         inputs = {}
-        if history is not None:
+        if history is not None and self.uses_history:
             indices, target = self.window.positions()
             inputs["indices_hidden_states"] = target[None, : noisy.shape[2]]
             for tier, frames in self.window.tiers(history.frames)._asdict().items():

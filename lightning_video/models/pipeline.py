@@ -10,8 +10,9 @@ from torch import nn
 from lightning_video.core.errors import UserError
 from lightning_video.models.codec import FrozenCodec
 from lightning_video.models.text import FrozenText
+from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import DynamicShift, Shift, token_count
-from lightning_video.ops.samplers import FewStepSampler, FlowSampler, Sampler, StagedSampler, WanSampler
+from lightning_video.ops.samplers import FlowSampler, PyramidSampler, Sampler, StagedSampler, WanSampler
 
 # The stock pipeline takes a Cholesky factor that does not exist at gamma = 1/3.
 STOCK_GAMMA = 0.333333
@@ -56,17 +57,25 @@ def _staged_config(sampler: StagedSampler, shape: tuple[int, ...]) -> dict[str, 
 def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
     """The scheduler and arguments with which stock diffusers reproduces `sampler`, or a refusal."""
     arguments: dict[str, Any] = {"guidance_scale": sampler.guidance}
+    if isinstance(sampler, StepListSampler):
+        raise UserError(
+            "regime.sampler is a StepListSampler, which no stock pipeline can reproduce; export a LoRA run with "
+            "format=lora or format=comfyui, or distil with a FewStepSampler"
+        )
     if isinstance(sampler, WanSampler):
         return StockSampler(sampler.scheduler(shape), arguments | {"num_inference_steps": sampler.steps})
     if isinstance(sampler, FlowSampler):
         config = {"stages": 1, "stage_range": [0, 1], **_shift_config(sampler.shift, token_count(shape))}
         arguments["num_inference_steps"] = sampler.steps
     else:
+        assert isinstance(sampler, FewStepSampler | PyramidSampler)
         config = _staged_config(sampler, shape)
         arguments["pyramid_num_inference_steps_list"] = list(sampler.steps)
     kind = HeliosDMDScheduler
     if not isinstance(sampler, FewStepSampler):
         kind, config["scheduler_type"] = HeliosScheduler, sampler.solver
+    elif sampler.amplify:
+        arguments["is_amplify_first_chunk"] = True
     scheduler = kind(**{name: value for name, value in config.items() if name in inspect.signature(kind).parameters})
     scheduler.register_to_config(**config)  # the pipelines read more from it than it takes
     return StockSampler(scheduler, arguments)

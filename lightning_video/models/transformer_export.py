@@ -40,10 +40,8 @@ class TransformerExport:
         config, window, draws = self.product.config, self.window, Draws(("export",), [0])
         noisy = draws.normal(config["in_channels"], min(window.chunk, 2), 8, 8)
         history = window.advance(window.empty(noisy), draws.normal(len(noisy[0]), window.length, 8, 8), noisy[:, :, :1])
-        denoise = Denoiser(network.eval(), network, window)
-        return denoise(
-            noisy, torch.tensor([0.6]), draws.normal(8, config["text_dim"]), history if self.history else None
-        )
+        denoise = Denoiser(network.eval(), network, window, self.history)
+        return denoise(noisy, torch.tensor([0.6]), draws.normal(8, config["text_dim"]), history)
 
     def _compare(self, reload: Callable[[], Any]) -> None:
         ours = self._output(self.helios.filled(self.product.tensors))

@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, Whole, option
 from lightning_video.ops.flow import LEVELS, per_sample, sample_mean, shifted
 
@@ -31,11 +32,29 @@ class ScoreTime:
     beta: AnnealedBeta | None = None  # uniform if absent
     highest: Annotated[float, Field(gt=0, le=1)] = 1.0  # before the shift
 
-    def draw(self, draws: Draws, step: int, factor: float) -> Tensor:
+    def draw(self, draws: Draws, step: int, factor: float, highest: Tensor | float | None = None) -> Tensor:
         """A time per sample: a whole number of thousandths from 20 to 980."""
         u = 0.001 + 0.999 * draws.uniform() if self.beta is None else draws.beta(*self.beta.parameters(step))
-        time = shifted(u.double() * self.highest, max(factor, 1.0))
+        time = shifted(u.double() * (self.highest if highest is None else highest), max(factor, 1.0))
         return (time * LEVELS).clamp(20, 980).round() / LEVELS
+
+
+@option
+class Decoupled:
+    """Takes the teacher's guidance at a noise level of its own, whose ceiling falls in two steps."""
+
+    start: Whole = 2000  # from this step on the ceiling is `ceiling`
+    end: Whole = 3000  # from this step on, the time of the student's exit step
+    ceiling: Annotated[float, Field(gt=0, le=1)] = 0.565  # suits three equal stages
+
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise UserError(f"end={self.end} must not come before start={self.start}")
+
+    def highest(self, step: int, exit_time: Tensor) -> Tensor | float | None:
+        if step < self.end:
+            return None if step < self.start else self.ceiling
+        return (exit_time * LEVELS + 1e-9).floor() / LEVELS
 
 
 def score_sigma(time: Tensor, factor: float) -> Tensor:
@@ -44,9 +63,8 @@ def score_sigma(time: Tensor, factor: float) -> Tensor:
     return table[(table - time[:, None]).abs().argmin(1)]
 
 
-def distribution_matching(sample: Tensor, teacher_clean: Tensor, critic_clean: Tensor) -> Tensor:
-    """A loss whose gradient at `sample` is (critic - teacher) / mean|sample - teacher|, over its element count."""
+def distribution_matching(sample: Tensor, teacher_clean: Tensor, difference: Tensor) -> Tensor:
+    """Each sample's loss, whose gradient is `difference` / mean|sample - teacher|, over the sample's element count."""
     x = sample.double()
-    scale = sample_mean((x - teacher_clean).abs()).clamp(min=1e-6)
-    gradient = (critic_clean - teacher_clean) / per_sample(scale)
-    return 0.5 * ((x - (x - gradient).detach()) ** 2).mean()
+    gradient = difference / per_sample(sample_mean((x - teacher_clean).abs()).clamp(min=1e-6))
+    return 0.5 * sample_mean((x - (x - gradient).detach()) ** 2)

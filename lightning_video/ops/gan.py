@@ -41,6 +41,7 @@ class Gan:
     r1: Penalty | None = None  # around real samples
     r2: Penalty | None = None  # around generated ones
     crop: bool = False  # judge a random window of half the height and width: less memory, another objective
+    heads_only: bool = False  # the discriminator's losses leave the critic itself alone
 
     def __post_init__(self) -> None:
         if not self.blocks and not self.final:
@@ -62,7 +63,8 @@ class Gan:
         return cropped
 
     def generator_loss(self, discriminate: Discriminate, fake: Tensor, draws: Draws) -> Tensor:
-        return self.generator_weight * softplus(self._windowed(discriminate, fake, draws)(fake)).mean()
+        """Of each sample."""
+        return self.generator_weight * softplus(self._windowed(discriminate, fake, draws)(fake)).mean(1)
 
     def critic_losses(
         self, discriminate: Discriminate, fake: Tensor, real: Tensor, draws: Draws, fake_logits: Tensor | None = None

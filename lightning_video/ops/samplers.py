@@ -1,7 +1,8 @@
 """Samplers: each turns noise into one chunk, given a velocity function. `shape` is (C, T, h, w) at full size."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
 import torch
@@ -16,17 +17,23 @@ from lightning_video.ops.flow import (
     LEVELS,
     DynamicShift,
     Shift,
-    add_noise,
     shift_factor,
     shifted,
-    to_clean,
     token_count,
 )
-from lightning_video.ops.pyramid import TOP, Pyramid, local_level
+from lightning_video.ops.pyramid import TOP, Pyramid
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample) -> velocity
 Guidance = Annotated[float, Field(ge=1)]
 Solver = Literal["euler", "unipc"]
+
+
+class Sampler(Protocol):
+    @property
+    def guidance(self) -> float: ...
+    @property
+    def calls(self) -> int: ...
+    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor: ...
 
 
 def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
@@ -36,18 +43,19 @@ def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
     return lambda noisy, time: torch.lerp(negative(noisy, time), conditional(noisy, time), scale)
 
 
-def _each(value: float, like: Tensor) -> Tensor:
+def each(value: float, like: Tensor) -> Tensor:
+    """`value` for each sample of a batch."""
     return torch.full((len(like),), value, dtype=torch.float64, device=like.device)
 
 
-def _truncated(timestep: float) -> float:
+def truncated(timestep: float) -> float:
     """Pyramid sampling tells the network whole timesteps, as the stock pipeline does."""
     return int(timestep + 1e-9) / LEVELS
 
 
 def _integrate(velocity: Velocity, x: Tensor, scheduler: Any, told: Callable[[float], float]) -> Tensor:
     for timestep in scheduler.timesteps:
-        v = velocity(x, _each(told(float(timestep)), x))
+        v = velocity(x, each(told(float(timestep)), x))
         with torch.autocast(x.device.type, enabled=False):
             x = scheduler.step(v, timestep, x, return_dict=False)[0]
     return x
@@ -79,6 +87,10 @@ class FlowSampler:
 @option
 class WanSampler(FlowSampler):
     """The same settings on the schedulers of Wan's stock pipeline, whose levels differ a little from Helios's."""
+
+    @classmethod
+    def of(cls, sampler: FlowSampler) -> Self:
+        return cls(**{field.name: getattr(sampler, field.name) for field in dataclasses.fields(sampler)})
 
     def scheduler(self, shape: Sequence[int]) -> Any:
         shift = shift_factor(self.shift, token_count(shape))
@@ -151,71 +163,6 @@ class PyramidSampler(StagedSampler):
         x = None
         for k, steps in enumerate(self.steps):
             scheduler.set_timesteps(steps, k, mu=self.factor(k, shape))
-            x = _integrate(velocity, self.pyramid.start(k, x, shape, draws), scheduler, _truncated)
+            x = _integrate(velocity, self.pyramid.start(k, x, shape, draws), scheduler, truncated)
         assert x is not None
         return x
-
-
-class Step(NamedTuple):
-    time: float
-    sigma: float
-
-
-@option
-class FewStepSampler(StagedSampler):
-    """A distilled model's sampler: estimate the stage's end point, then mix the stage's own start back in."""
-
-    @property
-    def guidance(self) -> float:
-        return 1.0
-
-    @property
-    def calls(self) -> int:
-        return sum(self.steps)
-
-    def _grid(self, k: int, shape: Sequence[int], indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Times and sigmas at these, possibly fractional, entries of stage `k`'s table."""
-        stage, sigmas = self.pyramid.stage(k), shifted(local_level(indices), self.factor(k, shape))
-        if self.shift is None:
-            return stage.time(indices), sigmas
-        return stage.last_time + (stage.first_time - stage.last_time) * sigmas, sigmas
-
-    def grid(self, k: int, shape: Sequence[int], training: bool) -> list[Step]:
-        """Stage `k`'s steps. Training takes sigma from the nearest table entry; sampling truncates the time."""
-        indices = torch.arange(self.steps[k], dtype=torch.float64) * (LEVELS - 1) / self.steps[k]
-        times, sigmas = self._grid(k, shape, indices)
-        if not training:
-            return [Step(_truncated(t * LEVELS), s) for t, s in zip(times.tolist(), sigmas.tolist(), strict=True)]
-        table_times, table_sigmas = self._grid(k, shape, torch.arange(LEVELS, dtype=torch.float64))
-        nearest = (table_times - times[:, None]).abs().argmin(1)
-        return [Step(*pair) for pair in zip(times.tolist(), table_sigmas[nearest].tolist(), strict=True)]
-
-    def _climb(
-        self, velocity: Velocity, shape: Sequence[int], draws: Draws, grids: Sequence[list[Step]], first_graph: int
-    ) -> Tensor:
-        x = None
-        for k, grid in enumerate(grids):
-            x = start = self.pyramid.start(k, x, shape, draws)
-            for j, step in enumerate(grid):
-                sigma = _each(step.sigma, x)
-                with torch.set_grad_enabled(torch.is_grad_enabled() and k >= first_graph and j == len(grid) - 1):
-                    noisy = add_noise(x.detach(), start.detach(), sigma).noisy if j else start
-                    x = to_clean(noisy, velocity(noisy, _each(step.time, x)), sigma)
-        assert x is not None
-        return x
-
-    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
-        grids = [self.grid(k, shape, training=False) for k in range(len(self.steps))]
-        return self._climb(velocity, shape, draws, grids, first_graph=len(grids))
-
-    def simulate(self, velocity: Velocity, shape: Sequence[int], draws: Draws, exits: Sequence[int]) -> Tensor:
-        """Backward simulation: each stage stops at its exit step, the only one that carries gradient.
-
-        Gradient reaches a stage only through later stages that exit at their first step, so no other builds a graph.
-        """
-        grids = [self.grid(k, shape, training=True)[: last + 1] for k, last in enumerate(exits)]
-        first_graph = max((k for k, last in enumerate(exits) if last > 0), default=0)
-        return self._climb(velocity, shape, draws, grids, first_graph)
-
-
-Sampler = FlowSampler | PyramidSampler | FewStepSampler

@@ -23,14 +23,14 @@ from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
-from lightning_video.engine.stepping import Stepper
+from lightning_video.engine.stepping import Figure, Stepper
 from lightning_video.models.architecture import Stock, hollow
 from lightning_video.models.card import public_name, write_card
 from lightning_video.models.stored import Stored, open_weights
 
 _NETWORKS = "networks."
 
-Losses = Mapping[str, Tensor]
+Losses = Mapping[str, Tensor | Figure]
 
 
 class Regime(LightningModule):
@@ -170,6 +170,11 @@ class Regime(LightningModule):
         return self.to("cuda" if torch.cuda.is_available() else "cpu")
 
     # Training.
+
+    def on_any_rank(self, flags: Tensor) -> list[bool]:
+        """For a choice that depends on the data, and changes which network calls are made."""
+        counts = self.trainer.strategy.reduce(flags.float(), reduce_op="sum") if self._trainer else flags
+        return list(map(bool, counts))
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         self.stepper.iterate(self, batch)

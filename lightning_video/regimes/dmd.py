@@ -1,45 +1,45 @@
 """Few-step distillation: stage 3 of Helios, after DMD and DMD2 (Yin et al., 2024)."""
 
 import logging
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import Chunk, History, LatentBatch
+from lightning_video.core.batches import History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
+from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
-from lightning_video.models.codec import Codec
+from lightning_video.engine.stepping import Figure
+from lightning_video.models.codec import Codec, pixel_frames
 from lightning_video.models.gan_heads import GanHeads
 from lightning_video.models.helios import PATCH
 from lightning_video.models.provenance import regime_of
 from lightning_video.models.text import TextEncoder
 from lightning_video.ops.corruption import Corruption, Saturation
-from lightning_video.ops.distill import ScoreTime, distribution_matching, score_sigma
+from lightning_video.ops.distill import Decoupled, ScoreTime, distribution_matching, score_sigma
+from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import Shift, add_noise, sample_mean, shift_factor, to_clean, token_count
 from lightning_video.ops.gan import Gan
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
-from lightning_video.ops.rollout import SelfRollout
-from lightning_video.ops.samplers import FewStepSampler, FlowSampler, Sampler, guided
+from lightning_video.ops.regularizers import Consistency, Regularizer, Rollout, Smoothness
+from lightning_video.ops.reward import Reward
+from lightning_video.ops.samplers import FlowSampler, Sampler, WanSampler, guided
+from lightning_video.ops.self_rollout import SelfRollout
 from lightning_video.regimes.base import Losses
-from lightning_video.regimes.latent import LatentRegime
+from lightning_video.regimes.simulation import Sample, SimulatingRegime
+
+_OWN_NAMES = {"adversarial", "dmd", "flow", "gan", "guidance", "loss", "r1", "r2", "reward_weight"}  # logged losses
 
 log = logging.getLogger(__name__)
 
 
-class Sample(NamedTuple):
-    """The student's output, and the history that the teacher and critic see with it."""
-
-    latents: Tensor
-    history: History | None
-
-
-class DMDRegime(LatentRegime):
+class DMDRegime(SimulatingRegime):
     """The critic learns the student's distribution, and the student moves from the critic's towards the teacher's.
 
     Args:
@@ -50,10 +50,13 @@ class DMDRegime(LatentRegime):
         critic_guidance: The same for the critic.
         score_shift: The shift of both score times.
         self_rollout: Without it, every sample continues real history.
+        last_step_only: Simulation takes every step of each stage, instead of stopping at a random one.
+        stage_output: Score the result of a random stage, at that stage's size.
+        regularizers: Further terms of the student's loss, by the names that they are logged under.
+        history: Without it the networks are plain Wan models, and a chunk is a whole video.
     """
 
     picks = 2  # one for each update
-    sampler: FewStepSampler
 
     @described
     def __init__(
@@ -65,7 +68,7 @@ class DMDRegime(LatentRegime):
         codec: Codec,
         text: TextEncoder,
         window: HistoryWindow = HistoryWindow(),
-        sampler: FewStepSampler = FewStepSampler(),
+        sampler: FewStepSampler | StepListSampler = FewStepSampler(),
         teacher_sampler: FlowSampler = FlowSampler(),
         ratio: Count = 5,
         teacher_guidance: NonNegative = 3.0,
@@ -74,7 +77,13 @@ class DMDRegime(LatentRegime):
         critic_time: ScoreTime = ScoreTime(),
         score_shift: Shift = None,
         self_rollout: SelfRollout | None = None,
+        last_step_only: bool = False,
+        stage_output: bool = False,
+        decoupled: Decoupled | None = None,
         gan: Gan | None = None,
+        regularizers: dict[str, Regularizer | None] | None = None,
+        reward: Reward | None = None,
+        history: bool = True,
         dropout: HistoryDropout | None = None,
         corruption: Corruption | None = None,
         saturation: Saturation | None = None,
@@ -85,95 +94,155 @@ class DMDRegime(LatentRegime):
         self.teacher_sampler, self.ratio, self.self_rollout, self.gan = teacher_sampler, ratio, self_rollout, gan
         self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
         self.times, self.score_shift = {"student": student_time, "critic": critic_time}, score_shift
+        self.last_step_only, self.stage_output, self.decoupled, self.reward = (
+            last_step_only,
+            stage_output,
+            decoupled,
+            reward,
+        )
+        self.regularizers = {name: term for name, term in (regularizers or {}).items() if term is not None}
+        self.every_graph = any(isinstance(term, Consistency) for term in self.regularizers.values())
         if critic.optim is None or teacher.optim is not None:
             raise UserError("the critic must train and the teacher must not; give an optim to the critic alone")
-        if isinstance(score_shift, float) and score_shift < 1:
-            raise UserError(f"score_shift={score_shift} has no effect below 1; raise it, or set it to null")
-        if (
-            self_rollout is not None
-            and self_rollout.last_chunk_only
-            and not 1 < self_rollout.scored(window) < self_rollout.chunks
-        ):
-            raise UserError(
-                "self_rollout.last_chunk_only needs frames of more than one chunk, and more chunks than that"
-            )
         if critic.ema is not None:
             raise UserError("critic.ema would never be used; remove it")
-        if self_rollout is not None and (frames := self_rollout.frames or window.chunk) != window.chunk:
-            if self_rollout.chunks < (needed := self_rollout.scored(window)):
-                raise UserError(f"self_rollout.frames={frames} needs self_rollout.chunks={needed} or more")
-            if gan is not None:
-                raise UserError(f"gan compares with real chunks; set self_rollout.frames={window.chunk}, or gan=null")
+        if isinstance(score_shift, float) and score_shift < 1:
+            raise UserError(f"score_shift={score_shift} has no effect below 1; raise it, or set it to null")
+        if self_rollout is not None:
+            self_rollout.check(window)
+        if not history:
+            self.leave_history_out(self_rollout=self_rollout)
+            self.teacher_sampler = WanSampler.of(teacher_sampler)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        own, chunk, staged = self.self_rollout, self.window.chunk, isinstance(self.sampler, FewStepSampler)
+        kinds = {type(term) for term in self.regularizers.values()}
+        several = own is not None and own.probability == 1 and self.scored_frames >= 2 * chunk
+        for refused, reason in (
+            (
+                self.gan and self.scored_frames != chunk,
+                f"gan compares with real chunks; set self_rollout.frames={chunk}, or gan=null",
+            ),
+            (self.stage_output and not staged, "stage_output needs a sampler with stages; remove it"),
+            (self.stage_output and self.gan, "stage_output gives small samples, and gan needs real ones; turn one off"),
+            (staged and not self.history, "history=false needs a sampler at one size; add regime/sampler=step_list"),
+            (
+                self.decoupled and (not self.guidance["teacher"] or self.guidance["critic"]),
+                "decoupled takes the teacher's guidance alone; set teacher_guidance above 0 and critic_guidance=0",
+            ),
+            (
+                Smoothness in kinds and not (several and self.scored_frames % chunk == 0),
+                f"Smoothness needs two or more whole chunks; set self_rollout={{chunks:2,frames:{2 * chunk}}}",
+            ),
+            (
+                Consistency in kinds and max(self.sampler.opening().counts) == 1,
+                "Consistency compares the steps of a stage; give a stage two or more steps, or remove it",
+            ),
+            (
+                set(self.regularizers) & _OWN_NAMES,
+                f"regularizers may not be named {', '.join(sorted(_OWN_NAMES))}; rename it",
+            ),
+        ):
+            if refused:
+                raise UserError(reason)
 
     def period(self, role: str) -> int:
         return self.ratio if role == "student" else 1
 
-    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses:
+    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses | Iterator[Losses]:
         if role == "student":
             return self.student_losses(self.simulate(batch.chunks[0], batch.text, draws), batch, draws)
         with torch.no_grad():
             sample = self.simulate(batch.chunks[1], batch.text, draws)
         return self.critic_losses(sample, batch.chunks[1].latents, batch.text, draws)
 
-    def simulate(self, real: Chunk, text: Tensor, draws: Draws) -> Sample:
-        exits = [draws.shared.randrange(steps) for steps in self.sampler.steps]
+    def _factor(self, x: Tensor) -> float:
+        return shift_factor(self.score_shift, token_count(x.shape))
 
-        def chunk(history: History) -> Tensor:
-            velocity = partial(self.denoiser("student"), text=text, history=self.saturated(history, draws))
-            return self.sampler.simulate(velocity, real.latents.shape[1:], draws, exits)
+    @torch.no_grad()
+    def _estimate(
+        self, role: str, noisy: Tensor, time: Tensor, history: History | None, batch: LatentBatch, w: float
+    ) -> Tensor:
+        """The clean sample, by a score network under guidance `w`."""
+        call = partial(self.denoiser(role), history=history)
+        velocity = guided(partial(call, text=batch.text), partial(call, text=batch.negative), 1 + w)
+        return to_clean(noisy, velocity(noisy, time), score_sigma(time, self._factor(noisy)))
 
-        choice = Draws((self.seed, self.global_step), ()).shared.random()  # one for both updates
-        if self.self_rollout is not None and choice < self.self_rollout.probability:
-            return Sample(self.self_rollout(lambda h: chunk(self.corrupted(h, draws)), self.window, real.latents), None)
-        history = self.corrupted(self.dropped(real.history, draws), draws)
-        return Sample(chunk(history), history)
+    def _noised(self, x: Tensor, time: Tensor, draws: Draws) -> Tensor:
+        return add_noise(x, draws.like(x), score_sigma(time, self._factor(x))).noisy
 
-    def _level(self, role: str, sample: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        """The time that the score networks are told, and the sigma that goes with it."""
-        factor = shift_factor(self.score_shift, token_count(sample.shape))
-        time = self.times[role].draw(draws, self.global_step, factor)
-        return time, score_sigma(time, factor)
+    def _matching(self, x: Tensor, sample: Sample, batch: LatentBatch, time: Tensor, draws: Draws) -> dict[str, Tensor]:
+        noisy, history = self._noised(x.detach(), time, draws), sample.history
+        teacher, critic = (
+            self._estimate(role, noisy, time, history, batch, 0 if self.decoupled else w)
+            for role, w in self.guidance.items()
+        )
+        losses = {"dmd": distribution_matching(x, teacher, critic - teacher)}
+        if self.decoupled is not None:
+            factor = self._factor(x) if isinstance(self.sampler, StepListSampler) else 1.0
+            highest = self.decoupled.highest(self.global_step, sample.exit_time)
+            time = self.times["student"].draw(draws, self.global_step, factor, highest)
+            noisy = self._noised(x.detach(), time, draws)
+            prompted, negative = (
+                self._estimate("teacher", noisy, time, history, batch._replace(text=text), 0)
+                for text in (batch.text, batch.negative)
+            )
+            losses["guidance"] = distribution_matching(x, prompted, self.guidance["teacher"] * (negative - prompted))
+        return losses
 
     def student_losses(self, sample: Sample, batch: LatentBatch, draws: Draws) -> Losses:
-        x, history = sample
-        time, sigma = self._level("student", x, draws)
-        with torch.no_grad():
-            noisy, clean = add_noise(x, draws.like(x), sigma).noisy, {}
-            for role, guidance in self.guidance.items():
-                call = partial(self.denoiser(role), history=history)
-                velocity = guided(partial(call, text=batch.text), partial(call, text=batch.negative), 1 + guidance)
-                clean[role] = to_clean(noisy, velocity(noisy, time), sigma)
-        losses = {"dmd": distribution_matching(x, clean["teacher"], clean["critic"])}
+        x, pixels = self.window_of(sample, "student", draws)
+        time = self.times["student"].draw(draws, self.global_step, self._factor(x))
+        losses = self._matching(x, sample, batch, time, draws)
         if self.gan is not None and self.global_step >= self.gan.start:
-            fake = add_noise(x, draws.like(x), sigma).noisy
             losses["adversarial"] = self.gan.generator_loss(
-                lambda y: self.judge(y, time, batch.text, history)[1], fake, draws
+                lambda y: self.judge(y, time, batch.text, sample.history)[1], self._noised(x, time, draws), draws
             )
-        return losses
+        shown = Rollout(
+            x,
+            sample.latents,
+            self.window.chunk,
+            sample.gap,
+            lambda z: self.codec.encode(self.codec.decode(z)[:, :, -1:], draws),
+        )
+        losses |= {name: term(shown) for name, term in self.regularizers.items()}
+        if self.reward is None or self.global_step < self.reward.start:
+            return {name: loss.mean() for name, loss in losses.items()}
+        pixels = self.decoded(x)[:, :, : pixel_frames(x.shape[2])] if pixels is None else pixels
+        with torch.no_grad():
+            weight = self.reward(to_frames(pixels).movedim(-1, 2).to(x.device), batch.captions).to(x.device)
+        return {
+            "reward_weight": Figure(weight.mean()),
+            **{name: (weight * loss).mean() for name, loss in losses.items()},
+        }
 
-    def critic_losses(self, sample: Sample, real: Tensor, text: Tensor, draws: Draws) -> Losses:
-        x, history = sample
-        time, sigma = self._level("critic", x, draws)
-        noise = draws.like(x)
+    def critic_losses(self, sample: Sample, real: Tensor, text: Tensor, draws: Draws) -> Iterator[Losses]:
+        x, history = self.window_of(sample, "critic", draws)[0], sample.history
+        time = self.times["critic"].draw(draws, self.global_step, self._factor(x))
+        noise, sigma = draws.like(x), score_sigma(time, self._factor(x))
         fake = add_noise(x, noise, sigma)
         gan = self.gan if self.gan is not None and self.global_step >= self.gan.start else None
-        if gan is None or gan.crop:
-            velocity, logits = self.denoiser("critic")(fake.noisy, time, text, history), None
+        losses, logits = {}, None
+        if gan is None or gan.crop:  # this graph is freed before the discriminator builds its own
+            yield {"flow": ((self.denoiser("critic")(fake.noisy, time, text, history) - fake.velocity) ** 2).mean()}
         else:
-            velocity, logits = self.judge(fake.noisy, time, text, history)
-        losses = {"flow": ((velocity - fake.velocity) ** 2).mean()}
+            velocity, logits = self.judge(fake.noisy, time, text, history, gan.heads_only)
+            losses["flow"] = ((velocity - fake.velocity) ** 2).mean()
         if gan is not None:
             real = add_noise(real, noise, sigma).noisy
-            losses |= gan.critic_losses(
-                lambda y: self.judge(y, time, text, history)[1], fake.noisy, real, draws, logits
+            yield losses | gan.critic_losses(
+                lambda y: self.judge(y, time, text, history, gan.heads_only)[1], fake.noisy, real, draws, logits
             )
-        return losses
 
-    def judge(self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None) -> tuple[Tensor, Tensor]:
+    def judge(
+        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The critic's velocity, and its heads' logits."""
         assert self.gan is not None
         velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
-        return velocity, self.networks.heads["critic"]([velocity] * self.gan.final + features)
+        features = [velocity] * self.gan.final + features
+        return velocity, self.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
 
     def heads(self) -> dict[str, Heads]:
         if self.gan is None:
@@ -209,6 +278,6 @@ class DMDRegime(LatentRegime):
 
     def _score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
         truth, history = batch.chunks[0]
-        chunk = next(self.chunks(role, sampler, history, batch.text, batch.negative, draws))
+        chunk = next(self.chunks(role, sampler, history, batch.text, batch.negative, draws, fresh=False))
         self.scores.mean("chunk_error", sample_mean((chunk - truth) ** 2), subject)
         self.score_samples(role, sampler, batch, subject)

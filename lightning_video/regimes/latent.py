@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
@@ -27,13 +28,15 @@ from lightning_video.data.clips import ClipData
 from lightning_video.data.prompts import read_prompts
 from lightning_video.engine.role import Role
 from lightning_video.metrics import FollowsPrompt, StartSpread
-from lightning_video.models.codec import Codec, FrozenCodec, pixel_frames
+from lightning_video.models.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
 from lightning_video.models.helios import PATCH, Denoiser
 from lightning_video.models.pipeline import save_pipeline, stock_sampler
 from lightning_video.models.provenance import check_encoders, warn_of_changes
 from lightning_video.models.text import FrozenText, TextEncoder
 from lightning_video.models.transformer_export import TransformerExport
+from lightning_video.models.wan import HISTORY_PATCHES, WAN, wan_config
 from lightning_video.ops.corruption import Corruption, Saturation
+from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
 from lightning_video.ops.rollout import given_history, rollout
 from lightning_video.ops.samplers import Sampler, StagedSampler
@@ -89,6 +92,16 @@ class LatentRegime(Regime):
         self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
         self.judged = False
 
+    def leave_history_out(self, **unused: Any) -> None:
+        """Be a plain Wan model. `unused` are the subclass's settings that only act on history."""
+        self.history = False
+        unused |= {"dropout": self.dropout, "corruption": self.corruption, "saturation": self.saturation}
+        if names := [name for name, value in unused.items() if value]:
+            raise UserError(f"history=false leaves {', '.join(names)} unused; turn them off, as +experiment=wan does")
+        for role in self.roles.values():
+            for target in HISTORY_PATCHES.keys() & set((role.lora and role.lora.targets) or ()):
+                raise UserError(f"history=false leaves the LoRA on {target} unused; remove it from lora.targets")
+
     def needs(self, data: ClipData) -> Needs:
         for name, role in self.roles.items():
             check_encoders(name, role.weights, self._encoder_fingerprints())
@@ -126,6 +139,9 @@ class LatentRegime(Regime):
             reason = f"cannot be halved for {stages} pyramid stages" if stages > 1 else "does not divide into patches"
             nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
             raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+        if not self.history:
+            with about("regime.history=false"):
+                wan_config(self.config_of(self.product))
         settings = {"text.length": self.text.length, "text.negative": self.text.negative}
         settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         if isinstance(self.sampler, StagedSampler):
@@ -146,7 +162,7 @@ class LatentRegime(Regime):
         return super().restore(run)
 
     def denoiser(self, role: str) -> Denoiser:
-        return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window)
+        return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window, self.history)
 
     def corrupted(self, history: History, draws: Draws) -> History:
         return history if self.corruption is None else self.corruption(history, self.window, draws)
@@ -165,8 +181,16 @@ class LatentRegime(Regime):
         text: Tensor | Iterable[Tensor],
         negative: Tensor,
         draws: Draws,
+        fresh: bool = True,
+        frames: int | None = None,
     ) -> Iterator[Tensor]:
-        return rollout(self.denoiser(role), sampler, self.window, history, text, negative, draws)
+        """`fresh` says that `history` is empty. A model without history makes one chunk, of `frames` if given."""
+        opening = sampler.opening() if fresh and isinstance(sampler, FewStepSampler) else None
+        window = self.window
+        if frames is not None and not self.history:
+            window = dataclasses.replace(window, chunk=1 + math.ceil((frames - 1) / TIME_STRIDE))
+        chunks = rollout(self.denoiser(role), sampler, window, history, text, negative, draws, opening)
+        return itertools.islice(chunks, None if self.history else 1)
 
     def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
         """Sample from the batch's prompts alone: all of them where a judge can score them, else the preview's."""
@@ -210,7 +234,9 @@ class LatentRegime(Regime):
             latents = torch.cat([encode(recent[i : i + size]) for i in range(len(recent) % size, len(recent), size)], 2)
         return given_history(self.window, encode([first]), latents, draws)
 
-    def latents(self, prompts: Sequence[str], draws: Draws, input: Path | None = None) -> Iterator[Tensor]:
+    def latents(
+        self, prompts: Sequence[str], draws: Draws, input: Path | None = None, frames: int | None = None
+    ) -> Iterator[Tensor]:
         """The chunks that `generate` decodes, without end."""
         self.codec.device = self.text.device = self.device
         history = self.window.empty(torch.empty(1, *self.shape, device=self.device))
@@ -219,9 +245,11 @@ class LatentRegime(Regime):
                 history = self._given(input, draws)
         embedded, negative = lru_cache(1)(self.embedded), self.embedded(self.text.negative)
         texts = map(embedded, itertools.chain(prompts, itertools.repeat(prompts[-1])))
-        return self.chunks(self.product, self.sampler, history, texts, negative, draws)
+        return self.chunks(self.product, self.sampler, history, texts, negative, draws, input is None, frames)
 
     def check_request(self, request: PromptRequest) -> None:
+        if not self.history and (request.input is not None or len(request.prompts()) > 1):
+            raise UserError("a model without history makes a whole video from one prompt; remove input and script")
         needed = (len(request.prompts()) - 1) * pixel_frames(self.window.chunk) + 1
         if (request.frames or needed) < needed:
             raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
@@ -230,22 +258,30 @@ class LatentRegime(Regime):
     def stream(self, request: PromptRequest) -> Iterator[Tensor]:
         prompts = request.prompts()
         count = DEFAULT_CHUNKS if isinstance(request.prompt, str) else len(prompts)
-        chunks = self.latents(prompts, Draws((request.seed, "generate"), [0], self.device), request.source)
+        chunks = self.latents(
+            prompts, Draws((request.seed, "generate"), [0], self.device), request.source, request.frames
+        )
         pixels = (frame for chunk in chunks for frame in to_frames(self.codec.decode(chunk))[0])
         return itertools.islice(pixels, request.frames or count * pixel_frames(self.window.chunk))
 
     def stock_arguments(self) -> dict[str, Any]:
         """What the stock pipeline must be called with, apart from the sampler's settings."""
         window = self.window
+        chunked = {
+            "history_sizes": [window.long, window.mid, window.short],
+            "num_latent_frames_per_chunk": window.chunk,
+        }
         return {
             "negative_prompt": self.text.negative,
             "height": self.clip_format.height,
             "width": self.clip_format.width,
-            "num_frames": DEFAULT_CHUNKS * pixel_frames(window.chunk),
+            "num_frames": (DEFAULT_CHUNKS if self.history else 1) * pixel_frames(window.chunk),
             "max_sequence_length": self.text.length,
-            "history_sizes": [window.long, window.mid, window.short],
-            "num_latent_frames_per_chunk": window.chunk,
+            **(chunked if self.history else {}),
         }
+
+    def stock_class(self) -> str:
+        return super().stock_class() if self.history else WAN
 
     def check_export(self, folder: Path, format: str) -> None:
         super().check_export(folder, format)
@@ -262,15 +298,23 @@ class LatentRegime(Regime):
         write_json(folder / "sampling.json", sampler.arguments | self.stock_arguments())
 
     def save_adapter(self, folder: Path, format: str) -> None:
-        sampler = stock_sampler(self.sampler, self.shape)
         TransformerExport(self.stored(), self.window, self.history).save_adapter(folder, format)
-        write_json(folder / "sampling.json", sampler.arguments | self.stock_arguments())
-        sampler.scheduler.save_pretrained(folder / "scheduler")
+        arguments = self.stock_arguments()
+        if not isinstance(self.sampler, StepListSampler):
+            sampler = stock_sampler(self.sampler, self.shape)
+            sampler.scheduler.save_pretrained(folder / "scheduler")
+            arguments |= sampler.arguments
+        write_json(folder / "sampling.json", arguments)
 
     def export_notes(self, format: str) -> list[str]:
         if format == "diffusers":
             return []
         notes = ["`scheduler/` holds the scheduler that it was validated with, which may differ from the base model's."]
+        if isinstance(self.sampler, StepListSampler):
+            notes = [
+                f"It was distilled for `{self.sampler}`, with fresh noise between the steps and no guidance. The "
+                "sampler of a stock pipeline differs from that."
+            ]
         if self.history:
             notes.append(
                 "It was trained with history, for Helios's pipelines. If the base is a Wan model, a run or a starter, "

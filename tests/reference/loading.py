@@ -107,5 +107,8 @@ class Replay(Draws):
     def beta(self, a, b):
         return self._next("beta", ())
 
+    def branch(self, name):
+        return self
+
     def used_up(self):
         return not any(self.queues.values())

@@ -1,4 +1,5 @@
-import dataclasses
+from collections import ChainMap
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,27 +10,11 @@ from lightning_video.models.gan_heads import head
 from lightning_video.ops.distill import score_sigma
 from lightning_video.ops.flow import add_noise, shift_factor, to_clean, token_count
 from lightning_video.regimes import DMDRegime
-from lightning_video.regimes.dmd import Sample
+from lightning_video.regimes.simulation import Sample
 from tests import stand_ins
 from tests.reference import loading
 from tests.reference.loading import Replay, history_of, tensor, window_of
 from tests.stand_ins import mean
-
-# Cases with any other key belong to features that are not built.
-STEP_KEYS = {
-    *("pyramid", "steps", "sections", "frames", "exits", "section_shape", "history", "prompt", "negative", "u"),
-    *("use_dynamic_shifting", "time_shift_type", "dmd_timestep_shift", "real_guidance_scale"),
-    *("start_noise", "block_noise", "score_noise", "last_section_grad_only"),
-}
-LOSS_KEYS = {
-    *("real_guidance_scale", "fake_guidance_scale", "num_critic_input_frames", "generator_is_forcing_low_renoise"),
-    *("is_use_gan", "is_gan_low_vram_mode", "gan_g_weight", "gan_d_weight"),
-    *("aprox_r1", "aprox_r2", "r1_weight", "r2_weight", "r1_sigma", "r2_sigma"),
-}
-
-
-def built_loss(case):
-    return set(case["in"]["config"]) <= LOSS_KEYS
 
 
 def close(actual, expected):
@@ -48,9 +33,24 @@ class StandInDMD(DMDRegime):
     def heads(self):
         return {}
 
-    def judge(self, noisy, time, text, history):
-        v = self.denoiser("critic")(noisy, time, text, history)
-        return v, torch.cat([(a * mean(v * noisy) + b * mean(v) + c).view(-1, 1) for a, b, c in self.head_weights], 1)
+    global_step = 0
+
+    def judge(self, noisy, time, text, history, heads_only=False):
+        velocity = self.denoiser("critic")(noisy, time, text, history)
+        v = velocity.detach() if heads_only else velocity
+        logits = [(a * mean(v * noisy) + b * mean(v) + c).view(-1, 1) for a, b, c in self.head_weights]
+        return velocity, torch.cat(logits, 1)
+
+
+class StandInCodec:
+    def __init__(self, latents_mean, latents_std):
+        self.mean, self.std = (torch.tensor(each).double().view(-1, 1, 1, 1) for each in (latents_mean, latents_std))
+
+    def decode(self, latents):
+        return (latents.detach() * self.std + self.mean).tanh().repeat_interleave(4, 2)[:, :, 3:]
+
+    def encode(self, pixels, draws):
+        return (1.5 * pixels[:, :, ::4] - self.mean) / self.std
 
 
 @pytest.fixture
@@ -68,6 +68,7 @@ def make(values, tmp_path):
             **settings,
         )
         dmd.configure_model()
+        dmd.codec = StandInCodec(**common["vae"])
         dmd.head_weights = torch.tensor(common["heads"], dtype=torch.float64, requires_grad=True)
         return dmd
 
@@ -76,7 +77,7 @@ def make(values, tmp_path):
 
 def given_history(given):
     history = given.get("history")
-    return history and history_of(tensor(history["anchor"]), tensor(history["frames"]))
+    return history and history["frames"] and history_of(tensor(history["anchor"]), tensor(history["frames"]))
 
 
 def batch_of(given, chunks=()):
@@ -95,13 +96,26 @@ def gan_of(config):
         if config.get(f"{name}_weight")
     }
     weights = {"generator_weight": config.get("gan_g_weight", 1), "critic_weight": config.get("gan_d_weight", 1)}
-    return o.Gan(crop=config.get("is_gan_low_vram_mode", False), **weights, **penalties)
+    return o.Gan(
+        crop=config.get("is_gan_low_vram_mode", False),
+        heads_only=config.get("is_separate_gan_grad", False),
+        **weights,
+        **penalties,
+    )
 
 
 def loss_draws(given):
-    noise = [n for name in ("score", "gan", "r1", "r2") for n in given.get(f"{name}_noise", [])]
+    noise = [n for name in ("score", "ca", "gan", "r1", "r2") for n in given.get(f"{name}_noise", [])]
     corners = [crop[side] for crop in given.get("crops", []) for side in ("top", "left")]
-    return Replay(uniform=[given["u"]], normal=noise, integers=corners)
+    uniform = [given[name] for name in ("u", "u_ca") if name in given]
+    return Replay(
+        uniform=uniform, normal=noise, integers=corners, shared=[given["take"] == "tail"] if "take" in given else []
+    )
+
+
+def sample_of(x, given):
+    exit_time = torch.full((len(x),), given.get("exit_t", 0) / 1000, dtype=torch.float64)
+    return Sample(x, given_history(given), exit_time, None, reencode="take" in given)
 
 
 @pytest.mark.cases("dmd", "noising")
@@ -129,6 +143,13 @@ def test_beta_anneal(case):
     close(
         1000 * o.ScoreTime(beta=beta).draw(Replay(beta=[[given["draw"]]]), given["step"], given["shift"]), expected["t"]
     )
+
+
+@pytest.mark.cases("dmd", "section_count")
+def test_chunk_count(case):
+    chunks = o.ChunkRange(low=case["in"]["min"], high=case["in"]["max"])
+    stream = SimpleNamespace(random=iter(case["in"]["u"]).__next__)
+    assert [chunks.draw(stream, 0) for _ in case["in"]["u"]] == case["out"]["sections"]
 
 
 @pytest.mark.cases("dmd", "ema")
@@ -167,18 +188,46 @@ def step_regime(make, common, given):
             max_shift=common["max_shift"],
         )
     own = o.SelfRollout(
-        chunks=given["sections"], frames=given["frames"], last_chunk_only=given.get("last_section_grad_only", False)
+        chunks=given["sections"],
+        frames=given["frames"],
+        last_chunk_only=given.get("last_section_grad_only", False),
+        skip_first=given.get("skip_first", False),
     )
+    if given["pyramid"]:
+        count, amplify = "stage" if shift else "stock", given.get("amplify", False)
+        sampler = o.FewStepSampler(steps=given["steps"], shift=shift, count=count, amplify=amplify)
+    else:
+        sampler = o.StepListSampler(timesteps=given["steps"], shift=shift or given["dmd_timestep_shift"])
+    weight = given.get("consistency_weight")
     return make(
-        sampler=o.FewStepSampler(steps=given["steps"], shift=shift, count="stage" if shift else "stock"),
+        sampler=sampler,
         score_shift=shift or given["dmd_timestep_shift"],
         teacher_guidance=given["real_guidance_scale"],
         self_rollout=None if "history" in given else own,
+        stage_output="output_stage" in given,
+        regularizers={"consistency": weight and o.Consistency(weight=weight)},
     )
 
 
-def check_student_update(dmd, sample, batch, draws, expected):
-    (loss,) = dmd.student_losses(sample, batch, draws).values()
+def step_draws(given):
+    """In the order of use: each chunk's start, then what is drawn within it."""
+    within, starts = [*given.get("renoise", []), *given.get("stage_noise", [])], given["start_noise"]
+    each = len(within) // len(starts)
+    noise = [n for k, start in enumerate(starts) for n in (start, *within[k * each : (k + 1) * each])]
+    shared = given["exits"] + given.get("exits_first", [0, 0, 0] * given.get("amplify", False))
+    shared += [given["output_stage"]] if "output_stage" in given else []
+    return Replay(
+        shared=shared, normal=noise + given["score_noise"], blocks=given.get("block_noise", []), uniform=[given["u"]]
+    )
+
+
+@pytest.mark.cases("dmd", "generator_step")
+def test_student_update(values, make, case):
+    given, expected = case["in"], case["out"]
+    dmd, draws, batch = step_regime(make, values["common"], given), step_draws(given), batch_of(given)
+    like = torch.zeros(given["section_shape"]).double()
+    sample = dmd.simulate(Chunk(like, given_history(given) or dmd.window.empty(like)), batch.text, draws)
+    loss = sum(dmd.student_losses(sample, batch, draws).values())
     loss.backward()
     student = dmd.networks.network("student")
     assert draws.used_up()
@@ -190,70 +239,68 @@ def check_student_update(dmd, sample, batch, draws, expected):
     close(student.p.grad, expected["grad_generator"])
 
 
-def step_draws(given, exits):
-    noise = given["start_noise"] + given["score_noise"]
-    return Replay(shared=exits, normal=noise, blocks=given["block_noise"], uniform=[given["u"]])
+def regularizers_of(config):
+    """With its first-frame term, Helios gives a mean and variance term 0.7 of its weight, and that one 0.3."""
+    terms = {}
+    for per, prefix in (("sample", ""), ("chunk", "chunk_")):
+        if config.get(f"is_{prefix}mean_var_regular"):
+            shares = {"": 0.7, "x0_": 0.3} if config.get(f"is_{prefix}x0_mean_var_regular") else {"": 1}
+            for x0, share in shares.items():
+                terms[prefix + x0 + "moments"] = o.MeanVariance(
+                    weight=share * config[f"{prefix}mean_var_regular_{x0}weight"],
+                    mean=config[f"{prefix}regular_{x0}mean"],
+                    variance=config[f"{prefix}regular_{x0}var"],
+                    per=per,
+                    frames="first" if x0 else "all",
+                )
+    if config.get("is_smoothness_loss"):
+        terms["smoothness"] = o.Smoothness(weight=config["smoothness_loss_weight"])
+    return terms
 
 
-def one_step_count(case):
-    """Amplification is not built, but it changes nothing where there is history."""
-    given = case["in"]
-    idle = {"amplify"} if (given.get("history") or {}).get("frames") else set()
-    return given["pyramid"] and set(given) <= STEP_KEYS | idle
+def reward_of(given):
+    if "reward" not in given:
+        return None
+    scores = {name: torch.tensor([value]).double() for name, value in given["reward"].items()}
+    weights = {name: weight for name in scores if (weight := given["config"][f"reward_weight_{name.lower()}"])}
+    return o.Reward(model=lambda videos, prompts: scores, scores=weights)
 
 
-@pytest.mark.cases("dmd", "generator_step", where=one_step_count)
-def test_student_update(values, make, case):
-    given = case["in"]
-    dmd, draws, batch = step_regime(make, values["common"], given), step_draws(given, given["exits"]), batch_of(given)
-    real = Chunk(torch.zeros(given["section_shape"]).double(), given_history(given))
-    check_student_update(dmd, dmd.simulate(real, batch.text, draws), batch, draws, case["out"])
-
-
-@pytest.mark.cases(
-    "dmd", "generator_step", where=lambda case: "exits_first" in case["in"] and "history" not in case["in"]
-)
-def test_gradient_through_several_chunks(values, make, case):
-    """The reference doubles the first chunk's steps, which the test does by hand."""
-    given = case["in"]
-    dmd, draws, batch = step_regime(make, values["common"], given), step_draws(given, []), batch_of(given)
-    doubled = dataclasses.replace(dmd.sampler, steps=[2 * steps for steps in given["steps"]])
-
-    def chunk(history):
-        sampler, exits = (dmd.sampler, given["exits"]) if history.present.any() else (doubled, given["exits_first"])
-        return sampler.simulate(
-            lambda y, t: dmd.denoiser("student")(y, t, batch.text, history), given["section_shape"][1:], draws, exits
-        )
-
-    sample = Sample(dmd.self_rollout(chunk, dmd.window, torch.zeros(given["section_shape"]).double()), None)
-    check_student_update(dmd, sample, batch, draws, case["out"])
-
-
-@pytest.mark.cases("dmd", "generator_loss", where=built_loss)
+@pytest.mark.cases("dmd", "generator_loss")
 def test_student_loss(make, case):
     given, config, expected = case["in"], case["in"]["config"], case["out"]
+    decoupled = config.get("is_decouple_dmd") and o.Decoupled(
+        start=config["decouple_ca_start_step"], end=config["decouple_ca_end_step"]
+    )
     dmd = make(
         score_shift=given["shift"],
         teacher_guidance=config["real_guidance_scale"],
         critic_guidance=config.get("fake_guidance_scale", 0),
         student_time=o.ScoreTime(highest=0.5 if config.get("generator_is_forcing_low_renoise") else 1),
+        self_rollout=o.SelfRollout(chunks=9, frames=config["num_critic_input_frames"]),
+        decoupled=decoupled or None,
         gan=gan_of(config),
+        regularizers=regularizers_of(config),
+        reward=reward_of(given),
     )
+    dmd.global_step = given.get("step", 0)
     x, draws = tensor(given["x"]).requires_grad_(), loss_draws(given)
-    loss = sum(dmd.student_losses(Sample(x, given_history(given)), batch_of(given), draws).values())
+    losses = dmd.student_losses(sample_of(x, given), batch_of(given), draws)
+    loss = sum(value for name, value in losses.items() if name != "reward_weight")
     loss.backward()
     assert draws.used_up()
     close(dmd.networks.network("teacher").times[0], expected["t"])
+    close(dmd.networks.network("teacher").times[-1], expected.get("t_ca", expected["t"]))
     close(loss, expected["loss"])
     close(x.grad, expected["grad_x"])
 
 
-@pytest.mark.cases("dmd", "critic_loss", where=built_loss)
+@pytest.mark.cases("dmd", "critic_loss")
 def test_critic_loss(make, case):
     given, expected = case["in"], case["out"]
     dmd, draws = make(score_shift=given["shift"], gan=gan_of(given["config"])), loss_draws(given)
-    sample, real = Sample(tensor(given["x"]), given_history(given)), tensor(given.get("real", given["x"]))
-    losses = dmd.critic_losses(sample, real, tensor(given["prompt"]), draws)
+    sample, real = sample_of(tensor(given["x"]), given), tensor(given.get("real", given["x"]))
+    losses = dict(ChainMap(*dmd.critic_losses(sample, real, tensor(given["prompt"]), draws)))
     sum(losses.values()).backward()
     critic = dmd.networks.network("critic")
     assert draws.used_up()

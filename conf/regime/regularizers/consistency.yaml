@@ -1,0 +1,3 @@
+consistency:
+  _target_: lightning_video.options.Consistency
+  weight: 0.25

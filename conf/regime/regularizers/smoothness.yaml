@@ -1,0 +1,3 @@
+smoothness:
+  _target_: lightning_video.options.Smoothness
+  weight: 0.01
