@@ -1,0 +1,206 @@
+"""Masks as people save them: a picture, a folder of pictures or a video. True is the hole."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, ImageSequence
+from torch import Tensor
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.video_in import IMAGE_SUFFIXES, is_clutter, iter_frames, natural_order
+from lightning_video.ops.paste import resized_mask
+
+SUSPECT_COVERAGE = 0.9
+
+log = logging.getLogger(__name__)
+
+
+class _Layers(NamedTuple):
+    """One frame, before it is known which layer marks the hole."""
+
+    level: np.ndarray  # the largest channel
+    scale: float = 255  # the level of white
+    lossless: bool = False
+    alpha: np.ndarray | None = None
+    index: np.ndarray | None = None  # into a coloured palette
+
+
+class _Survey(NamedTuple):
+    frames: int
+    size: tuple[int, ...]
+    by_alpha: bool
+    zero_one: bool
+    blank: bool  # all black or all white
+
+
+def pictures_in(folder: Path) -> list[Path]:
+    files = (path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and not is_clutter(path))
+    return sorted(files, key=natural_order)
+
+
+def _layers(image: Image.Image, lossless: bool) -> _Layers:
+    if image.mode.startswith(("I", "F")):
+        return _Layers(np.asarray(image), 1.0 if image.mode == "F" else 65535, lossless)
+    rgba, index = np.asarray(image.convert("RGBA")), None
+    if image.mode == "P" and np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any():
+        index = np.asarray(image)
+    return _Layers(rgba[..., :3].max(-1), 255, lossless, rgba[..., 3] if image.has_transparency_data else None, index)
+
+
+def _picture(path: Path) -> Iterator[_Layers]:
+    try:
+        with path.open("rb") as file:
+            lossy_webp = b"VP8 " in file.read(64)
+            with Image.open(file) as image:
+                lossless = image.format not in ("JPEG", "MPO") and not lossy_webp
+                for frame in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
+                    yield _layers(ImageOps.exif_transpose(frame), lossless)
+    except (OSError, SyntaxError) as error:  # Pillow reports some damaged files as the latter
+        raise UserError(f"{path} cannot be read as a picture ({error}); replace or remove it") from error
+
+
+def _has_shape(size: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one size is the other scaled, but for rounding."""
+    (h, w), (rows, columns) = sorted([size, other])
+    return (h == rows) == (w == columns) and 2 * abs(h * columns - w * rows) <= rows + columns
+
+
+class MaskFile:
+    """Reads one frame at a time. How the file marks its hole is decided once, from all its frames.
+
+    Args:
+        invert: The hole is what is black, or erased.
+        labels: The palette indices or grey levels that make the hole.
+    """
+
+    def __init__(self, path: str | Path, invert: bool = False, labels: Sequence[int] | None = None) -> None:
+        self.path, self.invert, self.labels = Path(path), invert, labels
+
+    def _read(self) -> Iterator[_Layers]:
+        if not self.path.exists():
+            raise UserError(f"{self.path} does not exist; give a picture, a folder of pictures or a video")
+        if self.path.is_dir():
+            return itertools.chain.from_iterable(map(_picture, pictures_in(self.path)))
+        if self.path.suffix.lower() in IMAGE_SUFFIXES | {".gif"}:
+            return _picture(self.path)
+        return (_Layers(pixels.max(-1)) for _, pixels in iter_frames(self.path))
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        count, size, lossless = 0, None, True
+        levels: set[float] = set()  # the lowest and highest of each frame
+        shares: set[float] = set()  # the same, as shares of white
+        alphas: set[int] = set()
+        for count, frame in enumerate(self._read(), 1):
+            if (size := size or frame.level.shape) != frame.level.shape:
+                raise UserError(
+                    f"{self.path} begins at {size[1]}x{size[0]}, but its mask {count} is "
+                    f"{frame.level.shape[1]}x{frame.level.shape[0]}; give all of them one size"
+                )
+            extremes = {float(frame.level.min()), float(frame.level.max())}
+            levels |= extremes
+            shares |= {level / frame.scale for level in extremes}
+            alphas |= set() if frame.alpha is None else {int(frame.alpha.min()), int(frame.alpha.max())}
+            lossless &= frame.lossless
+        if size is None:
+            raise UserError(f"{self.path} holds no pictures; give a picture, a folder of pictures or a video")
+        if self.labels is not None and not lossless:
+            raise UserError(f"{self.path} is a JPEG or a video, whose levels are not exact; use PNG, or no labels")
+        by_alpha = len(alphas) > 1
+        return _Survey(count, size, by_alpha, lossless and levels == {0, 1}, not by_alpha and shares in ({0}, {1}))
+
+    def __len__(self) -> int:
+        return self._survey.frames
+
+    @property
+    def is_still(self) -> bool:
+        """Whether it is one picture, which serves for any number of frames."""
+        return len(self) == 1 and self.path.is_file()
+
+    def _marked(self, frame: _Layers) -> np.ndarray:
+        if self.labels is not None:
+            return np.isin(frame.level if frame.index is None else frame.index, self.labels)
+        if self._survey.by_alpha and frame.alpha is not None:
+            return frame.alpha >= 128
+        if frame.index is not None:
+            return frame.index != 0
+        return frame.level >= (0.5 if self._survey.zero_one else frame.scale / 2)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """`[H, W]` for each frame, as stored."""
+        return (torch.from_numpy(self._marked(frame) != self.invert) for frame in self._read())
+
+    def check(self, report: bool = True) -> Tensor:
+        """Refuse a file whose marks would be lost, and warn of one that seems inverted. Returns all holes in one."""
+        union, coverage, framed = torch.zeros(self._survey.size, dtype=torch.bool), 0.0, True
+        for mask in self:
+            union |= mask
+            coverage += int(mask.sum()) / mask.numel() / len(self)
+            framed &= bool(mask[[0, -1]].all() and mask[:, [0, -1]].all())
+        if not self._survey.blank and (not union.any() or (self.invert and coverage > 1 - 1e-9)):
+            if self.labels is not None:
+                raise UserError(f"{self.path} has no pixel with labels={list(self.labels)}; name labels that it has")
+            raise UserError(
+                f"{self.path} is not blank, but none of it differs enough to mark a hole; paint the hole white on "
+                "black, or name its grey levels with labels=[...]"
+            )
+        if report:
+            log.info("%s marks %.1f%% of the picture as the hole.", self.path, 100 * coverage)
+        if coverage > SUSPECT_COVERAGE or framed:
+            log.warning(
+                "%s marks %.0f%% of the picture as the hole%s. If that is the part to keep, set invert=%s.",
+                *(self.path, 100 * coverage, ", with its whole border" * framed, str(not self.invert).lower()),
+            )
+        return union
+
+    def check_fit(self, height: int, width: int, frames: int, source: Path) -> None:
+        """Refuse masks of another shape or number than the frames of `source`."""
+        if not _has_shape(self._survey.size, (height, width)):
+            rows, columns = self._survey.size
+            raise UserError(
+                f"{self.path} is {columns}x{rows}, but {source} is {width}x{height}; give a mask of the same shape"
+            )
+        alone = self._without_partner(source)
+        if len(self) != frames and not self.is_still:
+            raise UserError(
+                f"{self.path} has {len(self)} masks, but {source} has {frames} frames{alone}; give a mask for each "
+                "frame, or one picture for all"
+            )
+        if alone:
+            raise UserError(f"{self.path} and {source} name their frames differently{alone}; rename them to match")
+
+    def _without_partner(self, source: Path) -> str:
+        """Two folders that share any name are paired by name. Otherwise only their order counts."""
+        if not (self.path.is_dir() and source.is_dir()):
+            return ""
+        ours, theirs = ({path.stem: path for path in pictures_in(folder)} for folder in (self.path, source))
+        alone = [path for stem, path in (theirs | ours).items() if (stem in ours) != (stem in theirs)]
+        if not alone or not ours.keys() & theirs.keys():
+            return ""
+        names = ", ".join(f"{path.parent.name}/{path.name}" for path in alone[:5]) + ", ..." * (len(alone) > 5)
+        return f" (without a partner: {names})"
+
+    def fitted(self, height: int, width: int) -> Iterator[Tensor]:
+        """`[height, width]` for each frame. A single picture repeats without end."""
+        masks = (resized_mask(mask[None], height, width)[0] for mask in self)
+        return itertools.repeat(next(masks)) if self.is_still else masks
+
+
+def read_mask(path: str | Path, *, invert: bool = False, labels: Sequence[int] | None = None) -> Tensor:
+    """A picture, a folder of pictures or a video as bool `[T, H, W]`, true in the hole.
+
+    The hole is what is opaque if alpha varies, else what is not index 0 of a coloured palette, else what is bright.
+
+    Args:
+        invert: The hole is the rest.
+        labels: The palette indices or grey levels that make the hole.
+    """
+    file = MaskFile(path, invert, labels)
+    file.check()
+    return torch.stack(list(file))
