@@ -1,9 +1,9 @@
-"""Writing videos, frame folders and labelled comparisons."""
+"""Writing videos, pictures, frame folders and labelled comparisons."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -13,9 +13,14 @@ from torch import Tensor
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import check_writable, is_taken, publishing
+from lightning_video.core.sound import sound_of
 
 _CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
+_JPEG = {"quality": 95, "subsampling": 0}
+_PICTURES: dict[str, dict[str, Any]] = {".png": {}, ".jpg": _JPEG, ".jpeg": _JPEG, ".webp": {"lossless": True}}
+_PICTURES |= {".bmp": {}, ".tif": {}, ".tiff": {}}
 _BT709 = 1
+_TICK = Fraction(1, 90000)  # of timestamps that follow no steady rate
 
 
 def to_frames(pixels: Tensor) -> Tensor:
@@ -23,40 +28,85 @@ def to_frames(pixels: Tensor) -> Tensor:
     return ((pixels.float().clamp(-1, 1) + 1) * 127.5).round().byte().movedim(-4, -1).cpu()
 
 
-def check_output(path: Path) -> None:
+class Original(NamedTuple):
+    """What a result keeps of the footage that it was made from."""
+
+    times: Sequence[float] | None = None  # of the frames in seconds, where the rate is not steady
+    names: Sequence[str] | None = None  # of the frames in a folder
+    sound: Path | None = None  # a video file
+    whole: bool = True  # if not, the sound ends with the last frame
+
+
+def is_folder(path: Path) -> bool:
+    return path.is_dir() or not path.suffix
+
+
+def is_picture(path: Path) -> bool:
+    return not is_folder(path) and path.suffix.lower() in _PICTURES
+
+
+def check_output(path: Path, picture: bool = False) -> None:
+    """`picture` says that there will be one frame, which may then be written as a picture."""
     check_writable(path.absolute())
-    if path.is_dir() or not path.suffix:
+    if is_folder(path):
         if is_taken(path):
             raise UserError(f"{path} is not empty, and old frames would mix with new ones; give a new folder")
-    elif path.suffix.lower() not in _CODECS:
-        raise UserError(f"cannot write '{path.suffix}'; use {', '.join(_CODECS)}, or no suffix for a folder of PNGs")
+    elif path.suffix.lower() not in (known := [*(_PICTURES if picture else ()), *_CODECS]):
+        raise UserError(f"cannot write '{path.suffix}'; use {', '.join(known)}, or no suffix for a folder of PNGs")
 
 
-def _encode(path: Path, frames: Iterable[Tensor], fps: float) -> None:
-    with av.open(path, "w") as container:
+def _encode(path: Path, frames: Iterable[Tensor], fps: float, original: Original) -> None:
+    with av.open(path, "w") as container, sound_of(original.sound, container) as sound:
         rate = Fraction(fps).limit_denominator(1001)
         stream: Any = container.add_stream(_CODECS[path.suffix.lower()], rate=rate, options={"crf": "12", "b": "0"})
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = _BT709
+        context.time_base = tick = 1 / rate if original.times is None else _TICK
+        last_length = 1 / rate
+        if original.times is not None:
+            if (rest := len(original.times) / rate - Fraction(original.times[-1])) > tick:
+                last_length = rest  # which keeps the mean rate
+            context.max_b_frames = 0  # with frames out of order, an MP4 misstates the length of uneven ones
+
+        def mux(packets: Iterable[av.Packet]) -> None:
+            for packet in packets:
+                packet.duration = round(last_length / tick)  # the next frame ends any other
+                container.mux(packet)
+
+        stamp = -1
         for index, pixels in enumerate(frames):
             if index == 0:
                 stream.height, stream.width = pixels.shape[:2]
+                stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
             frame = av.VideoFrame.from_ndarray(pixels.contiguous().numpy(), format="rgb24")
-            container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="itu709", dst_color_range=1)))
-        container.mux(stream.encode())
+            frame = frame.reformat(format=stream.pix_fmt, dst_colorspace="itu709", dst_color_range=1)
+            stamp = index if original.times is None else max(round(original.times[index] / tick), stamp + 1)
+            frame.pts, frame.time_base = stamp, tick
+            mux(stream.encode(frame))
+            sound.copy_until(float(stamp * tick + 1 / rate))
+        mux(stream.encode())
+        sound.finish(whole=original.whole)
 
 
-def write_video(path: Path, frames: Iterable[Tensor], fps: float) -> None:
+def write_video(path: Path, frames: Iterable[Tensor], fps: float, original: Original = Original()) -> None:
     """Write uint8 `[H, W, 3]` frames as they come: to a video file, or to a folder of PNGs."""
     check_output(path)
-    as_folder = path.is_dir() or not path.suffix
+    as_folder = is_folder(path)
     with publishing(path) as draft:
         if as_folder:
             draft.mkdir()
             for index, pixels in enumerate(frames):
-                Image.fromarray(pixels.numpy()).save(draft / f"{index:06d}.png")
+                name = f"{index:06d}" if original.names is None else original.names[index]
+                Image.fromarray(pixels.numpy()).save(draft / f"{name}.png")
         else:
-            _encode(draft, frames, fps)
+            _encode(draft, frames, fps, original)
+
+
+def write_picture(path: Path, pixels: Tensor) -> None:
+    """Write uint8 `[H, W, 3]`, losslessly unless it is a JPEG."""
+    check_output(path, picture=True)
+    with publishing(path) as draft:
+        Image.fromarray(pixels.numpy()).save(draft, **_PICTURES[path.suffix.lower()])
 
 
 def comparison(rows: Mapping[str, Tensor], captions: Iterable[str]) -> Tensor:

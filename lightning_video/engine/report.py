@@ -41,13 +41,14 @@ def score_table(regime: Any) -> str:
 
 def write_comparison(path: Path, regime: Any) -> None:
     scores, table, rows = regime.scores, _by_subject(regime), {}
-    for subject in table:
+    for subject in (*(given for given in scores.clips if given not in table), *table):  # what was given comes first
         if subject in scores.clips:
-            row, notes = table[subject], []
+            row, notes = table.get(subject, {}), []
             for name, text in (
                 ("calls", "{:.0f} network calls a chunk"),
                 ("follows_prompt", "{:.0%} follow the prompt"),
                 ("psnr", "{:.1f} dB"),
+                ("hole_psnr", "{:.1f} dB in the hole"),
             ):
                 notes += [text.format(row[name])] if name in row else []
             rows[", ".join([_label(subject, regime.product), *notes])] = scores.clips[subject]
