@@ -10,3 +10,14 @@ frames: null  # four chunks
 seed: 0
 output: null  # a video file, or a folder for PNG frames; generated.mp4 by default
 trust: false  # let the run's config name code from outside this package
+
+# For removal; see docs/removal.md. What is null takes the run's own value.
+invert: null      # true if the hole is black, or erased
+labels: null      # the palette indices or grey levels that make the hole
+paste: null       # feather, blur or none
+dilation: null    # pixels by which the edit region exceeds the mask
+closing: null     # fill gaps in the mask that are narrower than this
+compensate: null  # shift the fill's colour to that of its surroundings
+steps: null
+guidance: null
+strength: null    # 1; below that, sampling starts from the source with its object

@@ -20,19 +20,20 @@ class Destination:
 
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
-    from lightning_video.core.video_out import check_output
+    from lightning_video.core.video_out import is_picture
 
     settings = plain(composed)
     own = {name: settings.pop(name) for name in ("run", "output", "trust")}
     where: Destination = config.build(own, "", trust=False, kind=Destination)
-    names = itertools.chain(["generated.mp4"], (f"generated_{n}.mp4" for n in itertools.count(2)))
-    output = absolute(where.output or next(name for name in names if not Path(name).exists()))
-    with about("output"):
-        check_output(output)
     regime, run = api.described_by(where.run, where.trust)
     request = regime.request(**settings)
+    suffix = regime.output_suffix(request)
+    names = itertools.chain([f"generated{suffix}"], (f"generated_{n}{suffix}" for n in itertools.count(2)))
+    output = absolute(where.output or next(name for name in names if not Path(name).exists()))
+    with about("output"):
+        regime.check_output(request, output)
     regime.restore(run).write(request, output)
-    print(f"Video: {output}")
+    print(f"{'Picture' if is_picture(output) else 'Video'}: {output}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from lightning_video.core.files import absolute, check_writable, is_taken, publi
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import Video, frame_rate
-from lightning_video.core.video_out import write_video
+from lightning_video.core.video_out import check_output, write_video
 from lightning_video.data.base import RegimeData
 from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
@@ -104,6 +104,13 @@ class Regime(LightningModule):
         if request.source is not None:
             with about("input"):
                 frame_rate(request.source)
+
+    def output_suffix(self, request: Any) -> str:
+        """Of the file that the `generate` command writes when it is given no name."""
+        return ".mp4"
+
+    def check_output(self, request: Any, output: Path) -> None:
+        check_output(output)
 
     def write(self, request: Any, output: Path) -> None:
         """What the `generate` command writes: a video file, or a folder of PNGs."""
