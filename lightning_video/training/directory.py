@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,10 +20,12 @@ from lightning_video.core.checkpoint_file import RECORD, DamagedError, read_chec
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import PARTIAL, absolute, discard, remove, write_json
 from lightning_video.core.run_dir import RunDir
+from lightning_video.data.annotations import SUFFIX
 from lightning_video.training.settings import RunSettings
 
 _LIBRARIES = ("lightning-video", "torch", "lightning", "diffusers", "transformers", "peft", "av")
 _LOCK = ".lock"
+_ANNOTATIONS = "train_jsons"
 # Settings that may change on a resume. The global batch, which the last two make up, is checked by itself.
 _FREE = ("data.workers", "data.cache", "data.validation_batch_size", "data.batch_size", "regime.accumulate")
 
@@ -52,6 +55,17 @@ def _is_requeued(run: RunDir) -> bool:
     return bool(json.loads(run.environment_file.read_text()).get("job") == _job())
 
 
+def _annotations(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
+    """Each annotation file that the data names, by the place of the run's copy."""
+    values = [value for key, value in data.items() if key == "path" or key.endswith("_path")]
+    names = [name for value in values for name in (value if isinstance(value, list) else [value])]
+    copies: dict[Path, Path] = {}
+    for file in dict.fromkeys(Path(name) for name in names if str(name).lower().endswith(SUFFIX)):
+        places = (run.path / _ANNOTATIONS / (f"{n}_" * (n > 1) + file.name) for n in itertools.count(1))
+        copies[next(place for place in places if place not in copies)] = file
+    return copies
+
+
 def check_unchanged(run: RunDir, description: dict[str, Any]) -> None:
     """Refuse to resume with settings other than the run's own."""
     old, new = (config.with_weights(c, run.pinned) for c in (run.read_config(), description))
@@ -60,6 +74,11 @@ def check_unchanged(run: RunDir, description: dict[str, Any]) -> None:
     changes = [c for key in ("seed", "trainer", "regime", "data") for c in config.differences(old[key], new[key], key)]
     if changes := [change for change in changes if change.split()[0] not in _FREE]:
         raise UserError(f"resume: {'; '.join(changes)}. Put that back, or start a new run with weights={run.path}")
+    for copy, file in _annotations(run, new["data"]).items():
+        if copy.exists() and file.exists() and copy.read_bytes() != file.read_bytes():
+            raise UserError(
+                f"resume: {file} has changed. Put it back from {copy}, or start a new run with weights={run.path}"
+            )
 
 
 def choose(settings: RunSettings, description: dict[str, Any]) -> Start:
@@ -168,6 +187,10 @@ def write(start: Start, description: dict[str, Any]) -> None:
         write_json(run.environment_file, _environment())
         if not start.resumed:
             discard(run.path / "starters")
+            discard(run.path / _ANNOTATIONS)
+            for copy, file in _annotations(run, description["data"]).items():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
         run.write_config(description)
         for source in config.weights_in(description["regime"]):
             run.pin(source)

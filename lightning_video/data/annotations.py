@@ -1,0 +1,85 @@
+"""JSONL annotations for removal: one picture or clip a line, with its task and its mask."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from lightning_video.core.errors import UserError, about, suggestion
+from lightning_video.core.files import absolute
+from lightning_video.data.listing import read_text
+
+SUFFIX = ".jsonl"  # a run keeps a copy of every such file that its data's `path` and `*_path` settings name
+PROMPTS = ("background", "foreground")
+
+Kind = Literal["image", "video"]
+
+log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    source: Path  # the row's `image` or `video`
+    foreground: bool  # the mask outlines an object to draw; otherwise the hole is to be filled with background
+    mask: Path | None
+    target: Path | None  # the source without the object, which makes this a paired row
+    where: str  # the file and line, for messages
+
+
+def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
+    if (name := entry.get(key)) in (None, ""):
+        return None
+    if not isinstance(name, str) or "\0" in name:
+        raise UserError(f'"{key}" is {json.dumps(name)}; write a path in quotes')
+    return folder / Path(name.replace("\\", "/")).expanduser()
+
+
+def _row(line: str, kind: Kind, folder: Path, where: str) -> Row:
+    try:
+        entry = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise UserError(f"not valid JSON ({error.msg}); write one object a line, in double quotes") from error
+    if isinstance(entry, list) and len(entry) > 1:
+        entry = entry[1]
+    if not isinstance(entry, dict):
+        raise UserError(f'not an object; write {{"{kind}": ..., "prompt": "background"}}')
+    source, mask, target = (_path(entry, key, folder) for key in (kind, "mask", "target"))
+    if source is None:
+        raise UserError(f'there is no "{kind}"; add the path of one')
+    if (prompt := entry.get("prompt")) not in PROMPTS:
+        raise UserError(f'"prompt" is {json.dumps(prompt)}; {suggestion(str(prompt), PROMPTS)}')
+    if mask is None and (target or prompt == "foreground"):
+        raise UserError(f'a {"paired" if target else prompt} row needs a "mask" that outlines the object; add one')
+    if target and prompt == "foreground":
+        raise UserError('a row with a "target" teaches removal; make its prompt "background"')
+    return Row(source, prompt == "foreground", mask, target, where)
+
+
+def _rows(path: Path, kind: Kind) -> Iterator[Row]:
+    if not path.is_file() or path.suffix.lower() != SUFFIX:
+        problem = f"is not a {SUFFIX} file" if path.exists() else "does not exist"
+        raise UserError(f"'{path}' {problem}; give a {SUFFIX} file of annotations")
+    # Not `splitlines`, which also breaks at characters that a JSON string may hold.
+    for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
+            with about(where := f"{path}, line {number}"):
+                row = _row(line, kind, path.parent, where)
+            yield row
+
+
+def read_annotations(paths: str | Path | Sequence[str | Path], kind: Kind) -> list[Row]:
+    """The rows of these files, in order. Paths in a row are relative to its file.
+
+    A malformed line is an error. A row that names a missing file is reported and left out.
+    """
+    files = [absolute(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    rows = []
+    for row in [row for file in files for row in _rows(file, kind)]:
+        if missing := [path for path in (row.source, row.mask, row.target) if path and not path.exists()]:
+            log.warning("Skipped %s: %s does not exist.", row.where, missing[0])
+        else:
+            rows.append(row)
+    if not rows:
+        named = ", ".join(map(str, files))
+        raise UserError(f"there is no usable row in '{named}'; add rows, with paths relative to that file")
+    return rows
