@@ -57,6 +57,10 @@ class Mechanics:
 
     shards = False  # whether a rank holds only part of the weights or the optimizer
 
+    @property
+    def ranks(self) -> int:
+        return int(getattr(self, "world_size", 1))
+
     def check(self, optims: dict[str, Optim]) -> None:
         """Refuse what this strategy cannot train."""
 

@@ -1,0 +1,54 @@
+"""The size of one loss's gradient at one layer's weight, under any strategy."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_video.engine.networks import Networks
+
+_SCALE = 1024.0  # keeps an fp16 gradient from rounding to zero
+
+
+def _weight_gradient(layer: Any, x: Tensor, gradient: Tensor) -> Tensor:
+    """Rebuilt from the layer's input, since the weight itself may be frozen or split over the ranks."""
+    if isinstance(layer, nn.Linear):
+        shape, apply = (layer.out_features, layer.in_features), F.linear
+    else:
+        shape = (layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size)
+        apply = partial(layer._conv_forward, bias=None)
+    weight = torch.zeros(shape, device=x.device, requires_grad=True)
+    return torch.autograd.grad(apply(x.float(), weight), weight, gradient.float())[0]
+
+
+class Probes:
+    """Watches linear or convolution `layers` of a role, each under a label, during one call of its network."""
+
+    def __init__(self, networks: Networks, role: str, layers: Mapping[str, str]) -> None:
+        self.mechanics = networks.mechanics
+        self.layers = {label: networks.network(role).get_submodule(name) for label, name in layers.items()}
+        self.seen: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def _keep(self, label: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self.seen[label] = inputs[0].detach(), output
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for label, layer in self.layers.items():
+                hooks.enter_context(layer.register_forward_hook(partial(self._keep, label)))
+            yield
+
+    def norm(self, loss: Tensor, label: str) -> Tensor:
+        """Of the gradient averaged over the ranks, so that all ranks get what one device would. The graph is kept."""
+        (x, output), layer = self.seen[label], self.layers[label]
+        with torch.autocast(x.device.type, enabled=False):
+            (gradient,) = torch.autograd.grad(loss * _SCALE, output, retain_graph=True)
+            gradient = _weight_gradient(getattr(layer, "base_layer", layer), x, gradient)
+        if self.mechanics.ranks > 1:
+            torch.distributed.all_reduce(gradient := gradient.contiguous())
+        return torch.as_tensor(gradient.norm() / (_SCALE * self.mechanics.ranks))

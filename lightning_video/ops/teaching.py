@@ -1,0 +1,111 @@
+"""Learning from a teacher's outputs and features, with the adaptive weights of Moebius (arXiv 2606.19195).
+
+Tensors are `[B, C, ...]`, of any rank. The terms are named `task`, `features`, `output` and `perceptual`.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Positive, Whole, option
+
+Taps = Annotated[tuple[Whole, ...], Field(min_length=1)]
+Layer = Literal["tap", "output"]  # the last weight before the student's tap, or before its output
+Norm = Callable[[str, Layer], Tensor]  # the norm of a term's gradient at that weight
+
+
+def channel_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """KL(teacher || student) of the softmax over channels, summed over positions and averaged over the batch."""
+    ours, theirs = ((x / temperature).log_softmax(1) for x in (student, teacher))
+    return F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+
+@option
+class FeatureTaps:
+    """Pairs of block outputs, numbered in running order, that have the same shape."""
+
+    student: Taps = (2,)
+    teacher: Taps = (2,)
+    weights: tuple[Positive, ...] | None = None  # one for each pair; 1 by default
+    kl_temperature: Positive | None = None  # compare by `channel_kl` instead of the squared error
+
+    def __post_init__(self) -> None:
+        if len({len(self.student), len(self.teacher), len(self.weights or self.student)}) > 1:
+            raise UserError("student, teacher and weights differ in length; give one entry of each for every pair")
+
+    def check(self, student: Sequence[Sequence[int]], teacher: Sequence[Sequence[int]]) -> None:
+        """Given the shape of every tap of both networks."""
+        for ours, theirs in zip(self.student, self.teacher, strict=True):
+            if ours >= len(student) or theirs >= len(teacher) or student[ours] != teacher[theirs]:
+                listed = [
+                    ", ".join(f"{index}: {'x'.join(map(str, shape))}" for index, shape in enumerate(shapes))
+                    for shapes in (student, teacher)
+                ]
+                raise UserError(
+                    f"student tap {ours} does not match teacher tap {theirs}; choose taps of one shape. "
+                    f"The student has {listed[0]}. The teacher has {listed[1]}"
+                )
+
+    def __call__(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
+        """The loss, given the chosen taps of each network in the order of the pairs."""
+        heat, pairs = self.kl_temperature, [(s.float(), t.float()) for s, t in zip(student, teacher, strict=True)]
+        distances = [F.mse_loss(*pair) if heat is None else channel_kl(*pair, heat) for pair in pairs]
+        weighted = [w * d for w, d in zip(self.weights or [1.0] * len(pairs), distances, strict=True)]
+        return sum(weighted[1:], weighted[0])
+
+
+@option
+class Distillation:
+    """What a student copies from its teacher."""
+
+    weight: Positive = 0.01
+    features: FeatureTaps | None = FeatureTaps()
+    output: bool = True  # match the teacher's prediction
+
+    def __post_init__(self) -> None:
+        if self.features is None and not self.output:
+            raise UserError("neither features nor output is copied; set one, or remove the teacher")
+
+
+@option
+class Perceptual:
+    """A distance between the clean latents and those that a prediction implies."""
+
+    weight: Positive = 0.5
+    # An object, named by `_target_` in a config, that maps (estimate, truth) to one distance a sample. L1 if absent.
+    distance: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        if inspect.isroutine(self.distance):
+            raise UserError("distance is a function, which a run's config cannot name; give an instance of a class")
+
+    def __call__(self, estimate: Tensor, truth: Tensor) -> Tensor:
+        if isinstance(self.distance, nn.Module):
+            self.distance.to(truth.device).requires_grad_(False).eval()
+        return (self.distance or F.l1_loss)(estimate.float(), truth.float()).mean()
+
+
+def adaptive_factors(terms: Sequence[str], norm: Norm) -> dict[str, Tensor | float]:
+    """A factor for each term that evens out their gradients. It takes up to five norms.
+
+    `output` and `perceptual` are brought to the size of `task` at the output, and all three to that of `features` at
+    the tap.
+    """
+    common: Tensor | float = 1.0
+    if "features" in terms:
+        common = (norm("features", "tap") / (norm("task", "tap") + 1e-4)).clamp(max=1e4)
+    factors = {"features": 1.0, "task": common}
+    if others := [term for term in terms if term not in factors]:
+        task = norm("task", "output")
+        factors |= {term: common * (task / (norm(term, "output") + 1e-6)).clamp(max=1e6) for term in others}
+    return {term: factors[term] for term in terms}
+
+
+def weighted(terms: Mapping[str, Tensor], weights: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
+    """Each term with its own value, which is what gets logged, and its gradient times its weight."""
+    return {name: term.detach() + weights[name] * (term - term.detach()) for name, term in terms.items()}
