@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
+from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
@@ -61,6 +62,7 @@ class Networks(nn.Module):
         self.roles, self.mechanics = roles, mechanics
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
+        self.statistics: dict[str, BatchStatistics] = {}
         self.configs: dict[str, dict[str, Any]] = {}
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
 
@@ -130,6 +132,9 @@ class Networks(nn.Module):
                 raise UserError(f"{name} is {list(tensor.shape)} in the weights, but {list(shape)} by their config")
             return tensor
 
+        self.statistics[base] = BatchStatistics(network, not role.shares_base, self.mechanics)
+        for name, buffer in self.statistics[base].buffers().items():
+            buffer.copy_(read(name, buffer.shape))
         self.mechanics.place(network, read)
 
     def network(self, role: str) -> nn.Module:
@@ -158,6 +163,13 @@ class Networks(nn.Module):
     def product(self, role: str) -> dict[str, nn.Parameter]:
         """What the role trains in its network, under the names that stock tools use."""
         return self._trained[role]
+
+    def _learnt_statistics(self, role: str) -> dict[str, Tensor]:
+        return {} if self.roles[role].shares_base else self.statistics[role].buffers()
+
+    def settle(self, role: str, keep: bool) -> None:
+        """End one of the role's updates, which is kept or skipped."""
+        self.statistics[self.base_of[role]].settle(keep)
 
     def trainees(self) -> list[Trainee]:
         return self._trainees
@@ -191,6 +203,10 @@ class Networks(nn.Module):
             local.copy_(value)
 
     def product_keys(self, role: str) -> dict[str, str]:
+        """The state-dict key of each tensor of the role's result. An average shares the BatchNorm statistics."""
+        return self._parameter_keys(role) | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
+
+    def _parameter_keys(self, role: str) -> dict[str, str]:
         """For each name in `product`, the state-dict key of its average, or of itself if it has none."""
         if role in self.averages:
             return {name: f"averages.{role}.{index}" for index, name in enumerate(self.product(role))}
@@ -204,17 +220,23 @@ class Networks(nn.Module):
             if id(parameter) in trained:
                 yield key, self.mechanics.local(parameter), parameter
         for role in self.averages:
-            keys, like = self.product_keys(role).values(), self.product(role).values()
+            keys, like = self._parameter_keys(role).values(), self.product(role).values()
             yield from zip(keys, self.averages[role].buffers(), like, strict=True)
+
+    def _unsharded(self) -> dict[str, Tensor]:
+        """What training changes alike on every rank."""
+        return {f"bases.{r}.{name}": value for r in self.roles for name, value in self._learnt_statistics(r).items()}
 
     def saved(self) -> dict[str, Tensor | Piece]:
         """What a checkpoint holds of the networks: no frozen weight."""
-        return {key: self.mechanics.stored(local, like) for key, local, like in self._changing()}
+        return {key: self.mechanics.stored(local, like) for key, local, like in self._changing()} | self._unsharded()
 
     def load(self, saved: Mapping[str, Tensor | Sharded]) -> None:
-        if missing := [key for key, _, _ in self._changing() if key not in saved]:
+        keys = [*(key for key, _, _ in self._changing()), *self._unsharded()]
+        if missing := [key for key in keys if key not in saved]:
             raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
         self._write((local, self.mechanics.share(whole(saved[key]), like)) for key, local, like in self._changing())
+        self._write((buffer, whole(saved[key])) for key, buffer in self._unsharded().items())
 
     def merged(self, role: str) -> Readers:
         """The role's current weights as the stock class holds them: averaged, and with any adapter merged in."""

@@ -14,6 +14,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, NonNegative, Positive, Probability, Whole, option
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+_ENDS = frozenset({"embedding_layer", "conv_in", "conv_out"})
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
@@ -27,12 +28,12 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
-def _muon_update(direction: Tensor) -> Tensor:
+def _muon_update(direction: Tensor, unflattened: bool) -> Tensor:
     if isinstance(direction, DTensor):  # orthogonalising needs the whole matrix
-        update = _muon_update(direction.full_tensor())
+        update = _muon_update(direction.full_tensor(), unflattened)
         return distribute_tensor(update, direction.device_mesh, direction.placements, src_data_rank=None)
     matrix = _orthogonalised(direction.flatten(1)).to(direction.dtype)
-    return 0.2 * math.sqrt(max(matrix.shape)) * matrix.reshape(direction.shape)
+    return 0.2 * math.sqrt(max(direction.shape[:2] if unflattened else matrix.shape)) * matrix.reshape(direction.shape)
 
 
 @contextmanager
@@ -64,7 +65,7 @@ class Muon(torch.optim.AdamW):
                     if not self.state[p]:
                         self.state[p] = {"step": torch.zeros(()), "momentum": torch.zeros_like(p)}
                     momentum = self.state[p]["momentum"].mul_(self.MOMENTUM).add_(p.grad)
-                    update = _muon_update(p.grad.add(momentum, alpha=self.MOMENTUM))
+                    update = _muon_update(p.grad.add(momentum, alpha=self.MOMENTUM), group.get("unflattened", False))
                     p.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"])
         return loss
 
@@ -87,7 +88,8 @@ class Optim:
     """How one role is trained. Its steps are the role's own updates."""
 
     lr: Positive = 1e-4
-    kind: Literal["adamw", "muon"] = "adamw"
+    # muon_moebius leaves a kernel's size out of the step's scale, and gives a U-Net's two ends and tokens to AdamW.
+    kind: Literal["adamw", "muon", "muon_moebius"] = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 1e-4
@@ -108,10 +110,13 @@ class Optim:
         if self.kind == "adamw":
             return [{"params": list(parameters.values()), **settings}]
         matrix = {name: p.ndim >= 2 and name.endswith(".weight") for name, p in parameters.items()}
+        if self.kind == "muon_moebius":
+            matrix = {name: p.ndim >= 2 and _ENDS.isdisjoint(name.split(".")) for name, p in parameters.items()}
+            settings["unflattened"] = True
         return [
             {"params": [p for name, p in parameters.items() if matrix[name] == muon], "muon": muon, **settings}
             for muon in (False, True)
         ]
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return (Muon if self.kind == "muon" else torch.optim.AdamW)(groups, foreach=True)
+        return (torch.optim.AdamW if self.kind == "adamw" else Muon)(groups, foreach=True)

@@ -47,6 +47,7 @@ class Stepper:
                 rate = trainee.optim.rate(step // period)
                 norm = mechanics.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
+            regime.networks.settle(role, keep=norm < float("inf"))
             figures |= {f"{role}_grad_norm": norm, f"{role}_lr": rate}
             self.latest |= {f"train/{name}": value for name, value in figures.items()}
             if not norm < float("inf"):

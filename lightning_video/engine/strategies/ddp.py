@@ -22,7 +22,7 @@ class DDP(Mechanics, DDPStrategy):
 
     @described
     def __init__(self, *, timeout: Positive = 1800) -> None:
-        # Each role is unused in the other's update. The only buffers are constants and averages, alike on all ranks.
+        # Each role is unused in the other's update. Every buffer is alike on all ranks, BatchNorm's included.
         super().__init__(timeout=timedelta(seconds=timeout), find_unused_parameters=True, broadcast_buffers=False)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
