@@ -5,6 +5,7 @@ defaults:
   - codec: null
   - text: null
   - data: null
+  - optional data/by_regime@data: ${regime}_${data}  # where a regime reads that source in its own way
   - strategy: auto
   - logger: csv
   - _command

@@ -38,6 +38,7 @@ _PLACEMENT_KEYS = ("strategy", "trainer.accelerator", "trainer.devices", "traine
 
 # `weights` bring their own architecture, so `model` describes only a network that starts from random values.
 OmegaConf.register_new_resolver("if_null", lambda test, value: value if test is None else None, replace=True)
+OmegaConf.register_new_resolver("if_set", lambda test, value: None if test is None else value, replace=True)
 OmegaConf.register_new_resolver("first_set", lambda value, other: other if value is None else value, replace=True)
 
 

@@ -43,7 +43,8 @@ def write_run_starter(folder: Path, run: RunDir) -> None:
     """A run directory cut down to its config, its scores and its product in half precision."""
     checkpoint, starter = run.checkpoint(), RunDir(folder)
     record = checkpoint[RECORD]
-    state = {key: whole(checkpoint["state_dict"][key]).half() for key in record["tensors"].values()}
+    keys = [key for part in (record, record.get("heads", {})) for key in part.get("tensors", {}).values()]
+    state = {key: whole(checkpoint["state_dict"][key]).half() for key in keys}
     record["scores"]["clips"] = {}
     starter.checkpoint_dir.mkdir(parents=True)
     step = checkpoint["global_step"]

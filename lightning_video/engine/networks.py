@@ -45,6 +45,7 @@ class Heads(NamedTuple):
 
     build: Callable[[], nn.Module]
     start: int = 0
+    kept: bool = False  # part of the role's result: averaged with it, and listed in the checkpoint's record
 
 
 class Networks(nn.Module):
@@ -76,7 +77,8 @@ class Networks(nn.Module):
         for base in dict.fromkeys(self.base_of.values()):
             with about(f"regime.{base}"):
                 self._build(base, part, seed)
-        for name, (build, _) in heads.items():
+        self._kept = {name for name in heads if heads[name].kept}
+        for name, (build, _, _) in heads.items():
             with init_empty_weights(include_buffers=False):
                 self.heads[name] = module = build()
             tensors = _fresh(build, seed, name, "heads")
@@ -91,7 +93,7 @@ class Networks(nn.Module):
                 )
             if role.ema is not None:
                 self.averages[name] = nn.Module()
-                for index, parameter in enumerate(self.product(name).values()):
+                for index, parameter in enumerate(self._result(name).values()):
                     self.averages[name].register_buffer(str(index), mechanics.local(parameter).float().clone())
 
     def _build(self, base: str, part: str, seed: int) -> None:
@@ -171,6 +173,10 @@ class Networks(nn.Module):
         """End one of the role's updates, which is kept or skipped."""
         self.statistics[self.base_of[role]].settle(keep)
 
+    def _result(self, role: str) -> dict[str, nn.Parameter]:
+        """`product`, then the heads that are kept with it."""
+        return self.product(role) | (dict(self.heads[role].named_parameters("heads")) if role in self._kept else {})
+
     def trainees(self) -> list[Trainee]:
         return self._trainees
 
@@ -179,7 +185,7 @@ class Networks(nn.Module):
         return [p for trainee in self._trainees if trainee.name == role for p in trainee.parameters()]
 
     def _averaged(self, role: str) -> tuple[list[Tensor], list[Tensor]]:
-        return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self.product(role).values()]
+        return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self._result(role).values()]
 
     @torch.no_grad()
     def update_average(self, role: str, keep: float) -> None:
@@ -204,14 +210,20 @@ class Networks(nn.Module):
 
     def product_keys(self, role: str) -> dict[str, str]:
         """The state-dict key of each tensor of the role's result. An average shares the BatchNorm statistics."""
-        return self._parameter_keys(role) | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
+        keys = {name: key for name, key in self._parameter_keys(role).items() if name in self.product(role)}
+        return keys | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
+
+    def kept_keys(self, role: str) -> dict[str, str]:
+        """The same for the role's kept heads."""
+        keys = self._parameter_keys(role).items()
+        return {name.removeprefix("heads."): key for name, key in keys if name not in self.product(role)}
 
     def _parameter_keys(self, role: str) -> dict[str, str]:
         """For each name in `product`, the state-dict key of its average, or of itself if it has none."""
         if role in self.averages:
-            return {name: f"averages.{role}.{index}" for index, name in enumerate(self.product(role))}
+            return {name: f"averages.{role}.{index}" for index, name in enumerate(self._result(role))}
         keys = {id(parameter): key for key, parameter in self.named_parameters()}
-        return {name: keys[id(parameter)] for name, parameter in self.product(role).items()}
+        return {name: keys[id(parameter)] for name, parameter in self._result(role).items()}
 
     def _changing(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
         """For all that training changes: its key, this rank's part of it, and the parameter that it is sharded like."""
@@ -220,7 +232,7 @@ class Networks(nn.Module):
             if id(parameter) in trained:
                 yield key, self.mechanics.local(parameter), parameter
         for role in self.averages:
-            keys, like = self._parameter_keys(role).values(), self.product(role).values()
+            keys, like = self._parameter_keys(role).values(), self._result(role).values()
             yield from zip(keys, self.averages[role].buffers(), like, strict=True)
 
     def _unsharded(self) -> dict[str, Tensor]:

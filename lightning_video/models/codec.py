@@ -107,13 +107,13 @@ class FrozenCodec:
         return mean.view(-1, 1, 1, 1), std.view(-1, 1, 1, 1)
 
     @torch.no_grad()
-    def encode(self, pixels: Tensor, draws: Draws) -> Tensor:
-        """A sample of the posterior, for chunks of 4n + 1 frames."""
+    def encode(self, pixels: Tensor, draws: Draws | None) -> Tensor:
+        """A sample of the posterior, or without draws its mode, for chunks of 4n + 1 frames."""
         vae, (mean, std) = self.vae.to(self.device), self._statistics()
         with torch.autocast(self.device.type, enabled=False):
             parts = [vae.encode(part.to(self.device)).latent_dist for part in _batches(pixels, pixels[0, 0].numel())]
         centre, spread = torch.cat([p.mean for p in parts]), torch.cat([p.std for p in parts])
-        return (centre + spread * draws.like(centre).to(centre) - mean) / std
+        return ((centre if draws is None else centre + spread * draws.like(centre).to(centre)) - mean) / std
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:

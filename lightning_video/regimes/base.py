@@ -203,6 +203,8 @@ class Regime(LightningModule):
             "skips": self.stepper.skips,
             "scores": self.scores.state(),
         }
+        if kept := self.networks.kept_keys(self.product):
+            checkpoint[RECORD]["heads"] = {"tensors": {name: _NETWORKS + key for name, key in kept.items()}}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = checkpoint.get(RECORD, {})
