@@ -1,0 +1,234 @@
+"""Clips for video removal: synthetic scenes, and your own."""
+
+import hashlib
+import itertools
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lightning_video.core.batches import ClipFormat
+from lightning_video.core.draws import seed_of
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute
+from lightning_video.core.option import Count, Location, Positive, Probability, Whole, described
+from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, is_clutter, iter_frames, natural_order, resampled
+from lightning_video.core.video_out import to_frames
+from lightning_video.data import scenes
+from lightning_video.data.annotations import Row, read_annotations
+from lightning_video.data.masked_clips import Footage, MaskedClipData, Shot
+from lightning_video.data.masks import MaskFile, pictures_in
+from lightning_video.ops.holes import MovingMasks
+
+MOST_HELD_OUT = 32  # clips; each costs time at every validation
+
+log = logging.getLogger(__name__)
+
+
+class Scene(NamedTuple):
+    split: str
+    number: int
+    length: int  # in chunks
+    kind: str = "paired"
+
+    @property
+    def name(self) -> str:
+        return f"{self.split} scene {self.number}"
+
+    @property
+    def key(self) -> str:
+        return repr(("scene", *self, scenes.WAVES, scenes.RADII))
+
+    def shots(self, frames: int) -> Iterator[Shot]:
+        source, target, mask = scenes.scene(self.split, self.number, frames * self.length)
+        if self.kind != "paired":
+            source = target = source if self.kind == "foreground" else target
+        for parts in zip(*(each.split(frames) for each in (to_frames(source), to_frames(target), mask)), strict=True):
+            yield Shot(*parts[:2], None if self.kind == "background" else parts[2])
+
+
+class MaskedScenes(MaskedClipData):
+    """64x64 clips in which an object crosses a drifting, textured background, with exact pairs and masks.
+
+    Args:
+        clips: Training clips.
+        chunks: The length of every clip.
+        validation_clips: Held-out clips, all of them pairs.
+        background: The share of training clips that have no object, and get `masks` as their holes.
+        foreground: The share that teach drawing the object, which guidance needs.
+    """
+
+    @described
+    def __init__(
+        self,
+        *,
+        clips: Count = 600,
+        chunks: Count = 2,
+        validation_clips: Count = 48,
+        background: Probability = 0.25,
+        foreground: Probability = 0.0,
+        masks: MovingMasks = MovingMasks(),
+        batch_size: Count = 16,
+        validation_batch_size: Count = 16,
+        workers: Whole = 0,
+        cache: Location | None = None,
+    ) -> None:
+        super().__init__(masks, 1, batch_size, validation_batch_size, workers, cache)
+        if background + foreground > 1:
+            raise UserError(f"background={background} and foreground={foreground} add up to over 1; lower them")
+        kinds = ["background"] * round(background * clips) + ["foreground"] * round(foreground * clips)
+        kinds = (kinds + ["paired"] * clips)[:clips]
+        self.training = [Scene("training", number, chunks, kind) for number, kind in enumerate(kinds)]
+        self.validation = [Scene("validation", number, chunks) for number in range(validation_clips)]
+
+    def check(self) -> ClipFormat:
+        with about("data.masks.shapes"):
+            self.masks.shapes.check(scenes.SIZE, scenes.SIZE)
+        return ClipFormat(scenes.SIZE, scenes.SIZE, scenes.FPS)
+
+    def footage(self) -> tuple[Sequence[Footage], Sequence[Footage]]:
+        return self.training, self.validation
+
+
+def _digest(path: Path | None) -> str:
+    digest = hashlib.sha256()
+    for file in [] if path is None else pictures_in(path) if path.is_dir() else [path]:
+        with file.open("rb") as opened:
+            digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _measured(path: Path) -> tuple[int, int, int]:
+    """Height, width and frames."""
+    sizes = [pixels.shape[:2] for _, pixels in iter_frames(path)]
+    return *sizes[0], len(sizes)
+
+
+class RowClip:
+    """A clip, its target and its masks get the same frame sampling and the same centre crop."""
+
+    def __init__(self, row: Row, clip_format: ClipFormat) -> None:
+        self.row, self.format, self.name = row, clip_format, row.where
+        self.kind = "paired" if row.target else "foreground" if row.foreground else "background"
+
+    @cached_property
+    def key(self) -> str:
+        try:
+            contents = [_digest(path) for path in (self.row.source, self.row.mask, self.row.target)]
+        except OSError as error:
+            raise UserError(f"{error.filename} cannot be read ({error.strerror}); replace or remove it") from error
+        return repr((contents, self.kind, tuple(self.format)))
+
+    @cached_property
+    def _masks(self) -> MaskFile | None:
+        """The checked masks. A target is checked with them."""
+        source, mask, target = self.row.source, self.row.mask, self.row.target
+        if mask is None:
+            return None
+        masks, ours = MaskFile(mask), _measured(source)
+        if target is not None and (theirs := _measured(target)) != ours:
+            sizes = [f"{frames} frames of {width}x{height}" for height, width, frames in (theirs, ours)]
+            raise UserError(f"{target} has {sizes[0]}, but {source} has {sizes[1]}; give a pair that matches")
+        masks.check_fit(*ours, source)
+        if not masks.check(report=False).any():
+            raise UserError(f"{mask} marks no hole; paint one white, or remove the mask from the row")
+        return masks
+
+    def _frames(self) -> Iterator[tuple[float, Any]]:
+        targets, masks = self.row.target and iter_frames(self.row.target), None
+        for time, pixels in iter_frames(self.row.source):
+            rows, columns, _ = pixels.shape
+            masks = masks or (self._masks and self._masks.fitted(rows, columns))
+            height, width, _ = self.format
+            tall, wide = max(min(rows, columns * height // width), 1), max(min(columns, rows * width // height), 1)
+            top, left = (rows - tall) // 2, (columns - wide) // 2
+            layers = [pixels, next(targets)[1] if targets else pixels, *([next(masks)] if masks else [])]
+            yield time, [torch.as_tensor(layer)[top : top + tall, left : left + wide] for layer in layers]
+
+    def shots(self, frames: int) -> Iterator[Shot]:
+        shown: Iterator[Any] = resampled(self._frames(), self.format.fps)
+        if len(run := list(itertools.islice(shown, frames))) < frames:
+            raise UserError(f"it is too short: {len(run)} frames at {self.format.fps:g} fps, of the {frames} needed")
+        while len(run) == frames:
+            layers: list[Tensor] = [torch.stack(layer) for layer in zip(*run, strict=True)]
+            yield Shot(layers[0], layers[1], layers[2] if len(layers) > 2 else None)
+            run = list(itertools.islice(shown, frames))
+
+
+def _plain_rows(folder: Path) -> list[Row]:
+    """A background row for each video under a folder."""
+    found = (path for path in folder.rglob("*") if path.suffix.lower() in VIDEO_SUFFIXES and path.is_file())
+    clips = [path for path in found if not any(is_clutter(Path(part)) for part in path.relative_to(folder).parts)]
+    if not clips:
+        raise UserError(f"'{folder}' holds no video; add some, or give a .jsonl file of annotations")
+    return [Row(path, False, None, None, str(path)) for path in sorted(clips, key=natural_order)]
+
+
+class MaskedVideos(MaskedClipData):
+    """Clips are centre-cropped and resized to one size, brought to one frame rate, and encoded on first use.
+
+    Args:
+        path: One or more JSONL files of annotations, or a folder of videos, which all get random holes.
+        size: A side, or (height, width), in pixels.
+        fps: The rate to train at. By default, the median rate of the clips.
+        validation: The share of clips that is held out.
+        masks: The holes of background rows.
+        versions: How many sets of holes each clip gets. Each is encoded and cached.
+    """
+
+    @described
+    def __init__(
+        self,
+        path: Location | Annotated[tuple[Location, ...], Field(min_length=1)],
+        *,
+        size: Count | tuple[Count, Count] = 64,
+        fps: Positive | None = None,
+        validation: Annotated[float, Field(ge=0, le=0.5)] = 0.1,
+        masks: MovingMasks = MovingMasks(),
+        versions: Count = 4,
+        batch_size: Count = 8,
+        validation_batch_size: Count = 8,
+        workers: Whole = 0,
+        cache: Location | None = None,
+    ) -> None:
+        super().__init__(masks, versions, batch_size, validation_batch_size, workers, cache)
+        self.paths = [absolute(each) for each in ([path] if isinstance(path, str) else path)]
+        self.size, self.fps, self.validation = (size, size) if isinstance(size, int) else size, fps, validation
+
+    @cached_property
+    def _clips(self) -> list[RowClip]:
+        rows, rates = [], []
+        with about("data.path"):
+            is_folder = len(self.paths) == 1 and self.paths[0].is_dir()
+            for row in _plain_rows(self.paths[0]) if is_folder else read_annotations(self.paths, "video"):
+                try:
+                    rates.append(round(frame_rate(row.source), 3))
+                    rows.append(row)
+                except UserError as error:
+                    log.warning("Skipped %s: %s", row.where, error)
+            if not rows:
+                raise UserError("no clip can be read; see the reasons above")
+        clip_format = ClipFormat(*self.size, self.fps or statistics.median_low(rates))
+        return [RowClip(row, clip_format) for row in rows]
+
+    def check(self) -> ClipFormat:
+        with about("data.masks.shapes"):
+            self.masks.shapes.check(*self.size)
+        return self._clips[0].format
+
+    def footage(self) -> tuple[Sequence[Footage], Sequence[Footage]]:
+        """Whole videos are held out, pairs first, with every row that names them. A foreground row has no truth."""
+        scored = [clip for clip in self._clips if clip.kind != "foreground"]
+        scored.sort(key=lambda clip: (clip.kind != "paired", seed_of(clip.row.source.name)))
+        turn = list(dict.fromkeys(clip.row.source for clip in scored))
+        wanted = min(max(round(self.validation * len(turn)), 1), MOST_HELD_OUT, len(turn) - 1) if self.validation else 0
+        held_out = [clip for clip in scored if clip.row.source in turn[: max(wanted, 0)]]
+        unseen = {path for clip in held_out for path in (clip.row.source, clip.row.target) if path}
+        training = [clip for clip in self._clips if unseen.isdisjoint((clip.row.source, clip.row.target))]
+        return (training, held_out) if training else (self._clips, [])
