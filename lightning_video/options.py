@@ -12,9 +12,13 @@ from lightning_video.ops.distill import AnnealedBeta, ScoreTime
 from lightning_video.ops.flow import DynamicShift, FlowSchedule
 from lightning_video.ops.gan import Gan, Penalty
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.holes import MovingMasks
+from lightning_video.ops.paste import Paste
 from lightning_video.ops.pyramid import Pyramid
+from lightning_video.ops.random_masks import RandomMasks
 from lightning_video.ops.rollout import SelfRollout
 from lightning_video.ops.samplers import FewStepSampler, FlowSampler, PyramidSampler
+from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
 
 __all__ = [
     "AnnealedBeta",
@@ -22,8 +26,10 @@ __all__ = [
     "Codec",
     "Corruption",
     "Decay",
+    "Distillation",
     "DynamicShift",
     "Ema",
+    "FeatureTaps",
     "FewStepSampler",
     "FlowSampler",
     "FlowSchedule",
@@ -33,10 +39,14 @@ __all__ = [
     "HistoryWindow",
     "KeepBest",
     "Lora",
+    "MovingMasks",
     "Optim",
+    "Paste",
     "Penalty",
+    "Perceptual",
     "Pyramid",
     "PyramidSampler",
+    "RandomMasks",
     "Role",
     "Saturation",
     "ScoreTime",

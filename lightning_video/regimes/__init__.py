@@ -5,5 +5,6 @@ from lightning_video.regimes.base import Regime
 from lightning_video.regimes.dmd import DMDRegime
 from lightning_video.regimes.history import HistoryRegime
 from lightning_video.regimes.pyramid import PyramidRegime
+from lightning_video.regimes.removal import RemovalRegime
 
-__all__ = ["AutoencoderRegime", "DMDRegime", "HistoryRegime", "PyramidRegime", "Regime"]
+__all__ = ["AutoencoderRegime", "DMDRegime", "HistoryRegime", "PyramidRegime", "Regime", "RemovalRegime"]
