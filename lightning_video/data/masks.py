@@ -44,11 +44,11 @@ def pictures_in(folder: Path) -> list[Path]:
     return sorted(files, key=natural_order)
 
 
-def _layers(image: Image.Image, lossless: bool) -> _Layers:
+def _layers(image: Image.Image, lossless: bool, indexed: bool) -> _Layers:
     if image.mode.startswith(("I", "F")):
         return _Layers(np.asarray(image), 1.0 if image.mode == "F" else 65535, lossless)
     rgba, index = np.asarray(image.convert("RGBA")), None
-    if image.mode == "P" and np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any():
+    if indexed and image.mode == "P" and np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any():
         index = np.asarray(image)
     return _Layers(rgba[..., :3].max(-1), 255, lossless, rgba[..., 3] if image.has_transparency_data else None, index)
 
@@ -59,8 +59,9 @@ def _picture(path: Path) -> Iterator[_Layers]:
             lossy_webp = b"VP8 " in file.read(64)
             with Image.open(file) as image:
                 lossless = image.format not in ("JPEG", "MPO") and not lossy_webp
+                indexed = not (image.format == "GIF" and getattr(image, "is_animated", False))  # palettes may change
                 for frame in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
-                    yield _layers(ImageOps.exif_transpose(frame), lossless)
+                    yield _layers(ImageOps.exif_transpose(frame), lossless, indexed)
     except (OSError, SyntaxError) as error:  # Pillow reports some damaged files as the latter
         raise UserError(f"{path} cannot be read as a picture ({error}); replace or remove it") from error
 
