@@ -208,19 +208,19 @@ class Networks(nn.Module):
         for local, value in pairs:
             local.copy_(value)
 
-    def product_keys(self, role: str) -> dict[str, str]:
+    def product_keys(self, role: str, live: bool = False) -> dict[str, str]:
         """The state-dict key of each tensor of the role's result. An average shares the BatchNorm statistics."""
-        keys = {name: key for name, key in self._parameter_keys(role).items() if name in self.product(role)}
+        keys = {name: key for name, key in self._parameter_keys(role, live).items() if name in self.product(role)}
         return keys | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
 
-    def kept_keys(self, role: str) -> dict[str, str]:
+    def kept_keys(self, role: str, live: bool = False) -> dict[str, str]:
         """The same for the role's kept heads."""
-        keys = self._parameter_keys(role).items()
+        keys = self._parameter_keys(role, live).items()
         return {name.removeprefix("heads."): key for name, key in keys if name not in self.product(role)}
 
-    def _parameter_keys(self, role: str) -> dict[str, str]:
-        """For each name in `product`, the state-dict key of its average, or of itself if it has none."""
-        if role in self.averages:
+    def _parameter_keys(self, role: str, live: bool = False) -> dict[str, str]:
+        """For each name in `_result`, the state-dict key of its average, or of itself if `live` or without one."""
+        if role in self.averages and not live:
             return {name: f"averages.{role}.{index}" for index, name in enumerate(self._result(role))}
         keys = {id(parameter): key for key, parameter in self.named_parameters()}
         return {name: keys[id(parameter)] for name, parameter in self._result(role).items()}
