@@ -15,8 +15,6 @@ distillation:  # what is copied from it
   weight: 0.01
   output: true
   features: {student: [14], teacher: [14], weights: null, kl_temperature: null}
-codec:
-  weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 data:
   size: [480, 832]
   fps: 16
@@ -31,7 +29,7 @@ regime:
     optim: {kind: adamw, lr: 1e-4, weight_decay: 1e-4, warmup: 200, decay: {start: 5000, end: 10000}}
     recompute: true
     frozen_dtype: bfloat16
-  window: {chunk: 9}
+  window: {chunk: 9}  # latent frames: chunks of 33 frames
   overlap: 5
   corruption: null
   schedule: {weighting: logit_normal}

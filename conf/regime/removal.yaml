@@ -18,7 +18,11 @@ teacher: "${if_set:${teacher},{weights:${teacher}}}"
 distillation: "${if_set:${teacher},${distillation}}"
 perceptual: null
 task_weight: 1.0
-window: {chunk: 3, long: 4, mid: 2, short: 1}
+window:
+  chunk: ${from_weights:window.chunk,3}
+  long: ${from_weights:window.long,4}
+  mid: ${from_weights:window.mid,2}
+  short: ${from_weights:window.short,1}
 overlap: null  # for Wan, in place of history: filled frames that each chunk begins with
 dropout: null
 corruption: {probability: 0.7, short: 0.3, mid: 0.3, long: 0.3, per: frame, blur: null}

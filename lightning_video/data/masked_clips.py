@@ -159,7 +159,7 @@ class _Chunks(NamedTuple):
 class _Item(NamedTuple):
     targets: Entry
     conditions: Entry
-    foreground: bool
+    kind: str
 
 
 class _Training(Dataset[RemovalBatch]):
@@ -173,7 +173,8 @@ class _Training(Dataset[RemovalBatch]):
         joined = torch.cat([item.targets.read(chunk) for chunk in wanted], 1)
         latents, history = self.window.cut(joined[None], len(wanted) - 1)
         chunk = Chunk(latents[0], History(history.frames[0], history.present[0]))
-        return RemovalBatch(chunk, item.conditions.read(index), *map(torch.tensor, (item.foreground, place, True)))
+        flags = map(torch.tensor, (item.kind == "foreground", place, True))
+        return RemovalBatch(chunk, item.conditions.read(index), *flags)
 
 
 class _Validation(Dataset[PairBatch]):
@@ -204,12 +205,13 @@ class MaskedClipData(RegimeData):
         super().__init__(batch_size, validation_batch_size, workers)
         self.masks, self.versions, self.cache = masks, versions, Cache(cache)
 
-    def footage(self) -> tuple[Sequence[Footage], Sequence[Footage]]:
-        """For training, and held out. Nothing is decoded yet."""
+    def footage(self) -> Sequence[Footage]:
+        """Nothing is decoded yet."""
         raise NotImplementedError
 
-    def trains(self, kind: str) -> bool:
-        return any(footage.kind == kind for footage in self.footage()[0])
+    def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
+        """For training, and held out, in chunks of this many frames."""
+        raise NotImplementedError
 
     def _stored(self, versions: list[Version], store: Callable[[Version], T]) -> tuple[list[T], list[str]]:
         """What could be stored, and why the rest could not."""
@@ -230,7 +232,8 @@ class MaskedClipData(RegimeData):
         return stored, list(faults.values())
 
     def datasets(self, regime: Any) -> tuple[_Training, _Validation]:
-        order, (training, held_out), (height, width, _) = regime.order(), self.footage(), self.check()
+        order, (height, width, _) = regime.order(), self.check()
+        training, held_out = self.split(order.frames)
         _ = order.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
         lenders = [footage for footage in training if footage.kind != "background"]
 
@@ -240,11 +243,12 @@ class MaskedClipData(RegimeData):
         def item(version: Version) -> _Item:
             conditions = version.cached(self.cache, version.conditions, order.conditioner)
             targets = version.cached(self.cache, version.targets, order.codec)
-            return _Item(targets, conditions, version.footage.kind == "foreground")
+            return _Item(targets, conditions, version.footage.kind)
 
         self.items, faults = self._stored(versions(training, self.versions), item)
         if not self.items:
             raise UserError(f"data.path: no clip can be used for training. {faults[0]}")
+        regime.trains_on({item.kind for item in self.items})
         pairs, _ = self._stored(versions(held_out, 1), lambda version: version.cached(self.cache, version.pairs, None))
         if not pairs:
             log.warning("No clip is held out, so there will be no validation and no samples.")

@@ -92,7 +92,10 @@ class MaskedScenes(MaskedClipData):
             self.masks.shapes.check(scenes.SIZE, scenes.SIZE)
         return ClipFormat(scenes.SIZE, scenes.SIZE, scenes.FPS)
 
-    def footage(self) -> tuple[Sequence[Footage], Sequence[Footage]]:
+    def footage(self) -> Sequence[Footage]:
+        return self.training
+
+    def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
         return self.training, self.validation
 
 
@@ -150,6 +153,13 @@ class RowClip:
             top, left = (rows - tall) // 2, (columns - wide) // 2
             layers = [pixels, next(targets)[1] if targets else pixels, *([next(masks)] if masks else [])]
             yield time, [torch.as_tensor(layer)[top : top + tall, left : left + wide] for layer in layers]
+
+    def is_usable(self, frames: int) -> bool:
+        try:
+            next(self.shots(frames))
+        except UserError:  # it is reported when it is encoded
+            return False
+        return True
 
     def shots(self, frames: int) -> Iterator[Shot]:
         shown: Iterator[Any] = resampled(self._frames(), self.format.fps)
@@ -222,13 +232,17 @@ class MaskedVideos(MaskedClipData):
             self.masks.shapes.check(*self.size)
         return self._clips[0].format
 
-    def footage(self) -> tuple[Sequence[Footage], Sequence[Footage]]:
+    def footage(self) -> Sequence[Footage]:
+        return self._clips
+
+    def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
         """Whole videos are held out, pairs first, with every row that names them. A foreground row has no truth."""
         scored = [clip for clip in self._clips if clip.kind != "foreground"]
         scored.sort(key=lambda clip: (clip.kind != "paired", seed_of(clip.row.source.name)))
-        turn = list(dict.fromkeys(clip.row.source for clip in scored))
-        wanted = min(max(round(self.validation * len(turn)), 1), MOST_HELD_OUT, len(turn) - 1) if self.validation else 0
-        held_out = [clip for clip in scored if clip.row.source in turn[: max(wanted, 0)]]
+        videos = {clip.row.source: clip for clip in reversed(scored)}
+        wanted = min(max(round(self.validation * len(videos)), 1), MOST_HELD_OUT) if self.validation else 0
+        sound = (clip for clip in scored if videos[clip.row.source] is clip and clip.is_usable(frames))
+        held_out = list(itertools.islice(sound, wanted + 1))[:-1]  # one at least is left to train on
         unseen = {path for clip in held_out for path in (clip.row.source, clip.row.target) if path}
         training = [clip for clip in self._clips if unseen.isdisjoint((clip.row.source, clip.row.target))]
         return (training, held_out) if training else (self._clips, [])

@@ -71,9 +71,12 @@ def stored_condition(source: str | None) -> Stored | None:
     if (record := record_of(source)) is not None:
         if "heads" not in record:
             return None
-        checkpoint = RunDir.open(source).checkpoint()
+        checkpoint = (run := RunDir.open(source)).checkpoint()
         heads, state = checkpoint[RECORD]["heads"], checkpoint["state_dict"]
-        stored = Stored(heads["config"], {name: partial(whole, state[key]) for name, key in heads["tensors"].items()})
+        keys = heads["live_tensors" if run.live else "tensors"]
+        stored = Stored(
+            heads["config"], {name: partial(whole, state[key]) for name, key in keys.items() if key in state}
+        )
     elif (root_of(source, [f"{PART}/*"]) / PART).is_dir():
         stored = open_weights(source, PART)
     else:

@@ -31,7 +31,7 @@ from lightning_video.models import condition as conditions
 from lightning_video.models.codec import Codec, FrozenCodec, pixel_frames
 from lightning_video.models.filling import Conditioner, Filler, Sample
 from lightning_video.models.helios import PATCH, Denoiser
-from lightning_video.models.provenance import check_encoders
+from lightning_video.models.provenance import check_encoders, warn_of_changes
 from lightning_video.models.stored import Stored
 from lightning_video.ops.corruption import Corruption
 from lightning_video.ops.flow import FlowSchedule, add_noise, per_sample
@@ -107,11 +107,15 @@ class RemovalRegime(RemovingRegime):
         with about(f"regime.{role}.weights"):
             return conditions.stored_condition(self.roles[role].weights)
 
+    def trains_on(self, kinds: set[str]) -> None:
+        """Told the kinds of row that are listed, and later those that are left to train on."""
+        self.trains_foreground = "foreground" in kinds
+        if self.sees_source and "paired" not in kinds:
+            raise UserError('regime.sees_source needs rows with a "target" to train on; add some, or set it to false')
+
     def check(self, data: MaskedClipData) -> None:
         super().check(data)
-        self.trains_foreground = data.trains("foreground")
-        if self.sees_source and not data.trains("paired"):
-            raise UserError('regime.sees_source needs rows with a "target" to learn from; add some, or set it to false')
+        self.trains_on({footage.kind for footage in data.footage()})
         with about("codec.weights"):
             channels, unit = self.codec.channels, self.codec.stride * PATCH
         height, width, _ = self.clip_format
@@ -130,6 +134,9 @@ class RemovalRegime(RemovingRegime):
                 raise UserError("teacher: these weights were not trained for removal; give a removal run or its export")
             if name == self.product and stored and (own := stored.config["num_embeddings"]) != self.num_embeddings:
                 raise UserError(f"the weights have {own} learnt tokens; set regime.num_embeddings={own}")
+        settings = {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
+        for name, role in self.roles.items():
+            warn_of_changes(name, role.weights, settings | {"overlap": self.overlap, "sees_source": self.sees_source})
         if self.distillation and self.distillation.features:
             configs = [self.config_of(name) for name in self.roles]
             taps = [[(c["num_attention_heads"] * c["attention_head_dim"],)] * c["num_layers"] for c in configs]
@@ -167,12 +174,11 @@ class RemovalRegime(RemovingRegime):
         checkpoint[RECORD]["heads"]["config"] = config
 
     def restore(self, run: RunDir) -> Self:
-        source = str(run.chosen or run.path)
-        check_encoders(self.product, source, {"codec": self.codec.fingerprint})
+        check_encoders(self.product, run.source, {"codec": self.codec.fingerprint})
         super().restore(run)
-        stored = conditions.stored_condition(source)
+        stored = conditions.stored_condition(run.source)
         assert stored is not None
-        self.networks.heads[self.product] = conditions.build_condition(stored.config, stored, False).to(self.device)
+        self.networks.heads[self.product] = conditions.build_condition(stored.config, stored, False)
         return self
 
     # Training.
@@ -292,8 +298,16 @@ class RemovalRegime(RemovingRegime):
             frame[None][box.index] = filled
             yield frame
 
+    def export_notes(self, format: str) -> list[str]:
+        return [
+            "It removes objects from video, and needs `condition/` beside `transformer/`: a convolution of [4 mask "
+            "channels, masked latents] that adds to the patch embedding, and learnt tokens in place of text. No stock "
+            "pipeline takes these. Give this folder as `weights=` of `+experiment=removal`; `removal.json` holds the "
+            "settings that it was validated with."
+        ]
+
     def save(self, folder: Path) -> None:
-        """A stock transformer and VAE, and the condition beside them. No stock pipeline takes a mask."""
+        """A stock transformer and VAE, and the condition beside them."""
         self.stock_network().save_pretrained(folder / self.part)
         self.codec.vae.save_pretrained(folder / "vae")
         with self.networks.averaged():

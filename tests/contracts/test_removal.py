@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from diffusers import WanTransformer3DModel
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -26,7 +27,7 @@ from lightning_video.metrics.removal import mean_fill
 from lightning_video.models.condition import stored_condition
 from tests.distributed.launching import logged
 from tests.profiles.removal import SEQUENCE
-from tests.tiny import FOOTAGE, command, overrides, summary, train
+from tests.tiny import FOOTAGE, PROFILES, command, overrides, state, summary, train
 
 PLAIN = FOOTAGE / "masks" / "masks" / "plain.png"
 
@@ -140,6 +141,7 @@ def test_the_command_writes_a_picture_for_a_picture_and_keeps_frame_names(tmp_pa
     assert "input: there is none" in refusal(*line)
 
 
+@pytest.mark.slow
 def test_the_condition_trains_in_full_beside_a_lora_and_travels_with_the_run(tmp_path):
     lora = ["weights=starter:removal", "lora={rank:2}", "regime.transformer.optim.lr=0.3", "data.foreground=0.5"]
     first = train("removal", tmp_path / "first", *lora, "regime.transformer.ema={decay:0.5}", "steps=3")
@@ -150,6 +152,9 @@ def test_the_condition_trains_in_full_beside_a_lora_and_travels_with_the_run(tmp
     )
     regime, request = lv.load(first), {"input": FOOTAGE / "masks/images/plain.png", "mask": PLAIN}
     assert not torch.equal(regime.generate(**request).frames, regime.generate(**request, guidance=3).frames)
+    live = lv.load(first, ema=False).condition("transformer").embedding_layer.weight
+    assert torch.equal(live, state(first)["networks.heads.transformer.embedding_layer.weight"])
+    assert not torch.equal(live, regime.condition("transformer").embedding_layer.weight)
     for index, weights in enumerate([first, regime.export(tmp_path / "export")]):
         second = train("removal", tmp_path / f"second{index}", f"weights={weights}", "steps=1")
         assert summary(second)["val/hole_psnr_before"] == pytest.approx(summary(first)["val/hole_psnr"], abs=1e-2)
@@ -173,7 +178,6 @@ def test_refusals(settings, words, refusal):
     assert words in refusal("run", "+experiment=removal", "dry_run=true", *settings.split())
 
 
-@pytest.mark.slow
 def test_annotated_rows_of_every_kind_train_and_bad_ones_are_named(tmp_path):
     pairs, clip = [saved_scene(tmp_path, number, 20) for number in range(2)], str(FOOTAGE / "clips/plain_bt709.mp4")
     rows = [
@@ -202,6 +206,24 @@ def test_a_folder_of_plain_videos_gets_random_holes(tmp_path, refusal):
     run = train("removal", tmp_path / "run", "data=folder", f"data.path={FOOTAGE / 'captions'}", "data.versions=1")
     assert summary(run)["val/hole_psnr_input"] < 15 < summary(run)["val/hole_psnr_ceiling"]
     assert "holds no video" in refusal("run", *overrides("removal", "data=folder", f"data.path={SEQUENCE}"))
+
+
+@pytest.mark.slow
+def test_a_wan_model_starts_as_itself_and_trains_with_overlapping_windows(tmp_path):
+    torch.manual_seed(0)
+    size = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 24, "num_layers": 2, "freq_dim": 16}
+    (wan := WanTransformer3DModel(**size, in_channels=8, out_channels=8, text_dim=32)).save_pretrained(tmp_path / "wan")
+    line = [f"weights={tmp_path / 'wan'}", "lora={rank:2}", "regime.overlap=3", "regime.corruption=null"]
+    noisy, condition, sigma = torch.randn(1, 8, 3, 4, 6), torch.randn(1, 12, 3, 4, 6), torch.tensor([0.5])
+
+    def difference(steps):
+        regime = lv.load(train("removal", tmp_path / str(steps), *line, f"steps={steps}"))
+        ours, _ = regime.predict("transformer", noisy, sigma, condition, torch.tensor([False]), None)
+        tokens = regime.condition("transformer").embedding_layer.weight[None, :10]
+        assert regime.generate(**PROFILES["removal"].request).frames.shape == PROFILES["removal"].generated
+        return (ours - wan(noisy, 1000 * sigma, tokens).sample).abs().max()
+
+    assert difference(0) < 1e-5 < 1e-4 < difference(3)
 
 
 @pytest.mark.slow

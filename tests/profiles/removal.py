@@ -26,7 +26,5 @@ PROFILES = {
         request={"input": SEQUENCE / "frames", "mask": SEQUENCE / "masks", "frames": 11},
         generated=(11, 48, 64, 3),
     ),
-    "removal_wan": Profile(
-        None, dry_run=["weights=starter:history", "codec.weights=starter:autoencoder", f"data.path={FOOTAGE / 'clips'}"]
-    ),
+    "removal_wan": Profile(None, dry_run=["weights=starter:history", f"data.path={FOOTAGE / 'clips'}"]),
 }

@@ -1,0 +1,127 @@
+format: 1
+name: removal
+seed: 0
+steps: 1500
+checkpoint_every: 500
+keep_last: 2
+keep_best: null
+validate_every: null
+strategy: auto
+logger: null
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  log_every_n_steps: 10
+  enable_progress_bar: false
+regime:
+  _target_: lightning_video.regimes.RemovalRegime
+  transformer:
+    _target_: lightning_video.options.Role
+    model:
+      _target_: lightning_video.options.Helios
+      num_layers: 3
+      num_attention_heads: 4
+      attention_head_dim: 32
+      ffn_dim: 256
+      in_channels: 8
+      text_dim: 32
+      freq_dim: 64
+      rope_dim:
+      - 8
+      - 12
+      - 12
+      rope_theta: 0.5
+      zero_history_timestep: true
+      guidance_cross_attn: true
+    weights: null
+    lora: null
+    optim:
+      _target_: lightning_video.options.Optim
+      lr: 0.004
+      kind: muon
+      betas:
+      - 0.9
+      - 0.99
+      eps: 1.0e-08
+      weight_decay: 0.0
+      clip: 1.0
+      warmup: 30
+      decay:
+        _target_: lightning_video.options.Decay
+        start: 400
+        end: 1500
+        floor: 0.02
+    ema: null
+    recompute: false
+    frozen_dtype: float32
+  codec:
+    _target_: lightning_video.options.Codec
+    weights: starter:autoencoder
+  teacher: null
+  distillation: null
+  perceptual: null
+  task_weight: 1.0
+  window:
+    _target_: lightning_video.options.HistoryWindow
+    chunk: 3
+    long: 4
+    mid: 2
+    short: 1
+  overlap: null
+  dropout: null
+  corruption:
+    _target_: lightning_video.options.Corruption
+    probability: 0.7
+    short: 0.3
+    mid: 0.3
+    long: 0.3
+    per: frame
+    blur: null
+  schedule:
+    _target_: lightning_video.options.FlowSchedule
+    weighting: uniform
+    logit_mean: 0.0
+    logit_std: 1.0
+    mode_scale: 1.29
+    shift: 3.0
+  sampler:
+    _target_: lightning_video.options.FlowSampler
+    steps: 4
+    guidance: 1.0
+    solver: euler
+    shift: 3.0
+  paste:
+    _target_: lightning_video.options.Paste
+    kind: feather
+    dilation: 2
+    closing: 0
+    compensate: false
+  num_embeddings: 20
+  hole_weight: 2.0
+  sees_source: false
+  accumulate: 1
+data:
+  _target_: lightning_video.data.MaskedScenes
+  clips: 600
+  chunks: 2
+  validation_clips: 48
+  background: 0.25
+  foreground: 0.0
+  masks:
+    _target_: lightning_video.options.MovingMasks
+    shapes:
+      _target_: lightning_video.options.RandomMasks
+      preset: medium_512
+      size: null
+      area:
+      - 0.0
+      - 1.0
+    borrowed: 0.5
+    still: 0.5
+    speed: 3.0
+  batch_size: 16
+  validation_batch_size: 16
+  workers: 0
+  cache: null
