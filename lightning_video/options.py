@@ -13,11 +13,15 @@ from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import DynamicShift, FlowSchedule
 from lightning_video.ops.gan import Gan, Penalty
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.holes import MovingMasks
+from lightning_video.ops.paste import Paste
 from lightning_video.ops.pyramid import Pyramid
+from lightning_video.ops.random_masks import RandomMasks
 from lightning_video.ops.regularizers import Consistency, MeanVariance, Smoothness
 from lightning_video.ops.reward import MotionReward, Reward
 from lightning_video.ops.samplers import FlowSampler, PyramidSampler
 from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
+from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
 
 __all__ = [
     "AnnealedBeta",
@@ -28,8 +32,10 @@ __all__ = [
     "Corruption",
     "Decay",
     "Decoupled",
+    "Distillation",
     "DynamicShift",
     "Ema",
+    "FeatureTaps",
     "FewStepSampler",
     "FlowSampler",
     "FlowSchedule",
@@ -41,10 +47,14 @@ __all__ = [
     "Lora",
     "MeanVariance",
     "MotionReward",
+    "MovingMasks",
     "Optim",
+    "Paste",
     "Penalty",
+    "Perceptual",
     "Pyramid",
     "PyramidSampler",
+    "RandomMasks",
     "Reward",
     "Role",
     "Saturation",

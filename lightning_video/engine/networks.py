@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
+from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
@@ -44,6 +45,7 @@ class Heads(NamedTuple):
 
     build: Callable[[], nn.Module]
     start: int = 0
+    kept: bool = False  # part of the role's result: averaged with it, and listed in the checkpoint's record
 
 
 class Networks(nn.Module):
@@ -61,6 +63,7 @@ class Networks(nn.Module):
         self.roles, self.mechanics = roles, mechanics
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
+        self.statistics: dict[str, BatchStatistics] = {}
         self.configs: dict[str, dict[str, Any]] = {}
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
 
@@ -74,7 +77,8 @@ class Networks(nn.Module):
         for base in dict.fromkeys(self.base_of.values()):
             with about(f"regime.{base}"):
                 self._build(base, part, seed)
-        for name, (build, _) in heads.items():
+        self._kept = {name for name in heads if heads[name].kept}
+        for name, (build, _, _) in heads.items():
             with init_empty_weights(include_buffers=False):
                 self.heads[name] = module = build()
             tensors = _fresh(build, seed, name, "heads")
@@ -89,7 +93,7 @@ class Networks(nn.Module):
                 )
             if role.ema is not None:
                 self.averages[name] = nn.Module()
-                for index, parameter in enumerate(self.product(name).values()):
+                for index, parameter in enumerate(self._result(name).values()):
                     self.averages[name].register_buffer(str(index), mechanics.local(parameter).float().clone())
 
     def _build(self, base: str, part: str, seed: int) -> None:
@@ -130,6 +134,9 @@ class Networks(nn.Module):
                 raise UserError(f"{name} is {list(tensor.shape)} in the weights, but {list(shape)} by their config")
             return tensor
 
+        self.statistics[base] = BatchStatistics(network, not role.shares_base, self.mechanics)
+        for name, buffer in self.statistics[base].buffers().items():
+            buffer.copy_(read(name, buffer.shape))
         self.mechanics.place(network, read)
 
     def network(self, role: str) -> nn.Module:
@@ -159,6 +166,17 @@ class Networks(nn.Module):
         """What the role trains in its network, under the names that stock tools use."""
         return self._trained[role]
 
+    def _learnt_statistics(self, role: str) -> dict[str, Tensor]:
+        return {} if self.roles[role].shares_base else self.statistics[role].buffers()
+
+    def settle(self, role: str, keep: bool) -> None:
+        """End one of the role's updates, which is kept or skipped."""
+        self.statistics[self.base_of[role]].settle(keep)
+
+    def _result(self, role: str) -> dict[str, nn.Parameter]:
+        """`product`, then the heads that are kept with it."""
+        return self.product(role) | (dict(self.heads[role].named_parameters("heads")) if role in self._kept else {})
+
     def trainees(self) -> list[Trainee]:
         return self._trainees
 
@@ -167,7 +185,7 @@ class Networks(nn.Module):
         return [p for trainee in self._trainees if trainee.name == role for p in trainee.parameters()]
 
     def _averaged(self, role: str) -> tuple[list[Tensor], list[Tensor]]:
-        return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self.product(role).values()]
+        return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self._result(role).values()]
 
     @torch.no_grad()
     def update_average(self, role: str, keep: float) -> None:
@@ -191,11 +209,21 @@ class Networks(nn.Module):
             local.copy_(value)
 
     def product_keys(self, role: str, live: bool = False) -> dict[str, str]:
-        """For each name in `product`, the state-dict key of its average, or of itself if `live` or without one."""
+        """The state-dict key of each tensor of the role's result. An average shares the BatchNorm statistics."""
+        keys = {name: key for name, key in self._parameter_keys(role, live).items() if name in self.product(role)}
+        return keys | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
+
+    def kept_keys(self, role: str, live: bool = False) -> dict[str, str]:
+        """The same for the role's kept heads."""
+        keys = self._parameter_keys(role, live).items()
+        return {name.removeprefix("heads."): key for name, key in keys if name not in self.product(role)}
+
+    def _parameter_keys(self, role: str, live: bool = False) -> dict[str, str]:
+        """For each name in `_result`, the state-dict key of its average, or of itself if `live` or without one."""
         if role in self.averages and not live:
-            return {name: f"averages.{role}.{index}" for index, name in enumerate(self.product(role))}
+            return {name: f"averages.{role}.{index}" for index, name in enumerate(self._result(role))}
         keys = {id(parameter): key for key, parameter in self.named_parameters()}
-        return {name: keys[id(parameter)] for name, parameter in self.product(role).items()}
+        return {name: keys[id(parameter)] for name, parameter in self._result(role).items()}
 
     def _changing(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
         """For all that training changes: its key, this rank's part of it, and the parameter that it is sharded like."""
@@ -204,17 +232,23 @@ class Networks(nn.Module):
             if id(parameter) in trained:
                 yield key, self.mechanics.local(parameter), parameter
         for role in self.averages:
-            keys, like = self.product_keys(role).values(), self.product(role).values()
+            keys, like = self._parameter_keys(role).values(), self._result(role).values()
             yield from zip(keys, self.averages[role].buffers(), like, strict=True)
+
+    def _unsharded(self) -> dict[str, Tensor]:
+        """What training changes alike on every rank."""
+        return {f"bases.{r}.{name}": value for r in self.roles for name, value in self._learnt_statistics(r).items()}
 
     def saved(self) -> dict[str, Tensor | Piece]:
         """What a checkpoint holds of the networks: no frozen weight."""
-        return {key: self.mechanics.stored(local, like) for key, local, like in self._changing()}
+        return {key: self.mechanics.stored(local, like) for key, local, like in self._changing()} | self._unsharded()
 
     def load(self, saved: Mapping[str, Tensor | Sharded]) -> None:
-        if missing := [key for key, _, _ in self._changing() if key not in saved]:
+        keys = [*(key for key, _, _ in self._changing()), *self._unsharded()]
+        if missing := [key for key in keys if key not in saved]:
             raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
         self._write((local, self.mechanics.share(whole(saved[key]), like)) for key, local, like in self._changing())
+        self._write((buffer, whole(saved[key])) for key, buffer in self._unsharded().items())
 
     def merged(self, role: str) -> Readers:
         """The role's current weights as the stock class holds them: averaged, and with any adapter merged in."""
