@@ -1,6 +1,7 @@
 _target_: lightning_video.data.VideoFolder
-path: ???        # a folder of clips with .txt captions, or a Helios manifest
-size: 64         # a side, or [height, width]
+path: null       # a folder of clips with .txt captions, or a manifest
+sources: null    # in place of path: {name: {path: ..., weight: ...}, ...}
+size: 64         # a side, for aspect buckets of that square's area; or [height, width]; or a list of those
 fps: null        # the median rate of the clips
 validation: 0.1  # share of chunks held out
 batch_size: 8

@@ -1,8 +1,9 @@
 """What data hands a regime, and what a regime asks of its data. Video is `[B, C, T, H, W]`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from lightning_video.core.draws import Draws
@@ -16,7 +17,7 @@ class History(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    latents: Tensor  # [B, C, W, h, w], normalised
+    latents: Tensor  # [B, C, W, h, w], normalised; fewer frames where `Needs.shorter` allows
     history: History
 
 
@@ -79,6 +80,7 @@ class Encoding(NamedTuple):
     text: CaptionEncoder
     window: Window
     picks: int
+    ready: Callable[[torch.device], None] = lambda device: None  # checks and places the encoders, before their use
 
 
 class Needs(NamedTuple):
@@ -86,3 +88,4 @@ class Needs(NamedTuple):
 
     frames: int  # pixel frames in a chunk
     encoding: Encoding | None = None  # None asks for a `ClipBatch`
+    shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, with no history

@@ -1,32 +1,54 @@
 """Reading clips, stills and frame folders as a player shows them."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-import av
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_video.core import limits
+from lightning_video.core.decoding import clip_frames, declared_rate, declared_seconds, opened
 from lightning_video.core.errors import UserError
+from lightning_video.core.pictures import (
+    DEFAULT_FPS,
+    IMAGE_SUFFIXES,
+    Note,
+    Shown,
+    folder_frames,
+    is_clutter,
+    natural_order,
+    picture_frames,
+)
+
+__all__ = [
+    "DEFAULT_FPS",
+    "IMAGE_SUFFIXES",
+    "VIDEO_SUFFIXES",
+    "Video",
+    "fitted",
+    "frame_rate",
+    "is_clutter",
+    "iter_frames",
+    "natural_order",
+    "read_video",
+    "resampled",
+    "shown_frames",
+]
 
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"}
-    | {".ogv", ".3gp", ".mxf"}
+    {".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx", ".gif", ".wmv", ".asf"}
+    | {".mpg", ".mpeg", ".m2v", ".vob", ".mod", ".ts", ".mts", ".m2t", ".m2ts", ".flv", ".ogv", ".mxf", ".dv", ".nut"}
+    | {".y4m", ".ivf", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"}
 )
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"})
-DEFAULT_FPS = 16.0  # of pictures, which have no rate of their own
-_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
+PHONE_PHOTOS = frozenset({".heic", ".heif"})  # FFmpeg would give one tile of these, and Pillow cannot open them
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Frame = tuple[float, np.ndarray]  # seconds from the first frame, and uint8 [H, W, 3]
 
 
@@ -35,139 +57,83 @@ class Video(NamedTuple):
     times: Tensor  # seconds, [T]
 
 
-def is_clutter(path: Path) -> bool:
-    """Whether an operating system, not the user, put this here."""
-    return path.name.startswith(".") or path.name == "__MACOSX"
-
-
-def natural_order(path: Path) -> list[Any]:
-    return [int(part) if index % 2 else part.lower() for index, part in enumerate(re.split(r"(\d+)", str(path)))]
-
-
-def _picture(image: Image.Image) -> np.ndarray:
-    """RGB, over black where it is transparent."""
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    rgba = image.convert("RGBA")
-    return np.array(Image.alpha_composite(Image.new("RGBA", image.size, "black"), rgba).convert("RGB"))
-
-
-def _pictures(path: Path) -> Iterator[Frame]:
-    files = [path]
-    if path.is_dir():
-        files = [p for p in path.iterdir() if p.suffix.lower() in IMAGE_SUFFIXES and not is_clutter(p)]
-    for index, file in enumerate(sorted(files, key=natural_order)):
-        try:
-            with Image.open(file) as image:
-                pixels = _picture(ImageOps.exif_transpose(image))
-        except OSError as error:
-            raise UserError(f"{file} cannot be read as a picture ({error}); replace or remove it") from error
-        yield index / DEFAULT_FPS, pixels
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """The picture stream, which a cover image is not."""
-    try:
-        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
-            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-            if not streams:
-                raise UserError(f"{path} has no video stream; remove it")
-            yield streams[0]
-    except (av.FFmpegError, OSError) as error:
-        cause = "it is empty" if not path.stat().st_size else f"damaged, truncated or not a video: {error.strerror}"
-        raise UserError(f"{path} cannot be decoded ({cause}); replace or remove it") from error
-
-
-def _displayed(frame: av.VideoFrame, pixel_shape: Fraction | None) -> np.ndarray:
-    square: dict[str, Any] = {"width": round(frame.width * (pixel_shape or 1)), "interpolation": "LANCZOS"}
-    if any(component.is_alpha for component in frame.format.components):
-        pixels = _picture(Image.fromarray(frame.to_ndarray(format="rgba", **square)))
-    else:
-        pixels = frame.to_ndarray(format="rgb24", **square)
-    side = frame.side_data.get("DISPLAYMATRIX")
-    if side is not None:  # a stored (x, y) is shown at (a x + c y, b x + d y)
-        (a, b, _), (c, d, _), _ = np.frombuffer(bytes(side), np.int32).reshape(3, 3).tolist()
-        if abs(b) > abs(a):
-            pixels, a, d = pixels.transpose(1, 0, 2), c, b
-        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-    return np.ascontiguousarray(pixels)
-
-
-def _decoded(stream: Any, path: Path) -> Iterator[av.VideoFrame]:
-    decoder = stream.codec_context
-    if {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
-        # FFmpeg's own VP8 and VP9 decoders drop the alpha plane.
-        decoder = av.CodecContext.create("libvpx-vp9" if decoder.name == "vp9" else "libvpx", "r")
-    packets = 0
-    for packet in stream.container.demux(stream):
-        packets += bool(packet.size) and not packet.is_corrupt
-        yield from decoder.decode(packet)
-    if packets < stream.frames and "mp4" in stream.container.format.name:  # other headers may count loosely
-        log.warning("%s is truncated: it holds %d of its %d frames, which are used.", path, packets, stream.frames)
-
-
-def _clip(path: Path) -> Iterator[Frame]:
-    with _opened(path) as stream:
-        first = None
-        for index, frame in enumerate(_decoded(stream, path)):
-            if transfer := _HDR_TRANSFERS.get(frame.color_trc):
-                raise UserError(
-                    f"{path} is HDR ({transfer} transfer), which is not tone-mapped here; convert it to SDR"
-                )
-            time = index / _rate(stream) if frame.pts is None else float(frame.pts * stream.time_base)
-            first = time if first is None else first
-            yield time - first, _displayed(frame, stream.sample_aspect_ratio)
-
-
-def _rate(stream: Any) -> float:
-    return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
-
-
 def _is_pictures(path: Path) -> bool:
     if not path.exists():
         raise UserError(f"{path} does not exist; give a video, a picture or a folder of frames")
+    if path.suffix.lower() in PHONE_PHOTOS:
+        raise UserError(f"{path} is a HEIC photo, which cannot be read; export it as JPEG")
     return path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def frame_rate(path: Path) -> float:
-    """The mean rate, from the header."""
-    if _is_pictures(path):
-        return DEFAULT_FPS
-    with _opened(path) as stream:
-        return _rate(stream)
+def shown_frames(path: Path, note: Note = log.warning, start: float = 0.0) -> Iterator[Shown]:
+    """One frame at a time from the time `start` on, all of one size. A frame that is passed over costs little."""
+    if not _is_pictures(path):
+        frames = clip_frames(path, note, start)
+    elif path.is_dir():
+        frames = folder_frames(path, round(start * DEFAULT_FPS))
+    else:
+        frames = (shown for shown in picture_frames(path) if shown.time >= start)
+    if (first := next(frames, None)) is None:
+        raise UserError(f"{path} holds no frames; give a video, a picture or a folder of frames")
+    yield first
+    yield from frames
 
 
 def iter_frames(path: Path) -> Iterator[Frame]:
     """One frame at a time, all of one size."""
-    size = None
-    for time, pixels in _pictures(path) if _is_pictures(path) else _clip(path):
-        if size not in (None, pixels.shape):
-            raise UserError(f"{path} changes size at {time:.2f} s; give all its frames one size")
-        size = pixels.shape
-        yield time, pixels
-    if size is None:
-        raise UserError(f"{path} holds no frames; give a video, a picture or a folder of frames")
+    return ((shown.time, shown.pixels(1)) for shown in shown_frames(path))
+
+
+def frame_rate(path: Path) -> float:
+    """The mean rate, from the header."""
+    if not _is_pictures(path):
+        with opened(path) as stream:
+            return declared_rate(stream)
+    if path.is_dir():
+        return DEFAULT_FPS
+    times = [shown.time for shown in picture_frames(path)]
+    return (len(times) - 1) / times[-1] if len(times) > 1 else DEFAULT_FPS
+
+
+def _check_fits(path: Path, size: int) -> None:
+    if size > limits.MOST_IN_MEMORY:
+        raise UserError(
+            f"{path} is too large to read whole: the limit is {limits.MOST_IN_MEMORY // 2**30} GiB of frames; "
+            "cut it shorter, or train on it as it is, which reads a frame at a time"
+        )
 
 
 def read_video(path: str | Path) -> Video:
     """A whole clip, still or frame folder."""
-    times, frames = zip(*iter_frames(Path(path)), strict=True)
-    return Video(torch.from_numpy(np.stack(frames)), torch.tensor(times, dtype=torch.float64))
+    path = Path(path).expanduser()
+    if not _is_pictures(path):
+        with opened(path) as stream:
+            count = min(stream.frames or limits.MOST_FRAMES, int(declared_seconds(stream) * declared_rate(stream)))
+            _check_fits(path, 3 * stream.height * stream.width * count)
+    times, data = [], bytearray()  # it grows in place, where stacking would need the memory twice
+    for time, pixels in iter_frames(path):
+        _check_fits(path, len(data) + pixels.size)
+        times.append(time)
+        data += pixels.data
+    frames = torch.frombuffer(data, dtype=torch.uint8).view(len(times), *pixels.shape)
+    return Video(frames, torch.tensor(times, dtype=torch.float64))
 
 
-def resampled(frames: Iterable[Frame], fps: float) -> Iterator[np.ndarray]:
-    """The frame nearest in time to each tick of a steady rate, starting at the first frame."""
+def resampled(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
+    """The frame on show at each tick of a steady rate, starting at the first frame.
+
+    A frame counts from just under half a step before its time, so that jitter and exact ties do not upset the pace.
+    """
     tick, start, before, gap = 0, 0.0, None, 1 / fps
-    for time, pixels in frames:
+    for time, frame in frames:
         if before is None:
             start = time
         else:
             gap = time - before[0]
-            while start + tick / fps < time - gap / 2:
+            while start + tick / fps < time - 0.45 * min(gap, 1 / fps):
                 tick += 1
                 yield before[1]
-        before = time, pixels
+        before = time, frame
     while before is not None and start + tick / fps < before[0] + max(gap - 0.5 / fps, 1e-6):
         tick += 1
         yield before[1]

@@ -3,6 +3,6 @@
 from lightning_video.core.video_in import read_video
 from lightning_video.data.demo_world import DemoWorld
 from lightning_video.data.folder import VideoFolder
-from lightning_video.data.listing import scan
+from lightning_video.data.survey import scan
 
 __all__ = ["DemoWorld", "VideoFolder", "read_video", "scan"]

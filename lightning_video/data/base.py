@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.signals import leave_signals_to_parent
-from lightning_video.data.order import TrainingPlaces, validation_places
+from lightning_video.data.order import TrainingPlaces, bucketed_places
 
 
 class RegimeData(LightningDataModule):
@@ -32,6 +32,10 @@ class RegimeData(LightningDataModule):
         """For training, and for validation. The second has a length."""
         raise NotImplementedError
 
+    def buckets(self, validation: Any) -> list[int]:
+        """The lengths of the runs of validation samples that may share a batch."""
+        return [len(validation)]
+
     def setup(self, stage: str) -> None:
         regime: Any = self.trainer and self.trainer.lightning_module
         regime.check_once(self)
@@ -51,6 +55,6 @@ class RegimeData(LightningDataModule):
     def val_dataloader(self) -> DataLoader[Any]:
         trainer = self.trainer
         assert trainer is not None
-        samples: Any = self._validation
-        places = validation_places(len(samples), self.validation_batch_size, trainer.global_rank, trainer.world_size)
-        return self._loader(samples, places)
+        counts = self.buckets(self._validation)
+        places = bucketed_places(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
+        return self._loader(self._validation, places)

@@ -2,9 +2,12 @@
 
 import hashlib
 import itertools
+import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -16,10 +19,15 @@ from torch import Tensor
 from lightning_video.core.batches import CaptionEncoder, ChunkEncoder
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, check_writable, publishing
+from lightning_video.core.files import PARTIAL, absolute, check_writable, publishing
 
 FORMAT = 1
 CHUNKS_AT_ONCE = 4
+VALUES_AT_ONCE = 2**23  # fewer chunks are taken where they would hold more
+ABANDONED = 3600  # seconds without a write, after which a draft is one that a kill left
+_HEADER = 504  # bytes kept free for a header that is written last
+_TYPES = {torch.uint8: "U8", torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"}
+_TYPES |= {torch.bool: "BOOL", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64"}
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +46,7 @@ class Clip(Protocol):
         """Changes whenever the clip's pixels would."""
 
     def chunks(self, frames: int) -> Iterator[Tensor]:
-        """One or more runs of `frames` frames, `[3, frames, H, W]` in [-1, 1]. The remainder is dropped."""
+        """Runs of `frames` frames, `[3, frames, H, W]` in [-1, 1], or one shorter run. The remainder is dropped."""
 
 
 class Entry(NamedTuple):
@@ -46,54 +54,102 @@ class Entry(NamedTuple):
 
     path: Path
     length: int  # chunks of a clip, or tokens of a caption before truncation
+    shape: tuple[int, ...] = ()
 
     def read(self, index: Any = slice(None)) -> Tensor:
         with safe_open(self.path, "pt") as file:
             return torch.as_tensor(file.get_slice("value")[index])
 
 
+def _stream(path: Path, parts: Iterable[Tensor], length: int | None) -> None:
+    """Write the parts as one tensor, holding one at a time. The safetensors library needs all of it in memory."""
+    rows = 0
+    with path.open("wb") as file:
+        file.seek(8 + _HEADER)
+        for part in parts:
+            rows += len(part)
+            file.write(part.cpu().contiguous().view(torch.uint8).numpy().data)
+        size = file.tell() - 8 - _HEADER
+        value = {"dtype": _TYPES[part.dtype], "shape": [rows, *part.shape[1:]], "data_offsets": [0, size]}
+        about_it = {"format": str(FORMAT), "length": str(rows if length is None else length)}
+        file.seek(0)
+        file.write(_HEADER.to_bytes(8, "little"))
+        file.write(json.dumps({"__metadata__": about_it, "value": value}).encode().ljust(_HEADER))
+
+
+def _opened(path: Path) -> Entry:
+    with safe_open(path, "pt") as file:
+        return Entry(path, int(file.metadata()["length"]), tuple(file.get_slice("value").get_shape()))
+
+
 class Cache:
+    """Files appear by a rename, whole or not at all, so that a kill or another run at the same work does no harm."""
+
     def __init__(self, root: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_video"
         self.root = absolute(root or default) / f"v{FORMAT}"
+        self.made = {"latents": 0, "pixels": 0, "text": 0}  # entries, by this process
         if not self.root.is_dir():  # a finished cache may be read-only
             with about("cache"):
                 check_writable(self.root)
 
-    def _entry(self, kind: str, key: tuple[Any, ...], make: Callable[[], tuple[Tensor, int]]) -> Entry:
-        path = self.root / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.safetensors"
-        if path.exists():
+    def _path(self, kind: str, key: tuple[Any, ...]) -> Path:
+        return self.root / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.safetensors"
+
+    def _entry(
+        self, kind: str, key: tuple[Any, ...], make: Callable[[], tuple[Tensor | Iterable[Tensor], int | None]]
+    ) -> Entry:
+        """`make` gives a tensor or its parts, and its length if that is not the number of its rows."""
+        if (path := self._path(kind, key)).exists():
             try:
-                with safe_open(path, "pt") as file:
-                    return Entry(path, int(file.metadata()["length"]))
+                return _opened(path)
             except SafetensorError:
                 log.warning("%s is damaged, and is being made again.", path)
         value, length = make()
         try:
             with publishing(path) as draft:
-                save_file({"value": value.cpu().contiguous()}, draft, {"format": str(FORMAT), "length": str(length)})
-        except (OSError, SafetensorError) as error:
+                _stream(draft, [value] if isinstance(value, Tensor) else value, length)
+        except OSError as error:
             raise CacheError(f"data.cache: cannot write to {self.root} ({error}); free space or move it") from error
-        return Entry(path, length)
+        self.made[kind] = self.made.get(kind, 0) + 1
+        return _opened(path)
 
     def clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
         """`[chunks, C, T, H, W]`: latents, or without a codec uint8 pixels."""
 
-        def make() -> tuple[Tensor, int]:
-            chunks = clip.chunks(frames)
-            done: list[Tensor] = []
-            while batch := list(itertools.islice(chunks, CHUNKS_AT_ONCE)):
-                pixels, first = torch.stack(batch), CHUNKS_AT_ONCE * len(done)
+        def parts() -> Iterator[Tensor]:
+            chunks, done = clip.chunks(frames), 0
+            for first in chunks:
+                more = max(min(CHUNKS_AT_ONCE, VALUES_AT_ONCE // first.numel()) - 1, 0)
+                pixels = torch.stack([first, *itertools.islice(chunks, more)])
                 if codec is None:
-                    done.append(((pixels + 1) * 127.5).round().byte())
+                    yield ((pixels + 1) * 127.5).round().byte()
                 else:
-                    done.append(codec.encode(pixels, Draws((clip.key,), range(first, first + len(batch)))).cpu())
-            return (value := torch.cat(done)), len(value)
+                    yield codec.encode(pixels, Draws((clip.key,), range(done, done + len(pixels))))
+                done += len(pixels)
 
         if codec is None:
-            return self._entry("pixels", (clip.key, frames), make)
-        return self._entry("latents", (clip.key, frames, codec.fingerprint), make)
+            return self._entry("pixels", (clip.key, frames), lambda: (parts(), None))
+        return self._entry("latents", (clip.key, frames, codec.fingerprint), lambda: (parts(), None))
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
         """`[tokens kept, width]`."""
         return self._entry("text", (caption, text.length, text.fingerprint), lambda: text.encode(caption))
+
+    def recall(self, kind: str, key: tuple[Any, ...]) -> tuple[Tensor, Any] | None:
+        try:
+            with safe_open(self._path(kind, key), "pt") as file:
+                return file.get_tensor("value").clone(), json.loads(file.metadata()["details"])
+        except (OSError, SafetensorError):
+            return None
+
+    def remember(self, kind: str, key: tuple[Any, ...], value: Tensor, details: Any = None) -> None:
+        """Keep something that only saves time, and that a read-only cache can therefore do without."""
+        with suppress(OSError, SafetensorError), publishing(self._path(kind, key)) as draft:
+            save_file({"value": value}, draft, {"format": str(FORMAT), "details": json.dumps(details)})
+
+    def sweep(self) -> None:
+        for draft in self.root.glob(f"*/{PARTIAL}*"):
+            with suppress(OSError):  # its writer, or another sweep, was quicker
+                if draft.stat().st_mtime < time.time() - ABANDONED:
+                    draft.unlink()

@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import random
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
-from tqdm.auto import tqdm
 
 from lightning_video.core.batches import Chunk, ClipBatch, Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.data.base import RegimeData
 from lightning_video.data.cache import Cache, CacheError, Clip, Entry
-from lightning_video.data.order import item_at
+from lightning_video.data.order import Mixture
+from lightning_video.data.ranks import Ranks, progress
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,12 @@ class Item(NamedTuple):
     clip: Clip
     entry: Entry
     chunks: range
+    source: int = 0
+
+    @property
+    def bucket(self) -> tuple[int, ...]:
+        """Items that share this can share a batch."""
+        return self.entry.shape[1:]
 
 
 class Splits(NamedTuple):
@@ -39,8 +47,10 @@ class Splits(NamedTuple):
 class Samples(Dataset[ClipBatch | LatentBatch]):
     """One sample for each place. Training visits the items in a seeded order; validation, in their own."""
 
-    def __init__(self, items: list[Item], encoding: Encoding | None, texts: dict[str, Entry], seed: int | None) -> None:
-        self.items, self.texts, self.seed = items, texts, seed
+    def __init__(
+        self, items: list[Item], encoding: Encoding | None, texts: dict[str, Entry], order: Mixture | None
+    ) -> None:
+        self.items, self.texts, self.order = items, texts, order
         self.encoded = encoding is not None
         if encoding is not None:  # the encoders themselves stay out of loader workers
             self.window, self.picks = encoding.window, encoding.picks
@@ -63,38 +73,58 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
 
     def __getitem__(self, place: int) -> ClipBatch | LatentBatch:
         count = len(self.items)
-        item = self.items[place % count if self.seed is None else item_at(place, count, self.seed)]
-        pick = random.Random(seed_of(self.seed or 0, "chunk", place)).choice
-        where = torch.tensor(place), torch.tensor(self.seed is not None or place < count)
+        item = self.items[place % count if self.order is None else self.order.at(place)]
+        pick = random.Random(seed_of(self.order.seed if self.order else 0, "chunk", place)).choice
+        where = torch.tensor(place), torch.tensor(self.order is not None or place < count)
         if not self.encoded:
             return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where)
         chunks = [self._chunk(item.entry, pick(item.chunks)) for _ in range(self.picks)]
         return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
 
 
+def mixture(items: list[Item], weights: Sequence[float], batch: int, seed: int) -> Mixture:
+    sources: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, item in enumerate(items):
+        sources[item.source][item.bucket].append(index)
+    return Mixture([list(each.values()) for each in sources.values()], [weights[n] for n in sources], batch, seed)
+
+
 class ClipData(RegimeData):
     """Subclasses say what the clips are, and which chunks are held out. The regime says what is made of them."""
 
     is_demo_world = False  # whether the ball judge can score samples
+    weights: Sequence[float] = (1.0,)  # of the sources that items name
+    unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int, cache: str | None) -> None:
         super().__init__(batch_size, validation_batch_size, workers)
         self.cache = Cache(cache)
 
+    def sizes(self) -> list[tuple[int, int]]:
+        """Each height and width that batches come in, that of `check` first."""
+        return [self.check()[:2]]
+
+    def survey(self, needs: Needs, ranks: Ranks) -> None:
+        """Find out which clips can be used, without an encoder. `check` and `sizes` are provisional until then."""
+
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
         raise NotImplementedError
 
-    def _cached(self, clips: Sequence[Clip], needs: Needs) -> list[Item]:
+    def settle(self, needs: Needs, ranks: Ranks, check: Callable[[Any], None]) -> None:
+        """Survey the clips, and have the regime check them again if they are not as they seemed."""
+        before = self.check(), self.sizes()
+        self.survey(needs, ranks)
+        if (self.check(), self.sizes()) != before:
+            check(self)
+
+    def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
         codec = needs.encoding and needs.encoding.codec
         items, skipped = [], []
-        trainer = self.trainer
-        if trainer is not None and trainer.world_size > 1:  # each rank encodes a share, and then all find the rest
-            for clip in clips[trainer.global_rank :: trainer.world_size]:
-                with contextlib.suppress(UserError):
-                    self.cache.clip(clip, needs.frames, codec)
-            trainer.strategy.barrier()
-        for clip in tqdm(clips, "Encoding clips", unit="clip", delay=2, mininterval=1, leave=False):
+        for clip in ranks.share(list({clip.key: clip for clip in clips}.values()), "Encoding clips"):
+            with contextlib.suppress(UserError):  # every rank meets it again below
+                self.cache.clip(clip, needs.frames, codec)
+        for clip in progress(clips, "Encoding clips"):
             try:
                 entry = self.cache.clip(clip, needs.frames, codec)
                 items.append(Item(clip, entry, range(entry.length)))
@@ -107,28 +137,43 @@ class ClipData(RegimeData):
             raise UserError(f"data.path: no clip can be used. {skipped[0]}")
         return items
 
-    def _texts(self, items: list[Item], encoding: Encoding) -> dict[str, Entry]:
-        text, clips = encoding.text, {item.clip.name: item.clip.caption for item in items}
-        texts = {
-            caption: self.cache.caption(caption, text) for caption in dict.fromkeys([text.negative, *clips.values()])
-        }
-        lengths = {name: texts[caption].length for name, caption in [*clips.items(), ("text.negative", text.negative)]}
-        if cut := [f"{name} ({length} tokens)" for name, length in lengths.items() if length > text.length]:
+    def _texts(self, items: list[Item], encoding: Encoding, ranks: Ranks) -> dict[str, Entry]:
+        text, clips = encoding.text, {(item.clip.name, item.clip.caption): None for item in items}
+        captions = list(dict.fromkeys([text.negative, *(caption for _, caption in clips)]))
+        for caption in ranks.share(captions, "Encoding captions"):
+            with contextlib.suppress(UserError):
+                self.cache.caption(caption, text)
+        texts = {caption: self.cache.caption(caption, text) for caption in progress(captions, "Encoding captions")}
+        lengths = [(name, texts[caption].length) for name, caption in [*clips, ("text.negative", text.negative)]]
+        if cut := [f"{name} ({length} tokens)" for name, length in lengths if length > text.length]:
             log.warning(
                 "%d captions are truncated to text.length=%d tokens; raise it to keep them whole: %s",
                 *(len(cut), text.length, ", ".join(cut[:10]) + (", ..." if len(cut) > 10 else "")),
             )
         return texts
 
-    def datasets(self, regime: Any) -> tuple[Samples, Samples]:
-        needs = regime.needs(self)
+    def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
+        """Encode what the cache lacks, and set `splits`. Returns the captions' entries."""
         if needs.encoding is not None:
+            needs.encoding.ready(ranks.device)
             _ = needs.encoding.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
-        self.splits = self.split(lambda clips: self._cached(clips, needs))
+        self.cache.sweep()
+        self.splits = self.split(lambda clips: self._cached(clips, needs, ranks))
         items = self.splits.training + self.splits.validation
-        texts = self._texts(items, needs.encoding) if needs.encoding else {}
-        training = Samples(self.splits.training, needs.encoding, texts, regime.seed)
-        return training, Samples(self.splits.validation, needs.encoding, texts, None)
+        return self._texts(items, needs.encoding, ranks) if needs.encoding else {}
+
+    def datasets(self, regime: Any) -> tuple[Samples, Samples]:
+        needs, ranks = regime.needs(self), Ranks.of(regime.trainer.strategy)
+        self.settle(needs, ranks, regime.check)
+        texts, (training, held_out) = self.fill(needs, ranks), self.splits
+        order = mixture(training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed)
+        # The preview comes from the first batch, so the fullest bucket goes first.
+        counts = Counter(item.bucket for item in held_out)
+        held_out = sorted(held_out, key=lambda item: (-counts[item.bucket], item.bucket))
+        return Samples(training, needs.encoding, texts, order), Samples(held_out, needs.encoding, texts, None)
+
+    def buckets(self, validation: Samples) -> list[int]:
+        return [len(list(run)) for _, run in itertools.groupby(item.bucket for item in validation.items)]
 
     def state_dict(self) -> dict[str, Any]:
         clips = [(item.clip.key, item.clip.caption, item.chunks) for item in self.splits.training]

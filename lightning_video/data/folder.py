@@ -1,89 +1,76 @@
-"""Your own footage: a folder of clips with sidecar captions, or a Helios manifest."""
+"""Your own footage: folders of captioned clips, stills and frames, or manifests that list them."""
 
-import hashlib
-import itertools
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NamedTuple, cast
 
-import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
 
-from lightning_video.core.batches import ClipFormat
-from lightning_video.core.errors import UserError, about
+from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
-from lightning_video.core.option import Count, Location, Positive, Whole, described
-from lightning_video.core.video_in import fitted, iter_frames, resampled
+from lightning_video.core.option import Count, Location, Positive, Whole, described, explained, option
+from lightning_video.core.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
+from lightning_video.data.buckets import Size, chunking, ladder, nearest
 from lightning_video.data.cache import Clip
 from lightning_video.data.clips import ClipData, Item, Splits
-from lightning_video.data.listing import Sample, scan
+from lightning_video.data.file_clip import FileClip, printable
+from lightning_video.data.held_out import hold_out
+from lightning_video.data.listing import Sample, Scan, Skipped, listed
+from lightning_video.data.ranks import Ranks, progress
+from lightning_video.data.survey import cropped_size, facts_of, part_of, recalled, stamp
 
-MOST_HELD_OUT = 64  # chunks; each costs time at every validation
+GLANCED = 16  # clips of each source that `check` looks at
+MOST_SHOWN = 100  # skipped files that are named in the log
+MOST_READERS = 8  # files that are decoded at once
 
 log = logging.getLogger(__name__)
 
 
-class FileClip:
-    def __init__(self, sample: Sample, clip_format: ClipFormat) -> None:
-        self.sample, self.format, self.caption = sample, clip_format, sample.caption
-        self.name = str(sample.path) + (f" (frames {sample.cut[0]} to {sample.cut[1]})" if sample.cut else "")
-
-    @cached_property
-    def key(self) -> str:
-        with self.sample.path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
-        return repr((content, self.sample.cut, self.sample.crop, tuple(self.format)))
-
-    def _cropped(self, pixels: np.ndarray) -> np.ndarray:
-        if self.sample.crop is None:
-            return pixels
-        (left, right, top, bottom), (height, width, _) = self.sample.crop, pixels.shape
-        if right > width or bottom > height:
-            raise UserError(
-                f"its crop {list(self.sample.crop)} leaves the {width}x{height} frame; write [x0, x1, y0, y1]"
-            )
-        return pixels[top:bottom, left:right]
-
-    def chunks(self, frames: int) -> Iterator[Tensor]:
-        shown = resampled(itertools.islice(iter_frames(self.sample.path), *self.sample.cut or (None,)), self.format.fps)
-        pixels = (fitted(self._cropped(frame), self.format.height, self.format.width) for frame in shown)
-        if len(chunk := list(itertools.islice(pixels, frames))) < frames:
-            raise UserError(
-                f"it is too short: it has {len(chunk)} frames at {self.format.fps:g} fps and needs {frames}"
-            )
-        while len(chunk) == frames:
-            yield torch.stack(chunk, 1)
-            chunk = list(itertools.islice(pixels, frames))
+@option
+class Source:
+    path: Location
+    weight: Positive = 1.0
 
 
-def hold_out(items: list[Item], share: float) -> Splits:
-    """Hold out the last chunks of clips, one from each in turn, so that none is in a training sample's history.
+class Seen(NamedTuple):
+    """A clip's own size and rate."""
 
-    Whole clips are held out only where every clip has a single chunk.
-    """
-    total = sum(len(item.chunks) for item in items)
-    wanted = min(max(round(share * total), 1), MOST_HELD_OUT, total - 1) if share else 0
-    turn = sorted(range(len(items)), key=lambda index: items[index].clip.key)
-    kept = {index: len(items[index].chunks) for index in turn}
-    least = 1 if total > len(items) else 0
-    validation: list[Item] = []
-    while len(validation) < wanted and (spare := [index for index in turn if kept[index] > least]):
-        for index in spare[: wanted - len(validation)]:
-            kept[index] -= 1
-            validation.append(items[index]._replace(chunks=range(kept[index], kept[index] + 1)))
-    return Splits([item._replace(chunks=range(kept[i])) for i, item in enumerate(items) if kept[i]], validation)
+    source: int
+    height: int
+    width: int
+    fps: float | None
+
+
+def _source(key: str, given: dict[str, str | float]) -> Source:
+    for name in given.keys() - {"path", "weight"}:
+        raise UserError(f"{key}.{name} is not a setting; {suggestion(name, ['path', 'weight'])}")
+    with explained(key, given):
+        return Source(**given)  # type: ignore[arg-type]
+
+
+def _nothing_usable(key: str, path: Path, skipped: list[Skipped]) -> UserError:
+    reasons = "".join(f"\n  {printable(item.path)}: {printable(item.reason)}" for item in skipped[:10])
+    reasons += f"\n  and {len(skipped) - 10} more" * (len(skipped) > 10)
+    fix = "" if skipped else "; add videos, each with its caption in a .txt file"
+    return UserError(f"{key}: no clip can be used in '{printable(path)}'{fix}{reasons}")
 
 
 class VideoFolder(ClipData):
-    """Clips are centre-cropped and resized to one size, brought to one frame rate, and encoded on first use.
+    """Clips are brought to one frame rate and to the nearest of a few sizes, and encoded on first use.
 
     Args:
-        path: A folder, in which `clip.mp4` has its caption in `clip.txt`, or a Helios manifest.
-        size: A side, or (height, width), in pixels.
+        path: A folder, in which `clip.mp4` has its caption in `clip.txt`, or a manifest.
+        sources: In place of `path`, several by name, each `{"path": ..., "weight": ...}`. A source's share of the
+            steps is in proportion to its weight, whatever its size.
+        size: A side, for sizes of about that square's area; or one (height, width); or a list of those.
         fps: The rate to train at. By default, the median rate of the clips.
         validation: The share of chunks that is held out.
     """
@@ -91,10 +78,11 @@ class VideoFolder(ClipData):
     @described
     def __init__(
         self,
-        path: Location,
+        path: Location | None = None,
         *,
-        size: Count | tuple[Count, Count] = 64,
-        fps: Positive | None = None,
+        sources: Annotated[dict[str, dict[str, Location | float]], Field(min_length=1)] | None = None,
+        size: Count | tuple[Count, Count] | Annotated[list[tuple[Count, Count]], Field(min_length=1)] = 64,
+        fps: Annotated[float, Field(gt=0, le=1000)] | None = None,
         validation: Annotated[float, Field(ge=0, le=0.5)] = 0.1,
         batch_size: Count = 8,
         validation_batch_size: Count = 8,
@@ -102,32 +90,135 @@ class VideoFolder(ClipData):
         cache: Location | None = None,
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers, cache)
-        self.path, self.fps, self.validation = absolute(path), fps, validation
-        self.size = (size, size) if isinstance(size, int) else size
+        if path is None and sources is None:
+            raise UserError("data.path is missing; add data.path=<a folder or a manifest>")
+        if path is not None and sources is not None:
+            raise UserError("data.path and data.sources are both set; move the path into data.sources")
+        self.sources = {f"data.sources.{n}.path": _source(f"sources.{n}", each) for n, each in (sources or {}).items()}
+        if path is not None:
+            self.sources["data.path"] = Source(path=path)
+        self.paths = [absolute(source.path) for source in self.sources.values()]
+        self.weights = [source.weight for source in self.sources.values()]
+        self.size, self.fps, self.validation = size, fps, validation
+        self.clips: list[FileClip] = []  # these three are filled by `survey`
+        self.skipped: list[Skipped] = []
+        self.notes: list[str] = []
 
     @cached_property
-    def samples(self) -> list[Sample]:
-        with about("data.path"):
-            found = scan(self.path)
-            for skipped in found.skipped:
-                log.warning("Skipped %s: %s", *skipped)
-            if not found.samples:
-                raise UserError(f"'{self.path}' has no usable clip; add videos, each with its caption in a .txt file")
-        return found.samples
+    def _listed(self) -> list[Scan]:
+        found = []
+        for key, path in zip(self.sources, self.paths, strict=True):
+            with about(key):
+                found.append(listed(path))
+        return found
+
+    def _glance(self, source: int, sample: Sample) -> Seen:
+        if (facts := recalled(sample.path, self.cache)) is not None:
+            part = part_of(sample, facts)
+            return Seen(source, part.height, part.width, part.fps)
+        size = next(shown_frames(sample.path, lambda note: None)).size
+        return Seen(source, *cropped_size(sample, *size), frame_rate(sample.path))
+
+    @cached_property
+    def _glanced(self) -> list[Seen]:
+        """The first frames of a few clips, spread over each source."""
+        seen: list[Seen] = []
+        for source, (key, (samples, skipped)) in enumerate(zip(self.sources, self._listed, strict=True)):
+            step, failed, before = max(len(samples) // GLANCED, 1), [], len(seen)
+            for sample in (sample for first in range(step) for sample in samples[first::step]):
+                try:
+                    seen.append(self._glance(source, sample))
+                except (UserError, OSError) as error:
+                    failed.append(Skipped(sample.path, str(error)))
+                if len(seen) == before + GLANCED:
+                    break
+            if len(seen) == before:
+                raise _nothing_usable(key, self.paths[source], skipped + failed)
+        return seen
+
+    def _choices(self) -> list[Size]:
+        if isinstance(self.size, int):
+            return ladder(self.size, self.unit)
+        return self.size if isinstance(self.size, list) else [self.size]
+
+    def _rate(self, rates: Iterable[float | None]) -> float:
+        return self.fps or statistics.median_low([round(rate, 3) for rate in rates if rate] or [DEFAULT_FPS])
+
+    def sizes(self) -> list[Size]:
+        choices = self._choices()
+        clips = [(clip.source, clip.format[:2]) for clip in self.clips]
+        clips = clips or [(seen.source, nearest(choices, seen.height, seen.width)) for seen in self._glanced]
+        counts, shares = Counter(source for source, _ in clips), dict.fromkeys(choices, 0.0)
+        for (source, size), count in Counter(clips).items():
+            shares[size] += self.weights[source] * count / counts[source]
+        return sorted(filter(shares.get, shares), key=lambda size: -shares[size])
 
     def check(self) -> ClipFormat:
-        usual = statistics.median_low(round(sample.fps, 3) for sample in self.samples)
-        return ClipFormat(*self.size, self.fps or usual)
+        fps = self.clips[0].format.fps if self.clips else self._rate(seen.fps for seen in self._glanced)
+        return ClipFormat(*self.sizes()[0], fps)
+
+    def _rates(self, ranks: Ranks) -> list[float | None]:
+        """Of the usable samples. This is the pass that decodes each new file."""
+        files: dict[Path, list[Sample]] = {}
+        for sample in (sample for found in self._listed for sample in found.samples):
+            files.setdefault(sample.path, []).append(sample)
+
+        def rates(path: Path) -> list[float | None]:
+            facts, found = facts_of(path, self.cache), []
+            for sample in files[path]:
+                with suppress(UserError):
+                    found.append(part_of(sample, facts).fps)
+            return found
+
+        for path in ranks.share(list(files), "Reading clips"):
+            rates(path)
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_READERS)) as pool:
+            return [rate for each in progress(pool.map(rates, files), "Reading clips", len(files)) for rate in each]
+
+    def _clip(self, source: int, sample: Sample, fps: float, needs: Needs) -> FileClip:
+        state, facts = stamp(sample.path), facts_of(sample.path, self.cache)
+        part = part_of(sample, facts)
+        count = len(part.times)
+        if part.fps is not None:
+            count = sum(resampled(((time, 1) for time in part.times.tolist()), fps))
+        chunks = chunking(count, needs.frames, needs.shorter, fps if len(part.times) > 1 else None)
+        self.notes += map(printable, part.notes)
+        clip_format = ClipFormat(*nearest(self._choices(), part.height, part.width), fps)
+        return FileClip(sample, source, facts.content, state, float(part.times[0]), part.fps, clip_format, *chunks)
+
+    def survey(self, needs: Needs, ranks: Ranks) -> None:
+        fps, clips = self._rate(self._rates(ranks)), list[FileClip]()
+        self.skipped, self.notes = [], []
+        for source, (key, found) in enumerate(zip(self.sources, self._listed, strict=True)):
+            skipped, before = list(found.skipped), len(clips)
+            for sample in found.samples:
+                try:
+                    clips.append(self._clip(source, sample, fps, needs))
+                except (UserError, OSError) as error:
+                    skipped.append(Skipped(sample.path, str(error)))
+            if len(clips) == before:
+                raise _nothing_usable(key, self.paths[source], skipped)
+            self.skipped += skipped
+        self.clips, self.notes = clips, list(dict.fromkeys(self.notes))
+        self._report()
+
+    def _report(self) -> None:
+        for path, reason in self.skipped[:MOST_SHOWN]:
+            log.warning("Skipped %s: %s", printable(path), printable(reason))
+        if len(self.skipped) > MOST_SHOWN:
+            log.warning("Skipped %d more; prepare's report.json lists them all.", len(self.skipped) - MOST_SHOWN)
+        for note in self.notes:
+            log.warning(note)
+        log.info("Kept %d clips and skipped %d, at %g fps:", len(self.clips), len(self.skipped), self.check().fps)
+        buckets = Counter((*clip.format[:2], clip.length) for clip in self.clips)
+        for (height, width, length), count in buckets.most_common():
+            log.info("%7d at %dx%d, %s", count, height, width, f"in chunks of {length} frames" if length > 1 else "still")
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
-        clip_format = self.check()
-        items = cached([FileClip(sample, clip_format) for sample in self.samples])
+        items = [item._replace(source=cast(FileClip, item.clip).source) for item in cached(self.clips)]
         splits = hold_out(items, self.validation)
         chunks = sum(len(item.chunks) for item in splits.training)
-        log.info(
-            "%d clips at %dx%d and %g fps: %d chunks to train on, %d held out.",
-            *(len(items), clip_format.height, clip_format.width, clip_format.fps, chunks, len(splits.validation)),
-        )
+        log.info("%d clips: %d chunks to train on, %d held out.", len(items), chunks, len(splits.validation))
         if not splits.validation:
             log.warning("No chunk is held out, so there will be no validation and no samples.")
         return splits

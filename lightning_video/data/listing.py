@@ -1,20 +1,28 @@
-"""Finding clips and their captions: a folder with sidecar text files, or a Helios manifest."""
+"""Finding clips and their captions, from names and text alone: sidecar files, frame folders and manifests."""
 
-import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, is_clutter, natural_order
+from lightning_video.core.video_in import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_clutter, natural_order
+from lightning_video.data import manifests
+from lightning_video.data.locating import Locator, folded
+from lightning_video.data.manifests import MEDIA_SUFFIXES, Row
+from lightning_video.data.text_files import read_text
+
+_SIDECARS = (".txt", ".caption", ".txt.txt", ".json")  # Windows hides the first .txt from whoever adds a second
+_INSIDE = ("caption", "prompt")  # a frame folder's caption may lie in it, under these names
+_TABLES = (*manifests.TABLE_SUFFIXES, *manifests.JSON_SUFFIXES, ".xlsx", ".xls", ".ods", ".parquet")
 
 
 class Sample(NamedTuple):
     path: Path
     caption: str
-    fps: float
     cut: tuple[int, ...] | None = None  # frames [first, end)
     crop: tuple[int, ...] | None = None  # x0, x1, y0, y1
 
@@ -29,53 +37,20 @@ class Scan(NamedTuple):
     skipped: list[Skipped]
 
 
-def read_text(path: Path) -> str:
-    """Text as editors save it: UTF-8, UTF-16 or UTF-32 with a byte-order mark, or Windows-1252."""
-    raw = path.read_bytes()
-    encodings = ["utf-8-sig", "cp1252"]
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    for encoding in encodings:
-        try:
-            if "\0" not in (text := raw.decode(encoding)):
-                return text
-        except UnicodeError:
-            continue
-    raise UserError(f"{path} is in an unknown text encoding; save it as UTF-8")
+Found = Iterator[Sample | Skipped]
 
 
 def _caption(text: str, where: str) -> str:
     if not text.strip():
         raise UserError(f"its caption is empty; write one in {where}")
-    return " ".join(text.split())
+    return " ".join(text.encode(errors="replace").decode().split())  # JSON can hold half of a surrogate pair
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())
-        folders[:] = [n for n in sorted(folders) if not is_clutter(Path(n)) and Path(parent, n).resolve() not in seen]
-        yield from (Path(parent, name) for name in names if not is_clutter(Path(name)))
-
-
-def _scan_sidecars(clips: list[Path], files: list[Path]) -> Scan:
-    texts = {(p.parent, p.stem.casefold()): p for p in files if p.suffix.lower() == ".txt"}
-    result = Scan([], [])
-    for clip in clips:
-        sidecar = texts.get((clip.parent, clip.name.casefold())) or texts.get((clip.parent, clip.stem.casefold()))
-        try:
-            if sidecar is None:
-                raise UserError(f"it has no caption; write one in {clip.stem}.txt beside it")
-            result.samples.append(Sample(clip, _caption(read_text(sidecar), sidecar.name), frame_rate(clip)))
-        except (UserError, OSError) as error:
-            result.skipped.append(Skipped(clip, str(error)))
-    return result
-
-
-def _ranges(entry: dict[str, Any], key: str, layout: str) -> tuple[int, ...] | None:
-    if (values := entry.get(key)) is None:
+def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:
+    if isinstance(values, str):
+        cells = re.findall(r"[^\s,;\[\]()]+", values)
+        values = [int(cell) if cell.isdecimal() else cell for cell in cells] or None
+    if values is None:
         return None
     whole = isinstance(values, list) and all(isinstance(v, int | float) and v >= 0 and v % 1 == 0 for v in values)
     if not whole or len(values) != layout.count(",") + 1 or any(map(lambda a, b: a >= b, values[::2], values[1::2])):
@@ -83,71 +58,167 @@ def _ranges(entry: dict[str, Any], key: str, layout: str) -> tuple[int, ...] | N
     return tuple(int(value) for value in values)
 
 
-def _listed_file(manifest: Path, name: str) -> Path:
-    name = name.replace("\\", "/")
-    places = [manifest.parent / name, manifest.parent / "videos" / name]
-    return next((path for path in places if path.is_file()), places[0])
-
-
-def _read_manifest(manifest: Path) -> list[Any]:
+def _from_row(row: Row, manifest: Path, locator: Locator) -> Sample | Skipped:
+    if row.fault:
+        return Skipped(manifest, row.fault)
+    path = locator.written(row.name)
     try:
-        entries = json.loads(read_text(manifest))
+        if (found := locator.find(row.name)) is None:
+            raise UserError(f"the file was not found; correct the path in {row.where}")
+        path = found
+        cut, crop = _ranges(row.cut, "cut", "first, end"), _ranges(row.crop, "crop", "x0, x1, y0, y1")
+        return Sample(path, _caption(row.caption, row.where), cut, crop)
+    except UserError as error:
+        return Skipped(path, str(error))
+
+
+def _from_manifest(manifest: Path) -> list[Sample | Skipped]:
+    try:
+        rows, locator = manifests.read_rows(manifest), Locator(manifest.parent)
+    except OSError as error:
+        raise UserError(f"{manifest} cannot be read ({error.strerror}); correct its permissions") from error
+    return [_from_row(row, manifest, locator) for row in rows if not is_clutter(locator.written(row.name or "-"))]
+
+
+class _Folder:
+    """What one folder holds, without clutter and in natural order."""
+
+    def __init__(self, path: Path) -> None:
+        with os.scandir(path) as found:
+            entries = {path / entry.name: entry.is_dir() for entry in found if not is_clutter(Path(entry.name))}
+        order = sorted(sorted(entries), key=lambda entry: natural_order(Path(entry.name)))
+        self.path, self.folders = path, [entry for entry in order if entries[entry]]
+        self.files = [entry for entry in order if not entries[entry]]
+        self.media = [file for file in self.files if file.suffix.lower() in MEDIA_SUFFIXES]
+        self._named: dict[str, Path] = {folded(file.name): file for file in self.files}
+        self._named |= {f"/{file.name}": file for file in self.files}
+
+    def sidecar(self, *names: str) -> Path | None:
+        """The exact name wins over one in another case."""
+        wanted = [name + suffix for suffix in _SIDECARS for name in names]
+        found = (self._named.get(f"/{name}") or self._named.get(folded(name)) for name in wanted)
+        return next(filter(None, found), None)
+
+    def manifests(self) -> list[Path]:
+        own = {self.sidecar(file.name, file.stem) for file in self.media}
+        found = [file for file in self.files if file not in own and manifests.looks_like_manifest(file)]
+        return found + list(manifests.paired_lists([f for f in self.files if f not in own]) or ())[:1]
+
+    def is_frames(self, captioned: bool) -> bool:
+        """Pictures with no captions of their own, which have one for them all or are numbered alike."""
+        if not self.media or any(f.suffix.lower() not in IMAGE_SUFFIXES for f in self.media):
+            return False
+        if any(self.sidecar(file.name, file.stem) for file in self.media):
+            return False
+        return captioned or (len(self.media) > 1 and len({re.sub(r"\d+", "0", f.name) for f in self.media}) == 1)
+
+
+def _with_sidecar(path: Path, sidecar: Path | None) -> Sample | Skipped:
+    try:
+        if sidecar is None:
+            name = path.absolute().name if path.is_dir() else path.stem
+            kind = "this folder of frames" if path.is_dir() else "it"
+            raise UserError(f"{kind} has no caption; write one in {name}.txt beside it")
+        limits.check_bytes(sidecar, limits.LARGEST_CAPTION, "keep only the caption in it")
+        text = read_text(sidecar)
+        if sidecar.suffix.lower() == ".json":
+            text = manifests.caption_in(record) if isinstance(record := json.loads(text), dict) else ""
+        return Sample(path, _caption(text, sidecar.name))
     except json.JSONDecodeError as error:
-        raise UserError(f"{manifest} is not valid JSON (line {error.lineno}: {error.msg}); correct it") from error
-    if not isinstance(entries, list) or not any(isinstance(e, dict) and {"path", "cap"} <= set(e) for e in entries):
-        raise UserError(f'{manifest} is not a Helios manifest; write a list of {{"path": ..., "cap": [...]}}')
-    return entries
+        return Skipped(path, f"its caption file is not valid JSON ({error.msg}); correct it")
+    except (UserError, OSError) as error:
+        return Skipped(path, str(error))
 
 
-def _scan_manifest(manifest: Path) -> Scan:
-    result = Scan([], [])
-    for number, entry in enumerate(_read_manifest(manifest), 1):
-        where = f"entry {number} of {manifest.name}"
-        if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
-            result.skipped.append(Skipped(manifest, f'{where} has no "path"; add one'))
-            continue
-        path, captions = _listed_file(manifest, entry["path"]), entry.get("cap")
-        text = captions[0] if isinstance(captions, list) and captions else captions
-        try:
-            if not path.is_file():
-                raise UserError(f"the file was not found; correct the path in {where}")
-            caption = _caption(text if isinstance(text, str) else "", where)
-            cut, crop = _ranges(entry, "cut", "first, end"), _ranges(entry, "crop", "x0, x1, y0, y1")
-            result.samples.append(Sample(path, caption, frame_rate(path), cut, crop))
-        except UserError as error:
-            result.skipped.append(Skipped(path, str(error)))
-    return result
+def _from_sidecars(folder: _Folder) -> Found:
+    sidecars = {file: folder.sidecar(file.name, file.stem) for file in folder.media}
+    clips = {sidecar: file for file, sidecar in sidecars.items() if sidecar and file.suffix.lower() in VIDEO_SUFFIXES}
+    for file, sidecar in sidecars.items():
+        if sidecar in clips and file.suffix.lower() not in VIDEO_SUFFIXES:
+            clip = clips[sidecar].name
+            yield Skipped(file, f"it is taken for a thumbnail of {clip}; to use it, caption it in {file.name}.txt")
+        else:
+            yield _with_sidecar(file, sidecar)
+    known, used = {*MEDIA_SUFFIXES, *_SIDECARS}, {None, *sidecars.values()}
+    for file in folder.files:
+        if file.suffix.lower() not in known and folder.sidecar(file.stem) not in used:
+            yield Skipped(file, f"'{file.suffix}' is no known kind of video or picture; convert it to .mp4 or .png")
 
 
-def _looks_like_manifest(path: Path) -> bool:
-    """By its keys, so that a manifest with a syntax error is reported and not passed over."""
-    if path.suffix.lower() != ".json":
-        return False
-    start = path.read_bytes()[:65536].replace(b"\0", b"")
-    return b'"cap"' in start and b'"path"' in start
+class _Walk:
+    """A manifest speaks for its folder and all below it."""
+
+    def __init__(self) -> None:
+        self.seen: set[Path] = set()
+        self.tables: list[Path] = []  # that are not manifests
+
+    def below(self, folder: _Folder) -> Iterator[_Folder | Skipped]:
+        self.seen.add(folder.path.resolve())
+        for path in folder.folders:
+            try:
+                if path.resolve() not in self.seen:
+                    yield _Folder(path)
+            except OSError as error:
+                yield Skipped(path, f"the folder cannot be read ({error.strerror}); correct its permissions")
+
+    def unlisted(self, folder: _Folder, listed: set[Path], manifest: Path) -> Found:
+        reason = f"it is not listed in {manifest.name}; add it there"
+        if folder.path.resolve() not in listed:
+            yield from (Skipped(file, reason) for file in folder.media if file.resolve() not in listed)
+        for inner in self.below(folder):
+            yield from [inner] if isinstance(inner, Skipped) else self.unlisted(inner, listed, manifest)
+
+    def found(self, folder: _Folder, caption: Path | None) -> Found:
+        """`caption` is the sidecar of the folder itself."""
+        if len(lists := folder.manifests()) > 1:
+            names = ", ".join(path.name for path in lists)
+            raise UserError(f"'{folder.path}' holds the manifests {names}; give the one to use")
+        if lists:
+            yield from (rows := _from_manifest(lists[0]))
+            yield from self.unlisted(folder, {Path(os.path.realpath(row.path)) for row in rows}, lists[0])
+            return
+        self.tables += [file for file in folder.files if file.suffix.lower() in _TABLES]
+        caption = caption or folder.sidecar(*_INSIDE)
+        if folder.is_frames(caption is not None):
+            yield _with_sidecar(folder.path, caption)
+        else:
+            yield from _from_sidecars(folder)
+        for inner in self.below(folder):
+            try:
+                yield from [inner] if isinstance(inner, Skipped) else self.found(inner, folder.sidecar(inner.path.name))
+            except UserError as error:
+                yield Skipped(inner.path, str(error))
 
 
-def scan(path: str | Path) -> Scan:
-    """The usable clips under a folder or in a manifest, and why each of the others is not. Only headers are read.
+def _beside(path: Path, *names: str) -> Path | None:
+    try:
+        return _Folder(path.absolute().parent).sidecar(*names)
+    except PermissionError:
+        return None
 
-    A folder with a Helios manifest directly in it is read through that manifest.
-    """
+
+def _from_folder(path: Path) -> list[Sample | Skipped]:
+    try:
+        folder, walk = _Folder(path), _Walk()
+    except OSError as error:
+        raise UserError(f"'{path}' cannot be read ({error.strerror}); correct its permissions") from error
+    found = list(walk.found(folder, _beside(path, path.absolute().name)))
+    if any(isinstance(item, Skipped) and "has no caption" in item.reason for item in found):
+        stems = {item.path.with_suffix("") for item in found if item.path.name}
+        reason = "it is not read as a manifest; save it as .csv or .jsonl, with the columns path and caption"
+        found += [Skipped(table, reason) for table in walk.tables if table.with_suffix("") not in stems]
+    return found
+
+
+def listed(path: str | Path) -> Scan:
+    """What a folder, a manifest or a single clip offers. No clip is opened."""
     path = Path(path).expanduser()
     if not path.exists():
-        raise UserError(f"'{path}' does not exist; give a folder of clips or a Helios manifest")
-    if path.is_file():
-        if path.suffix.lower() != ".json":
-            raise UserError(f"'{path}' is neither a folder nor a .json manifest; give the folder that holds the clips")
-        return _scan_manifest(path)
-    files = sorted(_files(path), key=natural_order)
-    clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
-    manifests = [file for file in files if file.parent == path and _looks_like_manifest(file)]
-    if not manifests:
-        return _scan_sidecars(clips, files)
-    if len(manifests) > 1:
-        raise UserError(f"'{path}' holds the manifests {', '.join(m.name for m in manifests)}; give the one to use")
-    result = _scan_manifest(manifests[0])
-    listed = {item.path.resolve() for group in result for item in group}
-    reason = f"it is not listed in {manifests[0].name}; add it there"
-    result.skipped.extend(Skipped(clip, reason) for clip in clips if clip.resolve() not in listed)
-    return result
+        raise UserError(f"'{path}' does not exist; give a folder of clips or a manifest")
+    if path.is_dir():
+        found = _from_folder(path)
+    elif path.suffix.lower() in MEDIA_SUFFIXES:
+        found = [_with_sidecar(path, _beside(path, path.name, path.stem))]
+    else:
+        found = _from_manifest(path)
+    return Scan([item for item in found if isinstance(item, Sample)], [s for s in found if isinstance(s, Skipped)])

@@ -2,20 +2,86 @@
 
 import functools
 import itertools
+import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 from lightning_video.core.draws import seed_of
 
+MIXED_STEPS = 16  # the sources' turns are shuffled within so many steps, or a role's period could fall in with them
 
-@functools.lru_cache(maxsize=4)
-def _epoch(seed: int, epoch: int, count: int) -> list[int]:
+
+def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
     return random.Random(seed_of(seed, "epoch", epoch)).sample(range(count), count)
+
+
+_epoch = functools.lru_cache(maxsize=4)(_shuffled)
 
 
 def item_at(place: int, count: int, seed: int) -> int:
     """Every `count` places visit each item once, in an order of their own."""
     return _epoch(seed, place // count, count)[place % count]
+
+
+class _Deck:
+    """`item_at` for one bucket. It keeps its own shuffle, which other buckets would push out of a shared cache."""
+
+    def __init__(self, items: Sequence[int], seed: int) -> None:
+        self.items, self.seed, self._epoch, self._order = items, seed, -1, list[int]()
+
+    def at(self, place: int) -> int:
+        epoch, index = divmod(place, len(self.items))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, _shuffled(self.seed, epoch, len(self.items))
+        return self.items[self._order[index]]
+
+
+class _Source:
+    """An epoch gives each bucket as many whole batches as it needs to show all its items."""
+
+    def __init__(self, buckets: Sequence[Sequence[int]], batch: int, seed: int) -> None:
+        self.decks = [_Deck(items, seed_of(seed, "bucket", n) if n else seed) for n, items in enumerate(buckets)]
+        self.batches = [-(-len(items) // batch) for items in buckets]
+        self.batch, self.seed, self._epoch, self._turns = batch, seed, -1, list[tuple[int, int]]()
+
+    def at(self, step: int, offset: int) -> int:
+        epoch, index = divmod(step, sum(self.batches))
+        if epoch != self._epoch:
+            buckets = [bucket for bucket, count in enumerate(self.batches) for _ in range(count)]
+            random.Random(seed_of(self.seed, "buckets", epoch)).shuffle(buckets)
+            visits = [itertools.count(epoch * count) for count in self.batches]
+            self._epoch, self._turns = epoch, [(bucket, next(visits[bucket])) for bucket in buckets]
+        bucket, visit = self._turns[index]
+        return self.decks[bucket].at(visit * self.batch + offset)
+
+
+class Mixture:
+    """The item at each place, such that a global batch comes from one bucket of one source.
+
+    Args:
+        sources: For each source, the items of each of its buckets.
+        weights: Each source's share of the steps is in proportion to its weight.
+        batch: The size of the global batch.
+    """
+
+    def __init__(
+        self, sources: Sequence[Sequence[Sequence[int]]], weights: Sequence[float], batch: int, seed: int
+    ) -> None:
+        self.sources = [_Source(each, batch, seed_of(seed, "source", n) if n else seed) for n, each in enumerate(sources)]
+        self.shares = [Fraction(weight) / sum(map(Fraction, weights[n:])) for n, weight in enumerate(weights)]
+        self.batch, self.seed = batch, seed
+
+    def at(self, place: int) -> int:
+        step, offset = divmod(place, self.batch)
+        if len(self.sources) > 1:
+            step += item_at(step, MIXED_STEPS, seed_of(self.seed, "sources")) - step % MIXED_STEPS
+        for source, share in zip(self.sources[:-1], self.shares, strict=False):  # each of what those before it leave
+            taken, then = (math.floor(n * share + Fraction(1, 2)) for n in (step, step + 1))
+            if then > taken:
+                return source.at(taken, offset)
+            step -= taken
+        return self.sources[-1].at(step, offset)
 
 
 class TrainingPlaces:
@@ -37,4 +103,13 @@ def validation_places(count: int, size: int, rank: int, ranks: int) -> list[list
         length = min(size, each - start)
         first = start * ranks + rank * length
         batches.append(list(range(first, first + length)))
+    return batches
+
+
+def bucketed_places(counts: Sequence[int], size: int, rank: int, ranks: int) -> list[list[int]]:
+    """`validation_places` for buckets that follow one another. Modulo the total, padding lies in its own bucket."""
+    total, batches = sum(counts), []
+    for first, count in zip(itertools.accumulate(counts, initial=0), counts, strict=False):
+        for places in validation_places(count, size, rank, ranks):
+            batches.append([first + place % count + total * (place // count) for place in places])
     return batches

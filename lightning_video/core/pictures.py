@@ -1,0 +1,128 @@
+"""Stills, animated pictures and frame folders, through Pillow."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from lightning_video.core import limits
+from lightning_video.core.errors import UserError
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".jp2", ".tga"}
+    | {".ppm", ".pgm"}
+)
+DEFAULT_FPS = 16.0  # of pictures, which have no rate of their own
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "TGA")
+_ANIMATED = ("PNG", "WEBP", "AVIF", "GIF")  # a JPEG's further pictures are depth and gain maps, and a TIFF's, pages
+_CLUTTER = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
+
+Note = Callable[[str], None]  # takes a warning about a file that is read all the same
+
+
+class Shown(NamedTuple):
+    """A frame whose pixels are worked out only on request."""
+
+    time: float  # seconds from the first frame
+    size: tuple[int, int]  # height and width, as displayed
+    pixels: Callable[[int], np.ndarray]  # uint8 [H, W, 3], with each side divided by the given whole number
+
+
+def is_clutter(path: Path) -> bool:
+    """Whether an operating system or an office program, not the user, put this here."""
+    return path.name.startswith((".", "~$")) or path.name.lower() in _CLUTTER
+
+
+def natural_order(path: Path) -> list[Any]:
+    return [int(part) if index % 2 else part.lower() for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def frame_files(folder: Path) -> list[Path]:
+    files = [path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and not is_clutter(path)]
+    return sorted(sorted(files), key=natural_order)
+
+
+def over_black(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA")).convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey pictures to white."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    top = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
+    return Image.fromarray((values * (255 / top) + 0.5).clip(0, 255).astype(np.uint8))
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if not profile:
+        return image
+    with suppress(ImageCms.PyCMSError, OSError):  # viewers, too, pass over a profile that is damaged or does not fit
+        colours = image if image.mode in ("CMYK", "L") else image.convert("RGB")
+        source, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        converted = ImageCms.profileToProfile(colours, source, screen, outputMode="RGB")
+        assert converted is not None
+        if image.has_transparency_data:
+            converted.putalpha(image.convert("RGBA").getchannel("A"))
+        return converted
+    return image
+
+
+def _displayed(image: Image.Image, shrink: int) -> np.ndarray:
+    upright = _eight_bit(ImageOps.exif_transpose(image))
+    return np.array(over_black(_in_srgb(upright, image.info.get("icc_profile"))).reduce(shrink))
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            limits.check_frame(file, image.height, image.width)
+            yield image
+    except UserError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise limits.frame_refusal(file, "by its header") from error
+    except (OSError, EOFError, SyntaxError, ValueError, RuntimeError) as error:  # each decoder has its own
+        cause = "it is empty" if file.exists() and not file.stat().st_size else f"damaged or truncated: {error}"
+        raise UserError(f"{file} cannot be read as a picture ({cause}); replace or remove it") from error
+
+
+def _shown(image: Image.Image, time: float) -> Shown:
+    image.load()
+    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    size = image.size if turned else (image.height, image.width)
+    return Shown(time, size, partial(_displayed, image.copy()))
+
+
+def picture_frames(path: Path) -> Iterator[Shown]:
+    """A still, or one pass of an animation."""
+    with _opened(path) as image:
+        count, time = getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1, 0.0
+        poster = count > 1 and bool(image.info.get("default_image"))  # which an APNG's animation leaves out
+        for index in range(poster, count):
+            image.seek(index)
+            yield _shown(image, time)
+            delay = image.info.get("duration") or 0
+            time += (delay if delay > 10 else 100) / 1000  # as browsers do
+
+
+def folder_frames(folder: Path, first: int = 0) -> Iterator[Shown]:
+    files, size = frame_files(folder), None
+    limits.check_length(folder, 0, len(files))
+    for index, file in enumerate(files[first:], first):
+        with _opened(file) as image:
+            shown = _shown(image, index / DEFAULT_FPS)
+        if size not in (None, shown.size):
+            raise UserError(f"{folder} changes size at {file.name}; give all its frames one size")
+        size = shown.size
+        yield shown

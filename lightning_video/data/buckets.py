@@ -1,0 +1,38 @@
+"""The sizes and lengths that clips are brought to."""
+
+import math
+from collections.abc import Sequence
+
+from lightning_video.core.errors import UserError
+
+Size = tuple[int, int]  # height and width
+WIDEST = 3  # the most that one side of a bucket is of the other
+STEPS = 8  # the short side falls by about this part of the square's from one bucket to the next
+FRAME_GROUP = 4  # a chunk has a multiple of this many frames, and one more
+
+
+def ladder(side: int, unit: int | None) -> list[Size]:
+    """The square, and wider and taller sizes of about its area whose sides are multiples of `unit`."""
+    sizes = [(side, side)]
+    if unit is not None and side % unit == 0:
+        step = unit * max(round(side / STEPS / unit), 1)
+        for short in range(side - step, 0, -step):
+            if (long := unit * round(side * side / short / unit)) <= WIDEST * short:
+                sizes += [(short, long), (long, short)]
+    return sizes
+
+
+def nearest(sizes: Sequence[Size], height: int, width: int) -> Size:
+    """The size that a centre crop loses least to."""
+    return min(sizes, key=lambda size: abs(math.log(size[0] * width / (size[1] * height))))
+
+
+def chunking(frames: int, chunk: int, shorter: bool, fps: float | None) -> tuple[int, int]:
+    """How many chunks a clip of so many frames gives, and their length. `fps` is None for a still."""
+    if frames >= chunk:
+        return frames // chunk, chunk
+    least = chunk if not shorter else 1 if fps is None else min(FRAME_GROUP + 1, chunk)
+    if frames >= least:
+        return 1, frames - (frames - 1) % FRAME_GROUP
+    has = "is a still" if fps is None else f"has {frames} frames at {fps:g} fps"
+    raise UserError(f"it is too short: it {has}, and this experiment needs at least {least} frames")

@@ -1,0 +1,78 @@
+"""Finding the file that a manifest names, although it was written on another system."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from lightning_video.core.errors import UserError
+from lightning_video.data.manifests import MEDIA_SUFFIXES
+
+_HOLDERS = ("", "videos", "clips", "images")  # where bare names are looked for
+
+
+def folded(name: str) -> str:
+    """A name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Locator:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+        self._moved: dict[Path, str] = {}
+
+    def _alike(self, folder: Path, name: str) -> list[Path]:
+        """Entries with this name in any case or Unicode form; or else media with it before their suffix."""
+        if folder not in self._listings:
+            names = self._listings[folder] = defaultdict(list)
+            for path in sorted(folder.iterdir()) if os.access(folder, os.R_OK) and folder.is_dir() else ():
+                names[folded(path.name)].append(path)
+                if path.suffix.lower() in MEDIA_SUFFIXES:
+                    names[f"{folded(path.stem)}/"].append(path)
+        return self._listings[folder].get(folded(name)) or self._listings[folder].get(f"{folded(name)}/", [])
+
+    def _follow(self, path: Path, parts: Sequence[str]) -> Path | None:
+        for part in parts:
+            found = [path / part] if os.access(path / part, os.F_OK) else self._alike(path, part)
+            if len(found) > 1:
+                raise UserError(f"'{part}' could be {' or '.join(p.name for p in found)}; write the exact name")
+            if not found:
+                return None
+            (path,) = found
+        return path
+
+    def _places(self, name: str, parts: list[str], rooted: bool) -> Iterator[tuple[Path, Sequence[str], bool]]:
+        """Where to start, what to follow, and whether that supposes that the dataset has moved."""
+        if rooted:
+            yield Path(os.path.expanduser(name)).parent, parts[-1:], False  # noqa: PTH111 (it must not raise)
+        for first in range(len(parts) if rooted else 1):
+            for holder in _HOLDERS:
+                yield self.folder, [holder, *parts[first:]], rooted
+        if not rooted and folded(parts[0]) == folded(self.folder.absolute().name):
+            yield self.folder, parts[1:], False
+
+    def written(self, name: str) -> Path:
+        return self.folder / _posix(name)
+
+    def find(self, name: str) -> Path | None:
+        """An absolute path that leads nowhere is matched by its longest end that exists beside the manifest."""
+        name = _posix(name)
+        parts = [part for part in name.split("/") if part not in ("", ".")]
+        if not parts or "://" in name or "\0" in name:
+            return None
+        for start, rest, moved in self._places(name, parts, bool(re.match(r"/|~/|[A-Za-z]:/", name))):
+            if (path := self._follow(start, rest)) is not None:
+                if moved and self._moved.setdefault(path, folded(name)) != folded(name):
+                    return None  # that file stands for another path already
+                return path
+        return None
+
+
+def _posix(name: str) -> str:
+    name = name.strip()
+    name = name[1:-1] if name[:1] + name[-1:] in ('""', "''") else name
+    return (unquote(name[7:]) if name.lower().startswith("file://") else name).replace("\\", "/")

@@ -1,0 +1,33 @@
+"""Sharing the work of filling the cache."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import torch
+from tqdm.auto import tqdm
+
+ROUND = 64  # pieces of work on each rank between two meetings, so that none waits long enough to time out
+
+T = TypeVar("T")
+
+
+def progress(work: Iterable[T], label: str, total: int | None = None, shown: bool = True) -> Iterator[T]:
+    yield from tqdm(work, label, total, delay=2, mininterval=1, leave=False, disable=not shown)
+
+
+class Ranks(NamedTuple):
+    own: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+    meet: Callable[[], None] = lambda: None
+
+    @classmethod
+    def of(cls, strategy: Any) -> Self:
+        return cls(strategy.global_rank, getattr(strategy, "world_size", 1), strategy.root_device, strategy.barrier)
+
+    def share(self, work: Sequence[T], label: str) -> Iterator[T]:
+        """This rank's part, or nothing if it is alone. Each then goes through all of it, and finds it in the cache."""
+        if self.size > 1:
+            for start in progress(range(0, len(work), ROUND * self.size), label, shown=not self.own):
+                yield from work[start + self.own : start + ROUND * self.size : self.size]
+                self.meet()

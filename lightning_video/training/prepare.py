@@ -1,0 +1,50 @@
+"""Reporting on a run's footage and filling its cache, ahead of the run."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.files import absolute
+from lightning_video.data.base import RegimeData
+from lightning_video.data.clips import ClipData
+from lightning_video.data.folder import VideoFolder
+from lightning_video.data.report import check_folder, write_report
+from lightning_video.training.launch import Launch
+from lightning_video.training.messages import log, messages
+from lightning_video.training.settings import RunSettings
+
+
+def prepare(regime: Any, data: RegimeData, settings: RunSettings, check: Callable[[Any], None]) -> None:
+    """The steps with which `ClipData.datasets` begins a run, with the report between them.
+
+    Args:
+        check: The regime's check of the data.
+    """
+    if not isinstance(data, ClipData) or not isinstance(data, regime.data_kind):
+        raise UserError(
+            f"data: there is nothing to prepare for {type(regime).__name__} on {type(data).__name__}; "
+            "choose an experiment that trains on captioned clips, and add data=folder"
+        )
+    if settings.resume is not None:
+        raise UserError("resume: prepare goes on from the cache by itself; remove resume")
+    with messages():
+        launch = Launch(settings)
+        folder = absolute(settings.output_dir or Path("runs", "prepare", time.strftime("%Y-%m-%d_%H-%M-%S")))
+        check(data)
+        launch.join()
+        if not launch.is_leader:
+            log.setLevel("ERROR")
+        launch.led(lambda: check_folder(folder))
+        needs, ranks = regime.needs(data), launch.sharing()
+        data.settle(needs, ranks, check)
+        if isinstance(data, VideoFolder):
+            launch.led(lambda: write_report(folder, data))
+        if settings.dry_run:
+            log.info("No weights were loaded and nothing was encoded.")
+            return
+        data.fill(needs, ranks)
+        made, whose = data.cache.made, " on this rank" * (ranks.size > 1)
+        log.info("Encoded %d clips and %d captions%s.", made["latents"] + made["pixels"], made["text"], whose)
+        log.info("Cache:         %s", data.cache.root)
