@@ -61,7 +61,7 @@ class Denoiser:
         inputs = {}
         if history is not None:
             indices, target = self.window.positions()
-            inputs["indices_hidden_states"] = target[None]
+            inputs["indices_hidden_states"] = target[None, : noisy.shape[2]]
             for tier, frames in self.window.tiers(history.frames)._asdict().items():
                 inputs[f"latents_history_{tier}"] = frames
                 inputs[f"indices_latents_history_{tier}"] = getattr(indices, tier)[None]

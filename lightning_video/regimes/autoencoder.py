@@ -65,12 +65,16 @@ class AutoencoderRegime(Regime):
         return Needs(self.length)
 
     def check(self, data: ClipData) -> None:
+        data.unit = stride = self.config_of("vae")["scale_factor_spatial"]
         super().check(data)
-        stride, (height, width, _) = self.config_of("vae")["scale_factor_spatial"], self.clip_format
-        if height % stride or width % stride:
-            raise UserError(f"data.size: {height}x{width} does not fit the codec's stride; use multiples of {stride}")
-        if self.crop and (self.crop % stride or self.crop > min(height, width)):
-            raise UserError(f"regime.crop={self.crop} must be a multiple of {stride}, up to {min(height, width)}")
+        for height, width in data.sizes():
+            if height % stride or width % stride:
+                raise UserError(
+                    f"data.size: {height}x{width} does not fit the codec's stride; use multiples of {stride}"
+                )
+        least = min(map(min, data.sizes()))
+        if self.crop and (self.crop % stride or self.crop > least):
+            raise UserError(f"regime.crop={self.crop} must be a multiple of {stride}, up to {least}")
 
     def _posterior(self, pixels: Tensor) -> Any:
         return DiagonalGaussianDistribution(self.networks.call("vae", pixels=pixels).float())

@@ -178,7 +178,8 @@ class DMDRegime(LatentRegime):
     def heads(self) -> dict[str, Heads]:
         if self.gan is None:
             return {}
-        config, (channels, frames, height, width) = self.config_of("critic"), self.shape
+        config, (channels, frames, *_) = self.config_of("critic"), self.shape
+        height, width = (min(sides) // self.codec.stride for sides in zip(*self.sizes, strict=True))  # of any bucket
         if self.gan.crop:
             height, width = height // 2, width // 2
         inputs = [(channels, frames, height, width)] * self.gan.final

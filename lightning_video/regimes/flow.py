@@ -11,6 +11,7 @@ VALIDATION_LEVELS = (0.125, 0.375, 0.625, 0.875)  # values of u, the same at eve
 
 
 class FlowRegime(LatentRegime):
+    shorter = True
     caption_dropout: float
 
     def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:

@@ -51,6 +51,7 @@ class LatentRegime(Regime):
     request_kind = PromptRequest
     baselines = ("teacher",)
     picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
+    shorter: ClassVar[bool] = False  # whether it can train on chunks of fewer frames, with no history
 
     def __init__(
         self,
@@ -70,10 +71,13 @@ class LatentRegime(Regime):
         self.judged = False
 
     def needs(self, data: ClipData) -> Needs:
+        encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
+        return Needs(pixel_frames(self.window.chunk), encoding, self.shorter)
+
+    def _ready_encoders(self, device: torch.device) -> None:
         for name, role in self.roles.items():
             check_encoders(name, role.weights, self._encoder_fingerprints())
-        self.codec.device = self.text.device = self.trainer.strategy.root_device
-        return Needs(pixel_frames(self.window.chunk), Encoding(self.codec, self.text, self.window, self.picks))
+        self.codec.device = self.text.device = device
 
     def on_fit_start(self) -> None:
         self.text.unload()
@@ -84,13 +88,25 @@ class LatentRegime(Regime):
         height, width, _ = self.clip_format
         return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
 
-    def check(self, data: ClipData) -> None:
-        super().check(data)
-        self.judged = data.is_demo_world
+    def check_data(self, data: ClipData) -> None:
+        """The part of `check` that needs no transformer."""
+        stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
         with about("codec.weights"):
-            channels, stride = self.codec.channels, self.codec.stride
+            data.unit = unit = self.codec.stride * PATCH * 2 ** (stages - 1)
         with about("text.weights"):
-            text_width = self.text.width
+            _ = self.text.width
+        self.sizes = data.sizes()
+        for height, width in self.sizes:
+            if height % unit or width % unit:
+                halved = f"cannot be halved for {stages} pyramid stages"
+                reason = halved if stages > 1 else "does not divide into patches"
+                nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
+                raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+
+    def check(self, data: ClipData) -> None:
+        self.check_data(data)
+        super().check(data)
+        self.judged, channels, text_width = data.is_demo_world, self.codec.channels, self.text.width
         for name in self.roles:
             config = self.config_of(name)
             for key, part, have in (("in_channels", "codec", channels), ("text_dim", "text", text_width)):
@@ -99,13 +115,6 @@ class LatentRegime(Regime):
                         f"regime.{name} has {key}={config[key]}, but {part}.weights gives {have}; "
                         f"set {part}.weights to the one that belongs to that model"
                     )
-        height, width, _ = self.clip_format
-        stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
-        unit = stride * PATCH * 2 ** (stages - 1)
-        if height % unit or width % unit:
-            reason = f"cannot be halved for {stages} pyramid stages" if stages > 1 else "does not divide into patches"
-            nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
-            raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
         settings = {"text.length": self.text.length, "text.negative": self.text.negative}
         settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         if isinstance(self.sampler, StagedSampler):
