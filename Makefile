@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 RUN := $(BIN)/python -m lightning_video.run
 STARTER := $(BIN)/python -m lightning_video.cli.starters
 
-.PHONY: demo test lint learn starters
+.PHONY: demo test lint learn bench starters
 
 demo: $(READY)
 	$(RUN) +experiment=dmd
@@ -21,6 +21,9 @@ lint: $(EXTRAS)
 
 learn: $(EXTRAS)
 	$(BIN)/pytest -m slow -s
+
+bench: $(EXTRAS)
+	set -e; for script in benchmarks/[a-z]*.py; do echo "$$script"; $(BIN)/python "$$script"; done
 
 # Each starter is trained on those before it.
 starters: $(READY)

@@ -17,6 +17,7 @@ from lightning_video.models.lora import Lora
 from lightning_video.models.stored import read_config
 from lightning_video.regimes import Regime
 from lightning_video.training.directory import check_unchanged
+from lightning_video.training.prepare import prepare
 from lightning_video.training.run import train
 from lightning_video.training.settings import RunSettings, describe_run
 
@@ -80,9 +81,22 @@ def _resume(values: dict[str, Any], typed: Sequence[str]) -> Path:
     return train(regime, data, settings)
 
 
+def _typed(overrides: Sequence[str]) -> list[str]:
+    return [override.lstrip("+~").partition("=")[0] for override in overrides]
+
+
+def prepare_experiment(composed: DictConfig, overrides: Sequence[str], has_model: bool) -> None:
+    """Without an experiment the model is only a placeholder, so it is not checked against the encoders."""
+    _check_root_keys(composed, _typed(overrides))
+    values = plain(composed)
+    regime, data = _objects(values)
+    check = regime.check if has_model else getattr(regime, "check_data", regime.check)
+    prepare(regime, data, _settings(values), check)
+
+
 def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: str | None) -> Path:
     """`job_dir` is the directory that a sweep has set aside for this job."""
-    typed = [override.lstrip("+~").partition("=")[0] for override in overrides]
+    typed = _typed(overrides)
     _check_root_keys(composed, typed)
     values = plain(composed)
     if values["resume"] is not None:

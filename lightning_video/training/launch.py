@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
+from lightning_video.data.ranks import Ranks
 from lightning_video.engine import DDP, DeepSpeed
 from lightning_video.engine.checkpoint_io import OneFile
 from lightning_video.engine.mechanics import Mechanics, on_rank_zero
@@ -89,7 +90,7 @@ class Launch:
         placement = {name: self.arguments[name] for name in _PLACEMENT}
         quiet = {"barebones": True, "plugins": _environment()}
         probe = _trainer(settings.trainer, **placement, **quiet, strategy="auto")
-        self.ranks = probe.num_devices * probe.num_nodes
+        self.ranks, self._alone = probe.num_devices * probe.num_nodes, probe.strategy
         self.strategy: Any = settings.strategy
         if self.ranks > 1:
             self._check_several()
@@ -127,6 +128,10 @@ class Launch:
 
     def led(self, decide: Callable[[], T]) -> T:
         return decide() if self.ranks == 1 else on_rank_zero(self._group, decide)
+
+    def sharing(self) -> Ranks:
+        """For work that the ranks divide between them without a Trainer."""
+        return Ranks.of(self._alone if self.ranks == 1 else self._group)
 
     def trainer(self, callbacks: list[Callback], loggers: list[Logger], dry: bool = False) -> Trainer:
         """A `dry` one only checks the arguments."""
