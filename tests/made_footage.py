@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+from PIL import Image
 
 PANELS = np.array([[[200, 40, 40], [40, 190, 60]], [[40, 60, 200], [225, 205, 45]]], np.uint8)
 
@@ -61,3 +62,14 @@ def captioned(path, count, height=48, width=64, **settings):
     path.with_suffix(".txt").write_text(path.stem, encoding="utf-8")
     first = settings.pop("first", 0)
     return write_clip(path, patterns(first + count, height, width)[first:], **settings)
+
+
+def mixed_folder(folder):
+    """Uneven buckets: three wide clips, a tall one, a short one and a still."""
+    for number in range(3):
+        captioned(folder / f"wide{number}.mp4", 28, 36, 64, first=number)
+    captioned(folder / "tall.mp4", 28, 64, 36)
+    captioned(folder / "short.mp4", 7, 36, 64)
+    Image.fromarray(pattern(0, 64, 64)).save(folder / "photo.png")
+    (folder / "photo.txt").write_text("photo")
+    return folder

@@ -23,8 +23,8 @@ def ladder(side: int, unit: int | None) -> list[Size]:
 
 
 def nearest(sizes: Sequence[Size], height: int, width: int) -> Size:
-    """The size that a centre crop loses least to."""
-    return min(sizes, key=lambda size: abs(math.log(size[0] * width / (size[1] * height))))
+    """The size that a centre crop loses least to, and of several with that shape, the nearest in height."""
+    return min(sizes, key=lambda s: (abs(math.log(s[0] * width / (s[1] * height))), abs(math.log(s[0] / height))))
 
 
 def chunking(frames: int, chunk: int, shorter: bool, fps: float | None) -> tuple[int, int]:

@@ -146,11 +146,10 @@ class VideoFolder(ClipData):
 
     def sizes(self) -> list[Size]:
         choices = self._choices()
-        clips = [(clip.source, clip.format[:2]) for clip in self.clips]
-        clips = clips or [(seen.source, nearest(choices, seen.height, seen.width)) for seen in self._glanced]
-        counts, shares = Counter(source for source, _ in clips), dict.fromkeys(choices, 0.0)
-        for (source, size), count in Counter(clips).items():
-            shares[size] += self.weights[source] * count / counts[source]
+        clips = [(clip.source, *clip.format[:2]) for clip in self.clips] or [seen[:3] for seen in self._glanced]
+        counts, shares = Counter(source for source, *_ in clips), dict.fromkeys(choices, 0.0)
+        for (source, height, width), count in Counter(clips).items():
+            shares[nearest(choices, height, width)] += self.weights[source] * count / counts[source]
         return sorted(filter(shares.get, shares), key=lambda size: -shares[size])
 
     def check(self) -> ClipFormat:
@@ -212,7 +211,9 @@ class VideoFolder(ClipData):
         log.info("Kept %d clips and skipped %d, at %g fps:", len(self.clips), len(self.skipped), self.check().fps)
         buckets = Counter((*clip.format[:2], clip.length) for clip in self.clips)
         for (height, width, length), count in buckets.most_common():
-            log.info("%7d at %dx%d, %s", count, height, width, f"in chunks of {length} frames" if length > 1 else "still")
+            log.info(
+                "%7d at %dx%d, %s", count, height, width, f"in chunks of {length} frames" if length > 1 else "still"
+            )
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         items = [item._replace(source=cast(FileClip, item.clip).source) for item in cached(self.clips)]

@@ -33,4 +33,6 @@ def hold_out(items: list[Item], share: float) -> Splits:
         if len(validation) < wanted and len(same[0].chunks) == 1 and all(left[home] > 1 for home in homes[key]):
             left.subtract(homes[key])
             take(key)
-    return Splits([item._replace(chunks=range(kept[item.clip.key])) for item in items if kept[item.clip.key]], validation)
+    return Splits(
+        [item._replace(chunks=range(kept[item.clip.key])) for item in items if kept[item.clip.key]], validation
+    )

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ _CAPTIONS = [kind + text + end for kind in ("", "video", "clip", "text") for tex
 _PATH_LISTS = ("videos", "video", "clips", "paths", "videopaths", "files", "images")
 _SEPARATORS = ("\t", ",", ";", "|")
 _TITLE_ROWS = 20  # that may stand above a header
-_SNIFFED = 2**16
+_SNIFFED = 2**20
 
 
 class Row(NamedTuple):
@@ -144,23 +145,30 @@ def _json_lines(path: Path, text: str) -> Iterator[Row]:
             yield Row(where, fault=f"{where} is not valid JSON ({error.msg}); correct it")
 
 
-def _json(path: Path, text: str) -> Iterator[Row]:
-    try:
-        value = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        if text.lstrip().startswith("{") and (error.msg == "Extra data" or path.suffix.lower() != ".json"):
-            yield from _json_lines(path, text)
-            return
-        raise UserError(f"{path} is not valid JSON (line {error.lineno}: {error.msg}); correct it") from error
+def _entries(value: Any) -> list[Any]:
+    """Of a list, of an object that holds one, or of an object whose keys are the files. None, of anything else."""
     if isinstance(value, dict):
         lists = [entry for entry in value.values() if isinstance(entry, list) and entry and isinstance(entry[0], dict)]
         if any(map(is_media, value)):
             value = [(v if isinstance(v, dict) else {"caption": v}) | {"video_path": k} for k, v in value.items()]
         else:
             value = lists[0] if len(lists) == 1 and not _names_columns(value) else [value]
-    if not isinstance(value, list) or not any(isinstance(e, dict) and _names_columns(e) for e in value):
+    return value if isinstance(value, list) and any(isinstance(e, dict) and _names_columns(e) for e in value) else []
+
+
+def _json(path: Path, text: str) -> Iterator[Row]:
+    try:
+        value = json.loads(text, strict=False)
+    except RecursionError:
+        value = None
+    except json.JSONDecodeError as error:
+        if text.lstrip().startswith("{") and (error.msg == "Extra data" or path.suffix.lower() != ".json"):
+            yield from _json_lines(path, text)
+            return
+        raise UserError(f"{path} is not valid JSON (line {error.lineno}: {error.msg}); correct it") from error
+    if not (entries := _entries(value)):
         raise UserError(f'{path} is not a manifest; write a list of {{"path": ..., "caption": ...}}')
-    for number, entry in enumerate(value, 1):
+    for number, entry in enumerate(entries, 1):
         yield _row(entry, f"entry {number} of {path.name}")
 
 
@@ -207,6 +215,8 @@ def looks_like_manifest(path: Path) -> bool:
     if path.suffix.lower() not in JSON_SUFFIXES:
         return False
     start = _start(path)
+    with suppress(ValueError, RecursionError):
+        return bool(_entries(json.loads(start)))
     keys = re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
     named = {_plain(key) for key in keys}.intersection(_PATHS) - {"name", "id"}
     return (bool(named) and _names_columns(keys)) or bool(re.match(r'\s*\{\s*"', start) and keys and is_media(keys[0]))

@@ -68,7 +68,9 @@ class Mixture:
     def __init__(
         self, sources: Sequence[Sequence[Sequence[int]]], weights: Sequence[float], batch: int, seed: int
     ) -> None:
-        self.sources = [_Source(each, batch, seed_of(seed, "source", n) if n else seed) for n, each in enumerate(sources)]
+        self.sources = [
+            _Source(each, batch, seed_of(seed, "source", n) if n else seed) for n, each in enumerate(sources)
+        ]
         self.shares = [Fraction(weight) / sum(map(Fraction, weights[n:])) for n, weight in enumerate(weights)]
         self.batch, self.seed = batch, seed
 

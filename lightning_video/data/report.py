@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ FORMAT = 1
 REPORT, SHEETS = "report.json", "contact_sheet*.png"
 COLUMNS, ROWS, MOST_SHEETS = 4, 10, 10
 SIDE, FRAMES, LINE, GAP = 128, 3, 14, 10  # a frame is fitted into a square of this side
+_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,9 @@ def check_folder(folder: Path) -> None:
     with about("output_dir"):
         check_writable(folder / REPORT)
     others = [path for path in folder.glob("*") if not (path.match(SHEETS) or path.name.startswith(PARTIAL))]
-    try:
+    with suppress(OSError, ValueError, TypeError):
         if not others or "kept" in json.loads((folder / REPORT).read_bytes()):
             return
-    except (OSError, ValueError, TypeError):
-        pass
     raise UserError(f"output_dir: {folder} holds something other than a report of prepare; give a new folder")
 
 
@@ -51,8 +51,16 @@ def _preview(clip: FileClip, cache: Cache) -> Tensor:
     return pixels
 
 
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """One of the system's if possible: Pillow's own has no accents, and no other scripts."""
+    for name in _FONTS:
+        with suppress(OSError):
+            return ImageFont.truetype(name, 11)
+    return ImageFont.load_default(11)
+
+
 def _sheet(clips: Sequence[tuple[int, FileClip]], cache: Cache) -> Image.Image:
-    width, height, font = FRAMES * (SIDE + 2), SIDE + 3 * LINE, ImageFont.load_default(11)
+    width, height, font = FRAMES * (SIDE + 2), SIDE + 3 * LINE, _font()
     size = min(len(clips), COLUMNS) * (width + GAP) + GAP, -(-len(clips) // COLUMNS) * (height + GAP) + GAP
     sheet = Image.new("RGB", size, "white")
     for index, (number, clip) in enumerate(clips):

@@ -14,7 +14,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}|(?:[\x80-\x90\xe0-\xef].){4}")  # denser than any Western language
+_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}|(?:[\x81-\x90].){3}")  # denser than any Western language
 
 log = logging.getLogger(__name__)
 

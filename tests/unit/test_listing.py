@@ -1,0 +1,201 @@
+import json
+import os
+import shutil
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from lightning_video.core import limits
+from lightning_video.core.errors import UserError
+from lightning_video.data import scan
+from lightning_video.data.listing import listed
+from tests.profiles import FOOTAGE
+from tests.unit.test_video import EXPECTED
+
+
+@pytest.mark.parametrize("folder", ["clips", "broken", "captions", "stills", "frames"])
+def test_every_sample_is_kept_skipped_with_its_cause_or_ignored(folder, caplog):
+    samples, skipped = scan(FOOTAGE / folder)
+    captions, reasons = {sample.path: sample.caption for sample in samples}, dict(skipped)
+    expected = {FOOTAGE / name: e for name, e in EXPECTED.items() if name.startswith(folder) and e["kind"] != "clutter"}
+    assert {*captions, *reasons} == set(expected)
+    for path, entry in expected.items():
+        if entry["outcome"] == "error" or not entry["caption"]:
+            assert any(word in reasons[path] for word in entry["cause_words"])
+        else:
+            assert captions[path] == entry["caption"]
+            assert path.name in caplog.text or not entry.get("must_warn")
+    assert folder != "broken" or "3 frames and needs at least 5" in reasons[FOOTAGE / "broken" / "too_short.mp4"]
+
+
+@pytest.mark.parametrize("name", [name for name, entry in EXPECTED.items() if entry["kind"] == "manifest"])
+def test_the_sample_manifests(name):
+    found, rows = scan(FOOTAGE / name), EXPECTED[name]["rows"]
+    assert found == scan((FOOTAGE / name).parent)
+    assert [(s.path, s.caption) for s in found.samples] == [
+        (FOOTAGE / row["file"], row["caption"]) for row in rows if "caption" in row
+    ]
+    for (path, reason), row in zip(found.skipped, [row for row in rows if "cause" in row], strict=True):
+        assert path == FOOTAGE / row["file"]
+        assert any(word in reason for word in row["cause_words"])
+
+
+def make(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def captions_in(folder):
+    return {sample.path.relative_to(folder).as_posix(): sample.caption for sample in listed(folder).samples}
+
+
+def reasons_in(folder):
+    return {path.relative_to(folder).as_posix(): reason for path, reason in listed(folder).skipped}
+
+
+A, B = 'A "red" café, at dusk', "Rain; then sun"
+QUOTED = '"A ""red"" café, at dusk"'
+CLIPS = {"videos/a.mp4": "", "videos/b.mp4": ""}
+RECORDS = [{"Video Path": "videos/a.mp4", "Prompt": A}, {"id": 7, "path": "b.mp4", "captions": [B, "other"]}]
+FORMS = {
+    "excel": {"m.csv": f'sep=;\r\nFile Name;Text\r\na.mp4;{QUOTED}\r\n;\r\nb.mp4;"{B}"\r\n'.encode("cp1252")},
+    "unicode text": {"m.tsv": f"video\tcaption\r\na.mp4\t{QUOTED}\r\nb.mp4\t{B}\r\n".encode("utf-16")},
+    "unmarked utf-16": {"M.CSV": f"video|caption\na.mp4|{A}\nb.mp4|{B}".encode("utf-16-be")},
+    "title and index": {"m.csv": f"My clips\n\n,fps,prompt,clip,\n0,24,{QUOTED},a.mp4,\n1,24,{B},b.mp4,\n"},
+    "typed": {"m.csv": f'path, caption\ra.mp4, {QUOTED}\rb.mp4 , "Rain;\rthen sun"\r'},
+    "no header": {"m.csv": f"videos/a.mp4,{QUOTED}\nvideos/b.mp4,{B}"},
+    "no quotes, no suffix": {"m.csv": f"videoid;description\na;{A}\nb;{B}"},
+    "json lines": {"m.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))},
+    "json lines in .json": {"m.json": "\n".join(map(json.dumps, RECORDS))},
+    "wrapped": {"m.json": json.dumps({"version": 1, "data": RECORDS}), "settings.json": '{"path": "x"}'},
+    "by name": {"m.json": json.dumps({"a.mp4": A, "b.mp4": {"caption": B}})},
+    "paired": {"Videos.txt": "videos\\a.mp4\r\nvideos\\b.mp4\r\n\r\n", "prompt.txt": f"{A}\n\n{B}"},
+    "sidecars": {"videos/A.TXT": A.encode("utf-16-le"), "videos/b.mp4.caption": B.encode("utf-32")},
+    "other sidecars": {"videos/a.json": json.dumps({"path": "a.mp4", "caption": A}), "videos/b.txt.txt": B},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_captions(form, tmp_path):
+    make(tmp_path / "set", CLIPS | FORMS[form])
+    assert captions_in(tmp_path) == {"set/videos/a.mp4": A, "set/videos/b.mp4": B}
+    assert not reasons_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ".\\Videos\\CAFÉ 1.MP4",
+        "D:\\Users\\me\\set\\videos\\café 1.mp4",
+        "/home/another/set/videos/café 1.mp4",
+        "set/videos/café 1.mp4",
+        "../set/videos//café 1.mp4",
+        '"{folder}/videos/café 1.mp4"',
+        "file://{folder}/videos/caf%C3%A9%201.mp4",
+    ],
+)
+def test_styles_of_paths(written, tmp_path):
+    name, folder = unicodedata.normalize("NFD", "videos/café 1.mp4"), tmp_path / "set"
+    make(folder, {name: "", "m.json": json.dumps([{"path": written.format(folder=folder), "cap": A}])})
+    (sample,), skipped = listed(folder)
+    assert sample.path.samefile(folder / name)
+    assert not skipped
+
+
+def test_a_caption_never_goes_to_another_file(tmp_path):
+    rows = ["other/a.mp4,one", "C:/cats/b.mp4,two", "C:/dogs/b.mp4,three", "c,four"]
+    make(tmp_path, dict.fromkeys(["a.mp4", "b.mp4", "c.mp4", "c.mov"], "") | {"m.csv": "\n".join(["path,text", *rows])})
+    assert captions_in(tmp_path) == {"b.mp4": "two"}
+    assert "c.mov or c.mp4" in reasons_in(tmp_path)["c"]
+
+
+def test_a_stray_quote_spoils_no_other_row(tmp_path):
+    make(tmp_path, CLIPS | {"m.tsv": 'path\ttext\na.mp4\t"Stop, she says\nb.mp4\ta screen of 27"\n'})
+    assert list(captions_in(tmp_path).values()) == ['"Stop, she says', 'a screen of 27"']
+
+
+def test_bad_entries_are_reported_one_by_one(tmp_path, caplog):
+    for name in ("a.mp4", "unlisted.mp4"):
+        shutil.copy(FOOTAGE / "broken" / "good_neighbour.mp4", tmp_path / name)
+    good = {"path": "a.mp4", "cap": ["panels"]}
+    changes = [{"path": "gone.mp4"}, {"path": "x" * 300}, {"cut": [9, 2]}, {"cap": []}, {"path": None}]
+    changes += [{"cut": [40, 50]}, {"crop": [0, 48, 0, 64]}, {"cut": [20, 50]}]
+    lines = [json.dumps(good | change) for change in changes]
+    found = scan(make(tmp_path, {"m.jsonl": "\n".join([*lines, "{oops"])}))
+    causes = [
+        "not found",
+        "not found",
+        "cut",
+        "empty",
+        '"path"',
+        "line 9",
+        "not listed",
+        "0 frames",
+        "leaves the frame",
+    ]
+    for item, cause in zip(found.skipped, causes, strict=True):
+        assert cause in item.reason
+    assert [sample.cut for sample in found.samples] == [(20, 50)]
+    assert "ends after 33 frames" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"m.json": '[{"path": "a.mp4", "cap": ["x"]}'}, "not valid JSON"),
+        ({"videos.txt": "a.mp4\nb.mp4", "prompts.txt": "one"}, "2 paths, but prompts.txt has 1"),
+        ({"m.csv": "path,text\n", "n.csv": "path,text\n"}, "give the one to use"),
+        ({"m.csv": "path,text\na.mp4,海辺の散歩".encode("shift_jis")}, "save it as UTF-8"),
+        ({"m.csv": "path,text\na.mp4,прогулка".encode("cp1251")}, "save it as UTF-8"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused_and_stops_no_other_folder(files, message, tmp_path):
+    make(tmp_path / "bad", CLIPS | files)
+    with pytest.raises(UserError, match=message):
+        listed(tmp_path / "bad")
+    assert captions_in(make(tmp_path, {"good/a.mp4": "", "good/a.txt": A})) == {"good/a.mp4": A}
+    assert message in reasons_in(tmp_path)["bad"]
+
+
+def test_nothing_is_dropped_without_a_word_but_clutter(tmp_path):
+    names = ["a.mp4", "a.jpg", "b.braw", "c.mp4", "shots/f1.png", "shots/f2.png", "walk/1.png", "walk/2.png"]
+    clutter = ["Thumbs.db", "~$m.csv", "@eaDir/a.mp4", "$RECYCLE.BIN/a.mp4", "__MACOSX/a.mp4", "walk/._1.png"]
+    texts = {"a.txt": A, "b.txt": B, "walk/caption.txt": B, "m.csv": "Datei;Beschreibung\nc.mp4;ein Hund"}
+    make(tmp_path, dict.fromkeys(names + clutter, "") | texts)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert captions_in(tmp_path) == {"a.mp4": A, "walk": B}
+    causes = {
+        "a.jpg": "thumbnail",
+        "c.mp4": "no caption",
+        "b.braw": "known kind",
+        "shots": "frames",
+        "m.csv": "columns",
+    }
+    assert {name: causes[name] in reason for name, reason in reasons_in(tmp_path).items()} == dict.fromkeys(
+        causes, True
+    )
+
+
+def test_files_that_cannot_be_opened_stop_nothing(tmp_path):
+    shutil.copy(FOOTAGE / "broken" / "good_neighbour.mp4", make(tmp_path, {"b.heic": "x"}) / "a.mp4")
+    (tmp_path / "c.mp4").symlink_to("gone")
+    samples, skipped = scan(make(tmp_path, {f"{name}.txt": A for name in "abc"}))
+    assert [sample.path.name for sample in samples] == ["a.mp4"]
+    assert "export it as JPEG" in skipped[0].reason
+    assert "does not exist" in skipped[1].reason
+
+
+def test_limits_on_text(tmp_path, monkeypatch):
+    make(tmp_path, {"a.mp4": "", "a.txt": "x" * (2**20 + 1)})
+    assert "limit is 1 MiB" in reasons_in(tmp_path)["a.mp4"]
+    make(tmp_path, {"m.csv": "path,text\n" + "a.mp4,x\n" * 3})
+    monkeypatch.setattr(limits, "MOST_ROWS", 2)
+    with pytest.raises(UserError, match="limit is 2 rows"):
+        listed(tmp_path)
+    os.truncate(tmp_path / "m.csv", 2**31 + 1)
+    monkeypatch.setattr(Path, "read_bytes", None)
+    with pytest.raises(UserError, match="limit is 2048 MiB"):
+        listed(tmp_path / "m.csv")
