@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from lightning_video.core.checkpoint_file import RECORD, whole
@@ -20,6 +20,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.models.lora import merged
+from lightning_video.models.spaced import InFile, TensorFile, spaced_values
 
 Readers = Mapping[str, Callable[[], Tensor]]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -38,8 +39,7 @@ class Stored(NamedTuple):
         """
         digest, tensors = hashlib.sha256(), self.unmerged or self.tensors
         for name in sorted(tensors):
-            flat = tensors[name]().flatten()
-            digest.update(name.encode() + flat[:: max(len(flat) // 64, 1)].float().numpy().tobytes())
+            digest.update(name.encode() + spaced_values(tensors[name]).float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
 
@@ -105,10 +105,10 @@ def _from_folder(folder: Path) -> Readers:
     readers: dict[str, Callable[[], Tensor]] = {}
     for path in files:
         try:
-            handle = safe_open(path, "pt")
+            file = TensorFile(path)
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); copy or download it again") from error
-        readers |= {name: partial(handle.get_tensor, name) for name in handle.keys()}  # noqa: SIM118
+        readers |= {name: InFile(file, name) for name in file.starts}
     return readers
 
 

@@ -1,0 +1,50 @@
+"""The few values of a tensor that a fingerprint is made from."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+VALUES = 64
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path, self.handle = path, safe_open(path, "pt")
+
+    @cached_property
+    def starts(self) -> dict[str, int]:
+        with self.path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {name: file.tell() + header[name]["data_offsets"][0] for name in self.handle.keys()}  # noqa: SIM118
+
+
+class InFile:
+    """Reads one tensor of a safetensors file."""
+
+    def __init__(self, file: TensorFile, name: str) -> None:
+        self.file, self.name = file, name
+
+    def __call__(self) -> Tensor:
+        return torch.as_tensor(self.file.handle.get_tensor(self.name))
+
+
+def spaced_values(read: Callable[[], Tensor]) -> Tensor:
+    """Those in a file are read singly: through its memory map, read-ahead would fetch a quarter of a large model."""
+    flat = read().flatten()
+    step, size = max(len(flat) // VALUES, 1), flat.element_size()
+    if not isinstance(read, InFile) or step == 1:
+        return flat[::step]
+    raw = bytearray()
+    with read.file.path.open("rb", buffering=0) as file:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for index in range(0, len(flat), step):
+            file.seek(read.file.starts[read.name] + index * size)
+            raw += file.read(size)
+    return torch.frombuffer(raw, dtype=flat.dtype)
