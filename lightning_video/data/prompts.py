@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lightning_video.core.errors import UserError
-from lightning_video.data.listing import read_text
+from lightning_video.data.text_files import read_text
 
 
 def read_prompts(path: Path) -> list[str]:
