@@ -20,6 +20,8 @@ validate_every: null  # besides the start and the end
 output_dir: null      # runs/<name>/<time>
 resume: null          # a run directory
 dry_run: false        # check the settings and stop
+profile: false        # trace three steps into <run>/profile
+tf32: false           # let a GPU round the inputs of fp32 matrix products
 regime: null
 data: null
 logger: null

@@ -1,25 +1,28 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
 from lightning_video.engine.checkpoints import KeepBest
-from lightning_video.engine.optim import Decay, Optim
+from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.role import Ema, Role
 from lightning_video.models.codec import Codec, WanVae
 from lightning_video.models.helios import Helios
+from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.lora import Lora
 from lightning_video.models.text import TextEncoder
-from lightning_video.ops.corruption import Blur, Corruption, Saturation
+from lightning_video.ops.corruption import Blur, Corruption, InputCorruption, Saturation
 from lightning_video.ops.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import DynamicShift, FlowSchedule
 from lightning_video.ops.gan import Gan, Penalty
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
 from lightning_video.ops.holes import MovingMasks
+from lightning_video.ops.ode import OdeRegression, Pairs
 from lightning_video.ops.paste import Paste
 from lightning_video.ops.pyramid import Pyramid
 from lightning_video.ops.random_masks import RandomMasks
+from lightning_video.ops.recycling import Recycling
 from lightning_video.ops.regularizers import Consistency, MeanVariance, Smoothness
 from lightning_video.ops.reward import MotionReward, Reward
-from lightning_video.ops.samplers import FlowSampler, PyramidSampler
+from lightning_video.ops.samplers import FlowSampler, PyramidSampler, ZeroStar
 from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
 from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
 
@@ -41,27 +44,35 @@ __all__ = [
     "FlowSchedule",
     "Gan",
     "Helios",
+    "HistoryAttention",
     "HistoryDropout",
     "HistoryWindow",
+    "InputCorruption",
     "KeepBest",
     "Lora",
     "MeanVariance",
     "MotionReward",
     "MovingMasks",
+    "OdeRegression",
     "Optim",
+    "Pairs",
     "Paste",
     "Penalty",
     "Perceptual",
+    "Prodigy",
     "Pyramid",
     "PyramidSampler",
     "RandomMasks",
+    "Recycling",
     "Reward",
     "Role",
     "Saturation",
+    "Schedule",
     "ScoreTime",
     "SelfRollout",
     "Smoothness",
     "StepListSampler",
     "TextEncoder",
     "WanVae",
+    "ZeroStar",
 ]

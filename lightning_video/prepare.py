@@ -5,7 +5,8 @@ import sys
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from lightning_video.cli.command import main
+from lightning_video.cli.command import main, plain
+from lightning_video.core.files import absolute
 
 
 def task(config: DictConfig) -> None:
@@ -15,6 +16,16 @@ def task(config: DictConfig) -> None:
     prepare_experiment(config, job.overrides.task, has_model=job.job.config_name != "prepare")
 
 
+def recipe_task(config: DictConfig) -> None:
+    from lightning_video.cli.recipe.experiment import import_recipe
+
+    files = plain(config)
+    import_recipe([absolute(files[key]) for key in ("recipe", "overlay") if files[key]], absolute(files["output"]))
+
+
 if __name__ == "__main__":
-    # With an experiment, the config is the very one that `run` composes.
-    main("config" if any(argument.startswith("+experiment=") for argument in sys.argv) else "prepare", task)
+    keys = {argument.partition("=")[0] for argument in sys.argv}
+    if "recipe" in keys:
+        main("recipe", recipe_task)
+    else:  # with an experiment, the config is the very one that `run` composes
+        main("config" if "+experiment" in keys else "prepare", task)

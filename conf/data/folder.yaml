@@ -3,6 +3,8 @@ path: null       # a folder of clips with .txt captions, or a manifest
 sources: null    # in place of path: {name: {path: ..., weight: ...}, ...}
 size: 64         # a side, for aspect buckets of that square's area; or [height, width]; or a list of those
 fps: null        # the median rate of the clips
+reductions: []   # such as [2, 4]: also train targets of half and quarter size, on full-size history
+lengths: []      # use no more of a clip than the largest of these numbers of frames that it has
 validation: 0.1  # share of chunks held out
 batch_size: 8
 validation_batch_size: 8

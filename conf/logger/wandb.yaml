@@ -1,4 +1,5 @@
 _target_: lightning_video.engine.WandbLogger
 project: lightning_video
 entity: null
+name: null
 offline: false  # true also when there is no login

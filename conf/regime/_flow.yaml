@@ -18,3 +18,4 @@ transformer:
   ema: null
   recompute: false
 caption_dropout: 0.1
+input_corruption: null

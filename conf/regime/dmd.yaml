@@ -31,3 +31,5 @@ decoupled: null
 regularizers: {}  # add with +regime/regularizers=[consistency,mean_variance]
 history: true
 dropout: {t2v: 0.5}  # starting from text alone is the hard part
+ode: null
+ode_teacher: null

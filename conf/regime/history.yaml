@@ -7,3 +7,4 @@ schedule: {weighting: logit_normal, shift: 3.0}
 sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
 bare: 0.08
 history: true
+recycling: null

@@ -11,4 +11,7 @@ sampler:
   solver: euler
   shift: null
   count: stock
+  zero_star: null
 items: [1, 1, 1]
+packed: false
+one_item: false

@@ -21,6 +21,8 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 # Values that are taken as typed, although Hydra's grammar gives commas, brackets and the like a meaning.
 _TEXT_KEYS = (
     "prompt",
+    "recipe",
+    "overlay",
     "prompts",
     "script",
     "input",
@@ -54,13 +56,17 @@ def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
 OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)
 
 
+def literal(text: str) -> str:
+    """`text` as OmegaConf has to be given it, so that nothing in it is taken for a reference."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
     quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
     if key not in _TEXT_KEYS or not value or quoted or value == "null":
         return argument
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
+    return f"{key}={QuotedString(literal(value), Quote.single).with_quotes()}"
 
 
 def _arranged(arguments: list[str]) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.models.provenance import regime_of
-from lightning_video.models.stored import is_hub_id, root_of
+from lightning_video.models.published import published_config
+from lightning_video.models.stored import is_hub_id, repository_of, root_of
 
 _PUBLISHED: dict[str, Any] = {"max_sequence_length": 512, "num_latent_frames_per_chunk": 9, "history_sizes": [16, 2, 1]}
 
@@ -19,15 +20,18 @@ def _of_run(source: str, key: str) -> Any:
 
 
 def _of_pipeline(source: str, key: str) -> Any:
-    root = root_of(source, ["model_index.json", "sampling.json"])
-    if not (root / "model_index.json").exists():
+    sampling = dict(_PUBLISHED)
+    if published_config(repository_of(source), "vae") is not None:
+        source = repository_of(source)
+    elif not ((root := root_of(source, ["model_index.json", "sampling.json"])) / "model_index.json").exists():
         return None
-    file = root / "sampling.json"
-    sampling = _PUBLISHED | (json.loads(file.read_bytes()) if file.exists() else {})
+    elif (root / "sampling.json").exists():
+        sampling |= json.loads((root / "sampling.json").read_bytes())
     return {
         "codec.weights": source,
         "text.weights": source,
         "text.length": sampling["max_sequence_length"],
+        "text.prefix": None,
         "text.negative": sampling.get("negative_prompt"),
         "window.chunk": sampling["num_latent_frames_per_chunk"],
         **dict(zip(("window.long", "window.mid", "window.short"), sampling["history_sizes"], strict=True)),

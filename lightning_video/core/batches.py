@@ -55,21 +55,30 @@ class ClipFormat(NamedTuple):
 class ChunkEncoder(Protocol):
     @property
     def fingerprint(self) -> str: ...
+    @property
+    def channels(self) -> int: ...
+    @property
+    def stride(self) -> int: ...
     def encode(self, pixels: Tensor, draws: Draws) -> Tensor: ...
 
 
 class CaptionEncoder(Protocol):
     length: int
     negative: str
+    prefix: str
 
     @property
     def fingerprint(self) -> str: ...
+    @property
+    def width(self) -> int: ...
     def encode(self, caption: str) -> tuple[Tensor, int]: ...
 
 
 class Window(Protocol):
     @property
     def reach(self) -> int: ...
+    @property
+    def chunk(self) -> int: ...
     def cut(self, latents: Tensor, chunk: int) -> Chunk: ...
 
 
@@ -88,4 +97,4 @@ class Needs(NamedTuple):
 
     frames: int  # pixel frames in a chunk
     encoding: Encoding | None = None  # None asks for a `ClipBatch`
-    shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, with no history
+    shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, or a target smaller

@@ -3,8 +3,20 @@
 from lightning_video.core.video_in import read_video
 from lightning_video.data.demo_world import DemoWorld
 from lightning_video.data.folder import VideoFolder
+from lightning_video.data.helios_cache import HeliosCache
 from lightning_video.data.masked_sources import MaskedScenes, MaskedVideos
 from lightning_video.data.masks import read_mask
+from lightning_video.data.prompt_list import Prompts
 from lightning_video.data.survey import scan
 
-__all__ = ["DemoWorld", "MaskedScenes", "MaskedVideos", "VideoFolder", "read_mask", "read_video", "scan"]
+__all__ = [
+    "DemoWorld",
+    "HeliosCache",
+    "MaskedScenes",
+    "MaskedVideos",
+    "Prompts",
+    "VideoFolder",
+    "read_mask",
+    "read_video",
+    "scan",
+]

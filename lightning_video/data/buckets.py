@@ -27,6 +27,10 @@ def nearest(sizes: Sequence[Size], height: int, width: int) -> Size:
     return min(sizes, key=lambda s: (abs(math.log(s[0] * width / (s[1] * height))), abs(math.log(s[0] / height))))
 
 
+def length_bucket(frames: int, lengths: Sequence[int]) -> int:
+    return max((length for length in lengths if length <= frames), default=frames)
+
+
 def chunking(frames: int, chunk: int, shorter: bool, fps: float | None) -> tuple[int, int]:
     """How many chunks a clip of so many frames gives, and their length. `fps` is None for a still."""
     if frames >= chunk:

@@ -32,11 +32,12 @@ class Item(NamedTuple):
     entry: Entry
     chunks: range
     source: int = 0
+    target: Entry | None = None  # the same clip at a smaller size, which history does not come from
 
     @property
     def bucket(self) -> tuple[int, ...]:
         """Items that share this can share a batch."""
-        return self.entry.shape[1:]
+        return self.entry.shape[1:] + (self.target.shape[-2:] if self.target else ())
 
 
 class Splits(NamedTuple):
@@ -63,13 +64,15 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         rows = self.texts[caption].read()
         return F.pad(rows, (0, 0, 0, self.length - len(rows)))
 
-    def _chunk(self, entry: Entry, index: int) -> Chunk:
-        first = max(index - self.window.reach, 0)
+    def _chunk(self, item: Item, index: int) -> Chunk:
+        entry, first = item.entry, max(index - self.window.reach, 0)
         chunks = entry.read(slice(first, index + 1))
         if first:
             chunks = torch.cat([entry.read(slice(0, 1)), chunks])  # for the anchor
         latents, history = self.window.cut(chunks.transpose(0, 1).flatten(1, 2)[None], len(chunks) - 1)
-        return Chunk(latents[0], History(history.frames[0], history.present[0]))
+        return Chunk(
+            item.target.read(index) if item.target else latents[0], History(history.frames[0], history.present[0])
+        )
 
     def __getitem__(self, place: int) -> ClipBatch | LatentBatch:
         count = len(self.items)
@@ -78,7 +81,7 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         where = torch.tensor(place), torch.tensor(self.order is not None or place < count)
         if not self.encoded:
             return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where)
-        chunks = [self._chunk(item.entry, pick(item.chunks)) for _ in range(self.picks)]
+        chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.picks)]
         return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
 
 
@@ -92,6 +95,7 @@ def mixture(items: list[Item], weights: Sequence[float], batch: int, seed: int) 
 class ClipData(RegimeData):
     """Subclasses say what the clips are, and which chunks are held out. The regime says what is made of them."""
 
+    has_clips = True
     is_demo_world = False  # whether the ball judge can score samples
     weights: Sequence[float] = (1.0,)  # of the sources that items name
     unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
@@ -103,6 +107,10 @@ class ClipData(RegimeData):
     def sizes(self) -> list[tuple[int, int]]:
         """Each height and width that batches come in, that of `check` first."""
         return [self.check()[:2]]
+
+    def check_smaller(self, height: int, width: int) -> None:
+        if self.unit is not None and (height % self.unit or width % self.unit):
+            raise UserError(f"data: a reduced size, {height}x{width}, is no multiple of {self.unit}; leave it out")
 
     def survey(self, needs: Needs, ranks: Ranks) -> None:
         """Find out which clips can be used, without an encoder. `check` and `sizes` are provisional until then."""
@@ -139,11 +147,11 @@ class ClipData(RegimeData):
 
     def _texts(self, items: list[Item], encoding: Encoding, ranks: Ranks) -> dict[str, Entry]:
         text, clips = encoding.text, {(item.clip.name, item.clip.caption): None for item in items}
-        captions = list(dict.fromkeys([text.negative, *(caption for _, caption in clips)]))
-        for caption in ranks.share(captions, "Encoding captions"):
+        captions = {text.negative: text.negative, **{caption: text.prefix + caption for _, caption in clips}}
+        for caption in ranks.share(list(captions.values()), "Encoding captions"):
             with contextlib.suppress(UserError):
                 self.cache.caption(caption, text)
-        texts = {caption: self.cache.caption(caption, text) for caption in progress(captions, "Encoding captions")}
+        texts = {key: self.cache.caption(captions[key], text) for key in progress(captions, "Encoding captions")}
         lengths = [(name, texts[caption].length) for name, caption in [*clips, ("text.negative", text.negative)]]
         if cut := [f"{name} ({length} tokens)" for name, length in lengths if length > text.length]:
             log.warning(

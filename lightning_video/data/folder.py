@@ -18,7 +18,7 @@ from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described, explained, option
 from lightning_video.core.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
-from lightning_video.data.buckets import Size, chunking, ladder, nearest
+from lightning_video.data.buckets import Size, chunking, ladder, length_bucket, nearest
 from lightning_video.data.cache import Clip
 from lightning_video.data.clips import ClipData, Item, Splits
 from lightning_video.data.file_clip import FileClip, printable
@@ -30,6 +30,9 @@ from lightning_video.data.survey import cropped_size, facts_of, part_of, recalle
 GLANCED = 16  # clips of each source that `check` looks at
 MOST_SHOWN = 100  # skipped files that are named in the log
 MOST_READERS = 8  # files that are decoded at once
+
+Sources = Annotated[dict[str, dict[str, Location | float]], Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=0.5)]
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,18 @@ def _source(key: str, given: dict[str, str | float]) -> Source:
         return Source(**given)  # type: ignore[arg-type]
 
 
+def sources_of(path: str | None, sources: Sources | None) -> tuple[dict[str, Path], list[float]]:
+    """Each source's path under its dotted key, and their weights."""
+    if path is None and sources is None:
+        raise UserError("data.path is missing; add data.path=<a folder or a manifest>")
+    if path is not None and sources is not None:
+        raise UserError("data.path and data.sources are both set; move the path into data.sources")
+    found = {f"data.sources.{n}.path": _source(f"sources.{n}", each) for n, each in (sources or {}).items()}
+    if path is not None:
+        found["data.path"] = Source(path=path)
+    return {key: absolute(each.path) for key, each in found.items()}, [each.weight for each in found.values()]
+
+
 def _nothing_usable(key: str, path: Path, skipped: list[Skipped]) -> UserError:
     reasons = "".join(f"\n  {printable(item.path)}: {printable(item.reason)}" for item in skipped[:10])
     reasons += f"\n  and {len(skipped) - 10} more" * (len(skipped) > 10)
@@ -72,6 +87,8 @@ class VideoFolder(ClipData):
             steps is in proportion to its weight, whatever its size.
         size: A side, for sizes of about that square's area; or one (height, width); or a list of those.
         fps: The rate to train at. By default, the median rate of the clips.
+        reductions: Each clip is also trained with its target's sides divided by each of these, and full-size history.
+        lengths: Use no more of a clip than the largest of these numbers of frames that it has.
         validation: The share of chunks that is held out.
     """
 
@@ -80,25 +97,20 @@ class VideoFolder(ClipData):
         self,
         path: Location | None = None,
         *,
-        sources: Annotated[dict[str, dict[str, Location | float]], Field(min_length=1)] | None = None,
+        sources: Sources | None = None,
         size: Count | tuple[Count, Count] | Annotated[list[tuple[Count, Count]], Field(min_length=1)] = 64,
         fps: Annotated[float, Field(gt=0, le=1000)] | None = None,
-        validation: Annotated[float, Field(ge=0, le=0.5)] = 0.1,
+        reductions: tuple[Annotated[int, Field(ge=2)], ...] = (),
+        lengths: tuple[Count, ...] = (),
+        validation: Share = 0.1,
         batch_size: Count = 8,
         validation_batch_size: Count = 8,
         workers: Whole = 0,
         cache: Location | None = None,
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers, cache)
-        if path is None and sources is None:
-            raise UserError("data.path is missing; add data.path=<a folder or a manifest>")
-        if path is not None and sources is not None:
-            raise UserError("data.path and data.sources are both set; move the path into data.sources")
-        self.sources = {f"data.sources.{n}.path": _source(f"sources.{n}", each) for n, each in (sources or {}).items()}
-        if path is not None:
-            self.sources["data.path"] = Source(path=path)
-        self.paths = [absolute(source.path) for source in self.sources.values()]
-        self.weights = [source.weight for source in self.sources.values()]
+        self.sources, self.weights = sources_of(path, sources)
+        self.paths, self.reductions, self.lengths = list(self.sources.values()), reductions, lengths
         self.size, self.fps, self.validation = size, fps, validation
         self.clips: list[FileClip] = []  # these three are filled by `survey`
         self.skipped: list[Skipped] = []
@@ -180,12 +192,16 @@ class VideoFolder(ClipData):
         count = len(part.times)
         if part.fps is not None:
             count = sum(resampled(((time, 1) for time in part.times.tolist()), fps))
-        chunks = chunking(count, needs.frames, needs.shorter, fps if len(part.times) > 1 else None)
+        chunks = chunking(
+            length_bucket(count, self.lengths), needs.frames, needs.shorter, fps if len(part.times) > 1 else None
+        )
         self.notes += map(printable, part.notes)
         clip_format = ClipFormat(*nearest(self._choices(), part.height, part.width), fps)
         return FileClip(sample, source, facts.content, state, float(part.times[0]), part.fps, clip_format, *chunks)
 
     def survey(self, needs: Needs, ranks: Ranks) -> None:
+        if self.reductions and not needs.shorter:
+            raise UserError("data.reductions is for the history and pyramid experiments; remove it")
         fps, clips = self._rate(self._rates(ranks)), list[FileClip]()
         self.skipped, self.notes = [], []
         for source, (key, found) in enumerate(zip(self.sources, self._listed, strict=True)):
@@ -215,9 +231,18 @@ class VideoFolder(ClipData):
                 "%7d at %dx%d, %s", count, height, width, f"in chunks of {length} frames" if length > 1 else "still"
             )
 
+    def _reduced(self, items: list[Item], factor: int, cached: Callable[[Sequence[Clip]], list[Item]]) -> list[Item]:
+        full = {}
+        for item in items:
+            height, width, fps = (clip := cast(FileClip, item.clip)).format
+            self.check_smaller(height // factor, width // factor)
+            full[clip._replace(format=ClipFormat(height // factor, width // factor, fps))] = item
+        return [full[cast(FileClip, small.clip)]._replace(target=small.entry) for small in cached(list(full))]
+
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         items = [item._replace(source=cast(FileClip, item.clip).source) for item in cached(self.clips)]
-        splits = hold_out(items, self.validation)
+        smaller = [item for factor in self.reductions for item in self._reduced(items, factor, cached)]
+        splits = hold_out(items + smaller, self.validation)
         chunks = sum(len(item.chunks) for item in splits.training)
         log.info("%d clips: %d chunks to train on, %d held out.", len(items), chunks, len(splits.validation))
         if not splits.validation:

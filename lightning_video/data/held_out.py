@@ -14,7 +14,7 @@ def hold_out(items: list[Item], share: float) -> Splits:
     Copies of a clip count as one, so that none trains on what another holds out.
     """
     copies: dict[str, list[Item]] = {}
-    for item in sorted(items, key=lambda item: item.clip.key):
+    for item in sorted(items, key=lambda item: (item.clip.key, item.target is not None)):
         copies.setdefault(item.clip.key, []).append(item)
     kept = {key: len(same[0].chunks) for key, same in copies.items()}
     homes = {key: {(item.source, item.bucket) for item in same} for key, same in copies.items()}

@@ -60,14 +60,20 @@ class WandbLogger(loggers.WandbLogger):
     """Weights & Biases, kept in the run directory, and offline when there is no login."""
 
     @described
-    def __init__(self, project: str = "lightning_video", entity: str | None = None, offline: bool = False) -> None:
+    def __init__(
+        self,
+        project: str = "lightning_video",
+        entity: str | None = None,
+        offline: bool = False,
+        name: str | None = None,
+    ) -> None:
         from wandb.sdk.lib import wbauth
 
         host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
         if not (offline or os.environ.get("WANDB_API_KEY") or wbauth.read_netrc_auth(host=host)):
             log.info("There is no W&B login, so this run is logged offline; upload it later with `wandb sync`.")
             offline = True
-        super().__init__(project=project, entity=entity, offline=offline)
+        super().__init__(project=project, entity=entity, offline=offline, name=name)
 
     def keep_in(self, folder: Path) -> None:
         self._save_dir = self._wandb_init["dir"] = str(folder)

@@ -1,6 +1,6 @@
 """How weights are placed and an update is made. Strategies differ here, so that regimes need not know them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.engine.optim import Optim
+from lightning_video.engine.role import Role
 
 T = TypeVar("T")
 Read = Callable[[str, torch.Size], Tensor]  # a parameter's name and shape -> its starting value
@@ -61,7 +62,7 @@ class Mechanics:
     def ranks(self) -> int:
         return int(getattr(self, "world_size", 1))
 
-    def check(self, optims: dict[str, Optim]) -> None:
+    def check(self, roles: Mapping[str, Role]) -> None:
         """Refuse what this strategy cannot train."""
 
     def layout(self, ranks: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
+from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
@@ -15,11 +16,12 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
+from lightning_video.engine.offload import offload_blocks
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
 from lightning_video.models.codec import split_forward
-from lightning_video.models.lora import Adapters, merged
-from lightning_video.models.stored import Readers, canonical, open_weights
+from lightning_video.models.lora import Adapters, belongs, merged
+from lightning_video.models.stored import Readers
 
 _ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
 
@@ -68,12 +70,7 @@ class Networks(nn.Module):
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
 
         owners: dict[Any, str] = {}
-        self.base_of = {
-            name: owners.setdefault((canonical(role.weights or ""), role.frozen_dtype), name)
-            if role.shares_base
-            else name
-            for name, role in roles.items()
-        }
+        self.base_of = {name: owners.setdefault(role.sharing or name, name) for name, role in roles.items()}
         for base in dict.fromkeys(self.base_of.values()):
             with about(f"regime.{base}"):
                 self._build(base, part, seed)
@@ -104,8 +101,8 @@ class Networks(nn.Module):
         if role.weights is None:
             tensors = _fresh(architecture.build, seed, base)
         else:
-            stored = open_weights(role.weights, part)
-            tensors = stored.tensors
+            stored = role.start(part)
+            tensors = {**(role.attention.starts(architecture.config()) if role.attention else {}), **stored.tensors}
             if role.shares_base:
                 self.fingerprints |= dict.fromkeys(users, stored.fingerprint())
 
@@ -116,11 +113,15 @@ class Networks(nn.Module):
             lora.inject(network, name, layers)
         precise = getattr(network, "_keep_in_fp32_modules", None) or []
         for name, parameter in network.named_parameters():
-            parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name))
+            parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
         if part == "vae":
             split_forward(network)
+        if role.attention_backend is not None:
+            for layer in network.modules():
+                if isinstance(layer, AttentionModuleMixin):
+                    layer.set_attention_backend(role.attention_backend)
         self.adapters[base] = Adapters(network)
         if any(user.recompute for user in users.values()):
             network.enable_gradient_checkpointing(self.adapters[base].checkpointed)  # type: ignore[operator]
@@ -138,6 +139,8 @@ class Networks(nn.Module):
         for name, buffer in self.statistics[base].buffers().items():
             buffer.copy_(read(name, buffer.shape))
         self.mechanics.place(network, read)
+        if role.offload:
+            offload_blocks(network)
 
     def network(self, role: str) -> nn.Module:
         return self.bases[self.base_of[role]]
@@ -159,7 +162,8 @@ class Networks(nn.Module):
         parameters = dict(self.network(role).named_parameters())
         if self.roles[role].shares_base:
             matches = {name: _ADAPTER.fullmatch(name) for name in parameters}
-            return {f"{m['layer']}.weight": parameters[name] for name, m in matches.items() if m and m["role"] == role}
+            own = {f"{m['layer']}.weight": parameters[name] for name, m in matches.items() if m and m["role"] == role}
+            return own | {name: p for name, p in parameters.items() if belongs(name, self.roles[role].full)}
         return parameters
 
     def product(self, role: str) -> dict[str, nn.Parameter]:

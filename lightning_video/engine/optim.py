@@ -1,11 +1,16 @@
 """Optimizers and their learning rate, which is a pure function of the number of updates made."""
 
+import dataclasses
+import functools
+import importlib.util
 import math
-from collections.abc import Iterator, Mapping
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import torch
+from diffusers.optimization import get_scheduler
 from pydantic import Field
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -14,6 +19,11 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, NonNegative, Positive, Probability, Whole, option
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+_LIBRARIES = {
+    "adamw_8bit": "bitsandbytes.optim.AdamW8bit",
+    "adam_8bit": "bitsandbytes.optim.Adam8bit",
+    "prodigy": "prodigyopt.Prodigy",
+}
 _ENDS = frozenset({"embedding_layer", "conv_in", "conv_out"})
 
 
@@ -84,21 +94,79 @@ class Decay:
 
 
 @option
+class Schedule:
+    """One of diffusers' falling rates, after the optimizer's `warmup`. Its two constant ones need no `Schedule`."""
+
+    kind: Literal["linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"
+    steps: Count
+    cycles: Count = 1  # of cosine_with_restarts
+    power: Positive = 1.0  # of polynomial
+
+    def __post_init__(self) -> None:
+        for name, kind in (("cycles", "cosine_with_restarts"), ("power", "polynomial")):
+            if getattr(self, name) != 1 and self.kind != kind:
+                raise UserError(f"{name} has no effect on kind={self.kind}; set kind={kind}, or remove it")
+
+    def share(self, updates: int, warmup: int) -> float:
+        return _curve(self, warmup)(min(updates, self.steps))
+
+
+@functools.cache
+def _curve(schedule: Schedule, warmup: int) -> Callable[[int], float]:
+    optimizer = torch.optim.SGD([torch.zeros(())], lr=1.0)
+    settings = {"num_training_steps": schedule.steps, "num_cycles": schedule.cycles, "power": schedule.power}
+    curve: Callable[[int], float] = get_scheduler(
+        schedule.kind, optimizer, num_warmup_steps=warmup, **settings
+    ).lr_lambdas[0]
+    return curve
+
+
+@option
+class Prodigy:
+    """Further settings of Prodigy, under its own names. It wants a rate near 1."""
+
+    beta3: Beta | None = None
+    decouple: bool = True
+    use_bias_correction: bool = True
+    safeguard_warmup: bool = True
+
+
+@option
 class Optim:
     """How one role is trained. Its steps are the role's own updates."""
 
     lr: Positive = 1e-4
     # muon_moebius leaves a kernel's size out of the step's scale, and gives a U-Net's two ends and tokens to AdamW.
-    kind: Literal["adamw", "muon", "muon_moebius"] = "adamw"
+    kind: Literal["adamw", "adam", "adamw_8bit", "adam_8bit", "prodigy", "muon", "muon_moebius"] = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 1e-4
     clip: Positive | None = 1.0  # the largest gradient norm
     warmup: Whole = 0
     decay: Decay | None = None
+    schedule: Schedule | None = None  # in place of `decay`
+    scale_by_batch: bool = False  # multiply the rate by the size of the global batch
+    prodigy: Prodigy | None = None
+
+    def __post_init__(self) -> None:
+        if self.schedule and self.decay:
+            raise UserError("schedule and decay exclude each other; set decay=null")
+        if self.schedule and self.schedule.steps <= self.warmup:
+            raise UserError(f"schedule.steps={self.schedule.steps} must exceed warmup={self.warmup}")
+        if self.prodigy and self.kind != "prodigy":
+            raise UserError(f"prodigy has no effect on kind={self.kind}; set kind=prodigy, or remove it")
+        if (
+            self.kind in _LIBRARIES
+            and importlib.util.find_spec(library := _LIBRARIES[self.kind].partition(".")[0]) is None
+        ):
+            raise UserError(
+                f"kind={self.kind} needs {library}; install this package with its extra, as '.[optimizers]'"
+            )
 
     def rate(self, updates: int) -> float:
         """The rate after this many updates."""
+        if self.schedule is not None:
+            return self.lr * self.schedule.share(updates, self.warmup)
         rate = self.lr * min((updates + 1) / max(self.warmup, 1), 1)
         if self.decay is None:
             return rate
@@ -107,7 +175,7 @@ class Optim:
 
     def groups(self, parameters: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
         settings = {"lr": self.lr, "betas": self.betas, "eps": self.eps, "weight_decay": self.weight_decay}
-        if self.kind == "adamw":
+        if not self.kind.startswith("muon"):
             return [{"params": list(parameters.values()), **settings}]
         matrix = {name: p.ndim >= 2 and name.endswith(".weight") for name, p in parameters.items()}
         if self.kind == "muon_moebius":
@@ -119,4 +187,8 @@ class Optim:
         ]
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return (torch.optim.AdamW if self.kind == "adamw" else Muon)(groups, foreach=True)
+        if self.kind not in _LIBRARIES:
+            return {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}.get(self.kind, Muon)(groups, foreach=True)
+        settings = dataclasses.asdict(self.prodigy or Prodigy()) if self.kind == "prodigy" else {}
+        optimizer: torch.optim.Optimizer = pkgutil.resolve_name(_LIBRARIES[self.kind])(groups, **settings)
+        return optimizer

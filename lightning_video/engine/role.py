@@ -1,15 +1,28 @@
 """One network's part in a regime: its architecture, starting weights, what trains and how."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from diffusers.models import attention_dispatch
 from pydantic import Field
 
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import UserError, suggestion
+from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
 from lightning_video.models.architecture import Architecture, Stock, class_of
+from lightning_video.models.helios_files import read_helios_checkpoint
+from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.lora import Lora
-from lightning_video.models.stored import read_config
+from lightning_video.models.stored import Stored, canonical, open_start, read_config
+
+
+def _check_backend(name: str) -> None:
+    if name not in (known := [backend.value for backend in attention_dispatch.AttentionBackendName]):
+        raise UserError(f"attention_backend={name} is not one of diffusers'; {suggestion(name, known)}")
+    try:
+        attention_dispatch._check_attention_backend_requirements(attention_dispatch.AttentionBackendName(name))
+    except (RuntimeError, ImportError) as error:
+        raise UserError(f"attention_backend={name} cannot be used here: {error}") from error
 
 
 @option
@@ -33,6 +46,10 @@ class Role:
     ema: Ema | None = None
     recompute: bool = False  # gradient checkpointing, block by block
     frozen_dtype: Literal["float32", "bfloat16"] = "float32"  # of weights that do not train; the others are fp32
+    checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
+    attention: HistoryAttention | None = None
+    attention_backend: str | None = None  # one of diffusers', such as flash or xformers
+    offload: bool = False  # keep the frozen weights of the blocks in host memory
 
     def __post_init__(self) -> None:
         if self.weights is None and self.model is None:
@@ -41,6 +58,14 @@ class Role:
             raise UserError("weights=null would leave a frozen network random; give weights, or train it in full")
         if self.optim is None and (self.lora or self.ema or self.recompute):
             raise UserError("lora, ema and recompute need a role that trains; give it an optim, or remove them")
+        if self.checkpoint_path is not None and self.weights is None:
+            raise UserError("checkpoint_path holds only what training changed; give its base as weights")
+        if self.optim is None and self.attention is not None and self.attention.trained:
+            raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
+        if self.offload and not (self.shares_base and (self.optim is None or self.recompute)):
+            raise UserError("offload needs a frozen role, or a lora with recompute=true; set those, or remove it")
+        if self.attention_backend is not None:
+            _check_backend(self.attention_backend)
         if not self.shares_base and self.frozen_dtype != "float32":
             raise UserError("frozen_dtype has no effect when every weight trains; add a lora, or remove it")
 
@@ -49,8 +74,36 @@ class Role:
         """Whether the weights stay frozen, so that other roles can use the same copy."""
         return self.optim is None or self.lora is not None
 
+    @property
+    def full(self) -> tuple[str, ...]:
+        """Endings of the layers that train in full beside an adapter."""
+        return self.lora.full + (self.attention.trained if self.attention else ()) if self.lora else ()
+
+    @property
+    def sharing(self) -> Any:
+        """Roles with an equal value can use one copy of their weights. None is for a role that changes them."""
+        if not self.shares_base or self.full:
+            return None
+        how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload)
+        return canonical(self.weights or ""), *how
+
+    def start(self, part: str) -> Stored:
+        assert self.weights is not None
+        return open_start(self.weights, part, self.checkpoint_path)
+
     def architecture(self, part: str) -> Architecture:
         """Reads configs only. `part` is the component's name in a diffusers folder."""
+        plain = self._plain(part)
+        if self.checkpoint_path is None and self.attention is None:
+            return plain
+        if part != "transformer":
+            raise UserError("checkpoint_path and attention are for Helios transformers; remove them")
+        config = plain.config()
+        if self.checkpoint_path is not None:
+            config |= read_helios_checkpoint(absolute(self.checkpoint_path)).config
+        return Stock(config if self.attention is None else self.attention.changed(config), part)
+
+    def _plain(self, part: str) -> Architecture:
         if self.weights is None:
             assert self.model is not None
             if "_class_name" in (config := self.model.config()):

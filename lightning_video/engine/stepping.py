@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.batches import slice_batch
-from lightning_video.core.draws import Draws
+from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.engine.mechanics import Trainee
 
@@ -31,6 +31,16 @@ def _no_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
+@contextmanager
+def _seeded_dropout(regime: Any, role: str, batch: Any) -> Iterator[None]:
+    """peft's dropout draws from torch's own generator. Seeded so, a resume repeats it; another split does not."""
+    wanted = any(each.lora and each.lora.dropout for each in regime.roles.values())
+    with torch.random.fork_rng([regime.device] if regime.device.type == "cuda" else [], enabled=wanted):
+        if wanted:
+            torch.manual_seed(seed_of(regime.seed, role, int(batch.place[0])))
+        yield
+
+
 class Figure(NamedTuple):
     """A batch mean that is logged with the losses, and is not one."""
 
@@ -48,9 +58,11 @@ class Stepper:
         for trainee in due:
             role, period = trainee.name, regime.period(trainee.name)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
-            with mechanics.phase(idle), _no_autocast_cache():
+            with mechanics.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, batch):
                 figures = self._backward(regime, batch, role, step)
                 rate = trainee.optim.rate(step // period)
+                if trainee.optim.scale_by_batch:
+                    rate *= len(batch.place) * mechanics.ranks
                 norm = mechanics.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.settle(role, keep=norm < float("inf"))

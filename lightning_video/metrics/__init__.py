@@ -1,6 +1,7 @@
 """torchmetrics classes."""
 
 from lightning_video.metrics.ball import FollowsPrompt, StartSpread
+from lightning_video.metrics.helios_bench import helios_bench
 from lightning_video.metrics.removal import Flicker, HolePsnr, OutsideChange, SeamError
 
-__all__ = ["Flicker", "FollowsPrompt", "HolePsnr", "OutsideChange", "SeamError", "StartSpread"]
+__all__ = ["Flicker", "FollowsPrompt", "HolePsnr", "OutsideChange", "SeamError", "StartSpread", "helios_bench"]

@@ -9,6 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from lightning_video.core.errors import UserError
+from lightning_video.models.restricted import restrict, restriction
 
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
 _CLASSES = {
@@ -42,12 +43,16 @@ class Stock:
         defaults = {name: p.default for name, p in inspect.signature(self.kind).parameters.items()}
         values = {name: config.get(name, default) for name, default in defaults.items()}
         self.values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        self.restriction = restriction(config)
 
     def config(self) -> dict[str, Any]:
-        return {"_class_name": self.kind.__name__, **self.values}
+        return {"_class_name": self.kind.__name__, **self.values, **self.restriction}
 
     def build(self) -> nn.Module:
-        return self.kind(**self.values)
+        network: nn.Module = self.kind(**self.values)
+        if self.restriction:
+            restrict(network, self.restriction)
+        return network
 
     def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:
         """The network with these weights, frozen, in fp32."""

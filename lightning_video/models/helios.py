@@ -11,8 +11,9 @@ from lightning_video.core.batches import History
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, option
 from lightning_video.models.architecture import Stock
+from lightning_video.models.restricted import KeyValues, caching
 from lightning_video.ops.flow import LEVELS
-from lightning_video.ops.history import HistoryWindow
+from lightning_video.ops.history import Denoise, HistoryWindow
 
 PATCH = 2  # latent positions along each side of a token
 
@@ -60,11 +61,14 @@ class Denoiser:
         self.call, self.network, self.window, self.uses_history = call, network, window, history
 
     def __call__(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
+        return self._run(noisy, sigma, text, history, tokens=True)
+
+    def _run(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None, tokens: bool) -> Tensor:
         inputs = {}
         if history is not None and self.uses_history:
             indices, target = self.window.positions()
             inputs["indices_hidden_states"] = target[None, : noisy.shape[2]]
-            for tier, frames in self.window.tiers(history.frames)._asdict().items():
+            for tier, frames in self.window.tiers(history.frames)._asdict().items() if tokens else ():
                 inputs[f"latents_history_{tier}"] = frames
                 inputs[f"indices_latents_history_{tier}"] = getattr(indices, tier)[None]
         timestep = (sigma * LEVELS).to(noisy)
@@ -72,6 +76,20 @@ class Denoiser:
             hidden_states=noisy, timestep=timestep, encoder_hidden_states=text, return_dict=False, **inputs
         )
         return velocity.to(noisy.dtype)
+
+    def with_cache(self) -> Denoise:
+        """For sampling from a restricted model: history's keys and values are computed once for each chunk."""
+        cache: KeyValues = {}
+        cached_for: list[History | None] = [None]
+
+        def denoise(noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
+            if history is not cached_for[0]:
+                cache.clear()
+                cached_for[0] = history
+            with caching(self.network, cache):
+                return self._run(noisy, sigma, text, history, tokens=not cache)
+
+        return denoise
 
     def tapped(
         self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None, blocks: Sequence[int]

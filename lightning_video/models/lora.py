@@ -1,7 +1,7 @@
 """Low-rank adapters, from peft: several on one frozen base, chosen for each call."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any
@@ -16,6 +16,13 @@ from torch import Tensor, nn
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, option
+
+ALL_LINEAR = "all-linear"
+
+
+def belongs(name: str, endings: Iterable[str]) -> bool:
+    """Whether this is a layer or tensor with one of these endings, or lies inside such a layer."""
+    return any(f".{ending}." in f".{name}." for ending in endings)
 
 
 def _delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -40,7 +47,9 @@ class _CausalConv(lora.Conv3d):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result: Tensor = self.base_layer(x, *args, **kwargs)
         for name in set(self.active_adapters) & set(self.lora_A):
-            result = result + self.scaling[name] * self.lora_B[name](self.lora_A[name](x, *args, **kwargs))
+            result = result + self.scaling[name] * self.lora_B[name](
+                self.lora_A[name](self.lora_dropout[name](x), *args, **kwargs)
+            )
         return result
 
 
@@ -50,8 +59,12 @@ class Lora:
 
     rank: Count = 8
     alpha: Positive | None = None  # the adapter is scaled by alpha / rank; equal to the rank by default
-    # Endings of layer names, such as "attn1.to_q". By default every linear layer, or a VAE's every convolution.
+    # Endings of layer names, such as "attn1.to_q". "all-linear" is the default: every linear layer, or a VAE's every
+    # convolution.
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    exclude: tuple[str, ...] = ()  # endings of layer names that get no adapter after all
+    full: tuple[str, ...] = ()  # endings of layer names, such as "norm_q" or "patch_mid", that are trained in full
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the adapter's input
 
     @property
     def scale(self) -> float:
@@ -60,18 +73,28 @@ class Lora:
     def layers(self, network: nn.Module) -> list[str]:
         """The layers to adapt, in a network that has no adapter yet."""
         kinds = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv3d)}
-        if self.targets is None:
-            return [name for name, m in kinds.items() if isinstance(m, nn.Linear)] or list(kinds)
-        for target in self.targets:
-            if not any(f".{name}".endswith(f".{target}") for name in kinds):
-                raise UserError(
-                    f"lora.targets: no linear or convolution layer ends in '{target}'; remove or correct it"
-                )
-        return [name for name in kinds if f".{name}".endswith(tuple(f".{target}" for target in self.targets))]
+        kinds = {name: m for name, m in kinds.items() if "_loras." not in name}
+        usual = [name for name, m in kinds.items() if isinstance(m, nn.Linear)] or list(kinds)
+        targets, weighted = self.targets or (ALL_LINEAR,), [name for name, _ in network.named_parameters()]
+        for field, endings, names in (
+            ("targets", targets, kinds),
+            ("exclude", self.exclude, kinds),
+            ("full", self.full, weighted),
+        ):
+            for ending in set(endings) - {ALL_LINEAR}:
+                if not any(belongs(name, [ending]) for name in names):
+                    kind = "" if field == "full" else "linear or convolution "
+                    raise UserError(f"lora.{field}: no {kind}layer ends in '{ending}'; remove or correct it")
+        chosen = [name for name in kinds if belongs(name, targets) or (ALL_LINEAR in targets and name in usual)]
+        if not (layers := [name for name in chosen if not belongs(name, self.exclude + self.full)]):
+            raise UserError("lora.exclude and lora.full leave no layer for the adapter; name fewer")
+        return layers
 
     def inject(self, network: nn.Module, name: str, layers: list[str]) -> None:
         """Add the adapter without initialising it. This freezes the network's other adapters."""
-        config = LoraConfig(r=self.rank, lora_alpha=self.alpha or self.rank, target_modules=layers)
+        config = LoraConfig(
+            r=self.rank, lora_alpha=self.alpha or self.rank, target_modules=layers, lora_dropout=self.dropout
+        )
         config._register_custom_module({WanCausalConv3d: _CausalConv})
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Already found a `peft_config`")
@@ -117,7 +140,11 @@ class Adapters:
 def merged(
     base: Mapping[str, Callable[[], Tensor]], adapter: Mapping[str, Callable[[], Tensor]], scale: float
 ) -> dict[str, Callable[[], Tensor]]:
-    """Readers of `base` with an adapter, given as `<layer>.lora_A.weight` and `<layer>.lora_B.weight`, added in."""
+    """Readers of `base` with an adapter, given as `<layer>.lora_A.weight` and `<layer>.lora_B.weight`, added in.
+
+    Its other tensors were trained in full, and replace the base's.
+    """
+    base = {**base, **{name: read for name, read in adapter.items() if ".lora_" not in name}}
 
     def read(layer: str) -> Tensor:
         down, up = (adapter[f"{layer}.lora_{side}.weight"]().float() for side in "AB")

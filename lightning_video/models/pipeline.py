@@ -71,6 +71,8 @@ def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
         assert isinstance(sampler, FewStepSampler | PyramidSampler)
         config = _staged_config(sampler, shape)
         arguments["pyramid_num_inference_steps_list"] = list(sampler.steps)
+    if isinstance(sampler, PyramidSampler) and sampler.zero_star is not None:
+        arguments |= {"use_zero_init": sampler.idle > 0, "zero_steps": max(sampler.idle - 1, 0)}
     kind = HeliosDMDScheduler
     if not isinstance(sampler, FewStepSampler):
         kind, config["scheduler_type"] = HeliosScheduler, sampler.solver
@@ -96,5 +98,6 @@ def save_pipeline(
     elif sampler.scheduler.config.stages == 1:
         pipeline = HeliosPipeline(**parts)
     else:
-        pipeline = HeliosPyramidPipeline(**parts, is_distilled=isinstance(sampler.scheduler, HeliosDMDScheduler))
+        distilled, zero_star = isinstance(sampler.scheduler, HeliosDMDScheduler), "zero_steps" in sampler.arguments
+        pipeline = HeliosPyramidPipeline(**parts, is_distilled=distilled, is_cfg_zero_star=zero_star)
     pipeline.save_pretrained(folder)

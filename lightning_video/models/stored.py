@@ -3,8 +3,10 @@
 They are read one tensor at a time, so that nothing has to hold a whole model.
 """
 
+import functools
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,12 +21,20 @@ from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import STARTER, RunDir, locate
+from lightning_video.models.helios_files import read_helios_checkpoint
 from lightning_video.models.lora import merged
+from lightning_video.models.published import published_config
 from lightning_video.models.spaced import InFile, TensorFile, spaced_values
-from lightning_video.models.wan import WAN, Readers, helios_config, helios_tensors
+from lightning_video.models.wan import WAN, Readers, helios_config, helios_tensors, modern_name
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w[\w.-]*))?(@(?P<revision>[\w./-]+))?")
 _SOURCES = "a run directory, a diffusers folder, a Hub id or starter:<name>"
+
+log = logging.getLogger(__name__)
+
+
+class HubError(UserError):
+    """The Hub could not be reached, or does not have what was asked for."""
 
 
 class Adapted(NamedTuple):
@@ -59,8 +69,8 @@ class Stored(NamedTuple):
 
 
 def is_hub_id(source: str) -> bool:
-    """`owner/name` is a Hub id unless `owner` is a folder here."""
-    return bool(_HUB_ID.fullmatch(source)) and not Path(source).parent.exists()
+    """`owner/name`, with any `/subfolder` and `@revision`, is a Hub id unless `owner` is a folder here."""
+    return bool(_HUB_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists()
 
 
 def canonical(source: str) -> str:
@@ -70,11 +80,15 @@ def canonical(source: str) -> str:
 
 def root_of(source: str, files: Sequence[str] = ()) -> Path:
     """The local folder of `source`. From the Hub, only the files that match these patterns are fetched."""
-    if is_hub_id(source):
+    if is_hub_id(source) and (hub := _HUB_ID.fullmatch(source)):
+        patterns = [f"{hub['folder']}/{Path(file).name}" if hub["folder"] else file for file in files]
         try:
-            return Path(snapshot_download(source, allow_patterns=list(files)))
+            return Path(
+                snapshot_download(hub["repository"], revision=hub["revision"], allow_patterns=patterns),
+                hub["folder"] or "",
+            )
         except Exception as error:  # the Hub client's errors have no common base
-            raise UserError(
+            raise HubError(
                 f"'{source}' is no folder here, and fetching it from the Hub failed ({type(error).__name__}); "
                 f"give {_SOURCES}"
             ) from error
@@ -113,8 +127,25 @@ def read_config(source: str, part: str) -> dict[str, Any]:
     return helios_config(config) if config.get("_class_name") == WAN else config
 
 
+def repository_of(source: str) -> str:
+    return "/".join(source.partition("@")[0].split("/")[:2])
+
+
+@functools.cache
+def _warn_of_assumed_size(source: str) -> None:
+    log.warning(
+        "%s cannot be fetched. The settings are checked against its published size, but it cannot load.", source
+    )
+
+
 def _stored_config(source: str, part: str) -> dict[str, Any]:
-    path = _folder(source, part, "config.json") / "config.json"
+    try:
+        path = _folder(source, part, "config.json") / "config.json"
+    except HubError:
+        if (known := published_config(repository_of(source), part)) is None:
+            raise
+        _warn_of_assumed_size(source)
+        return known
     try:
         return dict(json.loads(path.read_bytes()))
     except ValueError as error:
@@ -146,12 +177,13 @@ def _from_run(run: RunDir) -> Stored:
     trained: Readers = {name: partial(whole, state[key]) for name, key in keys.items()}
     if record["lora_scale"] is None:
         return Stored(record["config"], trained)
-    source = run.read_config()["regime"][record["product"]]["weights"]
+    role = run.read_config()["regime"][record["product"]]
+    source = role["weights"]
     with about(f"the base of the LoRA in {run.config_file}"):
-        base = open_weights(run.pinned(source), record["part"])
+        base = open_start(run.pinned(source), record["part"], role.get("checkpoint_path"))
     if base.fingerprint() != record["fingerprints"][record["product"]]:
         raise UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
-    return base.with_adapter(run.needed(source), trained, record["lora_scale"])
+    return base.with_adapter(run.needed(source), trained, record["lora_scale"])._replace(config=record["config"])
 
 
 def open_weights(source: str, part: str) -> Stored:
@@ -161,4 +193,19 @@ def open_weights(source: str, part: str) -> Stored:
     tensors = _from_folder(_folder(source, part, "*.safetensors"))
     if _stored_config(source, part).get("_class_name") == WAN:
         return Stored(config, helios_tensors(tensors), tensors)
-    return Stored(config, tensors)
+    renamed = {modern_name(name): read for name, read in tensors.items()}
+    return Stored(config, renamed if part == "transformer" else tensors)
+
+
+def open_start(source: str, part: str, checkpoint_path: str | None) -> Stored:
+    """A role's starting weights, with any checkpoint of Helios's trainer merged in."""
+    base = open_weights(source, part)
+    if checkpoint_path is None:
+        return base
+    tensors, scale, config = read_helios_checkpoint(absolute(checkpoint_path))
+    for name in (name.replace(".lora_A.", ".") for name in tensors if ".lora_A." in name):
+        if name not in base.tensors:
+            raise UserError(
+                f"{checkpoint_path} adapts {name}, which {source} lacks; give the weights that it was trained on"
+            )
+    return base.with_adapter(source, tensors, scale)._replace(config=base.config | config)

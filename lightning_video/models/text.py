@@ -31,6 +31,7 @@ class TextEncoder:
     # Tokens kept. The transformer has no text mask, so a model must be sampled at the length that it trained at.
     length: Annotated[int, Field(ge=2)] = 16
     negative: str = ""  # the prompt that guidance steers away from
+    prefix: str = ""  # put before every caption and prompt, such as an identifier token and a space
 
 
 class FrozenText:
@@ -38,7 +39,7 @@ class FrozenText:
 
     def __init__(self, text: TextEncoder) -> None:
         self.source, self.length, self.negative = text.weights, text.length, text.negative
-        self.device = torch.device("cpu")
+        self.prefix, self.device = text.prefix, torch.device("cpu")
 
     @cached_property
     def width(self) -> int:

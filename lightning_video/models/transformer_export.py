@@ -14,6 +14,7 @@ from lightning_video.models.architecture import Stock
 from lightning_video.models.helios import Denoiser
 from lightning_video.models.lora import folded
 from lightning_video.models.lora_files import load_in_stock, save_adapter
+from lightning_video.models.restricted import restriction
 from lightning_video.models.stored import Readers, Stored, open_weights
 from lightning_video.models.wan import Wan, without_history
 from lightning_video.ops.history import HistoryWindow
@@ -28,6 +29,11 @@ class TransformerExport:
 
     def __init__(self, product: Stored, window: HistoryWindow, history: bool) -> None:
         self.product, self.window, self.history = product, window, history
+        if restriction(product.config):
+            raise UserError(
+                "this model has restricted attention, which stock diffusers lacks, so an export would give other "
+                "outputs; use the run with generate, or train on with attention.restrict=false"
+            )
         self.helios = Stock(product.config, "transformer")
         self.stock = self.helios if history else Wan(product.config)
 
@@ -62,10 +68,18 @@ class TransformerExport:
     def save_adapter(self, folder: Path, format: str) -> None:
         adapted = self.product.adapted
         assert adapted is not None
+        for name in (name for tensors, _ in adapted.adapters for name in tensors if ".lora_" not in name):
+            raise UserError(f"format={format} cannot carry {name}, which was trained in full; use format=diffusers")
+        base = open_weights(adapted.base, "transformer")
+        for name, value in Stock(base.config, "transformer").config().items():
+            if (own := self.helios.config()[name]) != value and self.history:
+                raise UserError(
+                    f"format={format} cannot carry {name}={own}, which its base lacks; use format=diffusers"
+                )
         save_adapter(folder, folded([(self._named(tensors), scale) for tensors, scale in adapted.adapters]), format)
 
         def reload() -> Any:
-            network = self.stock.filled(self._named(open_weights(adapted.base, "transformer").tensors))
+            network = self.stock.filled(self._named(base.tensors))
             load_in_stock(network, folder, format)
             return network
 

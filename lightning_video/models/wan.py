@@ -62,9 +62,14 @@ def _spread(read: Callable[[], Tensor], size: int) -> Tensor:
     return weight / size**3
 
 
+def modern_name(name: str) -> str:
+    """The Helios class's name for a tensor of Wan, or of an early Helios export."""
+    return f"norm_out.{name}" if name == _TABLE else name.removeprefix("multi_term_memory_patch.")
+
+
 def helios_tensors(wan: Readers) -> Readers:
     """The history convolutions start from the target's. Some published files hold a norm that no class uses."""
-    tensors = {f"norm_out.{k}" if k == _TABLE else k: read for k, read in wan.items() if "norm_added_q" not in k}
+    tensors = {modern_name(k): read for k, read in wan.items() if "norm_added_q" not in k}
     if "patch_embedding.weight" in wan and "patch_embedding.bias" in wan:
         for name, size in HISTORY_PATCHES.items():
             tensors[f"{name}.weight"] = partial(_spread, wan["patch_embedding.weight"], size)
@@ -82,4 +87,4 @@ class Wan(Stock):
     """The Wan architecture that a Helios config stands for."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.kind, self.values = WanTransformer3DModel, wan_config(config)
+        self.kind, self.values, self.restriction = WanTransformer3DModel, wan_config(config), {}

@@ -52,8 +52,8 @@ class Blur:
         if self.min_ratio > self.max_ratio:
             raise UserError(f"min_ratio={self.min_ratio} must not exceed max_ratio={self.max_ratio}")
 
-    def __call__(self, frames: Tensor, window: HistoryWindow, draws: Draws) -> Tensor:
-        sizes = window.segments().bincount().tolist()
+    def __call__(self, frames: Tensor, sizes: list[int], draws: Draws) -> Tensor:
+        """`sizes` are the lengths of the runs of frames that share a ratio."""
         ratios = self.min_ratio + (self.max_ratio - self.min_ratio) * draws.uniform(len(sizes))
         samples = [
             torch.cat([blur(part, ratio) for part, ratio in zip(sample.split(sizes, 1), row, strict=True)], 1)
@@ -81,7 +81,9 @@ class Corruption:
         changed = mix_noise(history.frames, draws.like(history.frames), strength * strength.new_tensor(most))
         if self.blur is not None:
             blurred = over_frames(draws.chance(self.blur.probability, 1))
-            changed = torch.where(blurred, self.blur(history.frames, window, draws), changed)
+            changed = torch.where(
+                blurred, self.blur(history.frames, window.segments().bincount().tolist(), draws), changed
+            )
         return _replace(history, changed, draws.chance(self.probability, 1))
 
 
@@ -101,3 +103,21 @@ class Saturation:
         altered = draws.chance(self.probability, count)
         altered[:, 0] = False
         return _replace(history, saturate(history.frames, factor[:, segment]), altered[:, segment])
+
+
+@option
+class InputCorruption:
+    """The same damage to the chunk that is being denoised. Its target stays clean."""
+
+    probability: Probability = 0.9  # share of the samples that are not blurred which get noise
+    most: Probability = 1 / 3  # the largest share of noise
+    per: Literal["frame", "sample"] = "frame"
+    blur: Blur | None = None
+
+    def __call__(self, latents: Tensor, draws: Draws) -> Tensor:
+        strength = draws.uniform(latents.shape[2] if self.per == "frame" else 1) * draws.chance(self.probability, 1)
+        changed = mix_noise(latents, draws.like(latents), self.most * strength)
+        if self.blur is None:
+            return changed
+        blurred = self.blur(latents, [latents.shape[2]], draws)
+        return torch.where(over_frames(draws.chance(self.blur.probability, 1)), blurred, changed)

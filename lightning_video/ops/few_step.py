@@ -80,28 +80,35 @@ class FewStepSampler(StagedSampler):
         """Of the steps of each stage."""
         return self.steps
 
+    def doubled(self) -> Self:
+        return dataclasses.replace(self, steps=tuple(2 * n for n in self.steps), amplify=False)
+
     def opening(self) -> Self:
         """For a chunk that has no history."""
-        return (
-            dataclasses.replace(self, steps=tuple(2 * n for n in self.steps), amplify=False) if self.amplify else self
-        )
+        return self.doubled() if self.amplify else self
 
-    def _grid(self, k: int, shape: Sequence[int], indices: Tensor) -> tuple[Tensor, Tensor]:
+    def indices(self, k: int) -> Tensor:
+        """Where stage `k`'s steps lie in its table."""
+        return torch.arange(self.steps[k], dtype=torch.float64) * (LEVELS - 1) / self.steps[k]
+
+    def levels(self, k: int, shape: Sequence[int], indices: Tensor) -> tuple[Tensor, Tensor]:
         """Times and sigmas at these, possibly fractional, entries of stage `k`'s table."""
         stage, sigmas = self.pyramid.stage(k), shifted(local_level(indices), self.factor(k, shape))
         if self.shift is None:
             return stage.time(indices), sigmas
         return stage.last_time + (stage.first_time - stage.last_time) * sigmas, sigmas
 
+    def sigma_at(self, k: int, shape: Sequence[int], times: Tensor) -> Tensor:
+        """From the table entries that are nearest in time, as training takes it."""
+        table_times, table_sigmas = self.levels(k, shape, torch.arange(LEVELS, dtype=torch.float64))
+        return table_sigmas[(table_times - times[:, None]).abs().argmin(1)]
+
     def grid(self, k: int, shape: Sequence[int], training: bool) -> list[Step]:
-        """Stage `k`'s steps. Training takes sigma from the nearest table entry; sampling truncates the time."""
-        indices = torch.arange(self.steps[k], dtype=torch.float64) * (LEVELS - 1) / self.steps[k]
-        times, sigmas = self._grid(k, shape, indices)
+        """Stage `k`'s steps. Sampling truncates the time."""
+        times, sigmas = self.levels(k, shape, self.indices(k))
         if not training:
             return [Step(truncated(t * LEVELS), s) for t, s in zip(times.tolist(), sigmas.tolist(), strict=True)]
-        table_times, table_sigmas = self._grid(k, shape, torch.arange(LEVELS, dtype=torch.float64))
-        nearest = (table_times - times[:, None]).abs().argmin(1)
-        return [Step(*pair) for pair in zip(times.tolist(), table_sigmas[nearest].tolist(), strict=True)]
+        return [Step(*pair) for pair in zip(times.tolist(), self.sigma_at(k, shape, times).tolist(), strict=True)]
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
         x = None

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -91,14 +91,17 @@ class Pyramid:
             x = gain * down(x)
         return x
 
-    def item(self, clean: Tensor, noise: Tensor, k: int, u: Tensor) -> Item:
+    def item(
+        self, clean: Tensor, noise: Tensor, k: int, u: Tensor, corrupt: Callable[[Tensor], Tensor] | None = None
+    ) -> Item:
         """A point on the line between stage `k`'s start and end, from full-size latents and noise."""
         stage, x, noise = self.stage(k), self.shrink(clean, k), self.shrink(noise, k, gain=2)
         start = stage.start * noise + (1 - stage.start) * up(down(x)) if k else noise
         end = stage.end * noise + (1 - stage.end) * x
         index = level_index(u).double()
         level = local_level(index)
-        return Item(*add_noise(end, start, level), level, stage.time(index))
+        noisy = add_noise(end if corrupt is None else corrupt(end), start, level).noisy
+        return Item(noisy, start - end, level, stage.time(index))
 
     def start(self, k: int, previous: Tensor | None, shape: Sequence[int], draws: Draws) -> Tensor:
         """Stage `k`'s start point in sampling: noise, or the end of the stage before, doubled and re-noised."""

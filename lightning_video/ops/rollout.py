@@ -31,9 +31,10 @@ def rollout(
     Where `history` has no anchor, the first generated frame becomes it. `opening` samples the first chunk.
     """
     _, channels, _, height, width = history.frames.shape
+    projected = getattr(sampler, "zero_star", None) is not None
     for own in itertools.repeat(text) if isinstance(text, Tensor) else text:
         call = partial(denoise, history=history)
-        velocity = guided(partial(call, text=own), partial(call, text=negative), sampler.guidance)
+        velocity = guided(partial(call, text=own), partial(call, text=negative), sampler.guidance, projected)
         chunk, opening = (opening or sampler).sample(velocity, (channels, window.chunk, height, width), draws), None
         yield chunk
         anchor = torch.where(history.present[:, :1, None, None, None], history.frames[:, :, :1], chunk[:, :, :1])

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.core.option import Count, option
+from lightning_video.core.option import Count, Whole, option
 from lightning_video.ops.flow import (
     LEVELS,
     DynamicShift,
     Shift,
+    per_sample,
     shift_factor,
     shifted,
     token_count,
@@ -36,11 +37,21 @@ class Sampler(Protocol):
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor: ...
 
 
-def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
-    """Classifier-free guidance in diffusers' convention: a scale of 1 is none, and makes no second call."""
+def guided(conditional: Velocity, negative: Velocity, scale: float, projected: bool = False) -> Velocity:
+    """Classifier-free guidance in diffusers' convention: a scale of 1 is none, and makes no second call.
+
+    With `projected`, as in CFG-Zero*, the negative velocity is first scaled to fit the conditional one.
+    """
     if scale == 1:
         return conditional
-    return lambda noisy, time: torch.lerp(negative(noisy, time), conditional(noisy, time), scale)
+
+    def velocity(noisy: Tensor, time: Tensor) -> Tensor:
+        away, towards = negative(noisy, time), conditional(noisy, time)
+        if projected:
+            away = away * per_sample((towards * away).flatten(1).sum(1) / (away.square().flatten(1).sum(1) + 1e-8))
+        return torch.lerp(away, towards, scale)
+
+    return velocity
 
 
 def each(value: float, like: Tensor) -> Tensor:
@@ -53,9 +64,10 @@ def truncated(timestep: float) -> float:
     return int(timestep + 1e-9) / LEVELS
 
 
-def _integrate(velocity: Velocity, x: Tensor, scheduler: Any, told: Callable[[float], float]) -> Tensor:
-    for timestep in scheduler.timesteps:
-        v = velocity(x, each(told(float(timestep)), x))
+def integrate(velocity: Velocity, x: Tensor, scheduler: Any, told: Callable[[float], float], idle: int = 0) -> Tensor:
+    """The first `idle` steps have no velocity."""
+    for index, timestep in enumerate(scheduler.timesteps):
+        v = torch.zeros_like(x) if index < idle else velocity(x, each(told(float(timestep)), x))
         with torch.autocast(x.device.type, enabled=False):
             x = scheduler.step(v, timestep, x, return_dict=False)[0]
     return x
@@ -81,7 +93,7 @@ class FlowSampler:
         scheduler.set_timesteps(
             self.steps, sigmas=shifted(sigmas, shift_factor(self.shift, token_count(shape))).numpy()
         )
-        return _integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
+        return integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
 
 
 @option
@@ -102,7 +114,7 @@ class WanSampler(FlowSampler):
         scheduler = self.scheduler(shape)
         scheduler.set_timesteps(self.steps)
         scheduler.set_begin_index(0)
-        return _integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
+        return integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
 
 
 @option
@@ -147,22 +159,39 @@ class StagedSampler:
 
 
 @option
+class ZeroStar:
+    """CFG-Zero* (Fan et al., 2025)."""
+
+    idle_steps: Whole = 2  # the first steps of the coarsest stage, which leave the noise as it is
+
+
+@option
 class PyramidSampler(StagedSampler):
     """Many steps, most of them at reduced size."""
 
     steps: tuple[Count, ...] = (20, 20, 20)
     guidance: Guidance = 5.0
     solver: Solver = "unipc"
+    zero_star: ZeroStar | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.zero_star and (self.guidance == 1 or self.idle >= self.steps[0]):
+            raise UserError(f"zero_star needs guidance above 1 and fewer than {self.steps[0]} idle_steps; set those")
+
+    @property
+    def idle(self) -> int:
+        return self.zero_star.idle_steps if self.zero_star else 0
 
     @property
     def calls(self) -> int:
-        return sum(self.steps) * (1 if self.guidance == 1 else 2)
+        return (sum(self.steps) - self.idle) * (1 if self.guidance == 1 else 2)
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
         scheduler = HeliosScheduler(**self.stock_schedule(), scheduler_type=self.solver)
         x = None
         for k, steps in enumerate(self.steps):
             scheduler.set_timesteps(steps, k, mu=self.factor(k, shape))
-            x = _integrate(velocity, self.pyramid.start(k, x, shape, draws), scheduler, truncated)
+            x = integrate(velocity, self.pyramid.start(k, x, shape, draws), scheduler, truncated, 0 if k else self.idle)
         assert x is not None
         return x

@@ -129,6 +129,7 @@ class AutoencoderRegime(Regime):
         super().on_save_checkpoint(checkpoint)
 
     def on_train_end(self) -> None:
+        super().on_train_end()
         self._measure_latents()
 
     def check_request(self, request: Request) -> None:

@@ -276,7 +276,7 @@ class Regime(LightningModule):
             return Stored(self.networks.configs[self.product], self.networks.merged(self.product))
         state = self.networks.state_dict()
         adapter = {name: state[key].cpu for name, key in self.networks.product_keys(self.product).items()}
-        base = open_weights(role.weights, self.part).with_adapter(role.weights, adapter, role.lora.scale)
+        base = role.start(self.part).with_adapter(role.weights, adapter, role.lora.scale)
         return base._replace(config=self.networks.configs[self.product])
 
     def stock_network(self) -> Any:

@@ -27,14 +27,27 @@ from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import Shift, add_noise, sample_mean, shift_factor, to_clean, token_count
 from lightning_video.ops.gan import Gan
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.ode import OdeRegression
 from lightning_video.ops.regularizers import Consistency, Regularizer, Rollout, Smoothness
 from lightning_video.ops.reward import Reward
 from lightning_video.ops.samplers import FlowSampler, Sampler, WanSampler, guided
 from lightning_video.ops.self_rollout import SelfRollout
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.simulation import Sample, SimulatingRegime
+from lightning_video.regimes.trajectories import Trajectories, teacher_role
 
-_OWN_NAMES = {"adversarial", "dmd", "flow", "gan", "guidance", "loss", "r1", "r2", "reward_weight"}  # logged losses
+_OWN_NAMES = {
+    "adversarial",
+    "dmd",
+    "flow",
+    "gan",
+    "guidance",
+    "loss",
+    "ode",
+    "r1",
+    "r2",
+    "reward_weight",
+}  # logged losses
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +66,7 @@ class DMDRegime(SimulatingRegime):
         last_step_only: Simulation takes every step of each stage, instead of stopping at a random one.
         stage_output: Score the result of a random stage, at that stage's size.
         regularizers: Further terms of the student's loss, by the names that they are logged under.
+        ode: Adds ODE regression to each student update, with pairs from `ode_teacher`.
         history: Without it the networks are plain Wan models, and a chunk is a whole video.
     """
 
@@ -83,13 +97,15 @@ class DMDRegime(SimulatingRegime):
         gan: Gan | None = None,
         regularizers: dict[str, Regularizer | None] | None = None,
         reward: Reward | None = None,
+        ode: OdeRegression | None = None,
+        ode_teacher: Role | None = None,
         history: bool = True,
         dropout: HistoryDropout | None = None,
         corruption: Corruption | None = None,
         saturation: Saturation | None = None,
         accumulate: Count = 1,
     ) -> None:
-        roles = {"student": student, "critic": critic, "teacher": teacher}
+        roles = {"student": student, "critic": critic, "teacher": teacher, **teacher_role(ode, ode_teacher)}
         super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
         self.teacher_sampler, self.ratio, self.self_rollout, self.gan = teacher_sampler, ratio, self_rollout, gan
         self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
@@ -113,6 +129,7 @@ class DMDRegime(SimulatingRegime):
         if not history:
             self.leave_history_out(self_rollout=self_rollout)
             self.teacher_sampler = WanSampler.of(teacher_sampler)
+        self.trajectories = ode and Trajectories(self, ode, last_step_only)
         self._check_combination()
 
     def _check_combination(self) -> None:
@@ -150,12 +167,15 @@ class DMDRegime(SimulatingRegime):
     def period(self, role: str) -> int:
         return self.ratio if role == "student" else 1
 
-    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses | Iterator[Losses]:
-        if role == "student":
-            return self.student_losses(self.simulate(batch.chunks[0], batch.text, draws), batch, draws)
-        with torch.no_grad():
-            sample = self.simulate(batch.chunks[1], batch.text, draws)
-        return self.critic_losses(sample, batch.chunks[1].latents, batch.text, draws)
+    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
+        if role == "critic":
+            with torch.no_grad():
+                sample = self.simulate(batch.chunks[1], batch.text, draws)
+            yield from self.critic_losses(sample, batch.chunks[1].latents, batch.text, draws)
+            return
+        yield self.student_losses(self.simulate(batch.chunks[0], batch.text, draws), batch, draws)
+        if self.trajectories is not None:
+            yield from ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
 
     def _factor(self, x: Tensor) -> float:
         return shift_factor(self.score_shift, token_count(x.shape))
@@ -261,6 +281,13 @@ class DMDRegime(SimulatingRegime):
 
     def check(self, data: ClipData) -> None:
         super().check(data)
+        self.has_clips, own = data.has_clips, self.self_rollout
+        if not data.has_clips and (self.gan or (self.history and not (own and own.probability == 1))):
+            raise UserError(
+                "data: prompts alone give no real history or chunks; set regime.self_rollout={chunks:1} regime.gan=null"
+            )
+        if self.trajectories is not None:
+            self.trajectories.check(data)
         for name in ("teacher", "critic"):
             if "pyramid" in regime_of(self.roles[name].weights).get("sampler", {}):
                 raise UserError(f"teacher: the {name}'s weights denoise in stages, not at one size; give a history run")
@@ -278,7 +305,8 @@ class DMDRegime(SimulatingRegime):
             self._score("teacher", self.teacher_sampler, batch, draws, "teacher")
 
     def _score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
-        truth, history = batch.chunks[0]
-        chunk = next(self.chunks(role, sampler, history, batch.text, batch.negative, draws, fresh=False))
-        self.scores.mean("chunk_error", sample_mean((chunk - truth) ** 2), subject)
+        if self.has_clips:
+            truth, history = batch.chunks[0]
+            chunk = next(self.chunks(role, sampler, history, batch.text, batch.negative, draws, fresh=False))
+            self.scores.mean("chunk_error", sample_mean((chunk - truth) ** 2), subject)
         self.score_samples(role, sampler, batch, subject)

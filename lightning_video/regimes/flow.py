@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lightning_video.core.batches import History, LatentBatch
 from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.data.clips import ClipData
 from lightning_video.regimes.latent import LatentRegime
 
 VALIDATION_LEVELS = (0.125, 0.375, 0.625, 0.875)  # values of u, the same at every validation
@@ -13,6 +15,11 @@ VALIDATION_LEVELS = (0.125, 0.375, 0.625, 0.875)  # values of u, the same at eve
 class FlowRegime(LatentRegime):
     shorter = True
     caption_dropout: float
+
+    def check(self, data: ClipData) -> None:
+        super().check(data)
+        if not data.has_clips:
+            raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")
 
     def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:
         """The text and history that training sees: dropped, then corrupted, then saturated."""

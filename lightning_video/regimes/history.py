@@ -1,16 +1,21 @@
 """Autoregressive history training: stage 1 of Helios."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from lightning_video.core.batches import History, LatentBatch
 from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, described
 from lightning_video.engine.role import Role
 from lightning_video.models.codec import Codec
 from lightning_video.models.text import TextEncoder
-from lightning_video.ops.corruption import Corruption, Saturation
-from lightning_video.ops.flow import FlowSchedule, add_noise
+from lightning_video.ops.corruption import Corruption, InputCorruption, Saturation
+from lightning_video.ops.flow import FlowSchedule, add_noise, shift_factor, token_count
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.recycling import Banks, Errors, Recycling, errors_of
 from lightning_video.ops.samplers import FlowSampler, WanSampler
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.flow import FlowRegime
@@ -38,6 +43,8 @@ class HistoryRegime(FlowRegime):
         dropout: HistoryDropout | None = None,
         corruption: Corruption | None = None,
         saturation: Saturation | None = None,
+        input_corruption: InputCorruption | None = None,
+        recycling: Recycling | None = None,
         caption_dropout: Probability = 0.0,
         bare: Probability = 0.0,
         history: bool = True,
@@ -46,19 +53,55 @@ class HistoryRegime(FlowRegime):
         roles = {"transformer": transformer}
         super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
         self.schedule, self.caption_dropout, self.bare = schedule, caption_dropout, bare
+        self.input_corruption, self.recycling = input_corruption, recycling
+        self.banks: Banks = {}
+        self._errors: list[Errors] = []  # of the update that is under way
+        if recycling and (corruption or input_corruption):
+            raise UserError(
+                "recycling takes the place of both corruptions; set corruption and input_corruption to null"
+            )
         if not history:
             self.leave_history_out(bare=bare)
             self.sampler = WanSampler.of(sampler)
 
+    def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
+        return self.denoiser("transformer")(add_noise(seen, noise, sigma).noisy, sigma, text, history)
+
     def flow_loss(self, clean: Tensor, noise: Tensor, u: Tensor, text: Tensor, history: History | None) -> Tensor:
         sigma = self.schedule.sigma(u, clean.shape)
-        path = add_noise(clean, noise, sigma)
-        return self.schedule.loss(self.denoiser("transformer")(path.noisy, sigma, text, history), path.velocity, sigma)
+        return self.schedule.loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma)
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses:
-        clean, (text, history) = batch.chunks[0].latents, self.conditions(batch, draws)
-        seen = None if draws.shared.random() < self.bare else history
-        return {"flow": self.flow_loss(clean, draws.like(clean), self.schedule.draw(draws), text, seen).mean()}
+        clean, (text, kept) = batch.chunks[0].latents, self.conditions(batch, draws)
+        history = None if draws.shared.random() < self.bare else kept
+        noise, sigma = draws.like(clean), self.schedule.sigma(self.schedule.draw(draws), clean.shape)
+        seen = clean if self.input_corruption is None else self.input_corruption(clean, draws)
+        if self.recycling is not None:
+            bins = self.recycling.bin_of(sigma, shift_factor(self.schedule.shift, token_count(clean.shape)))
+            seen, noise, history, spared = self.recycling.inject(
+                self.banks, clean, noise, history, bins, self.window, draws
+            )
+        prediction = self._velocity(seen, noise, sigma, text, history)
+        if self.recycling is not None:
+            self._errors.append(Errors(*errors_of(prediction, noise - clean, sigma), bins, spared.long(), batch.place))
+        return {"flow": self.schedule.loss(prediction, noise - clean, sigma).mean()}
+
+    def training_step(self, batch: LatentBatch, batch_idx: int) -> None:
+        """Every rank stores the errors of all, so that the banks are alike and a checkpoint holds them once."""
+        super().training_step(batch, batch_idx)
+        if self.recycling is not None:
+            own, self._errors = map(torch.cat, zip(*self._errors, strict=True)), []
+            errors = Errors(*(self.trainer.strategy.all_gather(each).view(-1, *each.shape[1:]) for each in own))
+            self.recycling.store(self.banks, errors, Draws((self.seed, self.global_step, "recycling"), ()).shared)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["error_banks"] = self.banks
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        banks = checkpoint.get("error_banks", {})
+        self.banks = {key: [[error.clone() for error in each] for each in bank] for key, bank in banks.items()}
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
         clean, history = batch.chunks[0]

@@ -32,12 +32,13 @@ from lightning_video.models.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_
 from lightning_video.models.helios import PATCH, Denoiser
 from lightning_video.models.pipeline import save_pipeline, stock_sampler
 from lightning_video.models.provenance import check_encoders, warn_of_changes
+from lightning_video.models.restricted import can_cache
 from lightning_video.models.text import FrozenText, TextEncoder
 from lightning_video.models.transformer_export import TransformerExport
 from lightning_video.models.wan import HISTORY_PATCHES, WAN, wan_config
 from lightning_video.ops.corruption import Corruption, Saturation
-from lightning_video.ops.few_step import FewStepSampler, StepListSampler
-from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.few_step import FewStepSampler
+from lightning_video.ops.history import Denoise, HistoryDropout, HistoryWindow
 from lightning_video.ops.rollout import given_history, rollout
 from lightning_video.ops.samplers import Sampler, StagedSampler
 from lightning_video.regimes.base import Regime
@@ -100,7 +101,9 @@ class LatentRegime(Regime):
         if names := [name for name, value in unused.items() if value]:
             raise UserError(f"history=false leaves {', '.join(names)} unused; turn them off, as +experiment=wan does")
         for role in self.roles.values():
-            for target in HISTORY_PATCHES.keys() & set((role.lora and role.lora.targets) or ()):
+            if role.attention is not None:
+                raise UserError("history=false leaves a role's attention settings unused; remove them")
+            for target in HISTORY_PATCHES.keys() & {*((role.lora and role.lora.targets) or ()), *role.full}:
                 raise UserError(f"history=false leaves the LoRA on {target} unused; remove it from lora.targets")
 
     def needs(self, data: ClipData) -> Needs:
@@ -173,6 +176,10 @@ class LatentRegime(Regime):
     def denoiser(self, role: str) -> Denoiser:
         return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window, self.history)
 
+    def sampling(self, role: str) -> Denoise:
+        """The role's denoiser for calls without gradient."""
+        return self.denoiser(role).with_cache() if can_cache(self.networks.configs[role]) else self.denoiser(role)
+
     def corrupted(self, history: History, draws: Draws) -> History:
         return history if self.corruption is None else self.corruption(history, self.window, draws)
 
@@ -198,7 +205,7 @@ class LatentRegime(Regime):
         window = self.window
         if frames is not None and not self.history:
             window = dataclasses.replace(window, chunk=1 + math.ceil((frames - 1) / TIME_STRIDE))
-        chunks = rollout(self.denoiser(role), sampler, window, history, text, negative, draws, opening)
+        chunks = rollout(self.sampling(role), sampler, window, history, text, negative, draws, opening)
         return itertools.islice(chunks, None if self.history else 1)
 
     def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
@@ -253,7 +260,7 @@ class LatentRegime(Regime):
             with about("input"):
                 history = self._given(input, draws)
         embedded, negative = lru_cache(1)(self.embedded), self.embedded(self.text.negative)
-        texts = map(embedded, itertools.chain(prompts, itertools.repeat(prompts[-1])))
+        texts = (embedded(self.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1])))
         return self.chunks(self.product, self.sampler, history, texts, negative, draws, input is None, frames)
 
     def check_request(self, request: PromptRequest) -> None:
@@ -309,24 +316,28 @@ class LatentRegime(Regime):
     def save_adapter(self, folder: Path, format: str) -> None:
         TransformerExport(self.stored(), self.window, self.history).save_adapter(folder, format)
         arguments = self.stock_arguments()
-        if not isinstance(self.sampler, StepListSampler):
+        if self._stock_can_sample():
             sampler = stock_sampler(self.sampler, self.shape)
             sampler.scheduler.save_pretrained(folder / "scheduler")
             arguments |= sampler.arguments
         write_json(folder / "sampling.json", arguments)
 
+    def _stock_can_sample(self) -> bool:
+        try:
+            return bool(stock_sampler(self.sampler, self.shape))
+        except UserError:
+            return False
+
     def export_notes(self, format: str) -> list[str]:
+        prefixed = [f"Begin each prompt with `{self.text.prefix}`, as its captions did."] * bool(self.text.prefix)
         if format == "diffusers":
-            return []
+            return prefixed
         notes = ["`scheduler/` holds the scheduler that it was validated with, which may differ from the base model's."]
-        if isinstance(self.sampler, StepListSampler):
-            notes = [
-                f"It was distilled for `{self.sampler}`, with fresh noise between the steps and no guidance. The "
-                "sampler of a stock pipeline differs from that."
-            ]
+        if not self._stock_can_sample():
+            notes = [f"It was trained for `{self.sampler}`, which no stock pipeline reproduces exactly."]
         if self.history:
             notes.append(
                 "It was trained with history, for Helios's pipelines. If the base is a Wan model, a run or a starter, "
                 "get its Helios pipeline from a run of the same experiment with `steps=0`, and `export`."
             )
-        return notes
+        return prefixed + notes

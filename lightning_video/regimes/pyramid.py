@@ -1,6 +1,8 @@
 """Coarse-to-fine training: stage 2 of Helios, after Pyramid Flow (Jin et al., 2024)."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +14,10 @@ from lightning_video.core.option import Count, Probability, Whole, described
 from lightning_video.engine.role import Role
 from lightning_video.models.codec import Codec
 from lightning_video.models.text import TextEncoder
-from lightning_video.ops.corruption import Corruption, Saturation
+from lightning_video.ops.corruption import Corruption, InputCorruption, Saturation
 from lightning_video.ops.flow import FlowSchedule
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
+from lightning_video.ops.pyramid import Item
 from lightning_video.ops.samplers import PyramidSampler
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.flow import FlowRegime
@@ -26,6 +29,8 @@ class PyramidRegime(FlowRegime):
     Args:
         sampler: Its `pyramid` is also the one that is trained.
         items: Examples of each stage, coarse first, made from every sample. The loss is their plain mean.
+        packed: The items of a stage share one network call. That takes more memory, and changes no value.
+        one_item: Train one of the items at each step, which estimates the same loss.
         caption_dropout: The share of samples that get the negative prompt, which guidance needs.
     """
 
@@ -40,9 +45,12 @@ class PyramidRegime(FlowRegime):
         schedule: FlowSchedule = FlowSchedule(),
         sampler: PyramidSampler = PyramidSampler(),
         items: tuple[Whole, ...] = (1, 2, 1),
+        packed: bool = False,
+        one_item: bool = False,
         dropout: HistoryDropout | None = None,
         corruption: Corruption | None = None,
         saturation: Saturation | None = None,
+        input_corruption: InputCorruption | None = None,
         caption_dropout: Probability = 0.0,
         accumulate: Count = 1,
     ) -> None:
@@ -50,23 +58,31 @@ class PyramidRegime(FlowRegime):
         super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
         self.pyramid, self.schedule, self.caption_dropout = sampler.pyramid, schedule, caption_dropout
         self.stages = [k for k, count in enumerate(items) for _ in range(count)]
+        self.packed, self.one_item, self.input_corruption = packed, one_item, input_corruption
+        if packed and one_item:
+            raise UserError("one_item leaves nothing to pack; turn packed or one_item off")
         if len(items) != self.pyramid.stages or not self.stages:
             raise UserError(f"items={list(items)} needs a count for each of {self.pyramid.stages} stages, not all 0")
         if schedule.shift is not None:
             raise UserError("schedule.shift does not apply to pyramid training; use sampler.pyramid.shift")
 
-    def item_loss(self, clean: Tensor, noise: Tensor, k: int, u: Tensor, text: Tensor, history: History) -> Tensor:
-        item = self.pyramid.item(clean, noise, k, u)
-        prediction = self.denoiser("transformer")(item.noisy, item.time, text, history)
-        return self.schedule.loss(prediction, item.velocity, item.level)
+    def item_loss(self, items: Sequence[Item], text: Tensor, history: History) -> Tensor:
+        """Items of one stage, in one call. The result has a row for each item, and a column for each sample."""
+        item = Item(*map(torch.cat, zip(*items, strict=True)))
+        text, *past = (torch.cat([each] * len(items)) for each in (text, *history))
+        prediction = self.denoiser("transformer")(item.noisy, item.time, text, History(*past))
+        return self.schedule.loss(prediction, item.velocity, item.level).view(len(items), -1)
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
         clean, (text, history) = batch.chunks[0].latents, self.conditions(batch, draws)
-        noise = draws.like(clean)
-        for k in self.stages:
-            loss = self.item_loss(clean, noise, k, self.schedule.draw(draws), text, history)
-            yield {f"stage_{k}": loss.mean() / len(self.stages)}
+        noise, stages = draws.like(clean), [draws.shared.choice(self.stages)] if self.one_item else self.stages
+        corrupt = self.input_corruption and partial(self.input_corruption, draws=draws)
+        for k, count in Counter(stages).items() if self.packed else [(k, 1) for k in stages]:
+            items = [self.pyramid.item(clean, noise, k, self.schedule.draw(draws), corrupt) for _ in range(count)]
+            loss = self.item_loss(items, text, history).mean(1).sum() / len(stages)
+            yield {"flow" if self.one_item else f"stage_{k}": loss}
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
         clean, history = batch.chunks[0]
-        return torch.stack([self.item_loss(clean, noise, k, u, batch.text, history) for k in self.stages]).mean(0)
+        items = [self.pyramid.item(clean, noise, k, u) for k in self.stages]
+        return torch.cat([self.item_loss([item], batch.text, history) for item in items]).mean(0)

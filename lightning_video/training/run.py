@@ -7,9 +7,11 @@ import signal
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.profilers import PyTorchProfiler
 
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError
@@ -64,6 +66,9 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
         for logger in loggers:
             logger.log_hyperparams(description)
 
+    if settings.profile:
+        schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+        launch.arguments["profiler"] = PyTorchProfiler(run.path / "profile", "profile", schedule=schedule)
     trainer = launch.trainer([checkpoints, Report(run), LambdaCallback(on_train_start=begin)], loggers)
     where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
     where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
@@ -95,14 +100,20 @@ def _report(regime: Regime, start: Start, step: int) -> None:
 def train(regime: Regime, data: RegimeData, settings: RunSettings) -> Path:
     """Check everything that can be checked without weights, then train. Returns the run directory."""
     with messages() as kept, ExitStack() as held:
+        if settings.tf32:
+            held.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
         launch, description = Launch(settings), describe_run(regime, data, settings)
         launch.trainer([], [], dry=True)
-        launch.mechanics.check({name: role.optim for name, role in regime.roles.items() if role.optim})
+        launch.mechanics.check(regime.roles)
         regime.seed = settings.seed
         regime.check_once(data)
         if settings.dry_run:
             path = directory.choose(settings, description).run.path
-            log.info("The settings are sound. No weights were loaded and nothing was written.")
+            batch = data.batch_size * regime.accumulate * launch.ranks
+            log.info(
+                "The settings are sound, for %d samples a step. No weights were loaded and nothing was written.", batch
+            )
             return path
         if hasattr(regime, "networks") and settings.resume is None:
             raise UserError("this regime has been trained or loaded already; build a new one, or resume its run")

@@ -20,6 +20,7 @@ _RECORDED = (
     "keep_last",
     "keep_best",
     "validate_every",
+    "tf32",
     "strategy",
     "logger",
 )
@@ -37,6 +38,8 @@ class RunSettings:
     output_dir: Location | None = None
     resume: Location | None = None
     dry_run: bool = False
+    profile: bool = False  # trace three steps into <run>/profile
+    tf32: bool = False  # let a GPU round the inputs of fp32 matrix products
     strategy: Literal["auto", "single"] | DDP | FSDP | DeepSpeed = "auto"
     logger: Logger | None = None  # besides metrics.csv
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)

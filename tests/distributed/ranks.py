@@ -31,4 +31,4 @@ for name, case in json.loads(plan.read_text()).items():
             status = stop.code
     message = errors.getvalue().partition("Error: ")[2]
     outcomes[name] = {"status": status, "message": message, "notes": notes, "seconds": time.monotonic() - began}
-    plan.with_name(f"{plan.stem}_rank{rank}.json").write_text(json.dumps(outcomes))
+    plan.with_name(f"{plan.stem}_rank{rank}.json").write_text(json.dumps(outcomes, default=repr))

@@ -1,7 +1,7 @@
 from tests.profiles import FOOTAGE, Profile
 
 DEMO_DATA = ["data.clips=5", "data.chunks=3", "data.validation_clips=2"]
-WAN_SHAPED = ["model.rope_dim=[12,10,10]", "model.rope_theta=10000"]
+_ON_CLIPS = "wan history_1_3b history_14b history_post_14b pyramid_14b pyramid_post_14b dmd_14b dmd_gan_14b"
 _PROMPT = {"prompt": "a ball", "frames": 11}
 _HISTORY, _PYRAMID = [*DEMO_DATA, "regime.sampler.steps=3"], [*DEMO_DATA, "regime.sampler.steps=[2,2,2]"]
 
@@ -48,7 +48,15 @@ PROFILES = {
         lora=[],
         request=_PROMPT,
     ),
-    "wan": Profile(None, dry_run=["weights=null", "lora=null", *WAN_SHAPED, f"data.path={FOOTAGE / 'captions'}"]),
+    "ode": Profile(
+        [*DEMO_DATA, "regime.ode.pairs.steps=2", "regime.ode.pairs.variants=2"],
+        ["student"],
+        lambda micro: [*_from(micro, "student"), "regime.sampler.amplify=true"],
+        lora=[],
+        request=_PROMPT,
+    ),
+    **{name: Profile(None, dry_run=[f"data.path={FOOTAGE / 'captions'}"]) for name in _ON_CLIPS.split()},
+    **{name: Profile(None, dry_run=[f"data.path={FOOTAGE / 'README.md'}"]) for name in ("ode_14b", "wan_dmd")},
     "history_starter": Profile(_HISTORY, request=_PROMPT),
     "pyramid_starter": Profile(_PYRAMID, request=_PROMPT),
 }

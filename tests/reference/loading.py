@@ -7,10 +7,10 @@ import zlib
 from types import SimpleNamespace
 
 import torch
-from diffusers import HeliosTransformer3DModel
 
 from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
+from lightning_video.models.architecture import Stock
 from lightning_video.models.helios import Denoiser
 from lightning_video.options import HistoryWindow
 
@@ -59,17 +59,15 @@ def text_of(group):
 
 
 def denoiser_of(group, chunk, overrides=()):
-    network = HeliosTransformer3DModel(**group["config"] | dict(overrides))
+    network = Stock(
+        {"_class_name": "HeliosTransformer3DModel", **group["config"], **dict(overrides)}, "transformer"
+    ).build()
     with torch.no_grad():
         for name, parameter in network.named_parameters():
             key = group["weight_key"] + zlib.crc32(name.encode()) % 1000
             offset = name.endswith(("norm_q.weight", "norm_k.weight", "norm2.weight"))
             parameter.copy_(fill(parameter.shape, key, group["weight_scale"]) + offset)
     return Denoiser(network, network, window_of(group["history_sizes"], chunk))
-
-
-def unrestricted(case):
-    return not case["overrides"].get("restrict_self_attn")
 
 
 def check_gradient_norms(network, expected):
@@ -79,6 +77,8 @@ def check_gradient_norms(network, expected):
 
 class Replay(Draws):
     """Hands out recorded draws in order, and checks that each has the shape that is asked for."""
+
+    device = "cpu"
 
     def __init__(self, normal=(), uniform=(), blocks=(), integers=(), beta=(), shared=()):
         self.queues = {"normal": normal, "uniform": uniform, "blocks": blocks, "integers": integers, "beta": beta}

@@ -9,6 +9,7 @@ from lightning_video.core.batches import Chunk, LatentBatch
 from lightning_video.models.gan_heads import head
 from lightning_video.ops.distill import score_sigma
 from lightning_video.ops.flow import add_noise, shift_factor, to_clean, token_count
+from lightning_video.ops.ode import Leg
 from lightning_video.regimes import DMDRegime
 from lightning_video.regimes.simulation import Sample
 from tests import stand_ins
@@ -177,16 +178,13 @@ def test_gan_head_size(case):
     assert sum(p.numel() for p in module.parameters()) == case["out"]["parameters"]
 
 
+def dynamic_shift(common, kind):
+    tokens = {"base_tokens": common["base_seq_len"], "max_tokens": common["max_seq_len"]}
+    return o.DynamicShift(kind=kind, **tokens, base_shift=common["base_shift"], max_shift=common["max_shift"])
+
+
 def step_regime(make, common, given):
-    shift = None
-    if given["use_dynamic_shifting"]:
-        shift = o.DynamicShift(
-            kind=given["time_shift_type"],
-            base_tokens=common["base_seq_len"],
-            max_tokens=common["max_seq_len"],
-            base_shift=common["base_shift"],
-            max_shift=common["max_shift"],
-        )
+    shift = dynamic_shift(common, given["time_shift_type"]) if given["use_dynamic_shifting"] else None
     own = o.SelfRollout(
         chunks=given["sections"],
         frames=given["frames"],
@@ -311,3 +309,28 @@ def test_critic_loss(make, case):
         close(dmd.head_weights.grad, expected["grad_heads"])
         for name in ("flow", "gan", "r1", "r2"):
             close(losses.get(name, 0.0), expected[name])
+
+
+@pytest.mark.cases("dmd", "ode_loss")
+def test_ode_loss(values, make, case):
+    given = case["in"]
+    sampler = o.FewStepSampler(shift=dynamic_shift(values["common"], given["time_shift_type"]), count="stage")
+    trajectory = [
+        [Leg(torch.tensor(leg["timesteps"]).double() / 1000, tensor(leg["latents"])[:, 0]) for leg in chunk]
+        for chunk in given["ode_latents"]
+    ]
+    order = [given["selected"].index(n) if n in given["selected"] else 99 for n in range(len(trajectory))]
+    picks = [
+        [(j + 0.5) / len(trajectory[n][k].times)]
+        for n, row in zip(given["selected"], given["picks"], strict=True)
+        for k, j in enumerate(row)
+    ]
+    dmd, draws = make(), Replay(uniform=[[order], *picks])
+    ode = o.OdeRegression(weight=given["ode_regression_weight"], chunks=len(given["selected"]))
+    loss = sum(
+        ode.losses(dmd.denoiser("student"), tensor(given["prompt"]), [trajectory], sampler, dmd.window, False, 0, draws)
+    )
+    loss.backward()
+    assert draws.used_up()
+    close(loss, case["out"]["loss"])
+    close(dmd.networks.network("student").p.grad, case["out"]["grad_generator"])

@@ -2,10 +2,15 @@ from functools import partial
 
 import pytest
 import torch
+import yaml
 
+from lightning_video.cli.command import CONF
+from lightning_video.data.buckets import length_bucket, nearest
+from lightning_video.metrics import helios_bench
 from lightning_video.models.wan import helios_tensors
 from lightning_video.ops.corruption import blur
 from lightning_video.ops.flow import add_noise, shifted, token_count
+from lightning_video.ops.recycling import Recycling, errors_of
 from lightning_video.options import (
     Codec,
     Corruption,
@@ -29,7 +34,6 @@ from tests.reference.loading import (
     load,
     tensor,
     text_of,
-    unrestricted,
     window_of,
 )
 
@@ -154,7 +158,7 @@ def run_model(group, overrides, hook=None):
     return denoiser.network, outputs[0], loss
 
 
-@pytest.mark.cases("history", "model", "cases", where=unrestricted)
+@pytest.mark.cases("history", "model", "cases")
 def test_model(values, case):
     network, output, loss = run_model(values["model"], case["overrides"])
     close(output, case["out"], atol=5e-4)
@@ -176,3 +180,38 @@ def test_history_convolutions_start_from_wan_s(pytestconfig):
     for name, expected in case["out"].items():
         assert list(tensors[name]().shape) == expected["shape"]
         close(tensors[name](), expected)
+
+
+def test_buckets(values):
+    preset = yaml.safe_load((CONF / "data" / "helios_footage.yaml").read_text())
+    at_stride_2 = [25, 37, 49, 61, 65, 73, 81, 85, 97, 109, 113, 121, 129, 133, 145, 156, 161, 177, 193]
+    for case in values["buckets"]["resolution"]:
+        assert nearest(preset["size"], *case["in"]) == case["out"]
+    for case in values["buckets"]["length"]:
+        lengths = preset["lengths"] if case["stride"] == 1 else at_stride_2
+        assert length_bucket(case["frames"], lengths) == case["out"]  # its frames are counted after the stride
+
+
+def test_recycling(values):
+    group, flow = values["recycling"], values["flow"]
+    clean = tensor(flow["latents"])
+    sigma = FlowSchedule().sigma(torch.tensor(flow["u"]), clean.shape)
+    noise_error, latent_error = errors_of(tensor(flow["prediction"]), tensor(flow["noise"]) - clean, sigma)
+    assert Recycling(bins=group["num_grids"]).bin_of(sigma, 1).tolist() == group["grid"]
+    close(noise_error, group["noise_error"])
+    close(latent_error, group["latent_error"])
+    for rule, kept in group["replacement"]["kept"].items():
+        entries, recycling = (
+            [],
+            Recycling(size=group["replacement"]["size"], replace="fifo" if rule == "fifo" else "nearest"),
+        )
+        for value in group["replacement"]["insert_constant_tensors"]:
+            recycling.insert(entries, torch.full((2,), float(value)), None)
+        assert sorted(entry[0] for entry in entries) == sorted(kept)
+
+
+@pytest.mark.parametrize("length", ["short", "long"])
+def test_helios_bench(values, length):
+    expected = values["bench"][length]
+    found = helios_bench(values["bench"]["scores"], long=length == "long")
+    assert found == pytest.approx({**expected["ratings"], "total": expected["total"]}, abs=1e-3)

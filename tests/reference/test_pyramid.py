@@ -14,7 +14,6 @@ from tests.reference.loading import (
     history_of,
     tensor,
     text_of,
-    unrestricted,
 )
 
 
@@ -41,7 +40,7 @@ def test_items(values, case):
     close(item.velocity, case["target"])
 
 
-@pytest.mark.cases("pyramid", "model", "cases", where=unrestricted)
+@pytest.mark.cases("pyramid", "model", "cases")
 def test_a_step_of_the_regime(values, case):
     group, items = values["model"], values["draws"]["items"]
     clean, text = tensor(group["latents"]), text_of(group)

@@ -18,7 +18,8 @@ from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, described
 from lightning_video.engine.mechanics import Read, Trainee, blocks_of, fill
-from lightning_video.engine.optim import Optim, stepping_only
+from lightning_video.engine.optim import stepping_only
+from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingMechanics
 
 _AUTOCAST = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
@@ -69,12 +70,13 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         self.stage = stage
         self.scale, self.good_steps = 2.0**16, 0  # of fp16 losses
 
-    def check(self, optims: dict[str, Optim]) -> None:
-        for name, optim in optims.items():
-            if optim.kind != "adamw":
+    def check(self, roles: Mapping[str, Role]) -> None:
+        for name, role in roles.items():
+            if role.optim and role.optim.kind != "adamw":
                 raise UserError(
-                    f"ZeRO flattens the matrices that {optim.kind} needs; set regime.{name}.optim.kind=adamw"
+                    f"ZeRO flattens the weights, and cannot step {role.optim.kind}; set regime.{name}.optim.kind=adamw"
                 )
+        super().check(roles)
 
     def layout(self, ranks: int) -> str:
         return f"deepspeed stage {self.stage} on {ranks} ranks"

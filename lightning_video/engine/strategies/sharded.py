@@ -7,15 +7,24 @@ from typing import Any
 from lightning.pytorch.strategies import ParallelStrategy
 
 from lightning_video.core.checkpoint_file import read_checkpoint
+from lightning_video.core.errors import UserError
 from lightning_video.core.files import discard
 from lightning_video.engine.checkpoint_io import write_sharded
 from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.role import Role
 
 
 class ShardingMechanics(Mechanics):
     shards = True
     lightning_module: Any
     lightning_restore_optimizer = True
+
+    def check(self, roles: Mapping[str, Role]) -> None:
+        for name, role in roles.items():
+            if role.offload:
+                raise UserError(f"regime.{name}.offload keeps whole blocks on the host; remove it, or use strategy=ddp")
+            if role.optim and (role.optim.kind == "prodigy" or role.optim.kind.endswith("8bit")):
+                raise UserError(f"{role.optim.kind} cannot step sharded weights; set regime.{name}.optim.kind=adamw")
 
     @property
     def writers(self) -> int:

@@ -1,0 +1,13 @@
+# @package _global_
+# Prepare a pyramid model for a few steps, by regression on its own trajectories.
+defaults:
+  - override /regime: ode
+  - override /codec: starter
+  - override /text: starter
+  - override /data: demo
+
+name: ode
+steps: 200
+weights: starter:pyramid
+teacher: null  # the pyramid model that makes the pairs; `weights` by default
+lora: null

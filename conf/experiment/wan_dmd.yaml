@@ -1,0 +1,21 @@
+# @package _global_
+# Distil plain Wan 1.3B to four steps from prompts alone, for one GPU. All three roles share one base.
+defaults: [dmd, /published: helios, override /data: prompts, override /regime/sampler: step_list, _self_]
+
+name: wan_dmd
+steps: 5000
+weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+teacher: ${weights}
+lora: {rank: 64}
+data: {size: [480, 832]}
+regime:
+  history: false
+  student: {optim: {lr: 1e-5, decay: null}, ema: {decay: 0.99, start: 200}, recompute: true, frozen_dtype: bfloat16}
+  critic: {optim: {lr: 2e-6}, recompute: true, frozen_dtype: bfloat16}
+  teacher: {frozen_dtype: bfloat16}
+  teacher_sampler: {steps: 30, guidance: 5.0}
+  teacher_guidance: 3.0
+  dropout: null
+  corruption: null
+  saturation: null
+  gan: null

@@ -1,0 +1,1 @@
+"""Recipes of Helios's own trainer, translated into experiments."""
