@@ -1,4 +1,4 @@
-"""How `prepare` scales: `python benchmarks/footage.py`. It takes about five minutes of one core, and fails on a miss.
+"""How `prepare` scales: `python benchmarks/footage.py`. It takes about six minutes of one core, and fails on a miss.
 
 Each measurement has a process of its own, and counts CPU time and peak memory from the end of its imports.
 """

@@ -17,6 +17,7 @@ from lightning_video.core.pictures import DEFAULT_FPS, Note, Shown
 
 _BROADCAST = ("mpegts", "mpeg")  # containers whose clock may jump, and whose length is only an estimate
 _INDEXED = ("mov", "matroska")  # containers in which a seek lands on a key frame
+_ONE_LENGTH = ("matroska", "flv")
 _JUMP = 10.0  # seconds without a frame that, in a broadcast container, mean a new clock
 _SLACK = 0.25  # seconds by which a whole file may end before its header says
 _PATIENCE = 1000  # packets that may fail before the first frame, as when a recording starts between key frames
@@ -61,7 +62,7 @@ def declared_seconds(stream: Any) -> float:
         return float(stream.frames * stream.time_base)
     if _kind(stream) == "mov":
         return float((stream.duration or 0) * stream.time_base)
-    return (stream.container.duration or 0) / av.time_base if _kind(stream) in ("matroska", "flv") else 0.0
+    return (stream.container.duration or 0) / av.time_base if _kind(stream) in _ONE_LENGTH else 0.0
 
 
 def _decoder(stream: Any) -> Any:
@@ -77,7 +78,8 @@ def _decoded(stream: Any, path: Path, note: Note) -> Iterator[av.VideoFrame]:
     """The frames before the first damage. What follows it would be the decoder's guesses."""
     decoder, count, failures, end, whole = _decoder(stream), 0, 0, 0.0, True
     try:
-        for packet in stream.container.demux():
+        # Matroska and FLV state only the length of their longest stream, which may be the sound.
+        for packet in stream.container.demux(*[] if _kind(stream) in _ONE_LENGTH else [stream]):
             if packet.size and (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
             if packet.stream is not stream or not packet.size:

@@ -48,10 +48,11 @@ def _caption(text: str, where: str) -> str:
 
 def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:
     if isinstance(values, str):
-        cells = re.findall(r"[^\s,;\[\]()]+", values)
-        values = [int(cell) if cell.isdecimal() else cell for cell in cells] or None
+        values = re.findall(r"[^\s,;\[\]()]+", values) or None
     if values is None:
         return None
+    if isinstance(values, list):
+        values = [int(v) if isinstance(v, str) and v.isdecimal() else v for v in values]
     whole = isinstance(values, list) and all(isinstance(v, int | float) and v >= 0 and v % 1 == 0 for v in values)
     if not whole or len(values) != layout.count(",") + 1 or any(map(lambda a, b: a >= b, values[::2], values[1::2])):
         raise UserError(f"its {key} is {values}; write [{layout}] as rising whole numbers")
@@ -100,9 +101,11 @@ class _Folder:
         return next(filter(None, found), None)
 
     def manifests(self) -> list[Path]:
-        own = {self.sidecar(file.name, file.stem) for file in self.media}
-        found = [file for file in self.files if file not in own and manifests.looks_like_manifest(file)]
-        return found + list(manifests.paired_lists([f for f in self.files if f not in own]) or ())[:1]
+        """A file named after one clip, such as a downloader's `clip.info.json`, is about that clip alone."""
+        stems = {folded(file.stem) for file in self.media}
+        named = {file for file in self.files if stems & {folded(file.stem), folded(Path(file.stem).stem)}}
+        others = [file for file in self.files if file not in named or file.suffix.lower() not in _SIDECARS]
+        return [*filter(manifests.looks_like_manifest, others), *(manifests.paired_lists(others) or ())[:1]]
 
     def is_frames(self, captioned: bool) -> bool:
         """Pictures with no captions of their own, which have one for them all or are numbered alike."""

@@ -162,7 +162,7 @@ def _json(path: Path, text: str) -> Iterator[Row]:
     except RecursionError:
         value = None
     except json.JSONDecodeError as error:
-        if text.lstrip().startswith("{") and (error.msg == "Extra data" or path.suffix.lower() != ".json"):
+        if not text.lstrip().startswith("[") and (error.msg == "Extra data" or path.suffix.lower() != ".json"):
             yield from _json_lines(path, text)
             return
         raise UserError(f"{path} is not valid JSON (line {error.lineno}: {error.msg}); correct it") from error
@@ -214,7 +214,8 @@ def looks_like_manifest(path: Path) -> bool:
         return _layout(_start(path)) is not None
     if path.suffix.lower() not in JSON_SUFFIXES:
         return False
-    start = _start(path)
+    if '"kept": [' in (start := _start(path))[:80]:  # a report of prepare, which lists clips that are elsewhere
+        return False
     with suppress(ValueError, RecursionError):
         return bool(_entries(json.loads(start)))
     keys = re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)

@@ -74,6 +74,7 @@ FORMS = {
     "by name": {"m.json": json.dumps({"a.mp4": A, "b.mp4": {"caption": B}})},
     "paired": {"Videos.txt": "videos\\a.mp4\r\nvideos\\b.mp4\r\n\r\n", "prompt.txt": f"{A}\n\n{B}"},
     "sidecars": {"videos/A.TXT": A.encode("utf-16-le"), "videos/b.mp4.caption": B.encode("utf-32")},
+    "downloaded": {"videos/a.txt": A, "videos/b.txt": B, "videos/a.info.json": json.dumps(RECORDS[1])},
     "other sidecars": {"videos/a.json": json.dumps({"path": "a.mp4", "caption": A}), "videos/b.txt.txt": B},
 }
 
@@ -122,16 +123,16 @@ def test_bad_entries_are_reported_one_by_one(tmp_path, caplog):
         shutil.copy(FOOTAGE / "broken" / "good_neighbour.mp4", tmp_path / name)
     good = {"path": "a.mp4", "cap": ["panels"]}
     changes = [{"path": "gone.mp4"}, {"path": "x" * 300}, {"cut": [9, 2]}, {"cap": []}, {"path": None}]
-    changes += [{"cut": [40, 50]}, {"crop": [0, 48, 0, 64]}, {"cut": [20, 50]}]
+    changes += [{"cut": [40, 50]}, {"crop": [0, 48, 0, 64]}, {"cut": ["20", "50"]}]
     lines = [json.dumps(good | change) for change in changes]
-    found = scan(make(tmp_path, {"m.jsonl": "\n".join([*lines, "{oops"])}))
+    found = scan(make(tmp_path, {"m.jsonl": "\n".join(["oops", *lines])}))
     causes = [
+        "line 1 of",
         "not found",
         "not found",
         "cut",
         "empty",
         '"path"',
-        "line 9",
         "not listed",
         "0 frames",
         "leaves the frame",
