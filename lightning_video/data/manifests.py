@@ -65,7 +65,8 @@ def _row(record: Any, where: str) -> Row:
     names = [str(fields[key]) for key in _PATHS if isinstance(fields.get(key), str | int) and str(fields[key]).strip()]
     if not names:
         return Row(where, fault=f'{where} has no "path"; add one')
-    return Row(where, next(filter(is_media, names), names[0]), caption_in(record), *map(fields.get, ("cut", "crop")))
+    name = next(filter(is_media, names), names[0])
+    return Row(where, name, caption_in(record), fields.get("cut"), fields.get("crop"))
 
 
 def _cells(line: str, separator: str) -> list[str]:
