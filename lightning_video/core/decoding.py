@@ -53,6 +53,8 @@ def _kind(stream: Any) -> str:
 
 
 def declared_rate(stream: Any) -> float:
+    if _kind(stream) in ("h264", "hevc") and stream.codec_context.framerate:  # a bare stream is otherwise given 25
+        return float(stream.codec_context.framerate)
     return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
 
 
