@@ -10,7 +10,7 @@ steps: 1000
 weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 lora: {rank: 16}
 data:
-  size: [480, 832]
+  size: [[480, 832], [832, 480], [624, 624]]
   fps: 16
   batch_size: 1
   validation_batch_size: 1
