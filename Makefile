@@ -48,5 +48,5 @@ $(READY): pyproject.toml constraints.txt
 $(EXTRAS): $(READY)
 	$(PIP) setuptools
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) --no-build-isolation deepspeed
-	$(PIP) --editable '.[dev,deepspeed,slurm]'
+	$(PIP) --editable '.[dev,deepspeed,optimizers,slurm]'
 	touch $@

@@ -8,6 +8,9 @@ defaults:
   - override /data: demo
 
 name: pyramid
-steps: 500
+steps: 1000
 weights: starter:history
 lora: null
+regime:
+  transformer:
+    optim: {lr: 2e-3, decay: {start: 400, end: 1000}}

@@ -17,16 +17,16 @@ def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def cached_clips(folder, count=3, seed=0, chunks=4, side=64, **extra):
+def cached_clips(folder, count=3, seed=0, chunks=4, size=(64, 64), **extra):
     folder.mkdir(parents=True, exist_ok=True)
     for n in range(seed, seed + count):
         file = {
-            "vae_latent": randn(chunks, 8, CHUNK, side // 8, side // 8, seed=n),
+            "vae_latent": randn(chunks, 8, CHUNK, size[0] // 8, size[1] // 8, seed=n),
             "prompt_embed": randn(TOKENS, WIDTH, seed=n).bfloat16(),
             "prompt_raw": f"clip {n}",
             "first_frames_image": Image.new("RGB", (4, 4)),
         }
-        torch.save(file | extra, folder / f"my_clip_{n}_0-121_121_{side}_{side}.pt")
+        torch.save(file | extra, folder / f"my_clip_{n}_0-121_121_{size[0]}_{size[1]}.pt")
     return folder
 
 

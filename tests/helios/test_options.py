@@ -133,7 +133,7 @@ def test_files_that_could_run_code_are_never_opened(tmp_path):
 
 def test_helios_s_cache_trains_with_smaller_targets_and_names_what_it_skips(micro, tmp_path, caplog, monkeypatch):
     folder, seen = files.cached_clips(tmp_path / "clips", count=2), set()
-    files.cached_clips(folder / "mid", count=1, side=32)
+    files.cached_clips(folder / "mid", count=1, size=(32, 32))
     files.cached_clips(folder, count=1, seed=5, vae_latent=torch.zeros(8, 5, 8, 8))
     losses = HistoryRegime.losses
 

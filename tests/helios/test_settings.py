@@ -82,7 +82,7 @@ def bases(root):
     }
     prodigy = {
         "optimizer": "prodigy",
-        "learning_rate": 1e4,
+        "learning_rate": 30.0,
         "max_train_steps": 8,
         "adam_epsilon": 1e-8,
         "max_grad_norm": 9.0,
@@ -145,8 +145,8 @@ def other_values(root):
         | {f"corrupt_mode_{what}": ["noise"] for what in ("history", "model_input")}
         | {
             "dataset_sampling_ratios": [[1, 50]],
-            "single_height": [{"single_height": 128}],
-            "single_width": [{"single_width": 128}],
+            "single_height": [128],
+            "single_width": [128],
             "id_token": ["red "],
             "negative_prompt": ["red"],
             "lora_layers": ["to_q,to_k"],
@@ -204,7 +204,8 @@ def root(tmp_path_factory):
         files.cached_clips(root / "ab"[seed], seed=9 * seed)
         files.ode_pairs(root / ("pairs", "other_pairs")[seed], seed=9 * seed)
         files.checkpoint(root / ("checkpoint", "other_checkpoint")[seed], 12, seed=9 * seed)
-    files.cached_clips(root / "a", count=2, seed=30, side=128)
+    for size in ((64, 128), (128, 64)):
+        files.cached_clips(root / "a", count=2, seed=30, size=size)
     (root / "model" / "second").symlink_to(root / "other" / "transformer")
     return root
 
@@ -287,6 +288,7 @@ def test_each_translated_setting_does_what_it_should(defaults, root, subtests, t
         if name in NAMES or (ONLY and name not in ONLY):
             continue
         with subtests.test(key):
+            print(name)
             if name in REQUIRED:
                 assert not list(trials(key))
             elif name in NEUTRAL:

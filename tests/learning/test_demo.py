@@ -46,17 +46,16 @@ def test_pyramid_training_teaches_a_history_model_the_stages(tmp_path):
     assert scores["follows_prompt"] >= scores["follows_prompt_before"] + 0.3
 
 
+def test_ode_regression_prepares_a_student_for_few_steps(tmp_path):
+    scores = run("ode", tmp_path)
+    assert scores["follows_prompt"] >= scores["follows_prompt_before"] + 0.2
+
+
 def test_history_learns_from_random_weights(tmp_path):
-    scores = run(
-        "history_starter",
-        tmp_path,
-        "steps=1500",
-        "data.clips=240",
-        "regime.transformer.optim.decay={start:500,end:1500}",
-    )
-    assert scores["follows_prompt"] >= scores["follows_prompt_before"] + 0.3
+    scores = run("history_starter", tmp_path)
+    assert scores["follows_prompt"] >= 0.95
 
 
 def test_the_autoencoder_beats_the_mean_colour(tmp_path):
-    scores = run("autoencoder", tmp_path, "steps=1000")
+    scores = run("autoencoder", tmp_path)
     assert scores["psnr"] >= scores["psnr_mean_colour"] + 5
