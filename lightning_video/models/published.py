@@ -13,7 +13,10 @@ _TRANSFORMERS: dict[str, dict[str, Any]] = {
     "Wan-AI/Wan2.1-T2V-14B-Diffusers": {"_class_name": _WAN},
     **{f"BestWishYsh/Helios-{name}": {"_class_name": _HELIOS} for name in ("Base", "Mid", "Distilled")},
 }
-_OTHERS = {"vae": {"_class_name": "AutoencoderKLWan"}, "text_encoder": {"model_type": "umt5", "d_model": 4096}}
+_OTHERS: dict[str, dict[str, Any]] = {
+    "vae": {"_class_name": "AutoencoderKLWan"},
+    "text_encoder": {"model_type": "umt5", "d_model": 4096},
+}
 
 
 def published_config(repository: str, part: str) -> dict[str, Any] | None:

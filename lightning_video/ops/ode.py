@@ -70,7 +70,8 @@ class Pairs:
         """For each sample. `texts` are the prompts and the negative prompts."""
         history, result = window.empty(like), [Trajectory() for _ in like]
         for number in range(self.chunks):
-            velocity = guided(*(partial(denoise, text=text, history=history) for text in texts), scale=self.guidance)
+            prompted, negative = (partial(denoise, text=text, history=history) for text in texts)
+            velocity = guided(prompted, negative, self.guidance)
             x, stages = None, []
             for k in range(sampler.pyramid.stages):
                 start = sampler.pyramid.start(k, x, like.shape[1:], draws)

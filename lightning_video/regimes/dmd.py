@@ -129,7 +129,7 @@ class DMDRegime(SimulatingRegime):
         if not history:
             self.leave_history_out(self_rollout=self_rollout)
             self.teacher_sampler = WanSampler.of(teacher_sampler)
-        self.trajectories = ode and Trajectories(self, ode, last_step_only)
+        self.trajectories = None if ode is None else Trajectories(self, ode, last_step_only)
         self._check_combination()
 
     def _check_combination(self) -> None:

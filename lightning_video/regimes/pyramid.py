@@ -76,7 +76,7 @@ class PyramidRegime(FlowRegime):
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
         clean, (text, history) = batch.chunks[0].latents, self.conditions(batch, draws)
         noise, stages = draws.like(clean), [draws.shared.choice(self.stages)] if self.one_item else self.stages
-        corrupt = self.input_corruption and partial(self.input_corruption, draws=draws)
+        corrupt = None if self.input_corruption is None else partial(self.input_corruption, draws=draws)
         for k, count in Counter(stages).items() if self.packed else [(k, 1) for k in stages]:
             items = [self.pyramid.item(clean, noise, k, self.schedule.draw(draws), corrupt) for _ in range(count)]
             loss = self.item_loss(items, text, history).mean(1).sum() / len(stages)

@@ -90,7 +90,7 @@ class Trajectories:
         regime, pairs, like = self.regime, self.ode.pairs or Pairs(), batch.chunks[0].latents
         names = list(zip(batch.captions, draws.integers(pairs.variants).tolist(), strict=True))
         text, frozen = regime.text, regime.fingerprints()
-        settings = (
+        settings: tuple[object, ...] = (
             frozen[TEACHER],
             regime.networks.configs[TEACHER],
             frozen["text"],

@@ -179,7 +179,14 @@ def other_values(root):
             "buffer_replacement_strategy": ["fifo"],
             "cold_start_step": [2, 1],
             "decouple_ca_start_step": [0],
-            "is_only_ode_regression": [{"is_only_ode_regression": False, "is_train_dmd": True, "critic_lora_rank": 2}],
+            "is_only_ode_regression": [
+                {
+                    "is_only_ode_regression": False,
+                    "is_train_dmd": True,
+                    "critic_lora_rank": 2,
+                    "num_critic_input_frames": 3,
+                }
+            ],
         }
     )
 

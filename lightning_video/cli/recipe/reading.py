@@ -23,7 +23,7 @@ def _load(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML; correct it. {error}") from error
     if not isinstance(groups, dict) or not groups:
         raise UserError(f"{path} holds no settings; give a Helios training YAML")
-    values = {}
+    values: dict[str, Any] = {}
     for name, group in groups.items():
         values |= {f"{name!s}.{k!s}": v for k, v in group.items()} if isinstance(group, dict) else {str(name): group}
     return values
