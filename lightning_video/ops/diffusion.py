@@ -1,0 +1,99 @@
+"""Noise prediction on Stable Diffusion's schedule: noisy = sqrt(kept) * clean + sqrt(1 - kept) * noise.
+
+`kept` is ᾱ. Timesteps are whole numbers from 0 to 999, and latents are `[B, C, H, W]`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import NonNegative, option
+
+LEVELS = 1000
+Timestep = Annotated[int, Field(ge=0, lt=LEVELS)]
+Predictor = Callable[[Tensor, Tensor, bool], Tensor]  # (noisy, timestep, foreground) -> noise
+
+
+@functools.cache
+def kept_table() -> Tensor:
+    return (1 - torch.linspace(0.00085**0.5, 0.012**0.5, LEVELS, dtype=torch.float64) ** 2).cumprod(0)
+
+
+def _shares(timestep: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    kept = kept_table()[timestep.cpu()].view(-1, 1, 1, 1)
+    return kept.sqrt().to(like), (1 - kept).sqrt().to(like)
+
+
+def add_noise(clean: Tensor, noise: Tensor, timestep: Tensor) -> Tensor:
+    signal, spread = _shares(timestep, clean)
+    return signal * clean + spread * noise
+
+
+def to_clean(noisy: Tensor, noise: Tensor, timestep: Tensor) -> Tensor:
+    signal, spread = _shares(timestep, noisy)
+    return (noisy - spread * noise) / signal
+
+
+def cosine_loss(predicted: Tensor, noise: Tensor) -> Tensor:
+    return 1 - F.cosine_similarity(predicted, noise, 1).mean()
+
+
+@option
+class NoiseSchedule:
+    """How timesteps and noise are drawn."""
+
+    logit_normal: bool = False  # favour the middle timesteps; otherwise all are as likely
+    min_timestep: Timestep = 0
+    max_timestep: Timestep = LEVELS - 1
+    offset: NonNegative = 0.0  # the size of a further noise that is the same all over a channel
+
+    def __post_init__(self) -> None:
+        if self.min_timestep > self.max_timestep:
+            raise UserError("min_timestep is above max_timestep; swap them")
+
+    def timesteps(self, draws: Draws) -> Tensor:
+        count = self.max_timestep - self.min_timestep + 1
+        share = draws.normal().sigmoid() if self.logit_normal else draws.uniform()
+        return self.min_timestep + (count * share).long().clamp(max=count - 1)
+
+    def noise(self, like: Tensor, draws: Draws) -> Tensor:
+        return draws.like(like) + self.offset * draws.normal(like.shape[1], 1, 1)
+
+
+@option
+class Ddim:
+    """Deterministic DDIM (Song et al., 2021), guided away from the foreground tokens."""
+
+    steps: Annotated[int, Field(ge=1, le=LEVELS)] = 20
+    strength: Annotated[float, Field(gt=0, le=1)] = 1.0  # below 1, start later, from the noised source
+    guidance: NonNegative = 2.5  # 1 is none, and needs half the network calls
+
+    def __post_init__(self) -> None:
+        if not self.timesteps:
+            raise UserError(f"strength={self.strength} leaves none of {self.steps} steps; raise one of them")
+
+    @property
+    def timesteps(self) -> list[int]:
+        return [
+            index * (LEVELS // self.steps) for index in reversed(range(math.floor(self.steps * self.strength + 1e-9)))
+        ]
+
+    def __call__(self, predict: Predictor, noise: Tensor, source: Callable[[], Tensor]) -> Tensor:
+        """Clean latents. `source` gives those of the unmasked picture, and is not called at strength 1."""
+        times = [torch.full((len(noise),), time, device=noise.device) for time in self.timesteps]
+        x = noise if self.strength == 1 else add_noise(source(), noise, times[0])
+        for now, later in zip(times, [*times[1:], None], strict=True):
+            noise = predict(x, now, False)
+            if self.guidance != 1:
+                noise = torch.lerp(predict(x, now, True), noise, self.guidance)
+            x = to_clean(x, noise, now)
+            x = x if later is None else add_noise(x, noise, later)
+        return x
