@@ -14,6 +14,8 @@ from lightning_video.core.errors import UserError
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
     "vae": ["diffusers.AutoencoderKLWan"],
+    "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
+    "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],
 }
 
 
@@ -53,7 +55,8 @@ class Stock:
         """The network with these weights, frozen, in fp32."""
         network = hollow(self)
         check_names(network, tensors)
-        network.load_state_dict({name: tensors[name]().float() for name in network.state_dict()}, assign=True)
+        state = {name: tensors[name]().to(like.dtype) for name, like in network.state_dict().items()}
+        network.load_state_dict(state, assign=True)
         return network.requires_grad_(False).eval()
 
 

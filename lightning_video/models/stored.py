@@ -19,6 +19,7 @@ from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import STARTER, RunDir, locate
+from lightning_video.models import unet_files
 from lightning_video.models.lora import merged
 
 Readers = Mapping[str, Callable[[], Tensor]]
@@ -64,7 +65,7 @@ def root_of(source: str, files: Sequence[str] = ()) -> Path:
                 f"give {_SOURCES}"
             ) from error
     root = locate(source)
-    if not root.is_dir() and not (root.exists() and RunDir(root).chosen):
+    if not root.is_dir() and not (root.exists() and (RunDir(root).chosen or root.suffix == ".bin")):
         raise UserError(f"'{source}' {'is not a folder' if root.exists() else 'does not exist'}; give {_SOURCES}")
     return root
 
@@ -84,22 +85,31 @@ def _folder(source: str, part: str, files: str) -> Path:
     raise UserError(f"'{source}' has no {part}/config.json; give {_SOURCES}")
 
 
+def _bare_file(source: str, part: str) -> Path | None:
+    return unet_files.bare_file(root_of(source)) if part == unet_files.PART and not is_hub_id(source) else None
+
+
 def read_config(source: str, part: str) -> dict[str, Any]:
     """The architecture of one component, such as `transformer` or `vae`. No weights are read or fetched."""
     if (record := record_of(source)) is not None:
         if record["part"] != part:
             raise UserError(f"'{source}' trained a {record['part']}, but a {part} is needed here; give another run")
         return dict(record["config"])
+    if _bare_file(source, part):
+        return dict(unet_files.BARE_CONFIG)
     path = _folder(source, part, "config.json") / "config.json"
     try:
-        return dict(json.loads(path.read_bytes()))
+        config = dict(json.loads(path.read_bytes()))
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}); restore it") from error
+    return unet_files.adopted_config(config)
 
 
 def _from_folder(folder: Path) -> Readers:
     # Files with a further dot, like model.fp16.safetensors, are variants of the same tensors.
     files = [path for path in sorted(folder.glob("*.safetensors")) if "." not in path.stem]
+    if not files and (folder / unet_files.STATE_DICT).is_file():
+        return unet_files.read_state_dict(folder / unet_files.STATE_DICT)
     if not files:
         raise UserError(f"{folder} holds no .safetensors file; save the model there with save_pretrained")
     readers: dict[str, Callable[[], Tensor]] = {}
@@ -136,4 +146,9 @@ def open_weights(source: str, part: str) -> Stored:
     config = read_config(source, part)
     if record_of(source) is not None:
         return _from_run(RunDir.open(source))
-    return Stored(config, _from_folder(_folder(source, part, "*.safetensors")))
+    if file := _bare_file(source, part):
+        return Stored(config, unet_files.read_state_dict(file))
+    folder = _folder(source, part, "*.safetensors")
+    if not any(folder.glob("*.safetensors")):
+        folder = _folder(source, part, unet_files.STATE_DICT)
+    return Stored(config, unet_files.adopted_tensors(config, _from_folder(folder)))
