@@ -139,6 +139,16 @@ class Networks(nn.Module):
             buffer.copy_(read(name, buffer.shape))
         self.mechanics.place(network, read)
 
+    def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
+        """Give one child of a network that trains in full the values that it would have without weights."""
+        fresh, network = _fresh(self.roles[role].architecture(part).build, seed, role), self.network(role)
+        parameters = dict(network.get_submodule(module).named_parameters(module)).items()
+        self._write((self.mechanics.local(p), self.mechanics.share(fresh[name](), p)) for name, p in parameters)
+        statistics = self.statistics[role].buffers().items()
+        self._write((buffer, fresh[name]()) for name, buffer in statistics if name.startswith(f"{module}."))
+        if role in self.averages:
+            self.update_average(role, keep=0.0)
+
     def network(self, role: str) -> nn.Module:
         return self.bases[self.base_of[role]]
 

@@ -6,7 +6,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -18,13 +18,14 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import NonNegative, option
 
 LEVELS = 1000
+BETAS = (0.00085, 0.012)
 Timestep = Annotated[int, Field(ge=0, lt=LEVELS)]
 Predictor = Callable[[Tensor, Tensor, bool], Tensor]  # (noisy, timestep, foreground) -> noise
 
 
 @functools.cache
 def kept_table() -> Tensor:
-    return (1 - torch.linspace(0.00085**0.5, 0.012**0.5, LEVELS, dtype=torch.float64) ** 2).cumprod(0)
+    return (1 - torch.linspace(BETAS[0] ** 0.5, BETAS[1] ** 0.5, LEVELS, dtype=torch.float64) ** 2).cumprod(0)
 
 
 def _shares(timestep: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,8 +49,10 @@ def cosine_loss(predicted: Tensor, noise: Tensor) -> Tensor:
 
 @option
 class NoiseSchedule:
-    """How timesteps and noise are drawn."""
+    """How timesteps and noise are drawn, and what a network predicts."""
 
+    # Velocity (Salimans and Ho, 2022) is far easier for a small network, which need not copy its input exactly.
+    prediction: Literal["noise", "velocity"] = "noise"
     logit_normal: bool = False  # favour the middle timesteps; otherwise all are as likely
     min_timestep: Timestep = 0
     max_timestep: Timestep = LEVELS - 1
@@ -66,6 +69,14 @@ class NoiseSchedule:
 
     def noise(self, like: Tensor, draws: Draws) -> Tensor:
         return draws.like(like) + self.offset * draws.normal(like.shape[1], 1, 1)
+
+    def target(self, clean: Tensor, noise: Tensor, timestep: Tensor) -> Tensor:
+        signal, spread = _shares(timestep, clean)
+        return noise if self.prediction == "noise" else signal * noise - spread * clean
+
+    def to_noise(self, predicted: Tensor, noisy: Tensor, timestep: Tensor) -> Tensor:
+        signal, spread = _shares(timestep, noisy)
+        return predicted if self.prediction == "noise" else signal * predicted + spread * noisy
 
 
 @option

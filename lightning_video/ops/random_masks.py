@@ -27,7 +27,7 @@ Point = tuple[int, int]
 class _Canvas:
     def __init__(self, height: int, width: int, scale: float, rng: random.Random) -> None:
         self.height, self.width, self.scale, self.rng = height, width, scale, rng
-        self.image = Image.new("1", (width, height))
+        self.image = Image.new("L", (width, height))
         self.pen = ImageDraw.Draw(self.image)
 
     def scaled(self, length: int) -> int:
@@ -97,7 +97,7 @@ class RandomMasks:
             canvas = _Canvas(height, width, min(height, width) / size, rng)
             (kind,) = rng.choices(list(preset.weights), list(preset.weights.values()))
             getattr(canvas, kind)(getattr(preset, f"{kind}_kwargs"))
-            mask = np.asarray(canvas.image) != (rng.random() < preset.invert_proba)
-            if mask.any() and self.area[0] <= mask.mean() <= self.area[1]:
+            mask = np.asarray(canvas.image).view(bool) != (rng.random() < preset.invert_proba)
+            if (share := np.count_nonzero(mask) / mask.size) and self.area[0] <= share <= self.area[1]:
                 return torch.from_numpy(mask)
         raise UserError(f"none of {MOST_DRAWS} masks of {self.preset} has an area in {list(self.area)}; widen area")

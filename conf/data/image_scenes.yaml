@@ -1,0 +1,7 @@
+_target_: lightning_video.data.ImageScenes
+foreground: 0.1
+masks: {preset: medium_512, size: null, area: [0.0, 0.3]}
+validation_scenes: 192
+batch_size: 16
+validation_batch_size: 48
+workers: 0
