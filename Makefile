@@ -34,6 +34,8 @@ starters: $(READY)
 	$(STARTER) pyramid runs/starters/pyramid
 	$(RUN) +experiment=removal output_dir=runs/starters/removal
 	$(STARTER) removal runs/starters/removal
+	$(RUN) +experiment=removal_image output_dir=runs/starters/removal_image
+	$(STARTER) removal_image runs/starters/removal_image
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'

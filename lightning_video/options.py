@@ -7,7 +7,9 @@ from lightning_video.models.codec import Codec, WanVae
 from lightning_video.models.helios import Helios
 from lightning_video.models.lora import Lora
 from lightning_video.models.text import TextEncoder
+from lightning_video.models.unets import Moebius, StockUNet
 from lightning_video.ops.corruption import Blur, Corruption, Saturation
+from lightning_video.ops.diffusion import Ddim, NoiseSchedule
 from lightning_video.ops.distill import AnnealedBeta, ScoreTime
 from lightning_video.ops.flow import DynamicShift, FlowSchedule
 from lightning_video.ops.gan import Gan, Penalty
@@ -25,6 +27,7 @@ __all__ = [
     "Blur",
     "Codec",
     "Corruption",
+    "Ddim",
     "Decay",
     "Distillation",
     "DynamicShift",
@@ -39,7 +42,9 @@ __all__ = [
     "HistoryWindow",
     "KeepBest",
     "Lora",
+    "Moebius",
     "MovingMasks",
+    "NoiseSchedule",
     "Optim",
     "Paste",
     "Penalty",
@@ -51,6 +56,7 @@ __all__ = [
     "Saturation",
     "ScoreTime",
     "SelfRollout",
+    "StockUNet",
     "TextEncoder",
     "WanVae",
 ]

@@ -6,5 +6,17 @@ from lightning_video.data.folder import VideoFolder
 from lightning_video.data.listing import scan
 from lightning_video.data.masked_sources import MaskedScenes, MaskedVideos
 from lightning_video.data.masks import read_mask
+from lightning_video.data.still_folder import ImageFolder
+from lightning_video.data.stills import ImageScenes
 
-__all__ = ["DemoWorld", "MaskedScenes", "MaskedVideos", "VideoFolder", "read_mask", "read_video", "scan"]
+__all__ = [
+    "DemoWorld",
+    "ImageFolder",
+    "ImageScenes",
+    "MaskedScenes",
+    "MaskedVideos",
+    "VideoFolder",
+    "read_mask",
+    "read_video",
+    "scan",
+]

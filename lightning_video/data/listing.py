@@ -52,7 +52,7 @@ def _caption(text: str, where: str) -> str:
     return " ".join(text.split())
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
@@ -139,7 +139,7 @@ def scan(path: str | Path) -> Scan:
         if path.suffix.lower() != ".json":
             raise UserError(f"'{path}' is neither a folder nor a .json manifest; give the folder that holds the clips")
         return _scan_manifest(path)
-    files = sorted(_files(path), key=natural_order)
+    files = sorted(files_under(path), key=natural_order)
     clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
     manifests = [file for file in files if file.parent == path and _looks_like_manifest(file)]
     if not manifests:

@@ -4,7 +4,16 @@ from lightning_video.regimes.autoencoder import AutoencoderRegime
 from lightning_video.regimes.base import Regime
 from lightning_video.regimes.dmd import DMDRegime
 from lightning_video.regimes.history import HistoryRegime
+from lightning_video.regimes.image_removal import ImageRemovalRegime
 from lightning_video.regimes.pyramid import PyramidRegime
 from lightning_video.regimes.removal import RemovalRegime
 
-__all__ = ["AutoencoderRegime", "DMDRegime", "HistoryRegime", "PyramidRegime", "Regime", "RemovalRegime"]
+__all__ = [
+    "AutoencoderRegime",
+    "DMDRegime",
+    "HistoryRegime",
+    "ImageRemovalRegime",
+    "PyramidRegime",
+    "Regime",
+    "RemovalRegime",
+]
