@@ -246,8 +246,6 @@ def test_mask_coverage(values, subtests):
         with subtests.test(name):
             masks, rng = o.RandomMasks(preset=name), random.Random(0)
             size = expected["height"], expected["width"]
-            areas = np.array([np.count_nonzero(masks.draw(*size, rng)) for _ in range(group["draws"])]) / math.prod(
-                size
-            )
+            areas = np.array([np.count_nonzero(masks.draw(*size, rng)) for _ in range(1000)]) / math.prod(size)
             loading.close(areas.mean(), expected["mean"], 0.025)
             loading.close(np.quantile(areas, group["q"]), expected["quantiles"], 0.04)

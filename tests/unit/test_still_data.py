@@ -1,0 +1,146 @@
+"""Annotations, mask presets and the rules that give a picture its hole."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.mask_presets import FOLDER, NAMES
+from lightning_video.data import ImageFolder
+from lightning_video.data.annotations import read_annotations
+from lightning_video.ops.still_samples import square_around
+from lightning_video.options import RandomMasks
+
+BACKGROUND = {"image": "a.png", "prompt": "background"}
+FOREGROUND = {"image": "b.png", "prompt": "foreground", "mask": "top.png"}
+
+
+@pytest.fixture
+def annotated(tmp_path):
+    """Writes rows beside two pictures, which are white on the left, and masks of their left and top halves."""
+    y, x = np.mgrid[:32, :32]
+    for name, marked in {"a": x < 16, "b": x < 16, "left": x < 16, "top": y < 16, "blank": x < 0}.items():
+        Image.fromarray(marked).save(tmp_path / f"{name}.png")
+
+    def write(*rows, name="rows.jsonl"):
+        (tmp_path / name).write_text("\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows))
+        return tmp_path / name
+
+    return write
+
+
+def samples(path, count=60, **settings):
+    data = ImageFolder(path, size=32, validation=0, **settings)
+    return [data.training_sample(place, 0, random.Random(place)) for place in range(count)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_rows_as_people_save_them(annotated, encoding, tmp_path):
+    path = annotated()
+    path.write_bytes(f"\r\n{json.dumps(BACKGROUND)}\r\n  \r\n{json.dumps([7, FOREGROUND])}".encode(encoding))
+    first, second = read_annotations(path, "image")
+    assert first[:4] == (tmp_path / "a.png", False, None, None)
+    assert second[:3] == (tmp_path / "b.png", True, tmp_path / "top.png")
+    assert second.where.endswith("line 4")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (str(BACKGROUND), "not valid JSON"),
+        (BACKGROUND | {"prompt": "backgrund"}, "did you mean 'background'"),
+        (BACKGROUND | {"prompt": "foreground"}, 'needs a "mask"'),
+        (BACKGROUND | {"target": "b.png"}, 'needs a "mask"'),
+        (BACKGROUND | {"image": 3}, "write a path"),
+        ({"video": "a.mp4", "prompt": "background"}, 'no "image"'),
+        ("[1]", "not an object"),
+    ],
+)
+def test_a_malformed_line_is_refused_by_number(annotated, line, message):
+    with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{message}"):
+        read_annotations(annotated(BACKGROUND, line), "image")
+
+
+def test_unusable_rows_are_reported_once(annotated, tmp_path, caplog):
+    (tmp_path / "broken.png").write_text("no picture")
+    Image.new("L", (16, 8), 255).save(tmp_path / "wide.png")
+    bad = [BACKGROUND | {"image": "gone.png"}, BACKGROUND | {"image": "broken.png"}]
+    bad += [BACKGROUND | {"mask": "blank.png"}, BACKGROUND | {"mask": "wide.png"}]
+    assert len(samples(annotated(*bad, BACKGROUND), 12)) == 12
+    for number, cause in enumerate(("does not exist", "cannot be read", "reads as empty", "16x8, but"), 1):
+        (message,) = [text for text in caplog.messages if f"line {number}:" in text]
+        assert cause in message
+    with pytest.raises(UserError, match="none of 3 rows"):
+        ImageFolder(annotated(*bad), validation=0).check()
+
+
+def test_the_recipe_dilates_and_flips_a_foreground_mask_with_its_picture(annotated):
+    stills = [s for s in samples(annotated(BACKGROUND, FOREGROUND | {"mask": "left.png"}), 120) if s.foreground]
+    assert len(stills) == 60
+    assert all(still.mask[still.target[..., 0] > 128].all() for still in stills)
+    assert {int(still.mask[0].sum()) - 16 for still in stills} - {0} == {1, 2, 3, 4, 6}
+    assert {bool(still.mask[0, 0]) for still in stills} == {False, True}
+
+
+def test_background_holes_by_each_rule(annotated):
+    path, plain = annotated(BACKGROUND | {"mask": "left.png"}), {"data_type": "RemovalDataset"}
+
+    def areas(**settings):
+        return [int(still.mask.sum()) for still in samples(path, **settings)]
+
+    lender = annotated(FOREGROUND, name="extra.jsonl")
+    assert set(areas(**plain, use_rand_mask=False)) == {512}
+    assert set(areas(**plain, use_rand_mask=False, extra_masks_path=lender)) == {256, 512}
+    intersected = areas(**plain)
+    assert 0 < min(intersected) < max(intersected) == 512
+    assert 20 < sum(bool((still.mask == still.mask[0]).all()) for still in samples(path)) < 40  # its own, half the time
+    with pytest.raises(UserError, match="no foreground row"):
+        areas(use_extra_fg_mask=True)
+
+
+def test_a_held_out_picture_is_in_no_training_row(annotated):
+    data = ImageFolder(annotated(BACKGROUND, BACKGROUND, *[BACKGROUND | {"image": "b.png"}] * 2), size=32)
+    assert (len(data.rows.training), data.held_out) == (2, 1)
+    assert data.rows.validation[0].source not in {row.source for row in data.rows.training}
+    still = data.validation_sample(0)
+    assert (still.source[still.mask] == 128).all()
+    assert torch.equal(still.source[~still.mask], still.target[~still.mask])
+
+
+@pytest.mark.parametrize(("at", "starts"), [(0, {0}), (10, set(range(6, 10))), (19, {15})])
+def test_the_square_keeps_the_mask_in_reach(at, starts):
+    mask, rng = torch.zeros(4, 20, dtype=torch.bool), random.Random(0)
+    mask[1, at] = True
+    assert {square_around(mask, rng)[1].start for _ in range(40)} == starts
+    assert {square_around(mask.T, rng)[0].start for _ in range(40)} == starts
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_presets_scale_to_any_size(name):
+    masks, rng = RandomMasks(preset=name), random.Random(0)
+    for size in ((1, 1), (2, 9), (17, 5)):
+        assert all(mask.shape == size and mask.any() for mask in (masks.draw(*size, rng) for _ in range(20)))
+    small, large = (np.mean([masks.draw(s, s, rng).numpy().mean() for _ in range(150)]) for s in (64, 192))
+    assert small == pytest.approx(large, abs=0.07)
+
+
+def test_preset_files(tmp_path):
+    def drawn(text, **settings):
+        (path := tmp_path / "random_thin_256.yaml").write_text(text)
+        return RandomMasks(preset=path, **settings).draw(64, 64, random.Random(0))
+
+    text = (FOLDER / "thin_256.yaml").read_text()
+    inert = "  variants_n: 5\n  segm_proba: 0\nmax_tamper_area: 0.01\ncropping: {out_min_size: 256}\n"
+    assert torch.equal(drawn(text + inert), RandomMasks(preset="thin_256").draw(64, 64, random.Random(0)))
+    assert torch.equal(drawn(text + "  invert_proba: 1"), ~drawn(text))
+    assert 0.4 <= drawn(text, area=(0.4, 0.45)).float().mean() <= 0.45
+    assert 0 < drawn(text.replace("irregular", "squares")).sum() < drawn(text).sum()
+    for addition, message in (("  segm_proba: 0.1", "set segm_proba to 0"), ("  box_prob: 1", "'box_proba'")):
+        with pytest.raises(UserError, match=message):
+            drawn(text + addition)
+    with pytest.raises(UserError, match="widen area"):
+        RandomMasks(preset="thin_512", area=(0.99, 1)).draw(40, 40, random.Random(0))
