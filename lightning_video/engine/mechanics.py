@@ -101,6 +101,10 @@ class Mechanics:
             for parameter in idle:
                 parameter.requires_grad = True
 
+    def probing(self, network: nn.Module) -> AbstractContextManager[Any]:
+        """Surrounds a backward pass through part of `network`, whose graph is kept for the real one."""
+        return nullcontext()
+
     def accumulating(self) -> AbstractContextManager[Any]:
         """Surrounds each batch of an update but the last."""
         return nullcontext()

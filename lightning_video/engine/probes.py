@@ -29,8 +29,8 @@ class Probes:
     """Watches linear or convolution `layers` of a role, each under a label, during one call of its network."""
 
     def __init__(self, networks: Networks, role: str, layers: Mapping[str, str]) -> None:
-        self.mechanics = networks.mechanics
-        self.layers = {label: networks.network(role).get_submodule(name) for label, name in layers.items()}
+        self.mechanics, self.network = networks.mechanics, networks.network(role)
+        self.layers = {label: self.network.get_submodule(name) for label, name in layers.items()}
         self.seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def _keep(self, label: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -46,7 +46,7 @@ class Probes:
     def norm(self, loss: Tensor, label: str) -> Tensor:
         """Of the gradient averaged over the ranks, so that all ranks get what one device would. The graph is kept."""
         (x, output), layer = self.seen[label], self.layers[label]
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(x.device.type, enabled=False), self.mechanics.probing(self.network):
             (gradient,) = torch.autograd.grad(loss * _SCALE, output, retain_graph=True)
             gradient = _weight_gradient(getattr(layer, "base_layer", layer), x, gradient)
         if self.mechanics.ranks > 1:

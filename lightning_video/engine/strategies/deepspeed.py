@@ -3,8 +3,8 @@
 import importlib.util
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -152,6 +152,15 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
     def release(self) -> None:
         if self.zero_stage_3 and hasattr(self.model, "optimizer"):
             self.model.optimizer.empty_partition_cache()
+
+    @contextmanager
+    def probing(self, network: nn.Module) -> Iterator[None]:
+        """ZeRO-3 counts a module's calls, and gathers its weights for only as many backward passes."""
+        names = ("applied_pre_backward_ref_cnt", "ds_grads_remaining")
+        counts = [(vars(m), {name: vars(m)[name] for name in names if name in vars(m)}) for m in network.modules()]
+        yield
+        for attributes, before in counts:
+            attributes.update(before)
 
     def make_optimizers(self, trainees: Sequence[Trainee]) -> list[torch.optim.Optimizer]:
         return [GatedAdamW([group | {"active": False} for trainee in trainees for group in trainee.groups()])]
