@@ -11,9 +11,5 @@ steps: 1500
 weights: null
 lora: null
 teacher: null  # a removal run to distil from
-distillation:  # what is copied from it
-  weight: 0.01
-  output: true
-  features: {student: [1], teacher: [1], weights: null, kl_temperature: null}
 model:
   num_layers: 3

@@ -11,10 +11,6 @@ validate_every: 1000
 weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 lora: {rank: 128}
 teacher: null  # a removal run to distil from
-distillation:  # what is copied from it
-  weight: 0.01
-  output: true
-  features: {student: [14], teacher: [14], weights: null, kl_temperature: null}
 data:
   size: [480, 832]
   fps: 16

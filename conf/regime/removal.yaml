@@ -15,9 +15,13 @@ transformer:
   recompute: false
 codec: ${codec}
 teacher: "${if_set:${teacher},{weights:${teacher}}}"
-distillation: "${if_set:${teacher},${distillation}}"
+distillation:  # with a teacher
+  weight: 0.01
+  features: {student: [2], teacher: [2], weights: null, kl_temperature: null}
+  output: true
 perceptual: null
 task_weight: 1.0
+adaptive: true
 window:
   chunk: ${from_weights:window.chunk,3}
   long: ${from_weights:window.long,4}
@@ -25,7 +29,7 @@ window:
   short: ${from_weights:window.short,1}
 overlap: null  # for Wan, in place of history: filled frames that each chunk begins with
 dropout: null
-corruption: {probability: 0.7, short: 0.3, mid: 0.3, long: 0.3, per: frame, blur: null}
+corruption: {probability: 0.5, short: 0.15, mid: 0.15, long: 0.15, per: frame, blur: null}
 schedule: {weighting: uniform, shift: 3.0}
 sampler: {steps: 4, guidance: 1.0, solver: euler, shift: 3.0}
 paste: {kind: feather, dilation: 2, closing: 0, compensate: false}  # 2 pixels suit a frame of 64

@@ -57,6 +57,7 @@ class RemovalRegime(RemovingRegime):
         hole_weight: How much more the loss counts in holes; 0 is the plain loss.
         sees_source: Show the network the object too, so that paired rows can teach it shadows and reflections.
         task_weight: Of the flow loss beside `distillation` and `perceptual`.
+        adaptive: Scale those terms for each batch so that their gradients are even, before their weights apply.
     """
 
     data_kind = MaskedClipData
@@ -69,9 +70,10 @@ class RemovalRegime(RemovingRegime):
         transformer: Role,
         codec: Codec,
         teacher: Role | None = None,
-        distillation: Distillation | None = None,
+        distillation: Distillation = Distillation(),
         perceptual: Perceptual | None = None,
         task_weight: Positive = 1.0,
+        adaptive: bool = True,
         window: HistoryWindow = HistoryWindow(),
         overlap: Count | None = None,
         dropout: HistoryDropout | None = None,
@@ -85,8 +87,8 @@ class RemovalRegime(RemovingRegime):
         accumulate: Count = 1,
     ) -> None:
         super().__init__({"transformer": transformer} | ({"teacher": teacher} if teacher else {}), accumulate)
-        if (teacher is None) != (distillation is None):
-            raise UserError("teacher and distillation need each other; set both, or neither")
+        if teacher is None and distillation != Distillation():
+            raise UserError("distillation has no effect without a teacher; add teacher=<a removal run>")
         if teacher is not None and teacher.optim is not None:
             raise UserError("the teacher stays frozen; remove teacher.optim")
         if overlap is not None and (dropout or corruption):
@@ -96,10 +98,10 @@ class RemovalRegime(RemovingRegime):
         if overlap is not None and overlap >= pixel_frames(window.chunk):
             raise UserError(f"overlap={overlap} leaves none of a chunk's {pixel_frames(window.chunk)} frames; lower it")
         self.codec, self.window, self.overlap = FrozenCodec(codec), window, overlap
-        self.distillation, self.perceptual, self.task_weight = distillation, perceptual, task_weight
+        self.distillation, self.perceptual, self.task_weight = teacher and distillation, perceptual, task_weight
         self.dropout, self.corruption, self.schedule, self.sampler = dropout, corruption, schedule, sampler
         self.paste, self.num_embeddings, self.hole_weight = paste, num_embeddings, hole_weight
-        self.sees_source, self.trains_foreground = sees_source, False
+        self.adaptive, self.sees_source, self.trains_foreground = adaptive, sees_source, False
 
     # Building.
 
@@ -211,9 +213,9 @@ class RemovalRegime(RemovingRegime):
         path = add_noise(clean, draws.like(clean), sigma)
         inputs = path.noisy, sigma, batch.condition, batch.foreground, history
         taps = self.distillation and self.distillation.features
-        layers = {"output": "proj_out"} | ({"tap": f"blocks.{max(taps.student)}.ffn.net.2"} if taps else {})
+        layers = {"output": "proj_out"} | ({"tap": f"blocks.{min(taps.student)}.ffn.net.2"} if taps else {})
         probes = Probes(self.networks, role, layers)
-        with probes.watching() if self.distillation or self.perceptual else nullcontext():
+        with probes.watching() if self.adaptive else nullcontext():
             velocity, features = self.predict(role, *inputs, taps.student if taps else ())
 
         root = hole_emphasis(batch.condition, self.hole_weight).sqrt()
@@ -228,8 +230,10 @@ class RemovalRegime(RemovingRegime):
         if self.perceptual:
             terms["perceptual"] = self.perceptual(path.noisy - per_sample(sigma).to(clean) * velocity, clean)
             weights["perceptual"] = self.perceptual.weight
-        factors = adaptive_factors(list(terms), lambda term, layer: probes.norm(terms[term], layer))
-        return weighted(terms, {name: weights[name] * factor for name, factor in factors.items()})
+        if self.adaptive:
+            factors = adaptive_factors(list(terms), lambda term, layer: probes.norm(terms[term], layer))
+            return weighted(terms, {name: weights[name] * factor for name, factor in factors.items()})
+        return weighted(terms, weights)
 
     # Filling.
 

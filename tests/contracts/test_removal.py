@@ -165,7 +165,7 @@ def test_the_condition_trains_in_full_beside_a_lora_and_travels_with_the_run(tmp
     ("settings", "words"),
     [
         ("teacher=starter:history", "not trained for removal"),
-        ("teacher=starter:removal distillation.features.teacher=[3]", "does not match teacher tap 3"),
+        ("teacher=starter:removal regime.distillation.features.teacher=[3]", "does not match teacher tap 3"),
         ("weights=starter:removal regime.num_embeddings=4", "regime.num_embeddings=20"),
         ("regime.overlap=9 regime.corruption=null", "leaves none"),
         ("regime.overlap=2", "corruption to null"),

@@ -8,11 +8,14 @@ def _distilled(micro):
     from tests.tiny import train
 
     if not (teacher := micro.with_name(f"{micro.name}_removal")).exists():
-        train("removal", teacher, f"weights={micro}", "regime.transformer.optim.lr=1")
+        train("removal", teacher, f"weights={micro}", "regime.transformer.optim.lr=1", "data.foreground=0.25")
     own = ["optim.kind=adamw", "recompute=true", "ema={decay:0.5}"]
+    terms = ["distillation={weight:0.5,features:{student:[0],teacher:[1]}}", "perceptual={weight:0.5}"]
     return [
-        *(f"weights={micro}", f"teacher={teacher}", "distillation.weight=0.5", "regime.perceptual={weight:0.5}"),
-        *("data.validation_clips=3", "data.foreground=0.25", "regime.sampler.guidance=2"),
+        *(f"weights={micro}", f"teacher={teacher}", "data.validation_clips=3", "data.foreground=0.25"),
+        *(f"regime.{setting}" for setting in ("sampler.guidance=2", *terms)),
+        # Adaptive weights are those of each batch, so they differ under the accumulation that full training gets here.
+        "regime.adaptive='${first_set:${if_set:${lora},true},false}'",
         *(f"regime.transformer.{setting}" for setting in own),
     ]
 
