@@ -10,6 +10,7 @@ import av
 
 from lightning_video.core.errors import UserError
 
+THIS_FILE_ONLY = {"protocol_whitelist": "none"}  # a playlist could name any file or address
 _FOR_MP4 = {"aac", "mp3", "ac3", "eac3", "alac"}  # what players expect there; FFmpeg would accept more
 
 log = logging.getLogger(__name__)
@@ -86,5 +87,8 @@ def sound_of(path: Path | None, output: Any) -> Iterator[Sound]:
     if path is None:
         yield Sound(None, output)
         return
-    with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as source:
+    with (
+        path.open("rb") as file,
+        av.open(file, "r", container_options=THIS_FILE_ONLY, metadata_errors="ignore") as source,
+    ):
         yield Sound(source, output)

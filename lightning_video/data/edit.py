@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BeforeValidator, Field
@@ -105,7 +105,8 @@ class RemovalRequest(Request):
 
     def pasting(self, default: Paste) -> Paste:
         given = {"kind": self.paste, "dilation": self.dilation, "closing": self.closing, "compensate": self.compensate}
-        return Paste(**dataclasses.asdict(default) | {key: value for key, value in given.items() if value is not None})
+        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        return dataclasses.replace(default, **changes)
 
     def kept_steps(self, steps: int) -> int:
         """How many of the last sampling steps run."""

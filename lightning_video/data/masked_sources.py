@@ -50,7 +50,7 @@ class Scene(NamedTuple):
         if self.kind != "paired":
             source = target = source if self.kind == "foreground" else target
         for parts in zip(*(each.split(frames) for each in (to_frames(source), to_frames(target), mask)), strict=True):
-            yield Shot(*parts[:2], None if self.kind == "background" else parts[2])
+            yield Shot(parts[0], parts[1], None if self.kind == "background" else parts[2])
 
 
 class MaskedScenes(MaskedClipData):
@@ -110,7 +110,7 @@ def _digest(path: Path | None) -> str:
 def _measured(path: Path) -> tuple[int, int, int]:
     """Height, width and frames."""
     sizes = [pixels.shape[:2] for _, pixels in iter_frames(path)]
-    return *sizes[0], len(sizes)
+    return sizes[0][0], sizes[0][1], len(sizes)
 
 
 class RowClip:

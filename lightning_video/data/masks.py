@@ -5,14 +5,16 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import av
 import numpy as np
 import torch
 from PIL import Image, ImageOps, ImageSequence
 from torch import Tensor
 
 from lightning_video.core.errors import UserError
+from lightning_video.core.sound import THIS_FILE_ONLY
 from lightning_video.core.video_in import IMAGE_SUFFIXES, is_clutter, iter_frames, natural_order
 from lightning_video.ops.paste import resized_mask
 
@@ -28,7 +30,7 @@ class _Layers(NamedTuple):
     scale: float = 255  # the level of white
     lossless: bool = False
     alpha: np.ndarray | None = None
-    index: np.ndarray | None = None  # into a coloured palette
+    entry: np.ndarray | None = None  # of a coloured palette
 
 
 class _Survey(NamedTuple):
@@ -62,13 +64,41 @@ def _picture(path: Path) -> Iterator[_Layers]:
                 indexed = not (image.format == "GIF" and getattr(image, "is_animated", False))  # palettes may change
                 for frame in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
                     yield _layers(ImageOps.exif_transpose(frame), lossless, indexed)
-    except (OSError, SyntaxError) as error:  # Pillow reports some damaged files as the latter
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} cannot be read as a picture ({error}); replace or remove it") from error
+
+
+def _alphas(path: Path) -> Iterator[np.ndarray]:
+    """A video's alpha planes, if it has any. `iter_frames` lays frames over black, which would lose a black matte."""
+    with (
+        path.open("rb") as file,
+        av.open(file, "r", container_options=THIS_FILE_ONLY, metadata_errors="ignore") as clip,
+    ):
+        stream = clip.streams.best("video")
+        decoder: Any = stream and stream.codec_context
+        if stream and {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
+            decoder = av.CodecContext.create("libvpx-vp9" if decoder.name == "vp9" else "libvpx", "r")
+        for frame in (frame for packet in clip.demux(stream) for frame in decoder.decode(packet)):
+            if not any(component.is_alpha for component in frame.format.components):
+                return
+            yield np.rot90(frame.to_ndarray(format="rgba")[..., 3], round(frame.rotation / 90))
+
+
+def _clip(path: Path) -> Iterator[_Layers]:
+    alphas = _alphas(path)
+    for _, pixels in iter_frames(path):
+        try:
+            alpha = next(alphas, None)
+        except av.FFmpegError as error:
+            raise UserError(f"{path} cannot be decoded ({error.strerror}); replace it") from error
+        if alpha is not None and alpha.shape != pixels.shape[:2]:  # its pixels are not square
+            alpha = np.asarray(Image.fromarray(alpha).resize(pixels.shape[1::-1]))
+        yield _Layers(pixels.max(-1), alpha=alpha)
 
 
 def _has_shape(size: Sequence[int], other: Sequence[int]) -> bool:
     """Whether one size is the other scaled, but for rounding."""
-    (h, w), (rows, columns) = sorted([size, other])
+    (h, w), (rows, columns) = sorted([tuple(size), tuple(other)])
     return (h == rows) == (w == columns) and 2 * abs(h * columns - w * rows) <= rows + columns
 
 
@@ -90,7 +120,7 @@ class MaskFile:
             return itertools.chain.from_iterable(map(_picture, pictures_in(self.path)))
         if self.path.suffix.lower() in IMAGE_SUFFIXES | {".gif"}:
             return _picture(self.path)
-        return (_Layers(pixels.max(-1)) for _, pixels in iter_frames(self.path))
+        return _clip(self.path)
 
     @cached_property
     def _survey(self) -> _Survey:
@@ -126,11 +156,11 @@ class MaskFile:
 
     def _marked(self, frame: _Layers) -> np.ndarray:
         if self.labels is not None:
-            return np.isin(frame.level if frame.index is None else frame.index, self.labels)
+            return np.isin(frame.level if frame.entry is None else frame.entry, self.labels)
         if self._survey.by_alpha and frame.alpha is not None:
             return frame.alpha >= 128
-        if frame.index is not None:
-            return frame.index != 0
+        if frame.entry is not None:
+            return frame.entry != 0
         return frame.level >= (0.5 if self._survey.zero_one else frame.scale / 2)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -151,7 +181,9 @@ class MaskFile:
                 f"{self.path} is not blank, but none of it differs enough to mark a hole; paint the hole white on "
                 "black, or name its grey levels with labels=[...]"
             )
-        if report:
+        if report and not union.any():
+            log.warning("%s is blank, so it marks nothing to remove.", self.path)
+        elif report:
             log.info("%s marks %.1f%% of the picture as the hole.", self.path, 100 * coverage)
         if coverage > SUSPECT_COVERAGE or framed:
             log.warning(

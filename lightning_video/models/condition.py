@@ -93,7 +93,7 @@ def build_condition(config: Mapping[str, Any], stored: Stored | None, trains: bo
             if name not in stored.tensors or (value := stored.tensors[name]()).shape != parameter.shape:
                 raise UserError(f"the condition's {name} is missing or of another shape; give a complete export")
             parameter.detach().copy_(value)
-    return module.requires_grad_(trains)  # type: ignore[no-any-return]
+    return module.requires_grad_(trains)
 
 
 @contextmanager

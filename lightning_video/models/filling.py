@@ -77,7 +77,8 @@ class Filler(NamedTuple):
     def __call__(self, sample: Sample, frames: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
         """A result for each frame with its mask. Later chunks see only what is already filled, never the object."""
         length, frames = pixel_frames(self.window.chunk), iter(frames)
-        history, known = None, []
+        history: History | None = None
+        known: list[tuple[Tensor, Tensor]] = []
         while new := list(itertools.islice(frames, length - len(known))):
             chunk = [*known, *new, *new[-1:] * (length - len(known) - len(new))]
             sources, masks = (torch.stack(parts, 1) for parts in zip(*chunk, strict=True))

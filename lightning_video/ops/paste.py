@@ -23,7 +23,7 @@ class Box(NamedTuple):
     right: int
 
     @property
-    def index(self) -> tuple[slice, slice, slice]:
+    def index(self) -> tuple[slice, slice, slice]:  # type: ignore[override]
         """Cuts it out of frames or their masks."""
         return slice(None), slice(self.top, self.bottom), slice(self.left, self.right)
 

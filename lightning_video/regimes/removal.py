@@ -98,7 +98,11 @@ class RemovalRegime(RemovingRegime):
         if overlap is not None and overlap >= pixel_frames(window.chunk):
             raise UserError(f"overlap={overlap} leaves none of a chunk's {pixel_frames(window.chunk)} frames; lower it")
         self.codec, self.window, self.overlap = FrozenCodec(codec), window, overlap
-        self.distillation, self.perceptual, self.task_weight = teacher and distillation, perceptual, task_weight
+        self.distillation, self.perceptual, self.task_weight = (
+            distillation if teacher else None,
+            perceptual,
+            task_weight,
+        )
         self.dropout, self.corruption, self.schedule, self.sampler = dropout, corruption, schedule, sampler
         self.paste, self.num_embeddings, self.hole_weight = paste, num_embeddings, hole_weight
         self.adaptive, self.sees_source, self.trains_foreground = adaptive, sees_source, False
@@ -154,7 +158,7 @@ class RemovalRegime(RemovingRegime):
 
     def _builder(self, role: str, stored: Stored | None, trains: bool) -> Callable[[], torch.nn.Module]:
         given = stored.config if stored else {"num_embeddings": self.num_embeddings, "knows_foreground": False}
-        knows = given["knows_foreground"] or (trains and self.trains_foreground)
+        knows = bool(given["knows_foreground"]) or (trains and self.trains_foreground)
         config = conditions.condition_config(self.config_of(role), given["num_embeddings"], knows)
         return partial(conditions.build_condition, config, stored, trains)
 
@@ -316,7 +320,7 @@ class RemovalRegime(RemovingRegime):
         self.codec.vae.save_pretrained(folder / "vae")
         with self.networks.averaged():
             self.condition(self.product).save_pretrained(folder / conditions.PART)
-        options = {"window": self.window, "sampler": self.sampler, "paste": self.paste}
+        options: dict[str, Any] = {"window": self.window, "sampler": self.sampler, "paste": self.paste}
         settings = {name: dataclasses.asdict(value) for name, value in options.items()} | self.clip_format._asdict()
         settings |= {"overlap": self.overlap, "sees_source": self.sees_source}
         write_json(folder / "removal.json", {"format": EXPORT_FORMAT, **settings})

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class RemovingRegime(Regime):
     """A subclass sets `paste`, and its `stream` yields one frame for each of `request.edit`."""
 
     request_kind = RemovalRequest
-    baselines: Any = BASELINES
+    baselines: ClassVar[tuple[str, ...]] = BASELINES
     paste: Paste
 
     def check_request(self, request: RemovalRequest) -> None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -61,6 +62,19 @@ def test_a_sequence_reads_alike_from_a_folder_a_video_and_a_gif(tmp_path):
     first.save(tmp_path / "masks.gif", save_all=True, append_images=rest, optimize=False)
     for path in (SEQUENCE / "masks", tmp_path / "masks.mp4", tmp_path / "masks.gif"):
         assert torch.equal(paired(SEQUENCE / "frames", path), masks)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "layout"), [("a.mov", "qtrle", "argb"), ("a.webm", "libvpx-vp9", "yuva420p")]
+)
+def test_a_black_matte_on_a_transparent_video(name, codec, layout, tmp_path):
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, rate=16, width=64, height=48, pix_fmt=layout)
+        for alpha in (0, 255):
+            frame = av.VideoFrame.from_ndarray(np.array(painted([0, 0, 0, alpha], [0] * 4)), format="rgba")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    assert np.array_equal(read_mask(tmp_path / name), [np.zeros_like(HOLE), HOLE])
 
 
 FORMS = {
