@@ -31,7 +31,7 @@ from lightning_video.models import condition as conditions
 from lightning_video.models.codec import Codec, FrozenCodec, pixel_frames
 from lightning_video.models.filling import Conditioner, Filler, Sample
 from lightning_video.models.helios import PATCH, Denoiser
-from lightning_video.models.provenance import check_encoders
+from lightning_video.models.provenance import check_encoders, warn_of_changes
 from lightning_video.models.stored import Stored
 from lightning_video.ops.corruption import Corruption
 from lightning_video.ops.flow import FlowSchedule, add_noise, per_sample
@@ -57,6 +57,7 @@ class RemovalRegime(RemovingRegime):
         hole_weight: How much more the loss counts in holes; 0 is the plain loss.
         sees_source: Show the network the object too, so that paired rows can teach it shadows and reflections.
         task_weight: Of the flow loss beside `distillation` and `perceptual`.
+        adaptive: Scale those terms for each batch so that their gradients are even, before their weights apply.
     """
 
     data_kind = MaskedClipData
@@ -69,9 +70,10 @@ class RemovalRegime(RemovingRegime):
         transformer: Role,
         codec: Codec,
         teacher: Role | None = None,
-        distillation: Distillation | None = None,
+        distillation: Distillation = Distillation(),
         perceptual: Perceptual | None = None,
         task_weight: Positive = 1.0,
+        adaptive: bool = True,
         window: HistoryWindow = HistoryWindow(),
         overlap: Count | None = None,
         dropout: HistoryDropout | None = None,
@@ -85,8 +87,8 @@ class RemovalRegime(RemovingRegime):
         accumulate: Count = 1,
     ) -> None:
         super().__init__({"transformer": transformer} | ({"teacher": teacher} if teacher else {}), accumulate)
-        if (teacher is None) != (distillation is None):
-            raise UserError("teacher and distillation need each other; set both, or neither")
+        if teacher is None and distillation != Distillation():
+            raise UserError("distillation has no effect without a teacher; add teacher=<a removal run>")
         if teacher is not None and teacher.optim is not None:
             raise UserError("the teacher stays frozen; remove teacher.optim")
         if overlap is not None and (dropout or corruption):
@@ -96,10 +98,14 @@ class RemovalRegime(RemovingRegime):
         if overlap is not None and overlap >= pixel_frames(window.chunk):
             raise UserError(f"overlap={overlap} leaves none of a chunk's {pixel_frames(window.chunk)} frames; lower it")
         self.codec, self.window, self.overlap = FrozenCodec(codec), window, overlap
-        self.distillation, self.perceptual, self.task_weight = distillation, perceptual, task_weight
+        self.distillation, self.perceptual, self.task_weight = (
+            distillation if teacher else None,
+            perceptual,
+            task_weight,
+        )
         self.dropout, self.corruption, self.schedule, self.sampler = dropout, corruption, schedule, sampler
         self.paste, self.num_embeddings, self.hole_weight = paste, num_embeddings, hole_weight
-        self.sees_source, self.trains_foreground = sees_source, False
+        self.adaptive, self.sees_source, self.trains_foreground = adaptive, sees_source, False
 
     # Building.
 
@@ -107,11 +113,15 @@ class RemovalRegime(RemovingRegime):
         with about(f"regime.{role}.weights"):
             return conditions.stored_condition(self.roles[role].weights)
 
+    def trains_on(self, kinds: set[str]) -> None:
+        """Told the kinds of row that are listed, and later those that are left to train on."""
+        self.trains_foreground = "foreground" in kinds
+        if self.sees_source and "paired" not in kinds:
+            raise UserError('regime.sees_source needs rows with a "target" to train on; add some, or set it to false')
+
     def check(self, data: MaskedClipData) -> None:
         super().check(data)
-        self.trains_foreground = data.trains("foreground")
-        if self.sees_source and not data.trains("paired"):
-            raise UserError('regime.sees_source needs rows with a "target" to learn from; add some, or set it to false')
+        self.trains_on({footage.kind for footage in data.footage()})
         with about("codec.weights"):
             channels, unit = self.codec.channels, self.codec.stride * PATCH
         height, width, _ = self.clip_format
@@ -130,6 +140,9 @@ class RemovalRegime(RemovingRegime):
                 raise UserError("teacher: these weights were not trained for removal; give a removal run or its export")
             if name == self.product and stored and (own := stored.config["num_embeddings"]) != self.num_embeddings:
                 raise UserError(f"the weights have {own} learnt tokens; set regime.num_embeddings={own}")
+        settings = {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
+        for name, role in self.roles.items():
+            warn_of_changes(name, role.weights, settings | {"overlap": self.overlap, "sees_source": self.sees_source})
         if self.distillation and self.distillation.features:
             configs = [self.config_of(name) for name in self.roles]
             taps = [[(c["num_attention_heads"] * c["attention_head_dim"],)] * c["num_layers"] for c in configs]
@@ -145,7 +158,7 @@ class RemovalRegime(RemovingRegime):
 
     def _builder(self, role: str, stored: Stored | None, trains: bool) -> Callable[[], torch.nn.Module]:
         given = stored.config if stored else {"num_embeddings": self.num_embeddings, "knows_foreground": False}
-        knows = given["knows_foreground"] or (trains and self.trains_foreground)
+        knows = bool(given["knows_foreground"]) or (trains and self.trains_foreground)
         config = conditions.condition_config(self.config_of(role), given["num_embeddings"], knows)
         return partial(conditions.build_condition, config, stored, trains)
 
@@ -167,12 +180,11 @@ class RemovalRegime(RemovingRegime):
         checkpoint[RECORD]["heads"]["config"] = config
 
     def restore(self, run: RunDir) -> Self:
-        source = str(run.chosen or run.path)
-        check_encoders(self.product, source, {"codec": self.codec.fingerprint})
+        check_encoders(self.product, run.source, {"codec": self.codec.fingerprint})
         super().restore(run)
-        stored = conditions.stored_condition(source)
+        stored = conditions.stored_condition(run.source)
         assert stored is not None
-        self.networks.heads[self.product] = conditions.build_condition(stored.config, stored, False).to(self.device)
+        self.networks.heads[self.product] = conditions.build_condition(stored.config, stored, False)
         return self
 
     # Training.
@@ -205,9 +217,9 @@ class RemovalRegime(RemovingRegime):
         path = add_noise(clean, draws.like(clean), sigma)
         inputs = path.noisy, sigma, batch.condition, batch.foreground, history
         taps = self.distillation and self.distillation.features
-        layers = {"output": "proj_out"} | ({"tap": f"blocks.{max(taps.student)}.ffn.net.2"} if taps else {})
+        layers = {"output": "proj_out"} | ({"tap": f"blocks.{min(taps.student)}.ffn.net.2"} if taps else {})
         probes = Probes(self.networks, role, layers)
-        with probes.watching() if self.distillation or self.perceptual else nullcontext():
+        with probes.watching() if self.adaptive else nullcontext():
             velocity, features = self.predict(role, *inputs, taps.student if taps else ())
 
         root = hole_emphasis(batch.condition, self.hole_weight).sqrt()
@@ -222,8 +234,10 @@ class RemovalRegime(RemovingRegime):
         if self.perceptual:
             terms["perceptual"] = self.perceptual(path.noisy - per_sample(sigma).to(clean) * velocity, clean)
             weights["perceptual"] = self.perceptual.weight
-        factors = adaptive_factors(list(terms), lambda term, layer: probes.norm(terms[term], layer))
-        return weighted(terms, {name: weights[name] * factor for name, factor in factors.items()})
+        if self.adaptive:
+            factors = adaptive_factors(list(terms), lambda term, layer: probes.norm(terms[term], layer))
+            return weighted(terms, {name: weights[name] * factor for name, factor in factors.items()})
+        return weighted(terms, weights)
 
     # Filling.
 
@@ -292,13 +306,21 @@ class RemovalRegime(RemovingRegime):
             frame[None][box.index] = filled
             yield frame
 
+    def export_notes(self, format: str) -> list[str]:
+        return [
+            "It removes objects from video, and needs `condition/` beside `transformer/`: a convolution of [4 mask "
+            "channels, masked latents] that adds to the patch embedding, and learnt tokens in place of text. No stock "
+            "pipeline takes these. Give this folder as `weights=` of `+experiment=removal`; `removal.json` holds the "
+            "settings that it was validated with."
+        ]
+
     def save(self, folder: Path) -> None:
-        """A stock transformer and VAE, and the condition beside them. No stock pipeline takes a mask."""
+        """A stock transformer and VAE, and the condition beside them."""
         self.stock_network().save_pretrained(folder / self.part)
         self.codec.vae.save_pretrained(folder / "vae")
         with self.networks.averaged():
             self.condition(self.product).save_pretrained(folder / conditions.PART)
-        options = {"window": self.window, "sampler": self.sampler, "paste": self.paste}
+        options: dict[str, Any] = {"window": self.window, "sampler": self.sampler, "paste": self.paste}
         settings = {name: dataclasses.asdict(value) for name, value in options.items()} | self.clip_format._asdict()
         settings |= {"overlap": self.overlap, "sees_source": self.sees_source}
         write_json(folder / "removal.json", {"format": EXPORT_FORMAT, **settings})
