@@ -1,6 +1,6 @@
 _target_: lightning_video.data.ImageScenes
-foreground: 0.1
-masks: {preset: medium_512, size: null, area: [0.0, 0.3]}
+foreground: 0.0625
+masks: {preset: medium_512, size: null, area: [0.0, 0.2]}
 validation_scenes: 192
 batch_size: 16
 validation_batch_size: 48

@@ -23,7 +23,7 @@ regime:
   student:
     optim: {lr: 1e-4, weight_decay: 0.1, warmup: 0, decay: null}
     recompute: true
-  schedule: {prediction: noise, logit_normal: true, offset: 0.0357}
+  schedule: {prediction: noise, logit_normal: true, min_timestep: 0, offset: 0.0357}
   sampler: {steps: 20, guidance: 2.5}
   paste: {dilation: 8}
   latent_mask: nearest

@@ -9,3 +9,4 @@ local_size: 15
 cross_attention_dim: 768
 embedding_dim: 3072
 num_embeddings: 20
+open_ends: false

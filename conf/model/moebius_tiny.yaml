@@ -9,3 +9,4 @@ local_size: 5
 cross_attention_dim: 16
 embedding_dim: 16
 num_embeddings: 4
+open_ends: true

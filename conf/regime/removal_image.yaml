@@ -10,12 +10,12 @@ student:
     weight_decay: 0.0
     clip: 1.0
     warmup: 20
-    decay: {start: 600, end: 1800}
+    decay: {start: 400, end: 1400}
   ema: null
   recompute: false
 teacher: "${if_set:${teacher},{weights:${teacher}}}"
 codec: ${codec}
-schedule: {prediction: velocity, logit_normal: false, min_timestep: 0, max_timestep: 999, offset: 0.0}
+schedule: {prediction: velocity, logit_normal: false, min_timestep: 80, max_timestep: 999, offset: 0.0}
 sampler: {steps: 10, guidance: 1.0}
 paste: {kind: feather, dilation: 1, closing: 0, compensate: false}
 latent_mask: max

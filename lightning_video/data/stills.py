@@ -87,7 +87,7 @@ class ImageScenes(StillData):
 
     Args:
         foreground: The share of samples that teach the model to draw the object, which guidance steers away from.
-        masks: The holes of a quarter of the other samples. The rest have the object's shape, up to 3 pixels wider.
+        masks: The holes of a tenth of the other samples. The rest have the object's shape, 1 or 2 pixels wider.
         validation_scenes: Held-out scenes.
     """
 
@@ -95,8 +95,8 @@ class ImageScenes(StillData):
     def __init__(
         self,
         *,
-        foreground: Probability = 0.1,
-        masks: RandomMasks = RandomMasks(area=(0.0, 0.3)),
+        foreground: Probability = 0.0625,
+        masks: RandomMasks = RandomMasks(area=(0.0, 0.2)),
         validation_scenes: Count = 192,
         batch_size: Count = 16,
         validation_batch_size: Count = 48,
@@ -120,10 +120,11 @@ class ImageScenes(StillData):
 
     def training_sample(self, place: int, seed: int, rng: random.Random) -> Still:
         source, target, mask, _ = _still(f"training {seed}", place)
-        mask = dilate(mask, 1 + 2 * rng.randint(0, 3))
-        if rng.random() < self.foreground:
+        mask = dilate(mask, 1 + 2 * rng.randint(1, 2))
+        # Evenly spaced, since BatchNorm pools a batch's tokens, and a share that varied would shake its statistics.
+        if int((place + 1) * self.foreground) > int(place * self.foreground):
             return Still(source, source, mask, foreground=True)
-        return Still(target, target, self.masks.draw(SIZE, SIZE, rng) if rng.random() < 0.25 else mask)
+        return Still(target, target, self.masks.draw(SIZE, SIZE, rng) if rng.random() < 0.1 else mask)
 
     def validation_sample(self, index: int) -> Still:
         return _still("validation", index)

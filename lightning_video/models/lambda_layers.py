@@ -137,6 +137,11 @@ class Separable(nn.Module):
         )
         self.conv_pw, self.bn2 = nn.Conv2d(before, after, 1, bias=False), nn.BatchNorm2d(after)
 
+    def open(self) -> None:
+        """Start with no blur, and with nearly every value on the linear side of the ReLU."""
+        nn.init.dirac_(self.conv_dw.weight, self.conv_dw.groups)
+        nn.init.constant_(self.bn1.bias, 2.0)
+
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn2(self.conv_pw(F.relu(self.bn1(self.conv_dw(x)))))
         return x + y if x.shape == y.shape else y

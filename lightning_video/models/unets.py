@@ -149,6 +149,8 @@ class _LambdaUNet(nn.Module):
                 nn.init.xavier_uniform_(layer.weight)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
+        for end in (self.conv_in, self.conv_out) if size.open_ends else ():
+            end.open()
 
     def forward(self, sample: Tensor, timestep: Tensor, tokens: Tensor) -> Tensor:
         time, context = self.time_embedding(self.time_proj(timestep).to(sample.dtype)), self.encoder_hid_proj(tokens)
@@ -178,6 +180,7 @@ class MoebiusModel(_TokenDenoiser):
         cross_attention_dim: int = 768,
         embedding_dim: int = 3072,
         num_embeddings: int = 20,
+        open_ends: bool = False,
     ) -> None:
         super().__init__()
         self.embedding_layer = nn.Embedding(num_embeddings, embedding_dim)
@@ -227,6 +230,7 @@ class Moebius:
     cross_attention_dim: Count = 768
     embedding_dim: Count = 3072
     num_embeddings: Tokens = 20  # half for background, half for foreground
+    open_ends: bool = False  # start the first and last layers so that they lose nothing, which shortens training
 
     def __post_init__(self) -> None:
         for name in ("num_attention_heads", "norm_num_groups"):
