@@ -8,7 +8,9 @@ from lightning_video.models.helios import Helios
 from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.lora import Lora
 from lightning_video.models.text import TextEncoder
+from lightning_video.models.unets import Moebius, StockUNet
 from lightning_video.ops.corruption import Blur, Corruption, InputCorruption, Saturation
+from lightning_video.ops.diffusion import Ddim, NoiseSchedule
 from lightning_video.ops.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.ops.few_step import FewStepSampler, StepListSampler
 from lightning_video.ops.flow import DynamicShift, FlowSchedule
@@ -33,6 +35,7 @@ __all__ = [
     "Codec",
     "Consistency",
     "Corruption",
+    "Ddim",
     "Decay",
     "Decoupled",
     "Distillation",
@@ -51,8 +54,10 @@ __all__ = [
     "KeepBest",
     "Lora",
     "MeanVariance",
+    "Moebius",
     "MotionReward",
     "MovingMasks",
+    "NoiseSchedule",
     "OdeRegression",
     "Optim",
     "Pairs",
@@ -72,6 +77,7 @@ __all__ = [
     "SelfRollout",
     "Smoothness",
     "StepListSampler",
+    "StockUNet",
     "TextEncoder",
     "WanVae",
     "ZeroStar",

@@ -7,11 +7,15 @@ from lightning_video.data.helios_cache import HeliosCache
 from lightning_video.data.masked_sources import MaskedScenes, MaskedVideos
 from lightning_video.data.masks import read_mask
 from lightning_video.data.prompt_list import Prompts
+from lightning_video.data.still_folder import ImageFolder
+from lightning_video.data.stills import ImageScenes
 from lightning_video.data.survey import scan
 
 __all__ = [
     "DemoWorld",
     "HeliosCache",
+    "ImageFolder",
+    "ImageScenes",
     "MaskedScenes",
     "MaskedVideos",
     "Prompts",

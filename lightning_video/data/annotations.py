@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
-from lightning_video.data.listing import read_text
+from lightning_video.data.text_files import read_text
 
 SUFFIX = ".jsonl"  # a run keeps a copy of every such file that its data's `path` and `*_path` settings name
 PROMPTS = ("background", "foreground")

@@ -225,3 +225,12 @@ def listed(path: str | Path) -> Scan:
     else:
         found = _from_manifest(path)
     return Scan([item for item in found if isinstance(item, Sample)], [s for s in found if isinstance(s, Skipped)])
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Every file but clutter. A linked folder is entered once."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        seen.add(Path(parent).resolve())
+        folders[:] = [n for n in sorted(folders) if not is_clutter(Path(n)) and Path(parent, n).resolve() not in seen]
+        yield from (Path(parent, name) for name in names if not is_clutter(Path(name)))
