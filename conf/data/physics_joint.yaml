@@ -1,0 +1,5 @@
+defaults:
+  - physics
+  - _self_
+
+tasks: [uniform, parabola, collision, bouncing, looming]

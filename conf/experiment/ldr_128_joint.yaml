@@ -1,0 +1,9 @@
+# @package _global_
+# All five tasks in one model.
+defaults:
+  - ldr_128
+  - override /data: physics_joint
+  - _self_
+
+name: ldr_128_joint
+steps: 20000

@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - ldr_128
+  - _self_
+
+name: ldr_256
+data: {size: 256, batch_size: 2, validation_batch_size: 2}
+regime:
+  accumulate: 128  # for a global batch of 256: divide by the number of ranks

@@ -1,0 +1,2 @@
+_target_: lightning_video.options.PixelPyramid
+levels: 4

@@ -1,0 +1,166 @@
+"""PhyWorld's errors of position and radius, in world units, read from the pixels of a predicted clip."""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.phyworld import FRAME_TIME, GIVEN, TASKS, WORLD, Truth
+
+Figures = dict[str, tuple[float, float]]  # by name: what a clip adds to a sum, and to its divisor
+
+
+def parse(video: Tensor) -> Tensor:
+    """The x, y (down) and radius of the red and the blue pixels, `[B, T, ball, 3]`. NaN where there are none."""
+    levels = ((video.float().clamp(-1, 1) + 1) * 127.5).floor()
+    high, low = (levels > 127).unbind(1), (levels < 127).unbind(1)
+    masks = torch.stack([high[0] & low[1] & low[2], high[2] & low[0] & low[1]], 2)
+    columns, rows = (masks.sum(axis).cpu().double() for axis in (-2, -1))
+    count, index = rows.sum(-1), torch.arange(video.shape[-1])
+    x, y = ((counts * index).sum(-1) / count for counts in (columns, rows))
+    return torch.stack([x, y, (count / math.pi).sqrt().where(count > 0, torch.nan)], -1) * WORLD / video.shape[-1]
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean()) if values.size else math.nan
+
+
+class Track(NamedTuple):
+    """One clip's balls, as they were found and as they should be."""
+
+    task: str
+    found: np.ndarray  # [T, ball, (x, y, radius)]
+    true: np.ndarray
+    pixel: float  # in world units
+
+    def scored(self) -> np.ndarray:
+        """The predicted frames in which the truth is in view."""
+        centres, radii = self.true[..., :2], self.true[..., 2:]
+        low, high = centres - radii >= 0, centres + radii <= WORLD
+        inside = low[:, 0, 0] & high[:, 1, 0] if self.task == "collision" else (low & high).all((1, 2))
+        return GIVEN + np.flatnonzero(inside[GIVEN:])
+
+    def contact(self) -> int:
+        """The scored frame, counted from 0, after which a true speed changes; or else the last but one."""
+        speeds = np.diff(self.true[self.scored(), :, 0], axis=0) / FRAME_TIME
+        changes = np.flatnonzero((np.abs(np.diff(speeds, axis=0)) > 0.1).any(1))
+        return int(changes[0]) + 1 if len(changes) else max(len(speeds) - 1, 0)
+
+    def position_errors(self, offset: float = 0.0) -> np.ndarray:
+        """|dx| + |dy| of each ball in each scored frame. A lost ball is put at the edge that it would leave by."""
+        scored, height = self.scored(), math.nan
+        centres = self.found[scored, :, :2] + offset
+        for frame in centres:
+            for ball in np.flatnonzero(np.isnan(frame[:, 0])):
+                frame[ball] = 0.0 if self.task == "collision" and ball == 0 else WORLD, height
+            height = frame[0, 1]
+        return np.asarray(np.abs(centres - self.true[scored, :, :2]).sum(-1))
+
+    def radius_errors(self) -> np.ndarray:
+        frames = np.arange(GIVEN, len(self.true)) if self.task == "collision" else self.scored()
+        radii = self.found[frames, :, 2]
+        if self.task == "looming":
+            for index in np.flatnonzero(np.isnan(radii[1:, 0])):
+                radii[index + 1] = radii[index]
+        return np.asarray(np.abs(radii - self.true[frames, :, 2]))
+
+
+def tracks(video: Tensor, truth: Truth) -> Iterator[Track]:
+    clips, frames = truth.radii.shape[:2]
+    if video.shape != (clips, 3, frames, video.shape[-1], video.shape[-1]):
+        raise UserError(f"this truth scores a video of [{clips}, 3, {frames}, S, S], not {list(video.shape)}")
+    true = torch.cat([truth.positions, truth.radii[..., None]], -1).cpu().double().numpy()
+    true[..., 1] = WORLD - true[..., 1]
+    for task, found, wanted in zip(truth.task.tolist(), parse(video).numpy(), true, strict=True):
+        balls = 2 if TASKS[task] == "collision" else 1
+        yield Track(TASKS[task], found[:, :balls], wanted[:, :balls], WORLD / video.shape[-1])
+
+
+def _defined(**values: float) -> Figures:
+    return {name: (value, 1) for name, value in values.items() if not math.isnan(value)}
+
+
+class _ByDistribution(Metric):
+    """`compute` gives each figure as `id_<name>` and `ood_<name>`, and leaves out one that no clip defines."""
+
+    higher_is_better = False
+    full_state_update = False
+    means: ClassVar[tuple[str, ...]]
+    counts: ClassVar[tuple[str, ...]]
+    sums: Tensor  # [id or ood, figure, sum or divisor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(2, len(self.means + self.counts), 2, dtype=torch.float64), "sum")
+
+    def figures(self, track: Track) -> Figures:
+        raise NotImplementedError
+
+    def update(self, video: Tensor, truth: Truth, in_distribution: Tensor) -> None:
+        """`video` is `[B, 3, T, S, S]` in [-1, 1], and starts with the three given frames, which are not scored."""
+        for track, inside in zip(tracks(video, truth), in_distribution.tolist(), strict=True):
+            figures = self.figures(track)
+            row = [figures.get(name, (0, 0)) for name in self.means + self.counts]
+            self.sums[0 if inside else 1] += self.sums.new_tensor(row)
+
+    def compute(self) -> dict[str, Tensor]:
+        results = {}
+        for index, name in enumerate(self.means + self.counts):
+            for kind, (total, divisor) in zip(("id", "ood"), self.sums[:, index].clone(), strict=True):
+                if divisor:
+                    key = f"n_{kind}" if name == "n" else f"{kind}_{name}"
+                    results[key] = total / divisor if name in self.means else total
+        return results
+
+
+class PositionError(_ByDistribution):
+    """The mean over clips of |dx| + |dy|, in and out of distribution.
+
+    `pos` is PhyWorld's figure, which for a collision starts after the contact; `pos_full` does not. `pos_centred`
+    removes the half pixel by which `pos` is off. `pos_gap` is by how much `ood_pos` exceeds `id_pos`.
+
+    Losing a ball can lower the error, so `lost` is the share of balls not found in the scored frames. Of the `n_id` and
+    `n_ood` clips, `unscored` have no frame in view, and `pos_undefined` have no `pos`, for that or another reason.
+    """
+
+    means = ("pos_centred", "pos", "pos_full", "lost")
+    counts = ("pos_undefined", "unscored", "n")
+
+    def figures(self, track: Track) -> Figures:
+        errors, lost = track.position_errors(), np.isnan(track.found[track.scored(), :, 0])
+        first = track.contact() + 1 if track.task == "collision" else 0
+        pos = _mean(errors[first:])
+        return {"lost": (lost.sum(), lost.size)} | _defined(
+            pos=pos,
+            pos_centred=_mean(track.position_errors(track.pixel / 2)[first:]),
+            pos_full=_mean(errors) if track.task == "collision" else math.nan,
+            pos_undefined=math.isnan(pos),
+            unscored=not errors.size,
+            n=1,
+        )
+
+    def compute(self) -> dict[str, Tensor]:
+        results = super().compute()
+        if {"id_pos", "ood_pos"} <= results.keys():
+            results["pos_gap"] = (results["ood_pos"] - results["id_pos"]).clamp(min=0)
+        return results
+
+
+class RadiusError(_ByDistribution):
+    """The mean over clips of the error in radius: `rad`, and for a collision `rad_post`, after the contact.
+
+    `rad_undefined` counts the clips that have no `rad`, because a ball was lost or no frame was in view.
+    """
+
+    means = ("rad", "rad_post")
+    counts = ("rad_undefined",)
+
+    def figures(self, track: Track) -> Figures:
+        errors = track.radius_errors()
+        after = _mean(errors[track.contact() + 1 :]) if track.task == "collision" else math.nan
+        return _defined(rad=_mean(errors), rad_post=after, rad_undefined=math.isnan(_mean(errors)))
