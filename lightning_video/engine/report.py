@@ -35,6 +35,8 @@ def score_table(regime: Any) -> str:
     lines += [
         [_label(s, regime.product), *(_figure(name, row.get(name)) for name in names)] for s, row in table.items()
     ]
+    if len(names) > 8:  # too many to stand side by side
+        lines = [list(column) for column in zip(*lines, strict=True)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
 
