@@ -32,6 +32,8 @@ starters: $(READY)
 	$(STARTER) history runs/starters/history
 	$(RUN) +experiment=pyramid_starter output_dir=runs/starters/pyramid
 	$(STARTER) pyramid runs/starters/pyramid
+	$(RUN) +experiment=ldr output_dir=runs/starters/ldr
+	$(STARTER) ldr runs/starters/ldr
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'

@@ -13,6 +13,7 @@ from lightning_video.core.errors import UserError
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
+    "predictor": ["lightning_video.models.ldr.LDRModel"],
     "vae": ["diffusers.AutoencoderKLWan"],
 }
 
