@@ -11,7 +11,6 @@ from diffusers import ConfigMixin, ModelMixin
 from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 
-from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, Whole, option
 from lightning_video.core.phyworld import GIVEN
@@ -19,7 +18,6 @@ from lightning_video.models.architecture import Stock
 from lightning_video.ops.keypoints import Motion, resize, roll_out, sample, soft_argmax
 
 ENCODER_STRIDE = 8
-LDR_FORMAT = 1
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv2d:
@@ -120,7 +118,7 @@ class Prediction(NamedTuple):
 
 
 class LDRModel(ModelMixin, ConfigMixin):
-    """The arguments are those of `LDR`. `sample_size` records, in an export, the size that it was trained at."""
+    """The arguments are those of `LDR`."""
 
     @register_to_config
     def __init__(
@@ -136,11 +134,8 @@ class LDRModel(ModelMixin, ConfigMixin):
         blend_up: Sequence[int] = (256, 128, 64, 32),
         generator_widths: Sequence[int] = (32, 64, 128),
         residual_blocks: int = 3,
-        sample_size: int | None = None,
-        format: int = LDR_FORMAT,
     ) -> None:
         super().__init__()
-        check_format(format, LDR_FORMAT, "the LDR model")
         layers: list[nn.Module] = []
         for index, (a, b) in enumerate(itertools.pairwise([3, *encoder_widths])):
             layers += [_conv(a, b, 3 if index else 7, 1 + index % 2), nn.GroupNorm(groups, b), nn.SiLU()]

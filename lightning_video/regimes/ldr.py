@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal
 
 import h5py
@@ -184,11 +183,6 @@ class LDRRegime(Regime):
         super().on_validation_epoch_end()
 
     # Using the result.
-
-    def save(self, folder: Path) -> None:
-        network = self.stock_network()
-        network.register_to_config(sample_size=self.clip_format.height)
-        network.save_pretrained(folder)
 
     def _shown(self, request: RolloutRequest) -> tuple[Tensor, int]:
         """The input's frames that are needed, and how many frames to write."""

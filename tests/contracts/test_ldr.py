@@ -156,7 +156,7 @@ def test_a_vgg_run_needs_its_network_only_to_train(tmp_path, three, refusal):
 
 def test_an_export_records_its_size_and_starts_a_run(starter, tmp_path):
     export = starter.export(tmp_path / "export")
-    assert json.loads((export / "config.json").read_text())["sample_size"] == 32
+    assert json.loads((export / "export.json").read_text())["height"] == 32
     small = ["steps=1", "data.validation_clips=2", "trainer.accelerator=cpu", f"output_dir={tmp_path}/run"]
     command("run", "+experiment=ldr", f"weights={export}", *small)
     expected = validated(starter, SimulatedPhysics(validation_clips=2))["val/id_pos"]
