@@ -1,11 +1,14 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
+from lightning_video.data.physics import PhyWorldFiles
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.role import Ema, Role
 from lightning_video.models.codec import Codec, WanVae
 from lightning_video.models.helios import Helios
 from lightning_video.models.history_attention import HistoryAttention
+from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
+from lightning_video.models.ldr import LDR
 from lightning_video.models.lora import Lora
 from lightning_video.models.text import TextEncoder
 from lightning_video.models.unets import Moebius, StockUNet
@@ -29,6 +32,7 @@ from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
 from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
 
 __all__ = [
+    "LDR",
     "AnnealedBeta",
     "Blur",
     "ChunkRange",
@@ -64,11 +68,14 @@ __all__ = [
     "Paste",
     "Penalty",
     "Perceptual",
+    "PhyWorldFiles",
+    "PixelPyramid",
     "Prodigy",
     "Pyramid",
     "PyramidSampler",
     "RandomMasks",
     "Recycling",
+    "ResNetPyramid",
     "Reward",
     "Role",
     "Saturation",
@@ -79,6 +86,7 @@ __all__ = [
     "StepListSampler",
     "StockUNet",
     "TextEncoder",
+    "VggPyramid",
     "WanVae",
     "ZeroStar",
 ]

@@ -35,6 +35,15 @@ def _check_root_keys(composed: DictConfig, typed: Sequence[str]) -> None:
         raise UserError(f"model has no effect, since weights={composed.weights} has its own size; add weights=null")
 
 
+def _values(composed: DictConfig) -> dict[str, Any]:
+    """`data=folder` lists these keys for all regimes, though some have readers that do not take them."""
+    values = plain(composed)
+    for key in ("path", "sources", "reductions", "lengths"):
+        if isinstance(values["data"], dict) and values["data"].get(key) in (None, []):
+            values["data"].pop(key, None)
+    return values
+
+
 def _objects(values: dict[str, Any]) -> tuple[Regime, RegimeData]:
     for key in ("model", "codec", "text", "lora"):  # first on their own, so that errors name these keys
         config.build(values.get(key), key, trust=True, kind=Lora if key == "lora" else None)
@@ -88,7 +97,7 @@ def _typed(overrides: Sequence[str]) -> list[str]:
 def prepare_experiment(composed: DictConfig, overrides: Sequence[str], has_model: bool) -> None:
     """Without an experiment the model is only a placeholder, so it is not checked against the encoders."""
     _check_root_keys(composed, _typed(overrides))
-    values = plain(composed)
+    values = _values(composed)
     regime, data = _objects(values)
     check = regime.check if has_model else getattr(regime, "check_data", regime.check)
     prepare(regime, data, _settings(values), check)
@@ -98,7 +107,7 @@ def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: str 
     """`job_dir` is the directory that a sweep has set aside for this job."""
     typed = _typed(overrides)
     _check_root_keys(composed, typed)
-    values = plain(composed)
+    values = _values(composed)
     if values["resume"] is not None:
         return _resume(values, typed)
     if values["regime"] is None:

@@ -6,6 +6,8 @@ from lightning_video.data.folder import VideoFolder
 from lightning_video.data.helios_cache import HeliosCache
 from lightning_video.data.masked_sources import MaskedScenes, MaskedVideos
 from lightning_video.data.masks import read_mask
+from lightning_video.data.physics import PhyWorld, SimulatedPhysics
+from lightning_video.data.phyworld_file import write_phyworld
 from lightning_video.data.prompt_list import Prompts
 from lightning_video.data.still_folder import ImageFolder
 from lightning_video.data.stills import ImageScenes
@@ -18,9 +20,12 @@ __all__ = [
     "ImageScenes",
     "MaskedScenes",
     "MaskedVideos",
+    "PhyWorld",
     "Prompts",
+    "SimulatedPhysics",
     "VideoFolder",
     "read_mask",
     "read_video",
     "scan",
+    "write_phyworld",
 ]

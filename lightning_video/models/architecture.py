@@ -14,6 +14,7 @@ from lightning_video.models.restricted import restrict, restriction
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
+    "predictor": ["lightning_video.models.ldr.LDRModel"],
     "vae": ["diffusers.AutoencoderKLWan"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],

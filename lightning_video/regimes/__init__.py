@@ -5,6 +5,7 @@ from lightning_video.regimes.base import Regime
 from lightning_video.regimes.dmd import DMDRegime
 from lightning_video.regimes.history import HistoryRegime
 from lightning_video.regimes.image_removal import ImageRemovalRegime
+from lightning_video.regimes.ldr import LDRRegime
 from lightning_video.regimes.ode import OdeRegime
 from lightning_video.regimes.pyramid import PyramidRegime
 from lightning_video.regimes.removal import RemovalRegime
@@ -14,6 +15,7 @@ __all__ = [
     "DMDRegime",
     "HistoryRegime",
     "ImageRemovalRegime",
+    "LDRRegime",
     "OdeRegime",
     "PyramidRegime",
     "Regime",
