@@ -35,6 +35,8 @@ _TEXT_KEYS = (
     "teacher",
     "codec.weights",
     "text.weights",
+    "text.prefix",
+    "text.negative",
     "data.path",
     "data.cache",
 )
@@ -50,6 +52,8 @@ def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
     from lightning_video.cli.inherited import inherited
 
     value = inherited(_root_.get("weights"), key)
+    if value is None and key == "text.length":
+        value = inherited(_root_.text.weights, key)
     return default if value is None else value
 
 
@@ -64,8 +68,9 @@ def literal(text: str) -> str:
 def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
     quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
-    if key not in _TEXT_KEYS or not value or quoted or value == "null":
+    if key not in _TEXT_KEYS or not value or value == "null":
         return argument
+    value = value[1:-1] if quoted else value
     return f"{key}={QuotedString(literal(value), Quote.single).with_quotes()}"
 
 

@@ -3,8 +3,10 @@
 import json
 from typing import Any
 
+from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
+from lightning_video.models.codec import TIME_STRIDE
 from lightning_video.models.provenance import regime_of
 from lightning_video.models.published import published_config
 from lightning_video.models.stored import is_hub_id, repository_of, root_of
@@ -13,6 +15,11 @@ _PUBLISHED: dict[str, Any] = {"max_sequence_length": 512, "num_latent_frames_per
 
 
 def _of_run(source: str, key: str) -> Any:
+    if key.startswith("data."):  # the starters' size and rate say nothing of what suits your footage
+        run = RunDir.open(source)
+        data, record = run.read_config()["data"], run.checkpoint()[RECORD]
+        own = str(data.get("_target_")).endswith(".VideoFolder") and record["part"] == "transformer"
+        return {"data.size": data["size"], "data.fps": record["clip_format"][2]}[key] if own else None
     value: Any = regime_of(source)
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None
@@ -22,24 +29,24 @@ def _of_run(source: str, key: str) -> Any:
 def _of_pipeline(source: str, key: str) -> Any:
     sampling = dict(_PUBLISHED)
     if published_config(repository_of(source), "vae") is not None:
-        source = repository_of(source)
+        source = repository_of(source) + "".join(source.partition("@")[1:])
     elif not ((root := root_of(source, ["model_index.json", "sampling.json"])) / "model_index.json").exists():
         return None
     elif (root / "sampling.json").exists():
-        sampling |= json.loads((root / "sampling.json").read_bytes())
+        own = json.loads((root / "sampling.json").read_bytes())
+        sampling |= {"num_latent_frames_per_chunk": own.get("num_frames", 33) // TIME_STRIDE + 1} | own
     return {
         "codec.weights": source,
         "text.weights": source,
         "text.length": sampling["max_sequence_length"],
-        "text.prefix": None,
         "text.negative": sampling.get("negative_prompt"),
         "window.chunk": sampling["num_latent_frames_per_chunk"],
         **dict(zip(("window.long", "window.mid", "window.short"), sampling["history_sizes"], strict=True)),
-    }[key]
+    }.get(key)
 
 
 def inherited(source: Any, key: str) -> Any:
-    """The setting `regime.<key>` that `source` was trained with, or None if it does not say."""
+    """The setting that `source` was trained with, or None if it does not say."""
     if not isinstance(source, str):
         return None
     try:

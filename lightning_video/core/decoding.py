@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 from av.stream import Disposition
 
 from lightning_video.core import colour, limits
@@ -146,6 +147,13 @@ def _from(start: float, origin: float, stream: Any, path: Path, note: Note) -> I
     return itertools.chain([found], later) if found and found[0] - origin < start + 1e-6 else None
 
 
+def _pixels(path: Path, display: Display, frame: av.VideoFrame, shrink: int) -> np.ndarray:
+    try:
+        return display.pixels(frame, shrink)
+    except (av.FFmpegError, OSError):
+        raise UserError(f"{path} has a colour format that cannot be converted to RGB; export it as BT.709") from None
+
+
 def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True) -> Iterator[Shown]:
     """The frames from the time `start` on."""
     with opened(path) as stream:
@@ -166,4 +174,4 @@ def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True
             if not 0.95 < frame.width / frame.height / shape < 1.05:
                 raise UserError(f"{path} changes shape at {time - origin:.2f} s; split it there")
             if time - origin > start - 1e-6:
-                yield Shown(time - origin, display.size, partial(display.pixels, frame))
+                yield Shown(time - origin, display.size, partial(_pixels, path, display, frame))

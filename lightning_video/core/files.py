@@ -66,4 +66,6 @@ def check_writable(path: Path) -> None:
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().resolve()
+    """A link to a file keeps its own name and folder, which say what the file is and what belongs to it."""
+    given = Path(path).expanduser()
+    return given.parent.resolve() / given.name if given.is_file() else given.resolve()

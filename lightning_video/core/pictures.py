@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError
@@ -22,6 +22,16 @@ DEFAULT_FPS = 16.0  # of pictures, which have no rate of their own
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "TGA")
 _ANIMATED = ("PNG", "WEBP", "AVIF", "GIF")  # a JPEG's further pictures are depth and gain maps, and a TIFF's, pages
 _CLUTTER = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
+
+_TURNS: dict[Any, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Note = Callable[[str], None]  # takes a warning about a file that is read all the same
 
@@ -78,7 +88,8 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 def _displayed(image: Image.Image, shrink: int) -> np.ndarray:
-    upright = _eight_bit(ImageOps.exif_transpose(image))
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))  # Pillow's own fails on other, mistyped tags
+    upright = _eight_bit(image if turn is None else image.transpose(turn))
     return np.array(over_black(_in_srgb(upright, image.info.get("icc_profile"))).reduce(shrink))
 
 

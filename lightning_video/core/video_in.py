@@ -1,6 +1,7 @@
 """Reading clips, stills and frame folders as a player shows them."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -31,6 +32,7 @@ __all__ = [
     "Video",
     "fitted",
     "frame_rate",
+    "frames_at",
     "is_clutter",
     "iter_frames",
     "natural_order",
@@ -124,19 +126,25 @@ def resampled(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
 
     A frame counts from just under half a step before its time, so that jitter and exact ties do not upset the pace.
     """
-    tick, start, before, gap = 0, 0.0, None, 1 / fps
+    tick, start, before, gaps = 0, 0.0, None, deque[float](maxlen=2)
     for time, frame in frames:
         if before is None:
             start = time
         else:
-            gap = time - before[0]
+            gaps.append(gap := time - before[0])
             while start + tick / fps < time - 0.45 * min(gap, 1 / fps):
                 tick += 1
                 yield before[1]
         before = time, frame
-    while before is not None and start + tick / fps < before[0] + max(gap - 0.5 / fps, 1e-6):
+    last = min(gaps, default=1 / fps)  # a pause before the last frame says nothing of how long that is shown
+    while before is not None and start + tick / fps < before[0] + max(last - 0.5 / fps, 1e-6):
         tick += 1
         yield before[1]
+
+
+def frames_at(path: Path, fps: float) -> Iterator[np.ndarray]:
+    """At a steady rate. A frame folder has no rate of its own, so each of its frames comes once."""
+    return (pixels for _, pixels in iter_frames(path)) if path.is_dir() else resampled(iter_frames(path), fps)
 
 
 def fitted(pixels: np.ndarray, height: int, width: int) -> Tensor:

@@ -110,7 +110,9 @@ class ClipData(RegimeData):
 
     def check_smaller(self, height: int, width: int) -> None:
         if self.unit is not None and (height % self.unit or width % self.unit):
-            raise UserError(f"data: a reduced size, {height}x{width}, is no multiple of {self.unit}; leave it out")
+            raise UserError(
+                f"data: a reduced size, {height}x{width}, is no multiple of {self.unit}; remove it from data.reductions or data.smaller"
+            )
 
     def survey(self, needs: Needs, ranks: Ranks) -> None:
         """Find out which clips can be used, without an encoder. `check` and `sizes` are provisional until then."""

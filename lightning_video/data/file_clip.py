@@ -48,7 +48,8 @@ class FileClip(NamedTuple):
     @property
     def key(self) -> str:
         height, width, fps = self.format
-        return repr((READER, self.content, self.sample.cut, self.sample.crop, height, width, self.own_fps and fps))
+        part = self.sample.cut, self.sample.crop, self.chunk_count * self.length
+        return repr((READER, self.content, *part, height, width, self.own_fps and fps))
 
     def _fitted(self, shown: Shown) -> Tensor:
         (rows, columns), (height, width, _) = shown.size, self.format

@@ -1,11 +1,12 @@
 """The latents and prompts that Helios's own scripts cached. They are read where they lie, a slice at a time."""
 
+import itertools
 import logging
 import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -67,8 +68,9 @@ class HeliosCache(ClipData):
 
     Args:
         sources: In place of `path`, several by name, each `{"path": ..., "weight": ...}`.
-        size: Keep only this (height, width). Its half and quarter, in subfolders `mid` and `low`, supply targets
-            that are trained with the full-size history.
+        size: Keep only this (height, width).
+        smaller: Of the subfolders `mid` and `low`, those whose half and quarter sizes are also trained, as targets
+            with the full-size history.
         fps: The files do not say.
         least_frames: Shorter clips are left out, as Helios does.
     """
@@ -80,6 +82,7 @@ class HeliosCache(ClipData):
         *,
         sources: Sources | None = None,
         size: tuple[Count, Count] | None = None,
+        smaller: tuple[Literal["mid", "low"], ...] = (),
         fps: Positive = 24.0,
         least_frames: Whole = 121,
         validation: Share = 0.1,
@@ -90,6 +93,7 @@ class HeliosCache(ClipData):
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers, cache)
         self.sources, self.weights = sources_of(path, sources)
+        self.smaller = smaller
         self.size, self.fps, self.least_frames, self.validation = size, fps, least_frames, validation
 
     @cached_property
@@ -122,6 +126,10 @@ class HeliosCache(ClipData):
         return [size for size, _ in Counter(_size(name) for *_, name in self._files).most_common()]
 
     def check(self) -> ClipFormat:
+        for folder, (height, width) in itertools.product(self.smaller, self.sizes()):
+            self.check_smaller(height // _SMALLER[folder], width // _SMALLER[folder])
+            if not any((root / folder).is_dir() for root in self.sources.values()):
+                raise UserError(f"data.smaller names {folder}, and there is no such subfolder; remove it")
         return ClipFormat(*self.sizes()[0], self.fps)
 
     def _latents(self, path: Path, file: dict[str, Any], size: tuple[int, int], encoding: Encoding) -> Entry:
@@ -138,10 +146,9 @@ class HeliosCache(ClipData):
 
     def _smaller(self, item: Item, path: Path, name: re.Match[str], encoding: Encoding) -> list[Item]:
         items = []
-        for folder, factor in _SMALLER.items():
-            height, width = (side // factor for side in _size(name))
+        for folder in self.smaller:
+            height, width = (side // _SMALLER[folder] for side in _size(name))
             if (small := path.parent / folder / f"{name['id']}_{name['frames']}_{height}_{width}.pt").exists():
-                self.check_smaller(height, width)
                 items.append(
                     item._replace(
                         target=self._latents(small, read_pickle(small, "vae_latent"), (height, width), encoding)
@@ -152,6 +159,8 @@ class HeliosCache(ClipData):
     def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
         if (encoding := needs.encoding) is None:
             raise UserError("data: these files hold latents, and this experiment trains on pixels; use data=folder")
+        if self.smaller and not needs.shorter:
+            raise UserError("data.smaller is for the history and pyramid experiments; remove it")
         encoding.ready(ranks.device)
         items, texts, smaller, skipped = [], {}, [], []
         for source, path, name in progress(self._files, "Reading latents"):
@@ -165,7 +174,7 @@ class HeliosCache(ClipData):
             clip = cast(Clip, Captioned(str(path), str(file["prompt_raw"]), path.name))
             texts[clip.caption] = text
             items.append(Item(clip, entry, range(entry.length), source))
-            smaller += self._smaller(items[-1], path, name, encoding) if needs.shorter else []
+            smaller += self._smaller(items[-1], path, name, encoding)
         if not items:
             raise UserError(f"data.path: no clip can be used. {skipped[0]}")
         self.splits = hold_out(items + smaller, self.validation)

@@ -78,7 +78,10 @@ def _from_manifest(manifest: Path) -> list[Sample | Skipped]:
         rows, locator = manifests.read_rows(manifest), Locator(manifest.parent)
     except OSError as error:
         raise UserError(f"{manifest} cannot be read ({error.strerror}); correct its permissions") from error
-    return [_from_row(row, manifest, locator) for row in rows if not is_clutter(locator.written(row.name or "-"))]
+    forks = ("._", ".DS_Store")  # which a script on a Mac lists; any other name is meant
+    return [
+        _from_row(row, manifest, locator) for row in rows if not locator.written(row.name or "-").name.startswith(forks)
+    ]
 
 
 class _Folder:
@@ -108,10 +111,12 @@ class _Folder:
         return [*filter(manifests.looks_like_manifest, others), *(manifests.paired_lists(others) or ())[:1]]
 
     def is_frames(self, captioned: bool) -> bool:
-        """Pictures with no captions of their own, which have one for them all or are numbered alike."""
+        """Numbered pictures with no captions of their own, which have one for them all or are named alike."""
         if not self.media or any(f.suffix.lower() not in IMAGE_SUFFIXES for f in self.media):
             return False
         if any(self.sidecar(file.name, file.stem) for file in self.media):
+            return False
+        if len(self.media) > 1 and not all(re.search(r"\d", file.stem) for file in self.media):
             return False
         return captioned or (len(self.media) > 1 and len({re.sub(r"\d+", "0", f.name) for f in self.media}) == 1)
 

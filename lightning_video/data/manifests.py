@@ -1,6 +1,8 @@
 """The rows of a manifest: CSV or TSV, JSON, JSON Lines, or a list of paths beside a list of prompts."""
 
+import ast
 import csv
+import glob
 import io
 import itertools
 import json
@@ -56,6 +58,11 @@ def caption_in(record: Mapping[str, Any]) -> str:
     """Of a list of captions, the first."""
     fields = {_plain(key): value for key, value in record.items()}
     value = next((fields[key] for key in _CAPTIONS if key in fields), None)
+    if isinstance(value, str) and re.fullmatch(
+        r"""\[['"].*['"]\]""", value.strip(), re.DOTALL
+    ):  # as pandas writes a list
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.strip())
     value = value[0] if isinstance(value, list) and value else value
     return value if isinstance(value, str) else ""
 
@@ -108,7 +115,7 @@ def _records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]
             cells, used = next(reader), reader.line_num
         except csv.Error:
             cells, used = _cells(lines[start], separator), 1
-        if any(is_media(line.split(separator)[0]) for line in lines[start + 1 : start + used]):
+        if sum(any(map(is_media, line.split(separator))) for line in lines[start : start + used]) > 1:
             cells, used = _cells(lines[start], separator), 1
         yield start, cells
         start += used
@@ -209,6 +216,18 @@ def _start(path: Path) -> str:
     return io.TextIOWrapper(io.BytesIO(raw), encoding_of(raw), "replace").read()
 
 
+def _names_a_file(entry: Any, folder: Path) -> bool:
+    """A playlist's or an album's JSON also has an id or a name, and a description."""
+    if not (name := _row(entry, "").name):
+        return False
+    is_path = any(_plain(key) in set(_PATHS) - {"name", "id"} for key in entry)
+    return (
+        is_path
+        or is_media(name)
+        or any(file.stem == name for file in folder.rglob(f"{glob.escape(Path(name).name)}.*") if is_media(file.name))
+    )
+
+
 def looks_like_manifest(path: Path) -> bool:
     """By its start, so that a manifest with a mistake further on is reported and not passed over."""
     if path.suffix.lower() in TABLE_SUFFIXES:
@@ -218,7 +237,7 @@ def looks_like_manifest(path: Path) -> bool:
     if '"kept": [' in (start := _start(path))[:80]:  # a report of prepare, which lists clips that are elsewhere
         return False
     with suppress(ValueError, RecursionError):
-        return bool(_entries(json.loads(start)))
+        return any(_names_a_file(entry, path.parent) for entry in _entries(json.loads(start)))
     keys = re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
     named = {_plain(key) for key in keys}.intersection(_PATHS) - {"name", "id"}
     return (bool(named) and _names_columns(keys)) or bool(re.match(r'\s*\{\s*"', start) and keys and is_media(keys[0]))

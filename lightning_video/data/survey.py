@@ -64,6 +64,8 @@ def _examined(path: Path, hashed: bool) -> Facts:
     notes, times, size = list[str](), [], (0, 0)
     try:
         for shown in shown_frames(path, notes.append):
+            if not times:
+                shown.pixels(max(min(shown.size) // 16, 1))  # a file can decode and yet not convert
             times.append(shown.time)
             size = shown.size
     except UserError as error:

@@ -173,7 +173,9 @@ class Networks(nn.Module):
         if self.roles[role].shares_base:
             matches = {name: _ADAPTER.fullmatch(name) for name in parameters}
             own = {f"{m['layer']}.weight": parameters[name] for name, m in matches.items() if m and m["role"] == role}
-            return own | {name: p for name, p in parameters.items() if belongs(name, self.roles[role].full)}
+            return own | {
+                _stock_name(name): p for name, p in parameters.items() if belongs(name, self.roles[role].full)
+            }
         return parameters
 
     def product(self, role: str) -> dict[str, nn.Parameter]:

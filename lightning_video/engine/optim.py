@@ -107,13 +107,13 @@ class Schedule:
             if getattr(self, name) != 1 and self.kind != kind:
                 raise UserError(f"{name} has no effect on kind={self.kind}; set kind={kind}, or remove it")
 
-    def share(self, updates: int, warmup: int) -> float:
-        return _curve(self, warmup)(min(updates, self.steps))
+    def share(self, updates: int, warmup: int, lr: float) -> float:
+        return _curve(self, warmup, lr)(min(updates, self.steps))
 
 
 @functools.cache
-def _curve(schedule: Schedule, warmup: int) -> Callable[[int], float]:
-    optimizer = torch.optim.SGD([torch.zeros(())], lr=1.0)
+def _curve(schedule: Schedule, warmup: int, lr: float) -> Callable[[int], float]:
+    optimizer = torch.optim.SGD([torch.zeros(())], lr=lr)
     settings = {"num_training_steps": schedule.steps, "num_cycles": schedule.cycles, "power": schedule.power}
     curve: Callable[[int], float] = get_scheduler(
         schedule.kind, optimizer, num_warmup_steps=warmup, **settings
@@ -153,6 +153,8 @@ class Optim:
             raise UserError("schedule and decay exclude each other; set decay=null")
         if self.schedule and self.schedule.steps <= self.warmup:
             raise UserError(f"schedule.steps={self.schedule.steps} must exceed warmup={self.warmup}")
+        if self.schedule and self.schedule.kind == "polynomial" and self.lr <= 1e-7:
+            raise UserError(f"a polynomial schedule falls to 1e-7, and lr={self.lr} is not above that; raise it")
         if self.prodigy and self.kind != "prodigy":
             raise UserError(f"prodigy has no effect on kind={self.kind}; set kind=prodigy, or remove it")
         if (
@@ -166,7 +168,7 @@ class Optim:
     def rate(self, updates: int) -> float:
         """The rate after this many updates."""
         if self.schedule is not None:
-            return self.lr * self.schedule.share(updates, self.warmup)
+            return self.lr * self.schedule.share(updates, self.warmup, self.lr)
         rate = self.lr * min((updates + 1) / max(self.warmup, 1), 1)
         if self.decay is None:
             return rate

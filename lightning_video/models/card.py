@@ -1,5 +1,6 @@
 """What an export says of itself: `export.json` for programs, and a model card for people."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ EXPORT_FORMAT = 1
 
 _SAMPLE = """```python
 import json
-from diffusers import DiffusionPipeline
+
+import diffusers
 from diffusers.utils import export_to_video
 
-pipeline = DiffusionPipeline.from_pretrained({pipeline})
+pipeline = diffusers.DiffusionPipeline.from_pretrained({pipeline})
 {adapter}frames = pipeline("your prompt", **json.load(open("<this folder>/sampling.json"))).frames[0]
 export_to_video(frames, "video.mp4", fps={fps:g})
 ```"""
@@ -38,6 +40,9 @@ def _usage(folder: Path, facts: Mapping[str, Any]) -> str:
         )
     if kind == "lora":
         adapter = f'pipeline.load_lora_weights("<this folder>", weight_name="{FILE_NAMES[kind]}")\n'
+        if (config := folder / "scheduler" / "scheduler_config.json").exists():
+            scheduler = json.loads(config.read_bytes())["_class_name"]
+            adapter += f'pipeline.scheduler = diffusers.{scheduler}.from_pretrained("<this folder>/scheduler")\n'
         return _SAMPLE.format(pipeline='"<the base model>"', adapter=adapter, fps=fps)
     if (folder / "model_index.json").exists():
         return _SAMPLE.format(pipeline='"<this folder>"', adapter="", fps=fps)
@@ -60,7 +65,7 @@ def write_card(folder: Path, facts: Mapping[str, Any], scores: Mapping[str, floa
         f"---\n{yaml.safe_dump(header)}---",
         f"# {facts['class']}" + " LoRA" * (facts["kind"] != "diffusers"),
         "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]),
-        _usage(folder, facts),
         *notes,
+        _usage(folder, facts),
     ]
     write_text(folder / "README.md", "\n\n".join(parts) + "\n")

@@ -2,6 +2,8 @@
 
 import hashlib
 import html
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +11,7 @@ from typing import Annotated, Any
 import ftfy
 import torch
 from pydantic import Field
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoTokenizer, UMT5EncoderModel
@@ -21,6 +24,14 @@ from lightning_video.models.stored import open_weights, read_config, root_of
 
 def clean_caption(caption: str) -> str:
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
+
+
+@contextmanager
+def _whole(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"text.weights: {folder} is incomplete or damaged; download it again. {error}") from error
 
 
 @option
@@ -56,14 +67,16 @@ class FrozenText:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self._folder("tokenizer"))
+        with _whole(folder := self._folder("tokenizer")):
+            return AutoTokenizer.from_pretrained(folder)
 
     @cached_property
     def model(self) -> Any:
         folder = self._folder("text_encoder")
         shows_bars = transformers_logging.is_progress_bar_enabled()
         transformers_logging.disable_progress_bar()
-        model, report = UMT5EncoderModel.from_pretrained(folder, dtype="auto", output_loading_info=True)
+        with _whole(folder):
+            model, report = UMT5EncoderModel.from_pretrained(folder, dtype="auto", output_loading_info=True)
         if shows_bars:
             transformers_logging.enable_progress_bar()
         if report["missing_keys"]:
@@ -89,3 +102,8 @@ class FrozenText:
 
     def unload(self) -> None:
         vars(self).pop("model", None)
+
+    def park(self) -> None:
+        """Leave the device to the transformer until the next prompt."""
+        if "model" in vars(self):
+            self.model.cpu()

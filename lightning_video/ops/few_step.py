@@ -11,9 +11,19 @@ from torch import Tensor
 
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.core.option import option
+from lightning_video.core.option import Count, option
 from lightning_video.ops.distill import score_sigma
-from lightning_video.ops.flow import LEVELS, Shift, add_noise, sample_mean, shift_factor, shifted, to_clean, token_count
+from lightning_video.ops.flow import (
+    LEVELS,
+    DynamicShift,
+    Shift,
+    add_noise,
+    sample_mean,
+    shift_factor,
+    shifted,
+    to_clean,
+    token_count,
+)
 from lightning_video.ops.pyramid import local_level
 from lightning_video.ops.samplers import StagedSampler, Velocity, each, truncated
 
@@ -159,10 +169,13 @@ class StepListSampler:
         250,
     )
     shift: Shift = 5.0
+    frames: Count | None = None  # latent frames whose tokens a dynamic shift counts; a chunk's by default
 
     def __post_init__(self) -> None:
         if self.timesteps[0] != LEVELS or any(a <= b for a, b in itertools.pairwise(self.timesteps)):
             raise UserError(f"timesteps={list(self.timesteps)} must fall, from {LEVELS}")
+        if self.frames is not None and not isinstance(self.shift, DynamicShift):
+            raise UserError("frames has no effect without a dynamic shift; remove it")
 
     @property
     def guidance(self) -> float:
@@ -180,7 +193,7 @@ class StepListSampler:
         return self
 
     def _grid(self, shape: Sequence[int]) -> list[Step]:
-        factor = shift_factor(self.shift, token_count(shape))
+        factor = shift_factor(self.shift, token_count((self.frames or shape[-3], *shape[-2:])))
         times = shifted(torch.tensor(self.timesteps, dtype=torch.float64) / LEVELS, max(factor, 1.0))
         return [Step(*pair) for pair in zip(times.tolist(), score_sigma(times, factor).tolist(), strict=True)]
 

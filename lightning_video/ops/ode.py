@@ -99,7 +99,7 @@ class OdeRegression:
 
     @property
     def most(self) -> int:
-        return self.chunks if isinstance(self.chunks, int) else self.chunks.high
+        return self.chunks if isinstance(self.chunks, int) else self.chunks.most
 
     def losses(
         self,

@@ -44,6 +44,8 @@ class Reward:
             raise UserError("scores has a weight of 0, which would only dilute the others; remove that score")
 
     def __call__(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
+        if isinstance(self.model, torch.nn.Module):
+            self.model.to(videos.device).eval()
         found = self.model(videos, prompts)
         for name in self.scores.keys() - found.keys():
             raise UserError(f"regime.reward.scores: the model gives no '{name}'; {suggestion(name, found)}")

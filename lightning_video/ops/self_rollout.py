@@ -26,10 +26,14 @@ class ChunkRange:
     one_more_from: Whole | None = None  # but from this step of the cold start on, `low` + 1
 
     def __post_init__(self) -> None:
-        if self.high <= self.low:
+        if self.high < self.low + (self.one_more_from is None):
             raise UserError(f"high={self.high} must exceed low={self.low}; for a fixed number, give that number")
         if self.one_more_from is not None and self.one_more_from >= self.cold_start:
             raise UserError(f"one_more_from={self.one_more_from} must come before cold_start={self.cold_start}")
+
+    @property
+    def most(self) -> int:
+        return max(self.high, self.low + 1)
 
     def draw(self, stream: Random, step: int) -> int:
         if step < self.cold_start:
@@ -59,7 +63,7 @@ class SelfRollout:
     @property
     def span(self) -> tuple[int, int]:
         """The fewest and the most chunks."""
-        return (self.chunks, self.chunks) if isinstance(self.chunks, int) else (self.chunks.low, self.chunks.high)
+        return (self.chunks, self.chunks) if isinstance(self.chunks, int) else (self.chunks.low, self.chunks.most)
 
     def check(self, window: HistoryWindow) -> None:
         (fewest, most), scored = self.span, self.scored(window)

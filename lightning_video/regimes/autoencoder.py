@@ -13,7 +13,7 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
 from lightning_video.core.request import Request
-from lightning_video.core.video_in import fitted, iter_frames, resampled
+from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.role import Role
@@ -142,7 +142,7 @@ class AutoencoderRegime(Regime):
         assert request.source is not None
         height, width, fps = self.clip_format
         with about("input"):
-            shown = itertools.islice(resampled(iter_frames(request.source), fps), request.frames)
+            shown = itertools.islice(frames_at(request.source, fps), request.frames)
             pixels = (fitted(x, height, width) for x in shown)
             draws = Draws((request.seed, "generate"), [0], self.device)
             while chunk := list(itertools.islice(pixels, self.length)):

@@ -141,6 +141,10 @@ class DMDRegime(SimulatingRegime):
                 self.gan and self.scored_frames != chunk,
                 f"gan compares with real chunks; set self_rollout.frames={chunk}, or gan=null",
             ),
+            (
+                self.decoupled and (beta := self.times["student"].beta) and self.decoupled.start < beta.steps,
+                "decoupled.start comes before student_time.beta has relaxed; raise it to beta.steps or more",
+            ),
             (self.stage_output and not staged, "stage_output needs a sampler with stages; remove it"),
             (self.stage_output and self.gan, "stage_output gives small samples, and gan needs real ones; turn one off"),
             (staged and not self.history, "history=false needs a sampler at one size; add regime/sampler=step_list"),
@@ -262,7 +266,9 @@ class DMDRegime(SimulatingRegime):
         assert self.gan is not None
         velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
         features = [velocity] * self.gan.final + features
-        return velocity, self.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
+        logits = self.networks.heads["critic"]([(each.detach() if heads_only else each).float() for each in features])
+        # Sharded weights are gathered for a backward pass only if it passes through the network's output.
+        return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
 
     def heads(self) -> dict[str, Heads]:
         if self.gan is None:
@@ -296,6 +302,8 @@ class DMDRegime(SimulatingRegime):
                 heads.build()
 
     def on_train_start(self) -> None:
+        if self.dropout is not None and self.self_rollout is not None and self.self_rollout.probability == 1:
+            log.warning("regime.dropout acts on real history, which this self-rollout never uses.")
         if self.gan is not None and 0 <= self.trainer.max_steps <= self.gan.start:
             log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", self.gan.start)
 

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -22,7 +22,7 @@ from lightning_video.core.files import absolute, write_json
 from lightning_video.core.option import Count, Location, option
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_in import fitted, iter_frames, resampled
+from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
 from lightning_video.data.prompts import read_prompts
@@ -115,7 +115,9 @@ class LatentRegime(Regime):
             check_encoders(name, role.weights, self._encoder_fingerprints())
         self.codec.device = self.text.device = device
 
-    def on_fit_start(self) -> None:
+    def setup(self, stage: str) -> None:
+        """The data has been encoded by now, and the transformer is still to be placed."""
+        super().setup(stage)
         self.text.unload()
 
     @property
@@ -233,7 +235,7 @@ class LatentRegime(Regime):
     def _given(self, path: Path, draws: Draws) -> History:
         """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
         (height, width, fps), size = self.clip_format, pixel_frames(self.window.chunk)
-        frames = (fitted(pixels, height, width) for pixels in resampled(iter_frames(path), fps))
+        frames = (fitted(pixels, height, width) for pixels in frames_at(path, fps))
         first = next(frames)
         recent = list(deque(itertools.chain([first], frames), maxlen=size * self.window.reach))
         if 1 < len(recent) < size:
@@ -259,8 +261,10 @@ class LatentRegime(Regime):
         if input is not None:
             with about("input"):
                 history = self._given(input, draws)
-        embedded, negative = lru_cache(1)(self.embedded), self.embedded(self.text.negative)
-        texts = (embedded(self.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1])))
+        embedded = {prompt: self.embedded(self.text.prefix + prompt).cpu() for prompt in set(prompts)}
+        negative = self.embedded(self.text.negative)
+        self.text.park()
+        texts = (embedded[each].to(self.device) for each in itertools.chain(prompts, itertools.repeat(prompts[-1])))
         return self.chunks(self.product, self.sampler, history, texts, negative, draws, input is None, frames)
 
     def check_request(self, request: PromptRequest) -> None:
@@ -337,7 +341,7 @@ class LatentRegime(Regime):
             notes = [f"It was trained for `{self.sampler}`, which no stock pipeline reproduces exactly."]
         if self.history:
             notes.append(
-                "It was trained with history, for Helios's pipelines. If the base is a Wan model, a run or a starter, "
-                "get its Helios pipeline from a run of the same experiment with `steps=0`, and `export`."
+                "It was trained with history, and samples as trained only on the base model as a Helios pipeline, not "
+                "as a plain Wan one. To make that, run the same experiment with `steps=0`, and `export` it."
             )
         return prefixed + notes

@@ -16,6 +16,7 @@ from lightning_video.core.pickles import read_pickle
 from lightning_video.data.clips import ClipData
 from lightning_video.data.helios_cache import pickles_in
 from lightning_video.engine.role import Role
+from lightning_video.models.provenance import regime_of
 from lightning_video.ops.few_step import FewStepSampler
 from lightning_video.ops.flow import LEVELS
 from lightning_video.ops.ode import Leg, OdeRegression, Pairs, Trajectory
@@ -61,6 +62,8 @@ class Trajectories:
         self.cache = data.cache
         if self.ode.pairs_path is not None:
             self._read(self.files[0])
+        elif (trained := regime_of(self.regime.roles[TEACHER].weights)) and "pyramid" not in trained.get("sampler", {}):
+            raise UserError(f"regime.{TEACHER}: these weights denoise at one size, not in stages; give a pyramid run")
 
     def _read(self, path: Path) -> tuple[Trajectory, Tensor]:
         """Refuses pairs that were made for another size, or for other times than the student's."""
@@ -77,8 +80,8 @@ class Trajectories:
                 "set data.size and regime.ode.chunks to match"
             )
         for k, leg in (pair for chunk in trajectory for pair in enumerate(chunk)):
-            times = sampler.levels(k, shape, sampler.doubled().indices(k))[0]
-            if (leg.times[:, None] - times).abs().amin(1).max() > 1 / LEVELS:
+            grids = [sampler.levels(k, shape, own.indices(k))[0] for own in (sampler, sampler.doubled())]
+            if not any(len(grid) == len(leg.times) and (grid - leg.times).abs().max() < 1 / LEVELS for grid in grids):
                 raise UserError(
                     f"{path} visits the times {(LEVELS * leg.times).round().tolist()} in stage {k}, which the student "
                     "does not; set regime.sampler's steps, shift and count to those that it was made for"

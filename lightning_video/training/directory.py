@@ -25,6 +25,7 @@ from lightning_video.training.settings import RunSettings
 
 _LIBRARIES = ("lightning-video", "torch", "lightning", "diffusers", "transformers", "peft", "av")
 _LOCK = ".lock"
+_PREPARED = ("report.json", "contact_sheet")  # what `prepare` leaves, given the same output_dir
 _ANNOTATIONS = "train_jsons"
 # Settings that may change on a resume. The global batch, which the last two make up, is checked by itself.
 _FREE = ("data.workers", "data.cache", "data.validation_batch_size", "data.batch_size", "regime.accumulate")
@@ -106,7 +107,7 @@ def _check_free(run: RunDir) -> None:
     if run.checkpoints() or run.summary_file.exists() or any(run.checkpoint_dir.glob("*.damaged")):
         raise UserError(f"output_dir: {run.path} holds a run already; give a new folder, or continue it with resume=")
     if run.path.exists() and not run.environment_file.exists():
-        others = [p for p in run.path.glob("*") if not p.name.startswith((PARTIAL, _LOCK))]
+        others = [p for p in run.path.glob("*") if not p.name.startswith((PARTIAL, _LOCK, *_PREPARED))]
         if others or not run.path.is_dir():
             raise UserError(f"output_dir: {run.path} is not an empty folder; give a new one")
 

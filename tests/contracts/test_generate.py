@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lightning_video as lv
+from lightning_video.cli.command import _as_typed
 from lightning_video.core.errors import UserError
 from lightning_video.data import read_video
 from lightning_video.metrics.ball import judge
@@ -32,6 +33,10 @@ def test_a_prompt_arrives_as_typed(prompt, monkeypatch, tmp_path):
     monkeypatch.setattr(Regime, "write", lambda self, request, output: requests.append(request))
     command("generate", "run=starter:history", f"prompt={prompt}", f"output={tmp_path}")
     assert [request.prompt for request in requests] == [prompt]
+
+
+def test_quotes_round_a_prompt_are_dropped():
+    assert _as_typed('prompt="a ${x} ball"') == _as_typed("prompt=a ${x} ball")
 
 
 def test_a_prompts_file_gives_a_video_for_each_line(tmp_path):

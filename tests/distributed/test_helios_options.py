@@ -3,6 +3,7 @@
 import pytest
 
 from tests.distributed.launching import assert_close_runs, on_two_ranks, run_cases, settings
+from tests.profiles.helios import staged
 from tests.tiny import command
 
 pytestmark = [pytest.mark.slow, pytest.mark.multiprocess, pytest.mark.timeout(1800)]
@@ -17,13 +18,12 @@ OPTIONS = {
     "dmd": [
         "regime.sampler.amplify=true",
         "regime.sampler.steps=[1,1,1]",
-        "regime.gan.heads_only=true",
+        "regime.gan.final=false",
         "regime.gan.crop=true",
         "regime.decoupled={start:1,end:2}",
         "regime/reward=motion",
         "+regime/regularizers=[consistency,mean_variance]",
         "regime.ode={chunks:1,pairs:{chunks:1,steps:1}}",
-        "regime.ode_teacher={weights:${weights}}",
         "steps=3",
     ],
 }
@@ -32,7 +32,12 @@ OPTIONS = {
 @pytest.mark.parametrize("experiment", OPTIONS)
 def test_two_ranks_match_one_process(experiment, micro, tmp_path, subtests):
     def line(name, *extra):
-        own = [*OPTIONS[experiment], *extra, f"output_dir={tmp_path / name}"]
+        own = [
+            *OPTIONS[experiment],
+            *[f"+regime.ode_teacher.weights={staged(micro)}"] * (experiment == "dmd"),
+            *extra,
+            f"output_dir={tmp_path / name}",
+        ]
         return settings(experiment, micro, *own, lora=True)
 
     strategies = ("ddp", "fsdp", "zero3")

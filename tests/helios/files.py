@@ -51,6 +51,18 @@ def ode_pairs(folder, seed=0, sampler=FewStepSampler(shift=DynamicShift(), count
     return folder
 
 
+def full_size_pair(folder):
+    """With the shapes and times of Helios's own, and no data."""
+    sampler, shape, trajectory = FewStepSampler(shift=DynamicShift(), count="stage"), (16, 9, 48, 80), []
+    for own in (sampler.doubled(), *[sampler] * 4):
+        times = [1000 * own.levels(k, shape, own.indices(k))[0] for k in range(3)]
+        sizes = [(len(t) + 1, 1, 16, 9, 12 << k, 20 << k) for k, t in enumerate(times)]
+        trajectory.append(
+            [{"timesteps": t, "latents": torch.zeros(1).expand(s)} for t, s in zip(times, sizes, strict=True)]
+        )
+    torch.save({"ode_latents": trajectory, "prompt_embed": torch.zeros(1, 1, 4096)}, folder / "a_121_384_640.pt")
+
+
 def checkpoint(folder, width, partial=(), seed=0):
     """With rank 2 and alpha 6, on one linear layer and one patch convolution, and a trained norm."""
     folder.mkdir(parents=True)

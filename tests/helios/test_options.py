@@ -23,6 +23,7 @@ from lightning_video.ops.rollout import rollout
 from lightning_video.regimes import HistoryRegime
 from tests.helios import files
 from tests.helios.files import randn
+from tests.profiles.helios import staged
 from tests.tiny import assert_same_weights, command, overrides, state, summary, train
 
 RESTRICTED = "+regime.transformer.attention={restrict:true,lora_rank:2,amplify:per_head}"
@@ -51,7 +52,7 @@ def test_cached_and_uncached_restricted_attention_give_the_same_samples(experime
 
 
 def test_layers_trained_in_full_beside_a_lora_need_the_diffusers_format(micro, tmp_path, refusal):
-    run = train("history", tmp_path, f"weights={micro}", "lora={rank:2,full:[norm_q,patch_mid]}")
+    run = train("history", tmp_path, f"weights={micro}", "lora={rank:2,full:[norm_q,patch_mid,bias]}")
     assert "which was trained in full; use format=diffusers" in refusal("export", f"run={run}", "format=lora")
     exported = load_file(next((lv.load(run).export(tmp_path / "out") / "transformer").glob("*.safetensors")))
     before, name = (
@@ -150,13 +151,13 @@ def test_helios_s_cache_trains_with_smaller_targets_and_names_what_it_skips(micr
         "steps=3",
         "text.length=6",
     ]
-    command("run", *line, "regime.sampler.steps=1", f"output_dir={tmp_path}/run")
+    command("run", *line, "regime.sampler.steps=1", "+data.smaller=[mid]", f"output_dir={tmp_path}/run")
     assert seen == {(8, 8), (4, 8)}
     assert "my_clip_5_0-121_121_64_64.pt: it was encoded as one clip" in caplog.text
 
 
 def test_ode_pairs_are_made_once_and_foreign_times_are_refused(micro, tmp_path, refusal, monkeypatch):
-    line = [f"weights={micro}", f"data.cache={tmp_path}/cache", "steps=1"]
+    line = [f"weights={staged(micro)}", f"data.cache={tmp_path}/cache", "steps=1"]
     first = train("ode", tmp_path / "first", *line)
     monkeypatch.setattr(o.Pairs, "sample", None)
     assert_same_weights(train("ode", tmp_path / "second", *line), first)
@@ -166,6 +167,7 @@ def test_ode_pairs_are_made_once_and_foreign_times_are_refused(micro, tmp_path, 
         f"regime.ode.pairs_path={files.ode_pairs(tmp_path / 'p')}",
     ]
     line = [setting for setting in overrides("ode") if "pairs" not in setting]
+    assert "give a pyramid run" in refusal("run", *overrides("ode", f"weights={micro}", "dry_run=true"))
     assert "which the student does not" in refusal("run", *line, *foreign, "dry_run=true")
 
 
@@ -219,12 +221,12 @@ def test_the_motion_reward_ranks_a_moving_video_above_a_frozen_one():
 def test_rate_schedules_are_diffusers(kind):
     extra = {"cosine_with_restarts": {"cycles": 2}, "polynomial": {"power": 2}}.get(kind, {})
     ours, optimizer = (
-        o.Optim(lr=0.5, warmup=3, schedule=o.Schedule(kind=kind, steps=9, **extra)),
-        torch.optim.SGD([torch.zeros(1)], 0.5),
+        o.Optim(lr=4e-7, warmup=3, schedule=o.Schedule(kind=kind, steps=9, **extra)),
+        torch.optim.SGD([torch.zeros(1)], 4e-7),
     )
     stock = get_scheduler(kind, optimizer, num_warmup_steps=3, num_training_steps=9, num_cycles=2, power=2)
     for updates in range(9):
-        assert ours.rate(updates) == pytest.approx(stock.get_last_lr()[0], abs=1e-6)
+        assert ours.rate(updates) == pytest.approx(stock.get_last_lr()[0], rel=1e-9, abs=0)
         optimizer.step()
         stock.step()
 
@@ -245,3 +247,12 @@ def test_the_profiler_and_an_attention_backend(micro, tmp_path, refusal):
     run = train("history", tmp_path, *line, "+regime.transformer.attention_backend=_native_math")
     assert any("_scaled_dot_product_attention_math" in path.read_text() for path in (run / "profile").glob("*.json"))
     assert "did you mean 'flash'" in refusal("run", *overrides("history", "+regime.transformer.attention_backend=flsh"))
+
+
+@pytest.mark.slow
+def test_the_chain_runs_from_history_to_dmd(micro, tmp_path):
+    weights = micro
+    for experiment in ("history", "pyramid", "ode", "dmd"):
+        teacher = [f"teacher={tmp_path}/history", "regime.gan.blocks=[0]"] * (experiment == "dmd")
+        weights = train(experiment, tmp_path / experiment, f"weights={weights}", "lora={rank:2}", *teacher)
+    assert len(lv.load(weights).stored().adapted.adapters) == 4

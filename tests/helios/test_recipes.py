@@ -32,13 +32,13 @@ def imported(helios_samples, name, folder, *extra):
     return ["--config-dir", folder, "+experiment=mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_published_recipe_passes_a_dry_run_and_equals_our_experiment(helios_samples, name, tmp_path, caplog):
-    (tmp_path / "clip_121_384_640.pt").touch()
-    line = imported(helios_samples, name, tmp_path)
-    if name != "stage_3_ode":  # which reads a pair, to compare its times with the student's
-        command("run", *line, "dry_run=true", f"data.path={tmp_path}")
-        assert "The settings are sound" in caplog.text
+    files.full_size_pair(tmp_path)  # of a cached clip, only the name is read
+    line = imported(helios_samples, name, tmp_path) + [f"regime.ode.pairs_path={tmp_path}"] * (name == "stage_3_ode")
+    command("run", *line, "dry_run=true", f"data.path={tmp_path}")
+    assert "The settings are sound" in caplog.text
     with initialize_config_dir(str(CONF), version_base="1.3"):
         found = [
             plain(compose("config", [f"hydra.searchpath=[{tmp_path}]", f"+experiment={each}", "data.path=x"]))

@@ -43,6 +43,7 @@ def bases(root):
         "max_train_steps": 3,
         "train_batch_size": 2,
         "mixed_precision": "no",
+        "validation_guidance_scale": 2.0,
         "gradient_checkpointing": False,
         "history_sizes": [4, 2, 1],
         "latent_window_size": [3],
@@ -114,7 +115,7 @@ def bases(root):
     plain_list |= {"dmd_dynamic_sample_type": "beta", "dmd_dynamic_step": 0}
     ode = on("is_use_ode_regression is_only_ode_regression is_enable_stage2 training_config.use_dynamic_shifting")
     ode |= {"ode_num_latent_sections_min": 1, "ode_num_latent_sections_max": 4, "ode_dynamic_sample_type": "beta"}
-    cold = on("is_enable_cold_start") | {"cold_start_step": 9, "stage_cold_start_step": 1}
+    cold = on("is_enable_cold_start") | {"cold_start_step": 9, "stage_cold_start_step": 1, "ode_dynamic_alpha": 99.0}
     kinds = [
         history,
         recycling,
@@ -175,6 +176,7 @@ def other_values(root):
             "stage2_sample_ratios": [[1, 1, 1]],
             "dmd_denoising_step_list": [[1000, 100]],
             "gan_hooks": [[1]],
+            "num_grids": [40],
             "gan_cond_map_dim": [96],
             "buffer_replacement_strategy": ["fifo"],
             "cold_start_step": [2, 1],
@@ -264,7 +266,8 @@ def outcome(tree, folder):
 def differ(one, other):
     try:
         torch.testing.assert_close(one, other, atol=2e-6, rtol=1e-5)
-    except AssertionError:
+    except AssertionError as error:
+        print(str(error)[:400])
         return True
     return False
 

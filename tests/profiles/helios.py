@@ -6,6 +6,14 @@ _PROMPT = {"prompt": "a ball", "frames": 11}
 _HISTORY, _PYRAMID = [*DEMO_DATA, "regime.sampler.steps=3"], [*DEMO_DATA, "regime.sampler.steps=[2,2,2]"]
 
 
+def staged(micro):
+    """The same weights, as a pyramid run."""
+    from tests.tiny import train
+
+    folder = micro.with_name(f"{micro.name}_staged")
+    return folder if folder.exists() else train("pyramid", folder, f"weights={micro}", "steps=0")
+
+
 def _from(weights, *roles):
     return [f"weights={weights}", "data.validation_clips=3", *(f"regime.{role}.recompute=true" for role in roles)]
 
@@ -51,7 +59,7 @@ PROFILES = {
     "ode": Profile(
         [*DEMO_DATA, "regime.ode.pairs.steps=2", "regime.ode.pairs.variants=2"],
         ["student"],
-        lambda micro: [*_from(micro, "student"), "regime.sampler.amplify=true"],
+        lambda micro: [*_from(micro, "student"), f"teacher={staged(micro)}", "regime.sampler.amplify=true"],
         lora=[],
         request=_PROMPT,
     ),

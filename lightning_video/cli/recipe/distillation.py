@@ -35,12 +35,18 @@ def _beta(r: Recipe, who: str, alpha: float, beta: float) -> Tree | None:
 def _chunks(r: Recipe, who: str) -> tuple[Any, int]:
     """The setting, and the most chunks that it gives."""
     low, high = (r.train(f"{who}_num_latent_sections_{end}", 3) for end in ("min", "max"))
+    with r.switch("is_enable_cold_start") as cold:
+        start, more = r.train("cold_start_step", 1000), r.train("stage_cold_start_step", None)
+    more = more if cold and more != start else None
     with r.when(low != high, "the number of sections is fixed"):
-        drawn = {"low": low, "high": high, "beta": _beta(r, who, 1.5, 4.0)}
-        with r.switch("is_enable_cold_start") as cold:
-            start, more = r.train("cold_start_step", 1000), r.train("stage_cold_start_step", None)
-    drawn |= {"cold_start": start, "one_more_from": None if more == start else more} if cold else {}
-    return low if low == high else drawn, high
+        drawn = {
+            "low": low,
+            "high": high,
+            "beta": _beta(r, who, 1.5, 4.0),
+            "cold_start": start * cold,
+            "one_more_from": more,
+        }
+    return (low, low) if low == high and more is None else (drawn, max(high, low + (more is not None)))
 
 
 def sampler(r: Recipe, staged: bool) -> Tree:
@@ -51,6 +57,7 @@ def sampler(r: Recipe, staged: bool) -> Tree:
     with r.when(not staged, "is_enable_stage2 is on"):
         timesteps = r.train("dmd_denoising_step_list", [1000, 750, 500, 250])
         plain = {"_target_": f"{OPTIONS}StepListSampler", "timesteps": timesteps, "shift": _score_shift(r)}
+        plain["frames"] = r.train("num_critic_input_frames", 21) if shift else None
     return pyramid if staged else plain
 
 

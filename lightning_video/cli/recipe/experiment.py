@@ -33,16 +33,21 @@ def _size(r: Recipe) -> list[int]:
 
 
 def _latents(r: Recipe, name: str) -> Tree:
-    folders = r.data(name, [])
+    listed = r.data(name, [])
+    smaller = [f for f in listed if Path(f).name in ("mid", "low") and Path(f).parent in map(Path, listed)]
+    folders = [folder for folder in listed if folder not in smaller]
     r.refuse(not folders, f"{name} is empty; list the folders of cached latents")
     with r.when(len(folders) > 1, "there is one folder"):
         # Helios joins the folders, so each counts by its size.
-        weights = r.data("dataset_sampling_ratios", []) or [len(list(Path(f).glob("*.pt"))) or 1 for f in folders]
-        r.refuse(len(weights) != len(folders), f"dataset_sampling_ratios needs a number for each folder of {name}")
+        weights = r.data("dataset_sampling_ratios", []) or [len(list(Path(f).glob("*.pt"))) or 1 for f in listed]
+        r.refuse(len(weights) != len(listed), f"dataset_sampling_ratios needs a number for each folder of {name}")
+        weights = [weight for folder, weight in zip(listed, weights, strict=False) if folder not in smaller]
     with r.when(r.data("single_res", False), "single_res is off") as single:
         size = _size(r)
     sources = {f"folder_{n}": {"path": f, "weight": w} for n, (f, w) in enumerate(zip(folders, weights, strict=False))}
-    return {**({"path": folders[0]} if len(folders) == 1 else {"sources": sources}), "size": size if single else None}
+    settings = {"path": folders[0]} if len(folders) == 1 else {"sources": sources}
+    settings |= {"smaller": sorted({Path(folder).name for folder in smaller})} if smaller else {}
+    return {**settings, "size": size if single else None}
 
 
 def _data(r: Recipe, kind: str, regime: Tree) -> tuple[str, Tree]:
@@ -56,7 +61,13 @@ def _data(r: Recipe, kind: str, regime: Tree) -> tuple[str, Tree]:
         "ode_data_root": kind == "Ode",
     }
     for name, on in reads.items():
-        with r.when(on, "this recipe reads another kind of data"):
+        clips_rule = name == "text_data_root" and kind == "DMD"
+        with r.when(
+            on,
+            "with real history or a GAN, all prompts are the clips' captions"
+            if clips_rule
+            else "this recipe reads another kind of data",
+        ):
             if name in ("instance_data_root", "gan_data_root"):
                 found = "helios_cache", _latents(r, name) | ({} if real else {"least_frames": 0})
             else:
@@ -170,9 +181,12 @@ def import_recipe(paths: Sequence[Path], output: Path) -> None:
     for reason, names in by_reason.items():
         print(f"Ignored, since {reason}:\n{textwrap.indent(textwrap.fill(', '.join(names), 100), '    ')}")
     if tree["regime"]["sampler"].get("count") == "stage":
+        remake = ", on pairs that are made anew" * bool(tree["regime"]["ode"])
         print(
-            "Tokens are counted as in Helios's training. For a diffusers export, train with regime.sampler.count=stock."
+            f"Tokens are counted as in Helios's training. A diffusers export needs regime.sampler.count=stock{remake}."
         )
+    if tree.get("offload"):
+        print("With strategy=fsdp or strategy=deepspeed, add offload=false.")
     print(f"Translated {len(recipe.values) - len(recipe.ignored())} of {len(recipe.values)} settings into {output}")
     folder = (
         output.parents[1] if output.parent.name == "experiment" else "<the folder above an experiment/ that holds it>"

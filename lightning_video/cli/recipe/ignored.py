@@ -12,8 +12,9 @@ _GROUPS = {
         "training_config": "enable_xformers_memory_efficient_attention enable_npu_flash_attention",
     },
     "it steers Helios's encoding script, not its training; for raw clips use data=helios_footage": {
-        "data_config": "instance_video_root stride resolution multi_res single_length single_num_frame",
+        "data_config": "instance_video_root stride resolution multi_res single_length",
     },
+    "a clip that was encoded whole is used if it is one chunk long": {"data_config": "single_num_frame"},
     "the data order is always seeded, and its loader needs no tuning": {
         "data_config": "use_shuffle pin_memory persistent_workers prefetch_factor force_rebuild",
     },

@@ -42,6 +42,7 @@ class Recipe:
         self.values, self.translated = values, set[str]()
         self.reasons: dict[str, str] = {}  # why a setting is ignored, unless it is also translated
         self._off: list[str] = []
+        self._depths: dict[str, int] = {}
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Recipe":
@@ -57,7 +58,8 @@ class Recipe:
         if self.active:
             self.translated.add(key)
         else:
-            self.reasons.setdefault(key, self._off[0])
+            if len(self._off) <= self._depths.get(key, len(self._off)):  # of several readers, the nearest to being on
+                self.reasons[key], self._depths[key] = self._off[0], len(self._off)
         if not _fits(value := self.values.get(key, default), default):
             raise UserError(f"{key}={value!r} is of the wrong type; write a value like {default!r}")
         return value
