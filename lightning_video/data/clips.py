@@ -111,7 +111,7 @@ class ClipData(RegimeData):
     def check_smaller(self, height: int, width: int) -> None:
         if self.unit is not None and (height % self.unit or width % self.unit):
             raise UserError(
-                f"data: a reduced size, {height}x{width}, is no multiple of {self.unit}; remove it from data.reductions or data.smaller"
+                f"data: the reduced {height}x{width} is no multiple of {self.unit}; change data.reductions or .smaller"
             )
 
     def survey(self, needs: Needs, ranks: Ranks) -> None:

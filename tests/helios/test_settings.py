@@ -17,7 +17,6 @@ from lightning_video.core.errors import UserError
 from tests.helios import files
 from tests.tiny import state, train
 
-ONLY = __import__("os").environ.get("ONLY", "").split()
 # They must leave every result as it is.
 NEUTRAL = {"gradient_checkpointing", "is_navit_pyramid", "dmd_is_low_vram_mode", "allow_tf32", "dataloader_num_workers"}
 NEUTRAL |= {"checkpointing_steps", "checkpoints_total_limit", "validation_steps", "profile_out_dir"}
@@ -266,8 +265,7 @@ def outcome(tree, folder):
 def differ(one, other):
     try:
         torch.testing.assert_close(one, other, atol=2e-6, rtol=1e-5)
-    except AssertionError as error:
-        print(str(error)[:400])
+    except AssertionError:
         return True
     return False
 
@@ -295,10 +293,9 @@ def test_each_translated_setting_does_what_it_should(defaults, root, subtests, t
         translate(recipe)
     for key in sorted(set().union(*(recipe.translated for recipe in recipes))):
         name = key.rpartition(".")[2]
-        if name in NAMES or (ONLY and name not in ONLY):
+        if name in NAMES:
             continue
         with subtests.test(key):
-            print(name)
             if name in REQUIRED:
                 assert not list(trials(key))
             elif name in NEUTRAL:
