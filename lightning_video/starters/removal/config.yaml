@@ -14,7 +14,6 @@ trainer:
   num_nodes: 1
   precision: 32-true
   log_every_n_steps: 10
-  enable_progress_bar: false
 regime:
   _target_: lightning_video.regimes.RemovalRegime
   transformer:
@@ -60,9 +59,21 @@ regime:
     _target_: lightning_video.options.Codec
     weights: starter:autoencoder
   teacher: null
-  distillation: null
+  distillation:
+    _target_: lightning_video.options.Distillation
+    weight: 0.01
+    features:
+      _target_: lightning_video.options.FeatureTaps
+      student:
+      - 2
+      teacher:
+      - 2
+      weights: null
+      kl_temperature: null
+    output: true
   perceptual: null
   task_weight: 1.0
+  adaptive: true
   window:
     _target_: lightning_video.options.HistoryWindow
     chunk: 3
@@ -73,10 +84,10 @@ regime:
   dropout: null
   corruption:
     _target_: lightning_video.options.Corruption
-    probability: 0.7
-    short: 0.3
-    mid: 0.3
-    long: 0.3
+    probability: 0.5
+    short: 0.15
+    mid: 0.15
+    long: 0.15
     per: frame
     blur: null
   schedule:
