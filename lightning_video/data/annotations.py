@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -31,7 +32,9 @@ def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
         return None
     if not isinstance(name, str) or "\0" in name:
         raise UserError(f'"{key}" is {json.dumps(name)}; write a path in quotes')
-    return folder / Path(name.replace("\\", "/")).expanduser()
+    spellings = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])  # as macOS saves
+    paths = [folder / Path(spelling.replace("\\", "/")).expanduser() for spelling in spellings]
+    return next((path for path in paths[1:] if not paths[0].exists() and path.exists()), paths[0])
 
 
 def _row(line: str, kind: Kind, folder: Path, where: str) -> Row:
