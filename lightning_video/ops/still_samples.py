@@ -1,10 +1,11 @@
-"""Moebius's rules for cutting a training square out of a picture. Masks are bool `[H, W]`."""
+"""Cutting what a network is shown out of a picture; in training, by Moebius's rules. Masks are bool `[H, W]`."""
 
 import random
 
+import torch
 from torch import Tensor
 
-from lightning_video.ops.paste import dilate
+from lightning_video.ops.paste import Box, bounds, dilate, focus
 
 
 def thickened(mask: Tensor, rng: random.Random) -> Tensor:
@@ -24,3 +25,12 @@ def square_around(mask: Tensor, rng: random.Random) -> tuple[slice, slice]:
         high = max(low + 1, min(length - side, middle))
     start = rng.randrange(low, high)
     return (slice(None), slice(start, start + side)) if axis else (slice(start, start + side), slice(None))
+
+
+def window_around(mask: Tensor, side: int) -> Box:
+    """Three times as wide as the holes and at least `side`, as far as the picture allows."""
+    widened = torch.zeros_like(mask)
+    if (box := bounds(mask)) is not None:
+        more = max(box.bottom - box.top, box.right - box.left) // 4  # `focus` doubles the rest
+        widened[max(box.top - more, 0) : box.bottom + more, max(box.left - more, 0) : box.right + more] = True
+    return focus(widened, side, side)

@@ -99,6 +99,7 @@ def adaptive_factors(terms: Sequence[str], norm: Norm) -> dict[str, Tensor | flo
     common: Tensor | float = 1.0
     if "features" in terms:
         common = (norm("features", "tap") / (norm("task", "tap") + 1e-4)).clamp(max=1e4)
+        common = common + (common == 0)  # or a student that starts as its teacher would never move
     factors = {"features": 1.0, "task": common}
     if others := [term for term in terms if term not in factors]:
         task = norm("task", "output")

@@ -37,7 +37,8 @@ from lightning_video.models.unet_files import PART
 from lightning_video.models.unet_origin import TASK, TASK_FILE, TASK_FORMAT, check_codec, task_of
 from lightning_video.models.unets import TokenUNetModel
 from lightning_video.ops.diffusion import BETAS, Ddim, NoiseSchedule, add_noise, cosine_loss, to_clean
-from lightning_video.ops.paste import Paste, focus, from_pixels, resized_mask, to_pixels
+from lightning_video.ops.paste import Paste, from_pixels, resized_mask, to_pixels
+from lightning_video.ops.still_samples import window_around
 from lightning_video.ops.teaching import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.removing import RemovingRegime
@@ -276,7 +277,7 @@ class ImageRemovalRegime(RemovingRegime):
         if not mask.any():
             return frame
         region, result = paste.region(mask), frame[None].clone()
-        box = focus(region, self.clip_format.height, self.clip_format.width).index
+        box = window_around(region, self.clip_format.height).index
         source, hole = result[box], region[None][box]
         size = self._shown_size(*hole.shape[1:])
         pixels = to_pixels(source, *size, hidden=hole if sampler.strength == 1 else None).movedim(1, 0)

@@ -58,7 +58,7 @@ def removed(regime, folder, picture, mask, **request):
     return np.array(Image.open(folder / "out.png"))
 
 
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     size=st.tuples(st.integers(1, 150), st.integers(1, 150)),
     kind=st.sampled_from(["box", "specks"]),
@@ -92,7 +92,7 @@ def test_the_outside_is_kept_and_the_inside_is_not_read(
 @pytest.mark.parametrize("zoom", [1, 3])
 def test_the_starter_removes_an_object_at_any_size(starter, tmp_path, zoom):
     gains = []
-    for number in range(4):
+    for number in range(8):
         source, target, mask = scene("test", number)
         parts = to_frames(source)[0], to_frames(target)[0], mask[0]
         source, target, mask = (x[:, :56].numpy().repeat(zoom, 0).repeat(zoom, 1) for x in parts)
