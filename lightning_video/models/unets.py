@@ -1,7 +1,7 @@
 """Denoisers of image latents that read a table of category tokens: Moebius's U-Net, or diffusers' stock one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Annotated, Any
 
@@ -40,7 +40,7 @@ class _TokenDenoiser(ModelMixin, ConfigMixin):
     def blocks(self) -> dict[str, Any]:
         """The down, middle and up blocks in running order. A tap is the output of one."""
         kinds = (("down_blocks", True), ("mid_block", False), ("up_blocks", True))
-        found = {}
+        found: dict[str, Any] = {}
         for kind, listed in kinds:
             if (module := getattr(self.diff_model, kind, None)) is not None:
                 found |= {f"{kind}.{i}": block for i, block in enumerate(module)} if listed else {kind: module}
@@ -97,7 +97,8 @@ class _Level(nn.Module):
         self.attentions = nn.ModuleList(attention for _, attention in pairs)
         self.resnets = nn.ModuleList(resnet for resnet, _ in pairs)
         resamplers = nn.ModuleList([] if resample is None else [holding(resample)])
-        self.upsamplers, self.downsamplers = (resamplers, ()) if up else ((), resamplers)
+        self.upsamplers: Iterable[nn.Module] = resamplers if up else ()
+        self.downsamplers: Iterable[nn.Module] = () if up else resamplers
 
     def _run(self, block: nn.Module, *inputs: Tensor) -> Tensor:
         if self.gradient_checkpointing and torch.is_grad_enabled():

@@ -101,7 +101,8 @@ class ImageRemovalRegime(RemovingRegime):
             raise UserError("reset_unet needs weights to take the tokens from, and a student that trains in full")
         self.codec, self.schedule, self.sampler, self.paste = StillCodec(codec), schedule, sampler, paste
         self.latent_mask, self.task_weight, self.cosine, self.perceptual = latent_mask, task_weight, cosine, perceptual
-        self.distillation, self.adaptive, self.reset_unet = teacher and distillation, adaptive, reset_unet
+        self.distillation = None if teacher is None else distillation
+        self.adaptive, self.reset_unet = adaptive, reset_unet
         self.taps = self.distillation.features if self.distillation else None
         self.guidance: dict[str, float] = {}  # by role, in validation
         self.knows_foreground = False

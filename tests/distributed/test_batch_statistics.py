@@ -4,13 +4,13 @@ import pytest
 
 from tests.distributed.launching import (
     MAIN_STRATEGIES,
-    assert_close_runs,
     assert_identical_runs,
+    logged,
     on_two_ranks,
     run_cases,
 )
 from tests.profiles.removal_image import SMALL, teacher_beside
-from tests.tiny import command, overrides, state
+from tests.tiny import assert_same_weights, command, overrides, state, summary
 
 pytestmark = [pytest.mark.multiprocess, pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -24,6 +24,14 @@ def settings(teacher, kind, *extra):
         *("regime.distillation.features.teacher=[1]", "regime.perceptual={weight:0.5}"),
         *("regime.student.recompute=true", "regime.student.ema={decay:0.5}", *extra),
     )
+
+
+def assert_close_runs(run, reference):
+    """Weights and the first update agree to 1e-5. BatchNorm then magnifies their rounding in later gradients."""
+    assert_same_weights(run, reference, atol=1e-5)
+    assert logged(run)[0] == pytest.approx(logged(reference)[0], rel=1e-5)
+    for row, expected in zip([*logged(run), summary(run)], [*logged(reference), summary(reference)], strict=True):
+        assert row == pytest.approx(expected, rel=1e-3)
 
 
 def test_two_ranks_match_one_process_and_resume(micro, tmp_path, subtests):
