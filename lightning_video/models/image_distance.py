@@ -153,15 +153,19 @@ class ResNetPyramid(_FeaturePyramid):
     weights: Location = "microsoft/resnet-50"  # a Hub id or a folder, in the layout of transformers
 
     def load(self) -> nn.Module:
-        from transformers import ResNetModel
+        from transformers import ResNetModel, logging
 
         folder, fix = self.place(), "give a ResNet as transformers saves it, with config.json and model.safetensors"
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # or it reports the classifier, which is not needed
         try:
             if ResNetModel.config_class.get_config_dict(folder)[0].get("model_type") != "resnet":
                 raise ValueError("its config.json is of another model")
             network, report = ResNetModel.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise UserError(f"weights={self.weights} cannot be loaded ({error}); {fix}") from error
+        finally:
+            logging.set_verbosity(verbosity)
         if report["missing_keys"]:  # transformers would leave them random
             raise UserError(f"weights={self.weights} lacks {min(report['missing_keys'])}; {fix}")
         return ResNetFeatures(network)

@@ -18,7 +18,7 @@ from lightning_video.models.image_distance import Distance, VggFeatures
 from lightning_video.ops.keypoints import Motion, roll_out
 from tests.ldr import VGG_CONVOLUTIONS, batch_of, built, sized, vgg_tensors
 
-MEAN, STD = (torch.tensor(x).view(3, 1, 1) for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+MEAN, STD = torch.tensor([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], dtype=torch.float64)[..., None, None]
 
 
 @pytest.fixture(scope="module")
@@ -106,19 +106,19 @@ def test_shared_work_changes_no_gradient(case, vgg, monkeypatch):
     video = torch.randint(256, (clips, frames, size, size, 3), dtype=torch.uint8)
 
     def features(x):
-        return plain_vgg(tensors, (x - MEAN.to(x)) / STD.to(x)) if vgg_levels else [x]
+        return plain_vgg(tensors, (x - MEAN) / STD) if vgg_levels else [x]
 
     ours = sum(regime.losses(batch_of(video), "predictor", None).values())
     plain = sum(
         plain_loss(network, clip, min(4, frames - 3), lambda a, b: plain_distance(a, b, kind.levels, features)) / clips
         for clip in to_pixels(video).double().transpose(1, 2)
     )
-    assert ours.item() == pytest.approx(plain.item(), rel=1e-6)
+    assert ours.item() == pytest.approx(plain.item(), rel=1e-12)
     found, expected = (torch.autograd.grad(loss, list(network.parameters())) for loss in (ours, plain))
     assert all(gradient.any() for gradient in expected)
     difference = torch.cat([(a - b).flatten() for a, b in zip(found, expected, strict=True)]).norm()
     print(f"gradients differ by {difference / torch.nn.utils.get_total_norm(expected):.1e} of their norm")
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
 
 
 def test_the_published_size_and_its_cost(monkeypatch):
@@ -207,7 +207,7 @@ def test_resnet_compares_the_stem_and_every_stage(tmp_path):
     a, b = (torch.rand(2, 1, 3, 2, 32, 32) * 2 - 1).unbind()
 
     def features(x):
-        found = [stock.resnet.embedder((x - MEAN) / STD)]
+        found = [stock.resnet.embedder(((x - MEAN) / STD).float())]
         for stage in stock.resnet.encoder.stages:
             found.append(stage(found[-1]))
         return found
