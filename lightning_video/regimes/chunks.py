@@ -1,0 +1,190 @@
+"""What the regimes that denoise latent chunks from text and history share in training: checks, rollouts and scores."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.run_dir import RunDir
+from lightning_video.data.clips import ClipData
+from lightning_video.engine.role import Role
+from lightning_video.metrics import FollowsPrompt, StartSpread
+from lightning_video.models.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
+from lightning_video.models.helios import PATCH, Denoiser
+from lightning_video.models.provenance import check_encoders, warn_of_changes
+from lightning_video.models.restricted import can_cache
+from lightning_video.models.text import FrozenText, TextEncoder
+from lightning_video.models.wan import HISTORY_PATCHES, wan_config
+from lightning_video.ops.corruption import Corruption, Saturation
+from lightning_video.ops.few_step import FewStepSampler
+from lightning_video.ops.history import Denoise, HistoryDropout, HistoryWindow
+from lightning_video.ops.rollout import rollout
+from lightning_video.ops.samplers import Sampler, StagedSampler
+from lightning_video.regimes.base import Regime
+
+SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
+
+
+class ChunkRegime(Regime):
+    data_kind = ClipData
+    baselines = ("teacher",)
+    history = True  # whether the network sees any
+    picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
+    shorter: ClassVar[bool] = False  # whether it can train on chunks of fewer frames, with no history
+
+    def __init__(
+        self,
+        roles: Mapping[str, Role],
+        sampler: Sampler,
+        codec: Codec,
+        text: TextEncoder,
+        window: HistoryWindow,
+        dropout: HistoryDropout | None,
+        corruption: Corruption | None,
+        saturation: Saturation | None,
+        accumulate: int,
+    ) -> None:
+        super().__init__(roles, accumulate)
+        self.sampler, self.window, self.codec, self.text = sampler, window, FrozenCodec(codec), FrozenText(text)
+        self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
+        self.judged = False
+
+    def leave_history_out(self, **unused: Any) -> None:
+        """Be a plain Wan model. `unused` are the subclass's settings that only act on history."""
+        self.history = False
+        unused |= {"dropout": self.dropout, "corruption": self.corruption, "saturation": self.saturation}
+        if names := [name for name, value in unused.items() if value]:
+            raise UserError(f"history=false leaves {', '.join(names)} unused; turn them off, as +experiment=wan does")
+        for role in self.roles.values():
+            if role.attention is not None:
+                raise UserError("history=false leaves a role's attention settings unused; remove them")
+            for target in HISTORY_PATCHES.keys() & {*((role.lora and role.lora.targets) or ()), *role.full}:
+                raise UserError(f"history=false leaves the LoRA on {target} unused; remove it from lora.targets")
+
+    def needs(self, data: ClipData) -> Needs:
+        encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
+        return Needs(pixel_frames(self.window.chunk), encoding, self.shorter)
+
+    def _ready_encoders(self, device: torch.device) -> None:
+        for name, role in self.roles.items():
+            check_encoders(name, role.weights, self._encoder_fingerprints())
+        self.codec.device = self.text.device = device
+
+    def setup(self, stage: str) -> None:
+        """The data has been encoded by now, and the transformer is still to be placed."""
+        super().setup(stage)
+        self.text.unload()
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Of one latent chunk."""
+        height, width, _ = self.clip_format
+        return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
+
+    def check_data(self, data: ClipData) -> None:
+        """The part of `check` that needs no transformer."""
+        stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
+        with about("codec.weights"):
+            data.unit = unit = self.codec.stride * PATCH * 2 ** (stages - 1)
+        with about("text.weights"):
+            _ = self.text.width
+        self.sizes = data.sizes()
+        for height, width in self.sizes:
+            if height % unit or width % unit:
+                halved = f"cannot be halved for {stages} pyramid stages"
+                reason = halved if stages > 1 else "does not divide into patches"
+                nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
+                raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+
+    def check(self, data: ClipData) -> None:
+        self.check_data(data)
+        super().check(data)
+        self.judged, channels, text_width = data.is_demo_world, self.codec.channels, self.text.width
+        for name in self.roles:
+            config = self.config_of(name)
+            for key, part, have in (("in_channels", "codec", channels), ("text_dim", "text", text_width)):
+                if config.get(key, have) != have:
+                    raise UserError(
+                        f"regime.{name} has {key}={config[key]}, but {part}.weights gives {have}; "
+                        f"set {part}.weights to the one that belongs to that model"
+                    )
+        if not self.history:
+            with about("regime.history=false"):
+                wan_config(self.config_of(self.product))
+        settings = {"text.length": self.text.length, "text.negative": self.text.negative}
+        settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
+        if isinstance(self.sampler, StagedSampler):
+            settings |= {
+                f"sampler.pyramid.{key}": getattr(self.sampler.pyramid, key) for key in ("stages", "gamma", "shift")
+            }
+        for name, role in self.roles.items():
+            warn_of_changes(name, role.weights, settings)
+
+    def _encoder_fingerprints(self) -> dict[str, str]:
+        return {"codec": self.codec.fingerprint, "text": self.text.fingerprint}
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | self._encoder_fingerprints()
+
+    def restore(self, run: RunDir) -> Self:
+        check_encoders(self.product, run.source, self._encoder_fingerprints())
+        return super().restore(run)
+
+    def denoiser(self, role: str) -> Denoiser:
+        return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window, self.history)
+
+    def sampling(self, role: str) -> Denoise:
+        """The role's denoiser for calls without gradient."""
+        return self.denoiser(role).with_cache() if can_cache(self.networks.configs[role]) else self.denoiser(role)
+
+    def corrupted(self, history: History, draws: Draws) -> History:
+        return history if self.corruption is None else self.corruption(history, self.window, draws)
+
+    def saturated(self, history: History, draws: Draws) -> History:
+        return history if self.saturation is None else self.saturation(history, self.window, draws)
+
+    def dropped(self, history: History, draws: Draws) -> History:
+        return history if self.dropout is None else self.dropout(history, self.window, draws)
+
+    def chunks(
+        self,
+        role: str,
+        sampler: Sampler,
+        history: History,
+        text: Tensor | Iterable[Tensor],
+        negative: Tensor,
+        draws: Draws,
+        fresh: bool = True,
+        frames: int | None = None,
+    ) -> Iterator[Tensor]:
+        """`fresh` says that `history` is empty. A model without history makes one chunk, of `frames` if given."""
+        opening = sampler.opening() if fresh and isinstance(sampler, FewStepSampler) else None
+        window = self.window
+        if frames is not None and not self.history:
+            window = dataclasses.replace(window, chunk=1 + math.ceil((frames - 1) / TIME_STRIDE))
+        chunks = rollout(self.sampling(role), sampler, window, history, text, negative, draws, opening)
+        return itertools.islice(chunks, None if self.history else 1)
+
+    def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
+        """Sample from the batch's prompts alone: all of them where a judge can score them, else the preview's."""
+        self.scores.mean("calls", sampler.calls, subject)
+        if not (self.judged or self.scores.wants_clips):
+            return
+        draws = Draws((self.seed, "samples"), batch.place.tolist(), self.device)
+        chunks = self.chunks(
+            role, sampler, self.window.empty(batch.chunks[0].latents), batch.text, batch.negative, draws
+        )
+        pixels = torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, SCORED_CHUNKS)], 2)
+        self.scores.show(pixels, batch.captions, subject)
+        if self.judged:
+            captions = list(itertools.compress(batch.captions, batch.real))
+            self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
+            self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
