@@ -161,9 +161,7 @@ class Optim:
             self.kind in _LIBRARIES
             and importlib.util.find_spec(library := _LIBRARIES[self.kind].partition(".")[0]) is None
         ):
-            raise UserError(
-                f"kind={self.kind} needs {library}; install this package with its extra, as '.[optimizers]'"
-            )
+            raise UserError(f"kind={self.kind} needs {library}; run pip install {library}")
 
     def rate(self, updates: int) -> float:
         """The rate after this many updates."""
