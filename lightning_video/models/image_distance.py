@@ -197,11 +197,11 @@ class Distance:
             return [torch.stack([level.abs().mean() for level in levels]).sum() for levels in parts]
         with torch.no_grad():
             wanted = list(self._features(target))
-        means = [
-            [(ours - theirs[:, span]).abs().mean() for ours, theirs in zip(self._features(clip), wanted, strict=True)]
-            for clip, span in pairs
-        ]
-        return [torch.stack(each).float().sum() for each in means]
+        distances = []
+        for clip, span in pairs:
+            differences = (ours - theirs[:, span] for ours, theirs in zip(self._features(clip), wanted, strict=True))
+            distances.append(torch.stack([each.abs().mean(dtype=target.dtype) for each in differences]).sum())
+        return distances
 
     def _features(self, clips: Tensor) -> Iterator[Tensor]:
         assert self.network is not None
