@@ -22,7 +22,7 @@ _ONE_LENGTH = ("matroska", "flv")
 _JUMP = 10.0  # seconds without a frame that, in a broadcast container, mean a new clock
 _SLACK = 0.25  # seconds by which a whole file may end before its header says
 _PATIENCE = 1000  # packets that may fail before the first frame, as when a recording starts between key frames
-_NO_OTHER_FILES = {"protocol_whitelist": "none"}  # a playlist could name any file or address
+THIS_FILE_ONLY = {"protocol_whitelist": "none"}  # a playlist could name any file or address
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def opened(path: Path) -> Iterator[Any]:
     try:
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options=_NO_OTHER_FILES, metadata_errors="ignore") as container,
+            av.open(file, "r", container_options=THIS_FILE_ONLY, metadata_errors="ignore") as container,
         ):
             extras = Disposition.attached_pic | Disposition.timed_thumbnails
             streams = [s for s in container.streams.video if not s.disposition & extras and s.codec_context]

@@ -87,10 +87,14 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return image
 
 
+def upright(image: Image.Image) -> Image.Image:
+    """Pillow's own `exif_transpose` fails where some other tag is mistyped."""
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    return image if turn is None else image.transpose(turn)
+
+
 def _displayed(image: Image.Image, shrink: int) -> np.ndarray:
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))  # Pillow's own fails on other, mistyped tags
-    upright = _eight_bit(image if turn is None else image.transpose(turn))
-    return np.array(over_black(_in_srgb(upright, image.info.get("icc_profile"))).reduce(shrink))
+    return np.array(over_black(_in_srgb(_eight_bit(upright(image)), image.info.get("icc_profile"))).reduce(shrink))
 
 
 @contextmanager
@@ -137,3 +141,16 @@ def folder_frames(folder: Path, first: int = 0) -> Iterator[Shown]:
             raise UserError(f"{folder} changes size at {file.name}; give all its frames one size")
         size = shown.size
         yield shown
+
+
+def profile_of(file: Path) -> bytes | None:
+    """The ICC profile of an RGB still, which an edit can keep instead of converting the colours."""
+    with _opened(file) as image:
+        still = image.format not in _ANIMATED or getattr(image, "n_frames", 1) == 1
+        return image.info.get("icc_profile") if still and image.mode in ("RGB", "RGBA") else None
+
+
+def unconverted(file: Path) -> np.ndarray:
+    with _opened(file) as image:
+        image.load()
+        return np.array(over_black(upright(image)))

@@ -8,10 +8,12 @@ from typing import Any
 
 import av
 
+from lightning_video.core.decoding import THIS_FILE_ONLY
 from lightning_video.core.errors import UserError
 
-THIS_FILE_ONLY = {"protocol_whitelist": "none"}  # a playlist could name any file or address
 _FOR_MP4 = {"aac", "mp3", "ac3", "eac3", "alac"}  # what players expect there; FFmpeg would accept more
+
+_LAYOUTS = {1: "mono", 2: "stereo", 4: "quad", 6: "5.1", 8: "7.1"}  # that both encoders take
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +46,9 @@ class Sound:
             else:
                 new = "libopus" if output.format.name == "webm" else "aac"
                 log.info("This kind of file cannot hold %s sound, so it is encoded again with %s.", codec, new)
-                layout = {1: "mono", 2: "stereo"}.get(track.channels, track.layout.name)
-                self.tracks[track] = output.add_stream(new, rate=48000, layout=layout)
+                if (layout := _LAYOUTS.get(track.channels)) is None:
+                    log.warning("The %d channels of sound track %d are mixed down to two.", track.channels, track.index)
+                self.tracks[track] = output.add_stream(new, rate=48000, layout=layout or "stereo")
                 self.encoded.add(track)
             self.tracks[track].metadata.update({k: v for k, v in track.metadata.items() if k in ("language", "title")})
         if self.tracks:

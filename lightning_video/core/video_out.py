@@ -35,6 +35,7 @@ class Original(NamedTuple):
     names: Sequence[str] | None = None  # of the frames in a folder
     sound: Path | None = None  # a video file
     whole: bool = True  # if not, the sound ends with the last frame
+    profiles: Sequence[bytes | None] = ()  # the ICC profile of each frame, for PNG files
 
 
 def is_folder(path: Path) -> bool:
@@ -97,16 +98,17 @@ def write_video(path: Path, frames: Iterable[Tensor], fps: float, original: Orig
             draft.mkdir()
             for index, pixels in enumerate(frames):
                 name = f"{index:06d}" if original.names is None else original.names[index]
-                Image.fromarray(pixels.numpy()).save(draft / f"{name}.png")
+                profile = original.profiles[index] if index < len(original.profiles) else None
+                Image.fromarray(pixels.numpy()).save(draft / f"{name}.png", icc_profile=profile)
         else:
             _encode(draft, frames, fps, original)
 
 
-def write_picture(path: Path, pixels: Tensor) -> None:
+def write_picture(path: Path, pixels: Tensor, profile: bytes | None = None) -> None:
     """Write uint8 `[H, W, 3]`, losslessly unless it is a JPEG."""
     check_output(path, picture=True)
     with publishing(path) as draft:
-        Image.fromarray(pixels.numpy()).save(draft, **_PICTURES[path.suffix.lower()])
+        Image.fromarray(pixels.numpy()).save(draft, icc_profile=profile, **_PICTURES[path.suffix.lower()])
 
 
 def comparison(rows: Mapping[str, Tensor], captions: Iterable[str]) -> Tensor:

@@ -16,9 +16,10 @@ from lightning_video.core import video_out
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, option
+from lightning_video.core.pictures import frame_files, profile_of, unconverted
 from lightning_video.core.request import Request
 from lightning_video.core.video_in import IMAGE_SUFFIXES, frame_rate, iter_frames
-from lightning_video.data.masks import MaskFile, pictures_in
+from lightning_video.data.masks import MaskFile
 from lightning_video.ops.paste import Paste, resized_mask
 
 STEADY = 1.5e-3  # seconds by which a frame may miss its tick: some containers round to milliseconds
@@ -45,6 +46,8 @@ class Edit:
             self.union = resized_mask(masks.check()[None], self.height, self.width)[0]  # every frame's holes
         self.whole = limit is None or limit >= len(self.times)
         self.times = self.times[:limit]
+        self.files = frame_files(source) if source.is_dir() else [source] * (source.suffix.lower() in IMAGE_SUFFIXES)
+        self.profiles = [profile_of(file) for file in self.files]
 
     def __len__(self) -> int:
         return len(self.times)
@@ -55,7 +58,9 @@ class Edit:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each frame, uint8 `[H, W, 3]`, with its mask, bool `[H, W]`."""
-        frames = (torch.from_numpy(pixels) for _, pixels in itertools.islice(iter_frames(self.source), len(self)))
+        shown = enumerate(itertools.islice(iter_frames(self.source), len(self)))
+        kept = {index for index, profile in enumerate(self.profiles) if profile}
+        frames = (torch.from_numpy(unconverted(self.files[n]) if n in kept else pixels) for n, (_, pixels) in shown)
         return zip(frames, self.masks.fitted(self.height, self.width), strict=False)
 
     def check_output(self, output: Path) -> None:
@@ -68,14 +73,15 @@ class Edit:
         self.check_output(output)
         if video_out.is_picture(output):
             (frame,) = frames
-            return video_out.write_picture(output, frame)
+            return video_out.write_picture(output, frame, next(iter(self.profiles), None))
         steady = all(abs(time - index / self.fps) < STEADY for index, time in enumerate(self.times))
-        stems = [path.stem for path in pictures_in(self.source)] if self.source.is_dir() else []
+        stems = [path.stem for path in frame_files(self.source)] if self.source.is_dir() else []
         original = video_out.Original(
             times=None if steady else self.times,
             names=stems if len(set(stems)) >= max(len(stems), len(self)) else None,
             sound=None if self.source.is_dir() or self.source.suffix.lower() in IMAGE_SUFFIXES else self.source,
             whole=self.whole,
+            profiles=self.profiles,
         )
         video_out.write_video(output, frames, self.fps, original)
 

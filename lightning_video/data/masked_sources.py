@@ -18,12 +18,14 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Probability, Whole, described
-from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, is_clutter, iter_frames, natural_order, resampled
+from lightning_video.core.pictures import DEFAULT_FPS, frame_files
+from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, iter_frames, natural_order, resampled
 from lightning_video.core.video_out import to_frames
 from lightning_video.data import scenes
 from lightning_video.data.annotations import Row, read_annotations
+from lightning_video.data.listing import files_under
 from lightning_video.data.masked_clips import Footage, MaskedClipData, Shot
-from lightning_video.data.masks import MaskFile, pictures_in
+from lightning_video.data.masks import MaskFile
 from lightning_video.ops.holes import MovingMasks
 
 MOST_HELD_OUT = 32  # clips; each costs time at every validation
@@ -101,7 +103,7 @@ class MaskedScenes(MaskedClipData):
 
 def _digest(path: Path | None) -> str:
     digest = hashlib.sha256()
-    for file in [] if path is None else pictures_in(path) if path.is_dir() else [path]:
+    for file in [] if path is None else frame_files(path) if path.is_dir() else [path]:
         with file.open("rb") as opened:
             digest.update(hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()
@@ -162,7 +164,7 @@ class RowClip:
         return True
 
     def shots(self, frames: int) -> Iterator[Shot]:
-        shown: Iterator[Any] = resampled(self._frames(), self.format.fps)
+        shown: Iterator[Any] = resampled(self._frames(), DEFAULT_FPS if self.row.source.is_dir() else self.format.fps)
         if len(run := list(itertools.islice(shown, frames))) < frames:
             raise UserError(f"it is too short: {len(run)} frames at {self.format.fps:g} fps, of the {frames} needed")
         while len(run) == frames:
@@ -173,8 +175,7 @@ class RowClip:
 
 def _plain_rows(folder: Path) -> list[Row]:
     """A background row for each video under a folder."""
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in VIDEO_SUFFIXES and path.is_file())
-    clips = [path for path in found if not any(is_clutter(Path(part)) for part in path.relative_to(folder).parts)]
+    clips = [path for path in files_under(folder) if path.suffix.lower() in VIDEO_SUFFIXES]
     if not clips:
         raise UserError(f"'{folder}' holds no video; add some, or give a .jsonl file of annotations")
     return [Row(path, False, None, None, str(path)) for path in sorted(clips, key=natural_order)]
@@ -213,18 +214,18 @@ class MaskedVideos(MaskedClipData):
 
     @cached_property
     def _clips(self) -> list[RowClip]:
-        rows, rates = [], []
+        rows, rates = [], list[float]()
         with about("data.path"):
             is_folder = len(self.paths) == 1 and self.paths[0].is_dir()
             for row in _plain_rows(self.paths[0]) if is_folder else read_annotations(self.paths, "video"):
                 try:
-                    rates.append(round(frame_rate(row.source), 3))
+                    rates += [round(frame_rate(row.source), 3)] * row.source.is_file()  # a frame folder has no rate
                     rows.append(row)
                 except UserError as error:
                     log.warning("Skipped %s: %s", row.where, error)
             if not rows:
                 raise UserError("no clip can be read; see the reasons above")
-        clip_format = ClipFormat(*self.size, self.fps or statistics.median_low(rates))
+        clip_format = ClipFormat(*self.size, self.fps or statistics.median_low(rates or [DEFAULT_FPS]))
         return [RowClip(row, clip_format) for row in rows]
 
     def check(self) -> ClipFormat:

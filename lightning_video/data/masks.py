@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 import torch
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageSequence
 from torch import Tensor
 
+from lightning_video.core.decoding import THIS_FILE_ONLY
 from lightning_video.core.errors import UserError
-from lightning_video.core.sound import THIS_FILE_ONLY
-from lightning_video.core.video_in import IMAGE_SUFFIXES, is_clutter, iter_frames, natural_order
+from lightning_video.core.pictures import frame_files, upright
+from lightning_video.core.video_in import IMAGE_SUFFIXES, iter_frames
 from lightning_video.ops.paste import resized_mask
 
 SUSPECT_COVERAGE = 0.9
@@ -41,11 +42,6 @@ class _Survey(NamedTuple):
     blank: bool  # all black or all white
 
 
-def pictures_in(folder: Path) -> list[Path]:
-    files = (path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and not is_clutter(path))
-    return sorted(files, key=natural_order)
-
-
 def _layers(image: Image.Image, lossless: bool, indexed: bool) -> _Layers:
     if image.mode.startswith(("I", "F")):
         return _Layers(np.asarray(image), 1.0 if image.mode == "F" else 65535, lossless)
@@ -63,7 +59,7 @@ def _picture(path: Path) -> Iterator[_Layers]:
                 lossless = image.format not in ("JPEG", "MPO") and not lossy_webp
                 indexed = not (image.format == "GIF" and getattr(image, "is_animated", False))  # palettes may change
                 for frame in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
-                    yield _layers(ImageOps.exif_transpose(frame), lossless, indexed)
+                    yield _layers(upright(frame), lossless, indexed)
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} cannot be read as a picture ({error}); replace or remove it") from error
 
@@ -117,7 +113,7 @@ class MaskFile:
         if not self.path.exists():
             raise UserError(f"{self.path} does not exist; give a picture, a folder of pictures or a video")
         if self.path.is_dir():
-            return itertools.chain.from_iterable(map(_picture, pictures_in(self.path)))
+            return itertools.chain.from_iterable(map(_picture, frame_files(self.path)))
         if self.path.suffix.lower() in IMAGE_SUFFIXES | {".gif"}:
             return _picture(self.path)
         return _clip(self.path)
@@ -212,7 +208,7 @@ class MaskFile:
         """Two folders that share any name are paired by name. Otherwise only their order counts."""
         if not (self.path.is_dir() and source.is_dir()):
             return ""
-        ours, theirs = ({path.stem: path for path in pictures_in(folder)} for folder in (self.path, source))
+        ours, theirs = ({path.stem: path for path in frame_files(folder)} for folder in (self.path, source))
         alone = [path for stem, path in (theirs | ours).items() if (stem in ours) != (stem in theirs)]
         if not alone or not ours.keys() & theirs.keys():
             return ""

@@ -1,5 +1,6 @@
 """Your own pictures: in a folder, or listed in JSONL annotations."""
 
+import itertools
 import logging
 import random
 from collections.abc import Callable, Sequence
@@ -18,7 +19,14 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
-from lightning_video.core.video_in import DEFAULT_FPS, IMAGE_SUFFIXES, is_clutter, iter_frames, natural_order
+from lightning_video.core.video_in import (
+    DEFAULT_FPS,
+    IMAGE_SUFFIXES,
+    is_clutter,
+    iter_frames,
+    natural_order,
+    shown_frames,
+)
 from lightning_video.data.annotations import SUFFIX, Row, read_annotations
 from lightning_video.data.listing import files_under
 from lightning_video.data.masks import MaskFile
@@ -34,6 +42,13 @@ MOST_DRAWS = 50  # of a hole that is not empty
 GREY = 128
 
 log = logging.getLogger(__name__)
+
+
+def _is_readable(path: Path) -> bool:
+    try:
+        return bool(next(shown_frames(path)))
+    except UserError:  # training reports it
+        return False
 
 
 class _Rows(NamedTuple):
@@ -129,7 +144,8 @@ class ImageFolder(StillData):
             if not (candidates := {row.source: row for row in rows if not row.foreground}):
                 raise UserError('no row has the prompt "background", so nothing would teach removal; add some')
         count = min(max(round(self.validation * len(candidates)), 1), MOST_HELD_OUT, len(candidates) - 1)
-        held = random.Random(0).sample(list(candidates), count if self.validation else 0)
+        shuffled = random.Random(0).sample(list(candidates), len(candidates))
+        held = list(itertools.islice(filter(_is_readable, shuffled), count if self.validation else 0))
         training = [row for row in rows if row.source not in held]
         log.info("%d rows to train on, and %d pictures held out.", len(training), len(held))
         if not held:

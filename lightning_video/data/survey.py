@@ -61,7 +61,7 @@ def _content(path: Path) -> str:
 
 
 def _examined(path: Path, hashed: bool) -> Facts:
-    notes, times, size = list[str](), [], (0, 0)
+    notes, times, size = list[str](), list[float](), (0, 0)
     try:
         for shown in shown_frames(path, notes.append):
             if not times:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
-from lightning_video.models.codec import FrozenCodec, pixel_frames
+from lightning_video.models.codec import TIME_STRIDE, FrozenCodec, pixel_frames
 from lightning_video.ops.history import HistoryWindow
 from lightning_video.ops.holes import MASK_CHANNELS, latent_mask
 from lightning_video.ops.paste import Paste, from_pixels, resized_mask, to_pixels
@@ -23,6 +23,7 @@ class Conditioner:
 
     def __init__(self, codec: FrozenCodec) -> None:
         self.codec = codec
+        self.channels, self.stride = TIME_STRIDE + codec.channels, codec.stride
 
     @property
     def fingerprint(self) -> str:

@@ -167,6 +167,11 @@ class ImageRemovalRegime(RemovingRegime):
         known = {role: self._inherited_task(role).get("foreground", False) for role in self.roles}
         known["student"] = self.knows_foreground = known["student"] or data.has_foreground
         self.guidance = {role: self.usable_guidance(self.sampler.guidance, known[role]) for role in self.roles}
+        if self.accumulate > 1 and self.config_of("student")["_class_name"].startswith("Moebius"):
+            log.warning(
+                "regime.accumulate=%d: BatchNorm sees one part at a time, not one batch.",
+                self.accumulate,
+            )
         if self.taps is not None:
             side = self.clip_format.height // self.codec.stride
             networks: list[Any] = [hollow(role.architecture(PART)) for role in self.roles.values()]
@@ -278,7 +283,7 @@ class ImageRemovalRegime(RemovingRegime):
         if not mask.any():
             return frame
         region, result = paste.region(mask), frame[None].clone()
-        box = window_around(region, self.clip_format.height).index
+        box = window_around(torch.ones_like(region) if paste.kind == "none" else region, self.clip_format.height).index
         source, hole = result[box], region[None][box]
         size = self._shown_size(*hole.shape[1:])
         pixels = to_pixels(source, *size, hidden=hole if sampler.strength == 1 else None).movedim(1, 0)
