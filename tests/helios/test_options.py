@@ -29,7 +29,7 @@ from tests.tiny import assert_same_weights, command, overrides, state, summary, 
 RESTRICTED = "+regime.transformer.attention={restrict:true,lora_rank:2,amplify:per_head}"
 
 
-@pytest.mark.parametrize("experiment", ["history", "pyramid"])
+@pytest.mark.parametrize("experiment", ["history", pytest.param("pyramid", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_cached_and_uncached_restricted_attention_give_the_same_samples(experiment, micro, tmp_path, refusal):
     with torch.enable_grad():
@@ -51,6 +51,7 @@ def test_cached_and_uncached_restricted_attention_give_the_same_samples(experime
     assert "restricted attention" in refusal("export", f"run={run}")
 
 
+@pytest.mark.slow
 def test_layers_trained_in_full_beside_a_lora_need_the_diffusers_format(micro, tmp_path, refusal):
     run = train("history", tmp_path, f"weights={micro}", "lora={rank:2,full:[norm_q,patch_mid,bias]}")
     assert "which was trained in full; use format=diffusers" in refusal("export", f"run={run}", "format=lora")
@@ -132,6 +133,7 @@ def test_files_that_could_run_code_are_never_opened(tmp_path):
         read_pickle(tmp_path / "a.pt")
 
 
+@pytest.mark.slow
 def test_helios_s_cache_trains_with_smaller_targets_and_names_what_it_skips(micro, tmp_path, caplog, monkeypatch):
     folder, seen = files.cached_clips(tmp_path / "clips", count=2), set()
     files.cached_clips(folder / "mid", count=1, size=(32, 32))
@@ -156,6 +158,7 @@ def test_helios_s_cache_trains_with_smaller_targets_and_names_what_it_skips(micr
     assert "my_clip_5_0-121_121_64_64.pt: it was encoded as one clip" in caplog.text
 
 
+@pytest.mark.slow
 def test_ode_pairs_are_made_once_and_foreign_times_are_refused(micro, tmp_path, refusal, monkeypatch):
     line = [f"weights={staged(micro)}", f"data.cache={tmp_path}/cache", "steps=1"]
     first = train("ode", tmp_path / "first", *line)
@@ -242,6 +245,7 @@ def test_other_optimizers_resume_exactly(kind, tmp_path):
     assert any(not torch.equal(value, early[name]) for name, value in state(parts).items())
 
 
+@pytest.mark.slow
 def test_the_profiler_and_an_attention_backend(micro, tmp_path, refusal):
     line = [f"weights={micro}", "steps=6", "profile=true"]
     run = train("history", tmp_path, *line, "+regime.transformer.attention_backend=_native_math")
