@@ -19,7 +19,6 @@ OPTIONS = {
         "regime.sampler.amplify=true",
         "regime.sampler.steps=[1,1,1]",
         "regime.gan.final=false",
-        "regime.gan.crop=true",
         "regime.decoupled={start:1,end:2}",
         "regime/reward=motion",
         "+regime/regularizers=[consistency,mean_variance]",
