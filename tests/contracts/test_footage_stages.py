@@ -5,6 +5,7 @@ import shutil
 import lightning_video as lv
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data import scan
+from lightning_video.regimes import HistoryRegime
 from tests.tiny import FOOTAGE, command, overrides, train
 
 CLIP = FOOTAGE / "clips" / "plain_bt709.mp4"
@@ -35,3 +36,16 @@ def test_a_linked_manifest_with_list_cells_and_dotted_names(tmp_path):
     (tmp_path / "train.csv").symlink_to(tmp_path / "blobs" / "2b")
     command("prepare", "data=folder", f"data.path={tmp_path}/train.csv", "dry_run=true", f"output_dir={tmp_path}/out")
     assert '"a dog"' in (tmp_path / "out" / "report.json").read_text()
+
+
+def test_reduced_targets_train_on_full_size_history(micro, tmp_path, monkeypatch):
+    seen, losses = set(), HistoryRegime.losses
+
+    def spy(self, batch, *rest):
+        seen.add((batch.chunks[0].latents.shape[-1], batch.chunks[0].history.frames.shape[-1]))
+        return losses(self, batch, *rest)
+
+    monkeypatch.setattr(HistoryRegime, "losses", spy)
+    data = ["data=folder", f"data.path={CLIP}", "data.size=[64,64]", "data.reductions=[2,4]"]
+    train("history", tmp_path, *data, f"weights={micro}", "steps=3")
+    assert seen == {(8, 8), (4, 8), (2, 8)}

@@ -191,3 +191,21 @@ def test_other_wan_models_are_refused(wan, change, words, tmp_path, refusal):
         "history", f"weights={tmp_path / 'wan'}", "regime.window.chunk=2", f"output_dir={tmp_path / 'run'}"
     )
     assert re.search(words, refusal("run", *line))
+
+
+def test_plain_wan_distils_from_prompts_to_a_lora_that_stock_loads(wan, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red ball\n")
+    line = [
+        "+experiment=wan_dmd",
+        f"weights={wan}",
+        f"data.path={tmp_path}/prompts.txt",
+        "data.size=[32,48]",
+        "steps=6",
+    ]
+    line += ["trainer.precision=32-true", "regime.window.chunk=2", "regime.teacher_sampler.steps=2", "text.length=8"]
+    command("run", *line, "regime.student.optim.lr=0.05", "lora.rank=2", f"output_dir={tmp_path}/run")
+    regime = lv.load(tmp_path / "run").cpu()
+    assert regime.generate("a ball").frames.shape == (5, 32, 48, 3)
+    adapted, plain = in_stock(regime.export(tmp_path / "out", "comfyui"), wan), DiffusionPipeline.from_pretrained(wan)
+    assert (output_of(adapted) - output_of(plain)).abs().max() > 1e-2
+    assert "no stock pipeline reproduces" in (tmp_path / "out" / "README.md").read_text()

@@ -82,3 +82,10 @@ def test_recomputation_saves_memory_on_a_block_of_the_published_size():
     plain, recomputed = peak(False), peak(True)
     print(f"two blocks peak at {plain / 1e9:.1f} GB, or {recomputed / 1e9:.1f} GB with recomputation", file=sys.stderr)
     assert recomputed < plain
+
+
+def test_offloaded_blocks_train_the_same_weights(tmp_path):
+    moved = [f"+regime.{role}.offload=true" for role in ("student", "critic", "teacher")]
+    for name, extra in (("plain", []), ("offloaded", moved)):
+        command("run", *line("lora={rank:2}", *extra), f"output_dir={tmp_path / name}")
+    assert_same_weights(tmp_path / "offloaded", tmp_path / "plain", atol=1e-5)

@@ -1,11 +1,12 @@
 format: 1
 name: removal_image
 seed: 0
-steps: 1400
+steps: 2000
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
 validate_every: null
+tf32: false
 strategy: auto
 logger: null
 trainer:
@@ -49,12 +50,19 @@ regime:
       warmup: 20
       decay:
         _target_: lightning_video.options.Decay
-        start: 400
-        end: 1400
+        start: 600
+        end: 2000
         floor: 0.02
+      schedule: null
+      scale_by_batch: false
+      prodigy: null
     ema: null
     recompute: false
     frozen_dtype: float32
+    checkpoint_path: null
+    attention: null
+    attention_backend: null
+    offload: false
   teacher: null
   codec:
     _target_: lightning_video.options.Codec
