@@ -72,6 +72,11 @@ def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
         config = _staged_config(sampler, shape)
         arguments["pyramid_num_inference_steps_list"] = list(sampler.steps)
     if isinstance(sampler, PyramidSampler) and sampler.zero_star is not None:
+        if max(shape[-2:]) <= 2**sampler.pyramid.stages:
+            raise UserError(
+                "regime.sampler.zero_star makes the stock pipeline fail where the coarsest stage is a single patch; "
+                "train at a larger data.size, or without it"
+            )
         arguments |= {"use_zero_init": sampler.idle > 0, "zero_steps": max(sampler.idle - 1, 0)}
     kind = HeliosDMDScheduler
     if not isinstance(sampler, FewStepSampler):
