@@ -9,7 +9,7 @@ teacher: BestWishYsh/Helios-Base
 regime:
   student: {ema: {start: 750}}
   critic:
-    lora: {rank: 256}
+    lora: {rank: 256, targets: null}
     optim: {lr: 4e-7, weight_decay: 1e-3}
     recompute: true
     frozen_dtype: bfloat16
