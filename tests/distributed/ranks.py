@@ -10,14 +10,17 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import cpuinfo
 import torch
 
 from tests.distributed import faults
 from tests.distributed.launching import rewind
 from tests.tiny import command
 
-sys.modules["cpuinfo"] = None  # DeepSpeed then asks lscpu; py-cpuinfo's busy wait can starve two cores for minutes
+# DeepSpeed then asks lscpu. py-cpuinfo's busy wait can starve two cores for minutes.
+cpuinfo.get_cpu_info = mock.Mock(side_effect=OSError)
 plan, rank, outcomes = Path(sys.argv[1]), int(os.environ["RANK"]), {}
 for name, case in json.loads(plan.read_text()).items():
     if "rewind" in case and rank == 0:
