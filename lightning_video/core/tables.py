@@ -1,0 +1,35 @@
+"""Tables for people: CSV files that a spreadsheet opens as they are meant, and aligned text."""
+
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_video.core.files import publishing
+
+_FORMULA = tuple("=+-@")
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and (value.lstrip().startswith(_FORMULA) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
+
+
+def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Columns come in order of first use. The byte-order mark tells Excel that the file is UTF-8."""
+    listed = list(rows)
+    columns = list(dict.fromkeys(name for row in listed for name in row))
+    with publishing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig", errors="replace") as file:
+        lines = [columns, *([row.get(name) for name in columns] for row in listed)]
+        csv.writer(file).writerows(map(_as_text, line) for line in lines)
+
+
+def aligned(lines: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are words, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.ljust if index < left else str.rjust for index in range(len(widths))]
+    return "\n".join(
+        "  ".join(pad(c, w) for pad, c, w in zip(pads, line, widths, strict=True)).rstrip() for line in lines
+    )
