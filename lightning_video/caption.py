@@ -1,0 +1,44 @@
+"""Caption the clips that have no caption: `python -m lightning_video.caption run=<dir> path=<folder>`."""
+
+from omegaconf import DictConfig
+
+from lightning_video.cli.command import main, plain
+from lightning_video.core.errors import UserError
+from lightning_video.core.files import absolute
+from lightning_video.core.option import Count, Location, option
+
+
+@option
+class Request:
+    run: Location
+    path: Location
+    output: Location | None
+    beam: Count | None
+    dry_run: bool
+    ema: bool | None
+    trust: bool
+
+
+def task(composed: DictConfig) -> None:
+    import dataclasses
+
+    from lightning_video import api, config
+    from lightning_video.data.captioning import Captioning
+    from lightning_video.models.card import public_name
+    from lightning_video.regimes import PerceiverRegime
+    from lightning_video.training.messages import messages
+
+    request: Request = config.build(plain(composed), "", trust=False, kind=Request)
+    regime, run = api.described_by(request.run, request.trust, request.ema)
+    if not isinstance(regime, PerceiverRegime):
+        raise UserError(f"run: {type(regime).__name__} writes no captions; give a perceiver run, or starter:perceiver")
+    with messages():
+        work = Captioning(absolute(request.path), None if request.output is None else absolute(request.output))
+        regime.search = dataclasses.replace(regime.search, beam=request.beam or regime.search.beam)
+        regime.restore(run).on_best_device()
+        label = f"{public_name(request.run)} at step {run.checkpoint()['global_step']}"
+        work.run(regime.caption_file, label, request.dry_run)
+
+
+if __name__ == "__main__":
+    main("caption", task)

@@ -1,0 +1,255 @@
+"""The annotation files of the understanding tasks. Files are only named here; they are opened when they are used."""
+
+import csv
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from lightning_video.core.errors import UserError, about, suggestion
+from lightning_video.core.files import absolute
+from lightning_video.core.option import Location, option
+from lightning_video.core.tasks import TEXT_KINDS
+from lightning_video.data.cache import Cache
+from lightning_video.data.listing import Sample
+from lightning_video.data.locating import Locator
+from lightning_video.data.task_items import Item, Items
+from lightning_video.data.task_visuals import OnDisk
+from lightning_video.data.text_files import lines_of, read_text
+
+ZOOM = (256 / 224, 320 / 224)
+JOINED_WORDS = 512  # a run of a corpus's lines ends once it has so many
+VALIDATED_WORDS = 128  # and in validation, the next begins after so many
+Zoom = Annotated[float, Field(ge=1)]
+Targets = list[list[str]]
+
+log = logging.getLogger(__name__)
+
+
+def _text(path: Path) -> str:
+    try:
+        return read_text(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read ({error.strerror}); correct the path") from error
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    return [(number, line) for number, line in enumerate(lines_of(_text(path)), 1) if line.strip()]
+
+
+@contextmanager
+def _json(path: Path, layout: str) -> Iterator[Any]:
+    """The file's value, which the block takes apart. Whatever it does not find there is the file's fault."""
+    try:
+        yield json.loads(_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON (line {error.lineno}: {error.msg}); correct it") from error
+    except UserError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        lack = f"lacks {error}" if isinstance(error, KeyError) else "has another layout"
+        raise UserError(f"{path} {lack}; write {layout}") from error
+
+
+def _said(value: Any) -> str:
+    if not (text := " ".join(value.split())):
+        raise ValueError
+    return text
+
+
+def read_targets(path: Path) -> Targets:
+    with _json(path, 'a list of names, or of lists of synonyms: ["cat", ["dog", "hound"]]') as names:
+        if not isinstance(names, list) or len(names) < 2 or not all(isinstance(n, str | list) and n for n in names):
+            raise TypeError
+        return [list(map(_said, [name] if isinstance(name, str) else name)) for name in names]
+
+
+def _numbered(path: Path, count: int | None, layout: str) -> Iterator[tuple[str, int]]:
+    """Lines that end in a class's index."""
+    for number, line in _lines(path):
+        *name, index = line.strip().rsplit(maxsplit=1)
+        if not name or not index.isdecimal():
+            raise UserError(f"line {number} of {path} is {line[:80]!r}; write {layout}")
+        if count is not None and int(index) >= count:
+            raise UserError(f"line {number} of {path} has class {index}, but there are {count}; they count from 0")
+        yield name[0], int(index)
+
+
+class _Media:
+    """Finds the files that one annotation file names, and leaves out with a warning those that are not there."""
+
+    def __init__(self, root: Path, listing: Path) -> None:
+        self.locator, self.listing, self.cache, self.missing = Locator(root), listing, Cache(None), list[str]()
+
+    def items(self, named: Sequence[tuple[str, Item]]) -> list[Item]:
+        paths = {name: self.locator.find(name) for name, _ in named}
+        if missing := [name for name, path in paths.items() if path is None]:
+            where = f"{len(missing)} of the {len(paths)} files in {self.listing}, such as {missing[0]}, are not in"
+            if len(missing) == len(paths):
+                raise UserError(f"{where} {self.locator.folder}; set root_path to their folder")
+            log.warning("%s %s. They are left out.", where, self.locator.folder)
+        found = {name: OnDisk(Sample(path, ""), self.cache) for name, path in paths.items() if path is not None}
+        return [item._replace(visual=found[name]) for name, item in named if name in found]
+
+
+def _image_classes(path: Path, count: int) -> list[tuple[str, Item]]:
+    return [(name, Item(None, (), {n: 1.0})) for name, n in _numbered(path, count, "a relative path and a class index")]
+
+
+def _categories(path: Path) -> dict[str, int]:
+    rows = list(_numbered(path, None, "a class, a tab and its index"))
+    indices = {name.replace(" ", "_"): index for name, index in rows}
+    if sorted(indices.values()) != list(range(len(rows))) or len(rows) < 2:
+        raise UserError(f"{path} must number two or more different classes from 0, with no gap or repeat")
+    return indices
+
+
+def _video_classes(path: Path, classes: dict[str, int], subset: str, root: Path) -> list[tuple[str, Item]]:
+    excluded = path.with_name("exclude_list.txt")
+    left_out = {line.strip() for _, line in _lines(excluded)} if excluded.exists() else set()
+    layout, named = '{"database": {name: {"subset": "training", "annotations": {"label": class}}}}', []
+    with _json(path, layout) as value:
+        for name, entry in value["database"].items():
+            if entry["subset"] == subset and name not in left_out:
+                if (label := (written := entry["annotations"]["label"]).replace(" ", "_")) not in classes:
+                    raise UserError(f"{path} gives {name} the class '{written}'; {suggestion(label, classes)}")
+                folder = label if (root / subset / label).is_dir() else written
+                named.append((f"{subset}/{folder}/{name}", Item(None, (), {classes[label]: 1.0})))
+    return named
+
+
+def _captions(path: Path) -> list[tuple[str, Item]]:
+    layout = '{"images": [{"id", "file_name"}], "annotations": [{"image_id", "caption"}]}, with no empty caption'
+    with _json(path, layout) as value:
+        names, captions = {str(each["id"]): _said(each["file_name"]) and each["file_name"] for each in value["images"]}, defaultdict(list)
+        if len(names) < len(value["images"]):
+            raise UserError(f"{path} gives two images one id; make the ids differ")
+        for each in value["annotations"]:
+            if (key := str(each["image_id"])) not in names:
+                raise UserError(f"{path} has a caption for image_id {key}, which is not among its images; add it")
+            captions[key].append(_said(each["caption"]))
+    return [(names[key], Item(None, tuple(own))) for key, own in captions.items()]
+
+
+def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tuple[str, Item]]:
+    scores = {}
+    with _json(answers, '[{"question_id", "labels", "scores"}], with a score for each label') as value:
+        for each in value:
+            own = dict(zip(each["labels"], map(float, each["scores"]), strict=True))
+            if not all(isinstance(n, int) and 0 <= n < count and 0 <= score <= 1 for n, score in own.items()):
+                raise UserError(f"{answers}: question {each['question_id']} needs labels from 0 to {count - 1} and scores from 0 to 1")
+            scores[str(each["question_id"])] = own
+    with _json(path, '{"questions": [{"question_id", "image_id", "question"}]}') as value:
+        asked = [(str(each["question_id"]), each["image_id"], _said(each["question"])) for each in value["questions"]]
+    for key in (key for key, _, _ in asked if key not in scores):
+        raise UserError(f"{answers} has no answer to question {key}; add one, or remove the question")
+    try:
+        return [(pattern.format(image), Item(None, (text,), scores[key])) for key, image, text in asked]
+    except (ValueError, KeyError, IndexError) as error:
+        raise UserError(f"'{pattern}' cannot name a file by its image_id; write as in COCO_val2014_{{:012d}}") from error
+
+
+def _labelled_texts(path: Path, targets: Targets) -> list[Item]:
+    labels = {str(n): n for n in range(len(targets))} | {name: n for n, names in enumerate(targets) for name in names}
+    items: list[Item] = []
+    for number, line in _lines(path):
+        *texts, label = (cell.strip() for cell in line.rstrip().split("\t"))
+        if not texts or (items and len(texts) != len(items[0].texts)):
+            raise UserError(f"line {number} of {path} must have its texts and then its label, with tabs between")
+        if label not in labels:
+            raise UserError(f"line {number} of {path} has the label '{label}'; {suggestion(label, labels)}")
+        items.append(Item(None, tuple(texts), {labels[label]: 1.0}))
+    return items
+
+
+class _Corpus(Sequence[Item]):
+    """Runs of lines. In training, one begins at every line."""
+
+    def __init__(self, path: Path, training: bool) -> None:
+        self.lines = [line for _, line in _lines(path)]
+        self.starts: Sequence[int] = range(len(self.lines))
+        if not training:
+            starts = [0]
+            while starts[-1] < len(self.lines):
+                starts.append(self._end(starts[-1], VALIDATED_WORDS))
+            self.starts = starts[:-1]
+
+    def _end(self, line: int, words: int) -> int:
+        while words > 0 and line < len(self.lines):
+            words, line = words - len(self.lines[line].split()) - 1, line + 1
+        return line
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, number: Any) -> Any:
+        return Item(None, tuple(self.lines[(first := self.starts[number]) : self._end(first, JOINED_WORDS)]))
+
+
+@option
+class TaskFiles:
+    """A task's examples as annotation files, whose format follows from its kind."""
+
+    path: Location | None = None  # the training annotations; for classes of videos, annotation.json with both subsets
+    validation_path: Location | None = None  # the held-out ones
+    root_path: Location | None = None  # the folder of the pictures or clips; by default that of the annotations
+    targets_path: Location | None = None  # JSON: the names of the classes or answers, or lists of their synonyms
+    answers_path: Location | None = None  # for vqa: the answers to `path`
+    validation_answers_path: Location | None = None  # and to `validation_path`
+    names: tuple[str, str] = ("{}", "{}")  # for vqa: how image_id names a file, in training and in validation
+    zoom: tuple[Zoom, Zoom] = ZOOM  # in training, the range of the short side over the encoder's size
+    flip: bool = True  # mirror half of the training examples; never for vqa
+
+    def __post_init__(self) -> None:
+        if self.path is None and self.validation_path is None:
+            raise UserError("path is missing; name the task's annotation file")
+
+    def _check_keys(self, kind: str, video_classes: bool) -> None:
+        needed = {
+            "targets_path": kind in ("vqa", "text_classification") or (kind == "classification" and not video_classes),
+            "answers_path": kind == "vqa" and self.path is not None,
+            "validation_answers_path": kind == "vqa" and self.validation_path is not None,
+        }
+        allowed = needed | {"root_path": kind not in TEXT_KINDS, "validation_path": not video_classes}
+        allowed["targets_path"] |= video_classes
+        for name, may in allowed.items():
+            if needed.get(name) and getattr(self, name) is None:
+                raise UserError(f"files.{name} is missing; kind={kind} needs it")
+            if not may and getattr(self, name) is not None:
+                raise UserError(f"files.{name} has no effect on this task; remove it")
+
+    def _split(self, kind: str, path: Path, training: bool, targets: Targets) -> Sequence[Item]:
+        if kind in TEXT_KINDS:
+            return _Corpus(path, training) if kind == "masked_lm" else _labelled_texts(path, targets)
+        if kind == "vqa":
+            answers = absolute((self.answers_path if training else self.validation_answers_path) or "")
+            named = _questions(path, answers, len(targets), self.names[not training])
+        else:
+            named = _image_classes(path, len(targets)) if kind == "classification" else _captions(path)
+        return _Media(absolute(self.root_path or path.parent), path).items(named)
+
+    def _videos(self, path: Path, targets: Targets) -> Items:
+        classes, root = _categories(path.with_name("category_mapping.txt")), absolute(self.root_path or path.parent)
+        if targets and len(targets) != len(classes):
+            raise UserError(f"files.targets_path names {len(targets)} classes, not the {len(classes)} of category_mapping.txt")
+        training, held_out = (_Media(root, path).items(_video_classes(path, classes, subset, root)) for subset in ("training", "validation"))
+        names = [[name.replace("_", " ")] for name in sorted(classes, key=classes.__getitem__)]
+        return Items(training, held_out, targets or names, self.zoom, self.flip)
+
+    def items(self, kind: str, video: bool) -> Items:
+        self._check_keys(kind, video_classes := kind == "classification" and video)
+        with about("files.targets_path"):
+            targets = [] if self.targets_path is None else read_targets(absolute(self.targets_path))
+        if video_classes:
+            return self._videos(absolute(self.path or ""), targets)
+        splits = []
+        for path, training in ((self.path, True), (self.validation_path, False)):
+            splits.append([] if path is None else self._split(kind, absolute(path), training, targets))
+            if path is not None and not splits[-1]:
+                raise UserError(f"{path} lists no example; add some, or remove that setting")
+        return Items(splits[0], splits[1], targets, self.zoom, self.flip and kind != "vqa")

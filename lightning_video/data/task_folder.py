@@ -1,0 +1,99 @@
+"""Retrieval and captioning on a folder of captioned clips."""
+
+import logging
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
+
+from lightning_video.core.files import absolute
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import Count, Location, Positive, Whole, described
+from lightning_video.data.cache import Cache
+from lightning_video.data.file_clip import printable
+from lightning_video.data.folder import MOST_SHOWN, Share, nothing_usable
+from lightning_video.data.listing import Sample, Skipped, listed
+from lightning_video.data.ranks import progress
+from lightning_video.data.survey import facts_of, part_of
+from lightning_video.data.task_items import Item, Items
+from lightning_video.data.task_mix import TaskData
+from lightning_video.data.task_order import Mix
+from lightning_video.data.task_visuals import OnDisk
+from lightning_video.data.tasks import Task
+from lightning_video.ops.views import Frames
+
+log = logging.getLogger(__name__)
+
+
+class TaskFolder(TaskData):
+    """The tasks `retrieval` and `caption`. Clips are never mirrored, since a caption may say left or right.
+
+    Args:
+        path: A folder, in which `clip.mp4` has its caption in `clip.txt`, or a manifest.
+        size: The side that frames are seen at, which must be the encoder's. The command resizes the encoder to it.
+        frames: Frames in a view; by default as many as the encoder takes.
+        fps: The rate at which they are taken.
+        validation: The share of files that is held out.
+        mix: How a batch gets its task, as in `TaskMix`.
+        cache: Where the length of each clip is remembered.
+    """
+
+    @described
+    def __init__(
+        self,
+        path: Location | None = None,
+        *,
+        size: Count | None = None,
+        frames: Count | None = None,
+        fps: Annotated[float, Field(gt=0, le=30)] = 4.0,
+        validation: Share = 0.1,
+        mix: Mix = "weighted",
+        batch_size: Count = 8,
+        validation_batch_size: Count = 8,
+        workers: Whole = 0,
+        cache: Location | None = None,
+    ) -> None:
+        super().__init__(mix, batch_size, validation_batch_size, workers)
+        if path is None:
+            raise UserError("data.path is missing; add data.path=<a folder or a manifest>")
+        self.path, self.cache, self.validation = absolute(path), Cache(cache), validation
+        self._wanted, self._frames, self._fps = size, frames, fps
+
+    def fit(self, size: int, frames: int) -> None:
+        if self._wanted not in (None, size):
+            raise UserError(f"data.size={self._wanted}, but the encoder's is {size}; set regime.encoder.size too")
+        super().fit(size, frames)
+        video = Frames(count=self._frames or frames, stride=round(30 / self._fps))
+        self.tasks = {"retrieval": Task(kind="retrieval", video=video, loss_weight=0.5), "caption": Task(kind="caption", video=video)}
+
+    def _usable(self) -> list[Sample]:
+        with about("data.path"):
+            samples, skipped = listed(self.path)
+        usable = []
+        for sample in progress(samples, "Reading clips"):
+            try:
+                part_of(sample, facts_of(sample.path, self.cache))
+                usable.append(sample)
+            except UserError as error:
+                skipped.append(Skipped(sample.path, str(error)))
+        if not usable:
+            raise nothing_usable("data.path", self.path, skipped)
+        for item in skipped[:MOST_SHOWN]:
+            log.warning("Skipped %s: %s", printable(item.path), printable(item.reason))
+        if len(skipped) > MOST_SHOWN:
+            log.warning("Skipped %d more.", len(skipped) - MOST_SHOWN)
+        return usable
+
+    @cached_property
+    def items(self) -> dict[str, Items]:
+        """Files are held out whole, with their copies. Rows that name the same frames are one item's captions."""
+        captions: dict[Sample, list[str]] = {}
+        for sample in self._usable():
+            captions.setdefault(sample._replace(caption=""), []).append(sample.caption)
+        contents = {sample: facts_of(sample.path, self.cache).content for sample in captions}
+        files = sorted(set(contents.values()))
+        count = min(max(round(self.validation * len(files)), 1), len(files) - 1) if self.validation else 0
+        held_out, splits = set(files[:count]), (list[Item](), list[Item]())
+        for sample, own in captions.items():
+            splits[contents[sample] in held_out].append(Item(OnDisk(sample, self.cache), tuple(own)))
+        return {name: task.prepared(Items(*splits)) for name, task in self.tasks.items()}

@@ -1,0 +1,42 @@
+"""What a task's source offers: items, whose pictures are read only on request."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Visual(Protocol):
+    def span(self) -> tuple[int, float]:
+        """The number of frames, and their rate."""
+
+    def frames(self, numbers: Sequence[int], side: int) -> Tensor:
+        """`[3, T, H, W]` in [-1, 1], with this short side."""
+
+
+class Item(NamedTuple):
+    visual: Visual | None
+    texts: tuple[str, ...] = ()  # its captions, its lines, or the texts of a template
+    scores: Mapping[int, float] = {}  # the right members of the target set
+
+
+class Items(NamedTuple):
+    training: Sequence[Item]
+    validation: Sequence[Item]
+    targets: Sequence[Sequence[str]] = ()  # the synonyms of each class or answer
+    zoom: tuple[float, float] = (1.0, 1.0)  # in training, the short side over the encoder's size
+    flip: bool = False
+
+
+def fraction_of(items: Sequence[Item], fraction: float, by_class: bool) -> list[Item]:
+    """floor(q * count) + 1 items of each class, or floor(q * count) of all. They are the same for every seed."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[tuple(item.scores) if by_class else ()].append(item)
+    counts = [min(math.floor(fraction * len(group) + 1e-9) + by_class, len(group)) for group in groups.values()]
+    return [
+        item for group, n in zip(groups.values(), counts, strict=True) for item in random.Random(0).sample(group, n)
+    ]
