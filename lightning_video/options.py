@@ -1,8 +1,12 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
 from lightning_video.data.physics import PhyWorldFiles
+from lightning_video.data.task_files import TaskFiles
+from lightning_video.data.task_scenes import TaskScenes
+from lightning_video.data.tasks import Task
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
+from lightning_video.engine.perceiver_role import LayerwiseOptim, PerceiverRole
 from lightning_video.engine.role import Ema, Role
 from lightning_video.models.codec import Codec, WanVae
 from lightning_video.models.helios import Helios
@@ -10,8 +14,11 @@ from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.models.ldr import LDR
 from lightning_video.models.lora import Lora
+from lightning_video.models.perceiver_options import Perceiver, PromptTuning
 from lightning_video.models.text import TextEncoder
+from lightning_video.models.understanding import PerceiverReward
 from lightning_video.models.unets import Moebius, StockUNet
+from lightning_video.ops.beam import BeamSearch
 from lightning_video.ops.corruption import Blur, Corruption, InputCorruption, Saturation
 from lightning_video.ops.diffusion import Ddim, NoiseSchedule
 from lightning_video.ops.distill import AnnealedBeta, Decoupled, ScoreTime
@@ -20,6 +27,7 @@ from lightning_video.ops.flow import DynamicShift, FlowSchedule
 from lightning_video.ops.gan import Gan, Penalty
 from lightning_video.ops.history import HistoryDropout, HistoryWindow
 from lightning_video.ops.holes import MovingMasks
+from lightning_video.ops.joint import Masking, Mixup
 from lightning_video.ops.ode import OdeRegression, Pairs
 from lightning_video.ops.paste import Paste
 from lightning_video.ops.pyramid import Pyramid
@@ -27,14 +35,18 @@ from lightning_video.ops.random_masks import RandomMasks
 from lightning_video.ops.recycling import Recycling
 from lightning_video.ops.regularizers import Consistency, MeanVariance, Smoothness
 from lightning_video.ops.reward import MotionReward, Reward
+from lightning_video.ops.routing import Capacity, Experts
 from lightning_video.ops.samplers import FlowSampler, PyramidSampler, ZeroStar
 from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
 from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
+from lightning_video.ops.views import Frames
 
 __all__ = [
     "LDR",
     "AnnealedBeta",
+    "BeamSearch",
     "Blur",
+    "Capacity",
     "ChunkRange",
     "Codec",
     "Consistency",
@@ -45,10 +57,12 @@ __all__ = [
     "Distillation",
     "DynamicShift",
     "Ema",
+    "Experts",
     "FeatureTaps",
     "FewStepSampler",
     "FlowSampler",
     "FlowSchedule",
+    "Frames",
     "Gan",
     "Helios",
     "HistoryAttention",
@@ -56,8 +70,11 @@ __all__ = [
     "HistoryWindow",
     "InputCorruption",
     "KeepBest",
+    "LayerwiseOptim",
     "Lora",
+    "Masking",
     "MeanVariance",
+    "Mixup",
     "Moebius",
     "MotionReward",
     "MovingMasks",
@@ -67,10 +84,14 @@ __all__ = [
     "Pairs",
     "Paste",
     "Penalty",
+    "Perceiver",
+    "PerceiverReward",
+    "PerceiverRole",
     "Perceptual",
     "PhyWorldFiles",
     "PixelPyramid",
     "Prodigy",
+    "PromptTuning",
     "Pyramid",
     "PyramidSampler",
     "RandomMasks",
@@ -85,6 +106,9 @@ __all__ = [
     "Smoothness",
     "StepListSampler",
     "StockUNet",
+    "Task",
+    "TaskFiles",
+    "TaskScenes",
     "TextEncoder",
     "VggPyramid",
     "WanVae",

@@ -38,6 +38,8 @@ class LatentBatch(NamedTuple):
 
 def slice_batch(batch: Any, index: slice) -> Any:
     """Some of a batch's samples."""
+    if hasattr(batch, "sliced"):
+        return batch.sliced(index)
     if isinstance(batch, Tensor) or all(isinstance(value, str) for value in batch):
         return batch[index]
     parts = [slice_batch(value, index) for value in batch]

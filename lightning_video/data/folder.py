@@ -71,7 +71,7 @@ def sources_of(path: str | None, sources: Sources | None) -> tuple[dict[str, Pat
     return {key: absolute(each.path) for key, each in found.items()}, [each.weight for each in found.values()]
 
 
-def _nothing_usable(key: str, path: Path, skipped: list[Skipped]) -> UserError:
+def nothing_usable(key: str, path: Path, skipped: list[Skipped]) -> UserError:
     reasons = "".join(f"\n  {printable(item.path)}: {printable(item.reason)}" for item in skipped[:10])
     reasons += f"\n  and {len(skipped) - 10} more" * (len(skipped) > 10)
     fix = "" if skipped else "; add videos, each with its caption in a .txt file"
@@ -145,7 +145,7 @@ class VideoFolder(ClipData):
                 if len(seen) == before + GLANCED:
                     break
             if len(seen) == before:
-                raise _nothing_usable(key, self.paths[source], skipped + failed)
+                raise nothing_usable(key, self.paths[source], skipped + failed)
         return seen
 
     def _choices(self) -> list[Size]:
@@ -212,7 +212,7 @@ class VideoFolder(ClipData):
                 except (UserError, OSError) as error:
                     skipped.append(Skipped(sample.path, str(error)))
             if len(clips) == before:
-                raise _nothing_usable(key, self.paths[source], skipped)
+                raise nothing_usable(key, self.paths[source], skipped)
             self.skipped += skipped
         self.clips, self.notes = clips, list(dict.fromkeys(self.notes))
         self._report()

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError
@@ -32,6 +32,19 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Uncaptioned(Skipped):
+    """A sample that lacks only its caption."""
+
+    sample: Sample
+    takes_sidecar: bool  # whether a new file beside it would be read
+
+    @classmethod
+    def of(cls, sample: Sample, reason: str, takes_sidecar: bool = False) -> Self:
+        found = cls(sample.path, reason)
+        found.sample, found.takes_sidecar = sample, takes_sidecar
+        return found
+
+
 class Scan(NamedTuple):
     samples: list[Sample]
     skipped: list[Skipped]
@@ -40,10 +53,11 @@ class Scan(NamedTuple):
 Found = Iterator[Sample | Skipped]
 
 
-def _caption(text: str, where: str) -> str:
-    if not text.strip():
-        raise UserError(f"its caption is empty; write one in {where}")
-    return " ".join(text.encode(errors="replace").decode().split())  # JSON can hold half of a surrogate pair
+def _captioned(sample: Sample, where: str) -> Sample | Skipped:
+    if not sample.caption.strip():
+        return Uncaptioned.of(sample, f"its caption is empty; write one in {where}")
+    text = sample.caption.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    return sample._replace(caption=" ".join(text.split()))
 
 
 def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:
@@ -68,7 +82,7 @@ def _from_row(row: Row, manifest: Path, locator: Locator) -> Sample | Skipped:
             raise UserError(f"the file was not found; correct the path in {row.where}")
         path = found
         cut, crop = _ranges(row.cut, "cut", "first, end"), _ranges(row.crop, "crop", "x0, x1, y0, y1")
-        return Sample(path, _caption(row.caption, row.where), cut, crop)
+        return _captioned(Sample(path, row.caption, cut, crop), row.where)
     except UserError as error:
         return Skipped(path, str(error))
 
@@ -126,12 +140,13 @@ def _with_sidecar(path: Path, sidecar: Path | None) -> Sample | Skipped:
         if sidecar is None:
             name = path.absolute().name if path.is_dir() else path.stem
             kind = "this folder of frames" if path.is_dir() else "it"
-            raise UserError(f"{kind} has no caption; write one in {name}.txt beside it")
+            reason = f"{kind} has no caption; write one in {name}.txt beside it"
+            return Uncaptioned.of(Sample(path, ""), reason, takes_sidecar=True)
         limits.check_bytes(sidecar, limits.LARGEST_CAPTION, "keep only the caption in it")
         text = read_text(sidecar)
         if sidecar.suffix.lower() == ".json":
             text = manifests.caption_in(record) if isinstance(record := json.loads(text), dict) else ""
-        return Sample(path, _caption(text, sidecar.name))
+        return _captioned(Sample(path, text), sidecar.name)
     except json.JSONDecodeError as error:
         return Skipped(path, f"its caption file is not valid JSON ({error.msg}); correct it")
     except (UserError, OSError) as error:
@@ -172,7 +187,8 @@ class _Walk:
     def unlisted(self, folder: _Folder, listed: set[Path], manifest: Path) -> Found:
         reason = f"it is not listed in {manifest.name}; add it there"
         if folder.path.resolve() not in listed:
-            yield from (Skipped(file, reason) for file in folder.media if file.resolve() not in listed)
+            files = (file for file in folder.media if file.resolve() not in listed)
+            yield from (Uncaptioned.of(Sample(file, ""), reason) for file in files)
         for inner in self.below(folder):
             yield from [inner] if isinstance(inner, Skipped) else self.unlisted(inner, listed, manifest)
 

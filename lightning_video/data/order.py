@@ -24,7 +24,7 @@ def item_at(place: int, count: int, seed: int) -> int:
     return _epoch(seed, place // count, count)[place % count]
 
 
-class _Deck:
+class Deck:
     """`item_at` for one bucket. It keeps its own shuffle, which other buckets would push out of a shared cache."""
 
     def __init__(self, items: Sequence[int], seed: int) -> None:
@@ -41,7 +41,7 @@ class _Source:
     """An epoch gives each bucket as many whole batches as it needs to show all its items."""
 
     def __init__(self, buckets: Sequence[Sequence[int]], batch: int, seed: int) -> None:
-        self.decks = [_Deck(items, seed_of(seed, "bucket", n) if n else seed) for n, items in enumerate(buckets)]
+        self.decks = [Deck(items, seed_of(seed, "bucket", n) if n else seed) for n, items in enumerate(buckets)]
         self.batches = [-(-len(items) // batch) for items in buckets]
         self.batch, self.seed, self._epoch, self._turns = batch, seed, -1, list[tuple[int, int]]()
 

@@ -120,7 +120,7 @@ class Mechanics:
         optimizer = next(each for each in optimizers if each.param_groups[0]["role"] == trainee.name)
         self._clipped, self._limit = [], trainee.optim.clip or float("inf")
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("lr_factor", 1)
             if module.global_step >= group["start"]:
                 self._clipped += group["params"]
         # Some strategies give an unused parameter a zero gradient and others none. Adam tells the two apart.

@@ -113,7 +113,8 @@ class Networks(nn.Module):
             lora.inject(network, name, layers)
         precise = getattr(network, "_keep_in_fp32_modules", None) or []
         for name, parameter in network.named_parameters():
-            parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
+            beside = bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
+            parameter.requires_grad = beside if role.shares_base else role.trains(name)
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
         if part == "vae":

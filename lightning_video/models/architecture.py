@@ -15,6 +15,7 @@ from lightning_video.models.restricted import restrict, restriction
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
     "predictor": ["lightning_video.models.ldr.LDRModel"],
+    "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
     "vae": ["diffusers.AutoencoderKLWan"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],

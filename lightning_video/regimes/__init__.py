@@ -7,6 +7,7 @@ from lightning_video.regimes.history import HistoryRegime
 from lightning_video.regimes.image_removal import ImageRemovalRegime
 from lightning_video.regimes.ldr import LDRRegime
 from lightning_video.regimes.ode import OdeRegime
+from lightning_video.regimes.perceiver import PerceiverRegime
 from lightning_video.regimes.pyramid import PyramidRegime
 from lightning_video.regimes.removal import RemovalRegime
 
@@ -17,6 +18,7 @@ __all__ = [
     "ImageRemovalRegime",
     "LDRRegime",
     "OdeRegime",
+    "PerceiverRegime",
     "PyramidRegime",
     "Regime",
     "RemovalRegime",

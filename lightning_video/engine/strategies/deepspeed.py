@@ -171,7 +171,8 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         zero = self.model.optimizer
         zero.clip_grad = trainee.optim.clip or 0.0
         for group in zero.optimizer.param_groups:
-            group.update(lr=rate, active=group["role"] == trainee.name and module.global_step >= group["start"])
+            group["lr"] = rate * group.get("lr_factor", 1)
+            group["active"] = group["role"] == trainee.name and module.global_step >= group["start"]
         self._step(module, module.optimizers(), counted)
         if self._scales:
             self._rescale(zero.overflow)
