@@ -21,7 +21,7 @@ lint: $(EXTRAS)
 
 # Once installed, bitsandbytes is imported by every run and asks the Hub for a kernel, so only this target adds it.
 learn: $(EXTRAS)
-	$(PIP) bitsandbytes
+	$(PIP) --editable '.[bitsandbytes,notebooks]'
 	$(BIN)/pytest -m slow -s
 
 bench: $(EXTRAS)
@@ -54,5 +54,5 @@ $(READY): pyproject.toml constraints.txt
 $(EXTRAS): $(READY)
 	$(PIP) setuptools
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) --no-build-isolation deepspeed
-	$(PIP) --editable '.[dev,deepspeed,prodigy,slurm]'
+	$(PIP) --editable '.[dev,deepspeed,optuna,prodigy,slurm]'
 	touch $@

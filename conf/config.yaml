@@ -10,10 +10,10 @@ defaults:
   - logger: csv
   - _command
 
-name: run
-seed: 0
-steps: 1000
-checkpoint_every: 500
+name: run             # of the folder under runs/
+seed: 0               # of data order, noise and random starts
+steps: 1000           # 0 scores and saves the starting weights
+checkpoint_every: 500 # steps
 keep_last: 2          # checkpoints
 keep_best: null       # such as {metric: val/loss, mode: min}
 validate_every: null  # besides the start and the end
@@ -22,6 +22,8 @@ resume: null          # a run directory
 dry_run: false        # check the settings and stop
 profile: false        # trace three steps into <run>/profile
 tf32: false           # let a GPU round the inputs of fp32 matrix products
+objective: null       # the score that is returned to a sweeper, such as val/loss
+trust: false          # let a resumed run's config name code from outside this package
 regime: null
 data: null
 logger: null
@@ -37,3 +39,5 @@ hydra:
   sweep:
     dir: ${first_set:${output_dir},runs/${name}/${now:%Y-%m-%d_%H-%M-%S}}
     subdir: ${hydra.job.num}
+  callbacks:
+    sweep: {_target_: lightning_video.cli.sweep.Beginning}

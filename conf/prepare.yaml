@@ -9,5 +9,5 @@ defaults:
   - override text: starter
   - override data: folder
 
-weights: null
+weights: null  # a model, whose codec and text encoder are then used
 lora: null

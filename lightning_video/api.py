@@ -1,27 +1,75 @@
 """`fit` and `load`: the notebook API, and what the commands call."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
 from lightning_video import config
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.base import RegimeData
+from lightning_video.data.in_memory import Clips
 from lightning_video.regimes import Regime
+from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.settings import RunSettings
 
+_TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
 
-def fit(regime: Regime, data: RegimeData, **settings: Any) -> Path:
+
+def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path:
     """Train, and return the run directory.
 
-    `steps` is required. `seed`, `name`, `output_dir`, `resume`, `strategy` and the other root keys of the `run` command
-    mean the same here; every other keyword goes to Lightning's `Trainer`.
+    `steps`, `seed`, `name`, `output_dir`, `resume`, `logger` and the other root keys of the `run` command mean the same
+    here; every other keyword goes to Lightning's `Trainer`. With `resume`, whatever is left out is the run's own.
+
+    The same call can be made twice. It trains anew from the starting weights, into a new directory; or, if `output_dir`
+    holds a run with the same settings, it goes on with that run.
+
+    Args:
+        data: A data module, or a list or dataset for `data.Clips`.
     """
     own = {field.name for field in dataclasses.fields(RunSettings)}
     trainer = {name: settings.pop(name) for name in list(settings) if name not in own}
-    return train(regime, data, config.build({"trainer": trainer, **settings}, "", trust=True, kind=RunSettings))
+    if data is not None and not isinstance(data, RegimeData):
+        data = Clips(os.fspath(data) if isinstance(data, os.PathLike) else data)
+    if not isinstance(regime, Regime | None):
+        raise UserError(f"regime: a {type(regime).__name__} is no Regime; build one from lightning_video.regimes")
+    if settings.get("resume") is None and (named := settings.get("output_dir")) and _has_checkpoint(named):
+        settings["resume"] = named
+    if settings.get("resume") is not None:
+        resumed = Resumed(settings["resume"], bool(settings.get("trust")))
+        chosen = resumed.settings(settings | {"trainer": resumed.saved["trainer"] | trainer})
+        regime, data = regime or resumed.built("regime"), data or resumed.built("data")
+    elif regime is None or data is None:
+        raise UserError("fit needs a regime and its data; pass both, or resume=<a run directory>")
+    else:
+        chosen = config.build({"trainer": trainer, **settings}, "", trust=True, kind=RunSettings)
+    assert regime is not None
+    if not chosen.dry_run:
+        _make_ready(regime)
+    folder = train(regime, data, chosen)
+    if not (chosen.dry_run or hasattr(regime, "networks")):  # the run had done its steps
+        regime.restore(RunDir(folder)).on_best_device()
+    return folder
+
+
+def _has_checkpoint(folder: str | Path) -> bool:
+    return (run := RunDir(absolute(folder))).exists() and bool(run.checkpoints())
+
+
+def _make_ready(regime: Regime) -> None:
+    """Weights are dropped only if a run directory has what was trained."""
+    if not hasattr(regime, "networks"):
+        return
+    if regime.loaded:
+        name = type(regime).__name__
+        raise UserError(f"a loaded run cannot be trained; use fit(resume=<run>), or {name}.from_pretrained(<run>)")
+    if regime.run_dir is None:
+        raise UserError("this regime has weights that no run directory holds, which would be lost; build a new one")
+    regime.start_over()
 
 
 def load(run: str | Path, *, ema: bool | None = None, trust: bool = False) -> Regime:
@@ -41,8 +89,9 @@ def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime
     with about("run"):
         folder = RunDir.open(run)
     description = config.with_weights(folder.read_config()["regime"], folder.pinned)
+    description |= dict.fromkeys(description.keys() & _TRAINING_ONLY)
     regime: Regime = config.build(description, "regime", trust=trust)
     if ema and regime.roles[regime.product].ema is None:
         raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{regime.product}.ema")
-    folder.live = ema is False
+    folder.live, regime.loaded = ema is False, True
     return regime, folder

@@ -1,71 +1,22 @@
 """Objects to and from plain mappings whose `_target_` names a class by its public path."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
-import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_video.core.errors import UserError, about, suggestion
+from lightning_video.core.building import PARTIAL, PUBLIC, TARGET, build, check_keys, with_weights
 from lightning_video.core.files import absolute
-from lightning_video.core.option import explained, joined
+from lightning_video.core.option import joined
 from lightning_video.models.stored import canonical
 
-TARGET = "_target_"
-_PUBLIC = [f"lightning_video.{name}" for name in ("options", "regimes", "data", "engine")]
-
-
-def _locate(target: str, trust: bool) -> Any:
-    module, _, name = str(target).rpartition(".")
-    if module in _PUBLIC:
-        known = importlib.import_module(module).__all__
-        if name not in known:
-            raise UserError(f"{module} has no '{name}'; {suggestion(name, known)}")
-    elif not trust:
-        raise UserError(f"'{target}' is code from outside lightning_video; if you trust this run, pass trust=true")
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"'{target}' cannot be imported ({error}); correct the name") from error
-
-
-def _option_class(annotation: Any) -> Any:
-    """The first option class that an annotation admits, so that a mapping need not name it."""
-    found = [kind for kind in (annotation, *typing.get_args(annotation)) if dataclasses.is_dataclass(kind)]
-    return found[0] if found else None
-
-
-def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> None:
-    """Refuse, by dotted key, names that `call` does not take and required ones that are missing."""
-    parameters = inspect.signature(call).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    for name in names:
-        if name not in parameters and not takes_any:
-            raise UserError(f"{joined(key, name)} is not a setting; {suggestion(str(name), parameters)}")
-
-
-def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
-    """The object that `node` describes. `key` is its dotted name, for errors; `kind` its class if it names none."""
-    if not isinstance(node, Mapping):
-        return node
-    if TARGET not in node and kind is None:
-        return {name: build(value, joined(key, name), trust=trust) for name, value in node.items()}
-    if TARGET in node:
-        with about(joined(key, TARGET)):
-            kind = _locate(node[TARGET], trust)
-    given = {name: value for name, value in node.items() if name != TARGET}
-    check_keys(given, kind, key)
-    hints = {name: _option_class(p.annotation) for name, p in inspect.signature(kind).parameters.items()}
-    arguments = {
-        name: build(value, joined(key, name), trust=trust, kind=hints.get(name)) for name, value in given.items()
-    }
-    with explained(key, given), about(key):
-        return kind(**arguments)
+__all__ = ["TARGET", "build", "check_keys", "describe", "differences", "weights_in", "with_weights"]
 
 
 def _target(kind: type) -> str:
-    for module in map(importlib.import_module, _PUBLIC):
+    for module in map(importlib.import_module, PUBLIC):
         if kind.__name__ in module.__all__ and getattr(module, kind.__name__) is kind:
             return f"{module.__name__}.{kind.__name__}"
     return f"{kind.__module__}.{kind.__qualname__}"
@@ -82,8 +33,14 @@ def describe(value: Any, name: str = "") -> Any:
         return [describe(item, name) for item in value]
     if isinstance(value, Mapping):
         return {key: describe(item, key) for key, item in value.items()}
+    if isinstance(value, functools.partial):
+        return describe(value.func) | describe(value.keywords)
+    if inspect.isfunction(value):
+        return {TARGET: f"{value.__module__}.{value.__qualname__}", PARTIAL: True}
     if dataclasses.is_dataclass(value):
         arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "recorded"):  # it has arguments that a config cannot hold
+        arguments = value.recorded()
     else:
         arguments = getattr(value, "arguments", {})
     return {TARGET: _target(type(value)), **describe(arguments)}
@@ -94,12 +51,6 @@ def weights_in(node: Any) -> Iterator[str]:
     if isinstance(node, Mapping):
         for name, value in node.items():
             yield from [value] if name == "weights" and value else weights_in(value)
-
-
-def with_weights(node: Any, change: Callable[[str], str]) -> Any:
-    if not isinstance(node, Mapping):
-        return node
-    return {k: change(v) if k == "weights" and v else with_weights(v, change) for k, v in node.items()}
 
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Write a run's result for stock diffusers: `python -m lightning_video.export run=<dir>`."""
 
-from pathlib import Path
 from typing import Literal
 
 from omegaconf import DictConfig
@@ -21,16 +20,11 @@ class Request:
 
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
-    from lightning_video.core.run_dir import STARTER
     from lightning_video.training.messages import messages
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
     regime, run = api.described_by(request.run, request.trust, request.ema)
-    suffix = "" if request.format == "diffusers" else f"_{request.format}"
-    default = run.path / f"export{suffix}"
-    if request.run.startswith(STARTER):  # not into the installed package
-        default = Path("exports", request.run.removeprefix(STARTER) + suffix)
-    regime.check_export(folder := absolute(request.output_dir or default), request.format)
+    regime.check_export(folder := absolute(request.output_dir or run.export_dir(request.format)), request.format)
     with messages():
         print(f"Export: {regime.restore(run).export(folder, request.format)}")
 

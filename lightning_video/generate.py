@@ -1,7 +1,6 @@
 """Make a video: `python -m lightning_video.generate run=<dir> prompt="a red ball moves left"`."""
 
 import dataclasses
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from omegaconf import DictConfig
 
 from lightning_video.cli.command import main, plain
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, write_text
+from lightning_video.core.files import absolute, unused, write_text
 from lightning_video.core.option import Location, option
 
 
@@ -23,8 +22,7 @@ class Destination:
 
 
 def _output(given: str | None, suffix: str) -> Path:
-    names = itertools.chain([f"generated{suffix}"], (f"generated_{n}{suffix}" for n in itertools.count(2)))
-    return absolute(given or next(name for name in names if not Path(name).exists()))
+    return absolute(given or unused(Path(f"generated{suffix}")))
 
 
 def _jobs(where: Destination, path: str, settings: dict[str, Any]) -> dict[Path, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
+from lightning_video.core.option import described, option
 from lightning_video.data.physics import PhyWorldFiles
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
@@ -89,4 +90,6 @@ __all__ = [
     "VggPyramid",
     "WanVae",
     "ZeroStar",
+    "described",
+    "option",
 ]

@@ -1,4 +1,7 @@
-"""Report on footage and encode it: `python -m lightning_video.prepare data=folder data.path=<folder>`."""
+"""Report on footage and encode it: `python -m lightning_video.prepare data=folder data.path=<folder>`.
+
+With `+experiment=<name>` it takes the settings of `run`. `recipe=<yaml> output=<yaml>` imports a Helios recipe instead.
+"""
 
 import sys
 

@@ -1,5 +1,5 @@
 # @package _global_
-# All five tasks in one model.
+# All five tasks in one model, at 128x128.
 defaults:
   - ldr_128
   - override /data: physics_joint

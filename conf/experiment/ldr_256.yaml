@@ -1,4 +1,5 @@
 # @package _global_
+# The published recipe at 256x256, on one task.
 defaults:
   - ldr_128
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# All five tasks in one model.
+# All five tasks in one model, at 256x256.
 defaults:
   - ldr_256
   - override /data: physics_joint

@@ -14,6 +14,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from lightning_video.cli.help import help_text
 from lightning_video.core.errors import Stopped, UserError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
@@ -40,6 +41,7 @@ _TEXT_KEYS = (
     "data.path",
     "data.cache",
 )
+SWEEP_JOB = "LIGHTNING_VIDEO_SWEEP_JOB"  # set for the process of one job, whose overrides are in Hydra's grammar
 _PLACEMENT_KEYS = ("strategy", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
 # `weights` bring their own architecture, so `model` describes only a network that starts from random values.
@@ -49,7 +51,7 @@ OmegaConf.register_new_resolver("first_set", lambda value, other: other if value
 
 
 def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
-    from lightning_video.cli.inherited import inherited
+    from lightning_video.models.inherited import inherited
 
     value = inherited(_root_.get("weights"), key)
     if value is None and key == "text.length":
@@ -78,6 +80,8 @@ def _arranged(arguments: list[str]) -> list[str]:
     """Flags go first: Lightning starts further ranks with overrides added at the end, which must not follow one."""
     overrides = [argument for argument in arguments if re.match(r"~|[^-][^=]*=", argument)]
     flags = [argument for argument in arguments if argument not in overrides]
+    if SWEEP_JOB in os.environ:
+        return [*flags, *overrides]
     if not {"-m", "--multirun"} & set(flags):
         return [*flags, *map(_as_typed, overrides)]
     for override in OverridesParser.create().parse_overrides(overrides):
@@ -90,7 +94,7 @@ def _keys(node: Any) -> list[str]:
     return [str(key) for key in node if key not in ("hydra", "_target_")] if isinstance(node, DictConfig) else []
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     """Hydra's advice for a misspelt key is to append it with `+`, which is seldom the fix."""
     cause, text = error.__cause__ or error, str(error).strip()
     if isinstance(cause, MissingMandatoryValue):
@@ -105,13 +109,15 @@ def _explained(error: Exception) -> str:
         return f"{key} is not in this config (an option that it does not list takes a + before its key); {hint}"
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
+        if (group, name) == ("hydra/sweeper", "optuna"):
+            return "the Optuna sweeper is not installed; install this package's extra: pip install '.[optuna]'"
         return f"there is no {group} '{name}'; {suggestion(name, error.options)}"
     if isinstance(error, OverrideParseException):
         return f"Hydra's grammar cannot read {error.override}; write key=value, and quote text as key=\"'a, b'\""
     return text.split("\nConfig search path")[0].split("\n    full_key")[0].strip()
 
 
-def _fail(message: str) -> NoReturn:
+def fail(message: str) -> NoReturn:
     print(f"Error: {message}", file=sys.stderr)
     raise SystemExit(1)
 
@@ -123,6 +129,8 @@ def plain(config: DictConfig) -> dict[str, Any]:
 
 def main(config_name: str, task: Callable[[DictConfig], Any]) -> None:
     """Run `task` on the config that the command line describes."""
+    if (text := help_text(CONF, config_name, task.__globals__["__doc__"], sys.argv[1:])) is not None:
+        return print(text)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves every error to us
     try:
         sys.argv[1:] = _arranged(sys.argv[1:])
@@ -130,6 +138,6 @@ def main(config_name: str, task: Callable[[DictConfig], Any]) -> None:
     except Stopped as stop:
         raise SystemExit(stop.status) from None
     except UserError as error:
-        _fail(str(error))
+        fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
-        _fail(_explained(error))
+        fail(explained(error))

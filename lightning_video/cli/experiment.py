@@ -11,13 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_video import config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError, about, suggestion
-from lightning_video.core.run_dir import RunDir
 from lightning_video.data.base import RegimeData
 from lightning_video.models.lora import Lora
 from lightning_video.models.stored import read_config
 from lightning_video.regimes import Regime
 from lightning_video.training.directory import check_unchanged
 from lightning_video.training.prepare import prepare
+from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.settings import RunSettings, describe_run
 
@@ -41,7 +41,7 @@ def _values(composed: DictConfig) -> dict[str, Any]:
     for key in ("path", "sources", "reductions", "lengths"):
         if isinstance(values["data"], dict) and values["data"].get(key) in (None, []):
             values["data"].pop(key, None)
-    return values
+    return values | {"logger": _apart(values.get("logger"))}
 
 
 def _objects(values: dict[str, Any]) -> tuple[Regime, RegimeData]:
@@ -59,35 +59,37 @@ def _objects(values: dict[str, Any]) -> tuple[Regime, RegimeData]:
     return regime, data
 
 
+def _apart(logger: Any) -> Any:
+    """`logger=[wandb,tensorboard]` merges the files, which leaves one logger among the settings of the other."""
+    if not isinstance(logger, dict) or logger.get(config.TARGET) != "lightning_video.engine.WandbLogger":
+        return logger
+    others = {name: value for name, value in logger.items() if isinstance(value, dict)}
+    return {"wandb": {k: v for k, v in logger.items() if k not in others}, **others} if others else logger
+
+
 def _settings(values: dict[str, Any]) -> RunSettings:
     given = {key: values[key] for key in _SETTINGS if key in values}
     settings: RunSettings = config.build(given, "", trust=True, kind=RunSettings)
     return settings
 
 
-def _resume(values: dict[str, Any], typed: Sequence[str]) -> Path:
+def _resume(values: dict[str, Any], typed: Sequence[str], sweep: Path | None) -> Path:
     """The run's own config.yaml decides, apart from the run settings that the command line names."""
-    with about("resume"):
-        run = RunDir.open(values["resume"])
-    saved = config.with_weights(run.read_config(), run.pinned)
+    resumed = Resumed(values["resume"], trust=values["regime"] is not None or values["trust"] is True)
+    run, saved = resumed.run, resumed.saved
     changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
     if "trainer" in changed:
         changed["trainer"] = saved["trainer"] | {k: v for k, v in values["trainer"].items() if f"trainer.{k}" in typed}
     if "strategy" in changed and "strategy" not in typed:
         raise UserError("to change a strategy's settings on a resume, name it too, as in strategy=fsdp")
-    trust = values["regime"] is not None
-    recorded = {
-        key: config.build(saved[key], key, trust=trust) for key in _SETTINGS if key in saved and key not in changed
-    }
-    settings = _settings(recorded | changed)
+    settings = resumed.settings(changed | {key: values[key] for key in ("resume", "objective")})
     if values["regime"] is not None:
         regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
         check_unchanged(run, describe_run(regime, data, settings))
         saved["data"], saved["regime"]["accumulate"] = values["data"], regime.accumulate
     elif others := [key for key in typed if key.split(".")[0] not in _SETTINGS]:
         raise UserError(f"{others[0]} cannot change on a resume; remove it, or start a new run with weights={run.path}")
-    regime, data = (config.build(saved[key], key, trust=trust) for key in ("regime", "data"))
-    return train(regime, data, settings)
+    return train(resumed.built("regime"), resumed.built("data"), settings, sweep)
 
 
 def _typed(overrides: Sequence[str]) -> list[str]:
@@ -103,15 +105,15 @@ def prepare_experiment(composed: DictConfig, overrides: Sequence[str], has_model
     prepare(regime, data, _settings(values), check)
 
 
-def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: str | None) -> Path:
-    """`job_dir` is the directory that a sweep has set aside for this job."""
+def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: Path | None, sweep: Path | None) -> Path:
+    """`job_dir` is the directory that the sweep has set aside for this job."""
     typed = _typed(overrides)
     _check_root_keys(composed, typed)
     values = _values(composed)
     if values["resume"] is not None:
-        return _resume(values, typed)
+        return _resume(values, typed, sweep)
     if values["regime"] is None:
         names = ", ".join(sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")))
         raise UserError(f"no experiment is chosen; add +experiment=<name>, with one of: {names}")
     settings = _settings(values | ({} if job_dir is None else {"output_dir": job_dir}))
-    return train(*_objects(values), settings)
+    return train(*_objects(values), settings, sweep)

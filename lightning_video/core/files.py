@@ -1,5 +1,6 @@
 """Writes that either finish or leave the old file alone."""
 
+import itertools
 import json
 import os
 import shutil
@@ -56,6 +57,12 @@ def write_json(path: Path, value: Any) -> None:
 def is_taken(folder: Path) -> bool:
     """Whether writing a new folder here would mix with, or replace, something else."""
     return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
+def unused(path: Path) -> Path:
+    """`path`, or if that exists the first of `path_2`, `path_3` and so on that does not."""
+    numbered = (path.with_name(f"{path.stem}_{n}{path.suffix}") for n in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not name.exists())
 
 
 def check_writable(path: Path) -> None:

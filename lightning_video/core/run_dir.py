@@ -43,6 +43,10 @@ class RunDir:
         self.best_file = self.checkpoint_dir / "best.json"
         self.sample_dir = self.path / "samples"
         self.comparison_file = self.sample_dir / "comparison.mp4"
+        self.sample_index_file = self.sample_dir / "index.json"
+        self.metrics_file = self.path / "metrics.csv"
+        self.log_file = self.path / "run.log"
+        self.report_file = self.path / "report.html"
 
     @classmethod
     def open(cls, source: str | Path) -> "RunDir":
@@ -71,6 +75,12 @@ class RunDir:
             raise UserError(f"{self.config_file} is not a YAML mapping; restore it. {error}") from error
         check_format(config.pop("format", None), RUN_FORMAT, self.config_file)
         return config
+
+    def export_dir(self, format: str) -> Path:
+        """The default place, which for a starter is not in the installed package."""
+        suffix = "" if format == "diffusers" else f"_{format}"
+        shipped = self.path.parent == STARTERS
+        return Path("exports", self.path.name + suffix) if shipped else self.path / f"export{suffix}"
 
     def checkpoint_file(self, step: int) -> Path:
         return self.checkpoint_dir / f"step_{step:08d}.ckpt"

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from lightning_video.core import limits
 from lightning_video.core.decoding import clip_frames, declared_rate, declared_seconds, opened
 from lightning_video.core.errors import UserError
+from lightning_video.core.files import absolute
 from lightning_video.core.pictures import (
     DEFAULT_FPS,
     IMAGE_SUFFIXES,
@@ -24,6 +25,8 @@ from lightning_video.core.pictures import (
     natural_order,
     picture_frames,
 )
+from lightning_video.core.playing import playable, player
+from lightning_video.core.video_out import write_video
 
 __all__ = [
     "DEFAULT_FPS",
@@ -57,6 +60,23 @@ Frame = tuple[float, np.ndarray]  # seconds from the first frame, and uint8 [H, 
 class Video(NamedTuple):
     frames: Tensor  # uint8 [T, H, W, 3]
     times: Tensor  # seconds, [T]
+
+    def save(self, path: str | Path) -> Path:
+        """Write a video file at the clip's mean rate, or a folder of PNGs if `path` has no suffix."""
+        write_video(absolute(path), self.frames, self._rate())
+        return absolute(path)
+
+    def _rate(self) -> float:
+        span = float(self.times[-1] - self.times[0])
+        return (len(self.times) - 1) / span if span > 0 else DEFAULT_FPS
+
+    def __repr__(self) -> str:
+        count, height, width, _ = self.frames.shape
+        return f"Video({count} frames of {height}x{width}, {self._rate():.4g} fps)"
+
+    def _repr_html_(self) -> str:
+        """A notebook plays it."""
+        return player(playable(self.frames, self._rate()), max(self.frames.shape[2], 256))
 
 
 def _is_pictures(path: Path) -> bool:

@@ -56,10 +56,10 @@ def check_output(path: Path, picture: bool = False) -> None:
         raise UserError(f"cannot write '{path.suffix}'; use {', '.join(known)}, or no suffix for a folder of PNGs")
 
 
-def _encode(path: Path, frames: Iterable[Tensor], fps: float, original: Original) -> None:
+def encode(path: Path, frames: Iterable[Tensor], fps: float, original: Original = Original(), crf: int = 12) -> None:
     with av.open(path, "w") as container, sound_of(original.sound, container) as sound:
         rate = Fraction(fps).limit_denominator(1001)
-        stream: Any = container.add_stream(_CODECS[path.suffix.lower()], rate=rate, options={"crf": "12", "b": "0"})
+        stream: Any = container.add_stream(_CODECS[path.suffix.lower()], rate=rate, options={"crf": str(crf), "b": "0"})
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = _BT709
         context.time_base = tick = 1 / rate if original.times is None else _TICK
@@ -101,7 +101,7 @@ def write_video(path: Path, frames: Iterable[Tensor], fps: float, original: Orig
                 profile = original.profiles[index] if index < len(original.profiles) else None
                 Image.fromarray(pixels.numpy()).save(draft / f"{name}.png", icc_profile=profile)
         else:
-            _encode(draft, frames, fps, original)
+            encode(draft, frames, fps, original)
 
 
 def write_picture(path: Path, pixels: Tensor, profile: bytes | None = None) -> None:

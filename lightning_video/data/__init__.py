@@ -4,6 +4,7 @@ from lightning_video.core.video_in import read_video
 from lightning_video.data.demo_world import DemoWorld
 from lightning_video.data.folder import VideoFolder
 from lightning_video.data.helios_cache import HeliosCache
+from lightning_video.data.in_memory import Clips
 from lightning_video.data.masked_sources import MaskedScenes, MaskedVideos
 from lightning_video.data.masks import read_mask
 from lightning_video.data.physics import PhyWorld, SimulatedPhysics
@@ -14,6 +15,7 @@ from lightning_video.data.stills import ImageScenes
 from lightning_video.data.survey import scan
 
 __all__ = [
+    "Clips",
     "DemoWorld",
     "HeliosCache",
     "ImageFolder",

@@ -1,9 +1,7 @@
-"""Where scalars go."""
+"""`metrics.csv`, which every run writes."""
 
 import csv
 import io
-import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,6 @@ from lightning.pytorch import loggers
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_video.core.files import write_text
-from lightning_video.core.option import described
-
-log = logging.getLogger(__name__)
 
 
 class MetricsFile(loggers.Logger):
@@ -54,26 +49,3 @@ class MetricsFile(loggers.Logger):
         writer.writeheader()
         writer.writerows(self.rows)
         write_text(self.path, text.getvalue())
-
-
-class WandbLogger(loggers.WandbLogger):
-    """Weights & Biases, kept in the run directory, and offline when there is no login."""
-
-    @described
-    def __init__(
-        self,
-        project: str = "lightning_video",
-        entity: str | None = None,
-        offline: bool = False,
-        name: str | None = None,
-    ) -> None:
-        from wandb.sdk.lib import wbauth
-
-        host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-        if not (offline or os.environ.get("WANDB_API_KEY") or wbauth.read_netrc_auth(host=host)):
-            log.info("There is no W&B login, so this run is logged offline; upload it later with `wandb sync`.")
-            offline = True
-        super().__init__(project=project, entity=entity, offline=offline, name=name)
-
-    def keep_in(self, folder: Path) -> None:
-        self._save_dir = self._wandb_init["dir"] = str(folder)

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, check_writable, is_taken, publishing
+from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import Video, frame_rate
@@ -21,12 +22,15 @@ from lightning_video.core.video_out import check_output, write_video
 from lightning_video.data.base import RegimeData
 from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
+from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
 from lightning_video.models.architecture import Stock, hollow
 from lightning_video.models.card import public_name, write_card
+from lightning_video.models.lora import Lora
 from lightning_video.models.stored import Stored, open_weights
+from lightning_video.regimes.pretrained import pretrained_arguments
 
 _NETWORKS = "networks."
 
@@ -50,6 +54,8 @@ class Regime(LightningModule):
     baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
     formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
     arguments: dict[str, Any]
+    run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
+    loaded = False  # whether `load` made it
     networks: Networks
     clip_format: ClipFormat
 
@@ -68,6 +74,22 @@ class Regime(LightningModule):
         self._validating = ExitStack()
         if self.roles[self.product].optim is None:
             raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
+
+    @classmethod
+    def from_pretrained(
+        cls, weights: str | Path, *, lora: Lora | None = None, optim: Optim | None = None, **arguments: Any
+    ) -> Self:
+        """A regime that is ready to `fit` from `weights`: a run, a starter, a diffusers folder or a Hub id.
+
+        A run of this class passes on all its settings, and other weights their encoders and window. `arguments` go to
+        the constructor and take precedence; a frozen role, such as `teacher`, may be given as its weights alone.
+        """
+        return cls(**pretrained_arguments(cls, str(weights), lora, optim or Optim(), arguments))
+
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+        """For `from_pretrained`: the arguments that follow from weights that no run of this class made."""
+        return {}
 
     # What a subclass supplies.
 
@@ -141,6 +163,16 @@ class Regime(LightningModule):
         with about(f"regime.{role}.weights"):
             return self.roles[role].architecture(self.part).config()
 
+    def configure_callbacks(self) -> list[Callback]:
+        """The first hook of a Trainer, so what it refuses costs no time."""
+        trainer = self.trainer
+        mechanics_of(trainer.strategy).check(self.roles)
+        timed = any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        bounded = trainer.max_steps >= 0 or isinstance(trainer.limit_train_batches, int) or timed
+        if trainer.state.fn == "fit" and not bounded:
+            raise UserError("training data has no end, and so no epochs; give the Trainer max_steps")
+        return []
+
     def setup(self, stage: str) -> None:
         if isinstance(data := getattr(self.trainer, "datamodule", None), RegimeData):
             self.check_once(data)
@@ -170,10 +202,18 @@ class Regime(LightningModule):
         """Load a run's product and no other network, on the CPU, to generate or export."""
         checkpoint = run.checkpoint()
         self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
+        self.run_dir = run.path
         self.scores.load(checkpoint[RECORD]["scores"])
         product = Role(weights=run.source, frozen_dtype=self.roles[self.product].frozen_dtype)
         self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
         return self.eval()
+
+    def start_over(self) -> None:
+        """Be as the constructor left it. What was trained is in `run_dir`."""
+        arguments = self.arguments
+        type(self)(**arguments)  # first on another, so that a refusal loses nothing
+        self.__dict__.clear()
+        type(self).__init__(self, **arguments)
 
     def on_best_device(self) -> Self:
         return self.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -314,9 +354,16 @@ class Regime(LightningModule):
         with about("output_dir"):
             check_writable(folder)
 
-    def export(self, output_dir: str | Path, format: str = "diffusers") -> Path:
-        """Write a folder with a model card: the whole model, or with `format` "lora" or "comfyui" its adapter."""
+    def export(self, output_dir: str | Path | None = None, format: str = "diffusers") -> Path:
+        """Write a folder with a model card: the whole model, or with `format` "lora" or "comfyui" its adapter.
+
+        By default it is a new folder in the run directory.
+        """
         self._check_built()
+        if output_dir is None:
+            if self.run_dir is None:
+                raise UserError("output_dir is missing, and this regime has no run directory; give a folder")
+            output_dir = unused(RunDir(self.run_dir).export_dir(format))
         self.check_export(folder := absolute(output_dir), format)
         with publishing(folder) as draft:
             self.save(draft) if format == "diffusers" else self.save_adapter(draft, format)

@@ -1,6 +1,7 @@
 """What the regimes that denoise latent chunks from text and history share in training: checks, rollouts and scores."""
 
 import dataclasses
+import inspect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,8 +28,9 @@ from lightning_video.ops.corruption import Corruption, Saturation
 from lightning_video.ops.few_step import FewStepSampler
 from lightning_video.ops.history import Denoise, HistoryDropout, HistoryWindow
 from lightning_video.ops.rollout import rollout
-from lightning_video.ops.samplers import Sampler, StagedSampler
+from lightning_video.ops.samplers import FlowSampler, Sampler, StagedSampler
 from lightning_video.regimes.base import Regime
+from lightning_video.regimes.pretrained import settings_of
 
 SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
 
@@ -56,6 +58,19 @@ class ChunkRegime(Regime):
         self.sampler, self.window, self.codec, self.text = sampler, window, FrozenCodec(codec), FrozenText(text)
         self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
         self.judged = False
+
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+        """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
+        takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
+        found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
+        sampler = takes["sampler"].default if "sampler" in takes else None
+        trained = settings_of(product.weights or "", "sampler", ("steps", "guidance"))
+        if isinstance(sampler, FlowSampler) and isinstance(trained.get("steps"), int):
+            found["sampler"] = dataclasses.replace(sampler, **trained)
+        if "critic" in takes and isinstance(teacher := given.get("teacher"), Role):
+            found["critic"] = Role(weights=teacher.weights, lora=product.lora, optim=product.optim)
+        return {name: value for name, value in found.items() if name in takes}
 
     def leave_history_out(self, **unused: Any) -> None:
         """Be a plain Wan model. `unused` are the subclass's settings that only act on history."""

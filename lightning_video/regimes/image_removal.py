@@ -108,15 +108,24 @@ class ImageRemovalRegime(RemovingRegime):
         self.knows_foreground = False
 
     @classmethod
-    def from_pretrained(cls, weights: str | Path, codec: str | Path, size: int = 512) -> Self:
-        """Weights that are no run, such as Moebius's files, ready to `generate` at the `size` they were trained at."""
+    def from_pretrained(
+        cls, weights: str | Path, codec: str | Path | Codec | None = None, size: int = 512, **arguments: Any
+    ) -> Self:
+        """As for any regime. Weights that are no run, such as Moebius's files, need their `codec`.
+
+        Given that and no further arguments, it is ready to `generate` at the `size` they were trained at.
+        """
+        if codec is None:
+            return super().from_pretrained(weights, **arguments)
         task, source = task_of(str(weights)), str(weights)
-        regime = cls(
-            student=Role(weights=source, optim=Optim()),
-            codec=Codec(weights=str(codec)),
-            schedule=NoiseSchedule(prediction=task.get("prediction", "noise")),
-            latent_mask=task.get("latent_mask", "nearest"),
-        )
+        own = {
+            "codec": codec if isinstance(codec, Codec) else Codec(weights=str(codec)),
+            "schedule": NoiseSchedule(prediction=task.get("prediction", "noise")),
+            "latent_mask": task.get("latent_mask", "nearest"),
+        }
+        if arguments:
+            return super().from_pretrained(weights, **(own | arguments))
+        regime = cls(student=Role(weights=source, optim=Optim()), **own)
         regime.clip_format, regime.knows_foreground = ClipFormat(size, size, DEFAULT_FPS), task.get("foreground", False)
         regime._check_fit("student")
         check_codec("student", source, regime.codec)

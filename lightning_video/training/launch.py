@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
@@ -104,6 +105,11 @@ class Launch:
             )
 
     def _check_several(self) -> None:
+        if _IS_INTERACTIVE:
+            raise UserError(
+                f"a notebook cannot start {self.ranks} ranks; pass devices=1, or begin the run with steps=0 and go on "
+                "in a shell: python -m lightning_video.run resume=<run> steps=... trainer.devices=..."
+            )
         if self.strategy == "single":
             raise UserError(f"strategy=single cannot use {self.ranks} ranks; choose ddp, fsdp or deepspeed")
         if os.environ.get("SUBMITIT_EXECUTOR") == "local":

@@ -13,11 +13,21 @@ _ADVICE = ("does not have many workers", "LeafSpec", "in eval mode at the start"
 log = logging.getLogger("lightning_video")
 
 
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "Warning: " * (record.levelno == logging.WARNING) + super().format(record)
+
+
+def plainly(handler: logging.Handler) -> logging.Handler:
+    handler.setFormatter(_Plain())
+    return handler
+
+
 @contextmanager
 def messages() -> Iterator[MemoryHandler]:
     """Show our messages. The handler that is yielded keeps them until it is given a target."""
     kept, lightning = MemoryHandler(1), [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-    handlers = [kept] if log.hasHandlers() else [kept, logging.StreamHandler(sys.stdout)]
+    handlers = [kept] if log.hasHandlers() else [kept, plainly(logging.StreamHandler(sys.stdout))]
     levels = {logger: logger.level for logger in (log, *lightning)}
     for logger in levels:
         logger.setLevel(logging.INFO if logger is log else logging.WARNING)

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import signal
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,18 +15,19 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import PyTorchProfiler
 
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
-from lightning_video.core.errors import Stopped, UserError
+from lightning_video.core.errors import Stopped, UserError, suggestion
 from lightning_video.data.base import RegimeData
-from lightning_video.engine import WandbLogger
 from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
 from lightning_video.engine.report import Report, score_table, write_results
 from lightning_video.engine.signals import StopSignals
+from lightning_video.engine.trackers import Place, tracking
 from lightning_video.regimes import Regime
+from lightning_video.reports.run import write_run_report
 from lightning_video.training import directory
 from lightning_video.training.directory import Start
 from lightning_video.training.launch import Launch
-from lightning_video.training.messages import log, messages
+from lightning_video.training.messages import log, messages, plainly
 from lightning_video.training.settings import RunSettings, describe_run
 
 
@@ -44,20 +46,25 @@ def _keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: in
     log.info("To keep the global batch: data.batch_size=%d, regime.accumulate=%d.", data.batch_size, regime.accumulate)
 
 
-def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
+def _check_objective(objective: str | None, scores: Iterable[str]) -> None:
+    known = {*scores, *(name.removesuffix("_before") for name in scores)}
+    if objective is not None and objective not in known:
+        hint = suggestion(objective, known) if known else "this run has no validation"
+        raise UserError(f"objective={objective} is not a score of this run; {hint}")
+
+
+def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: Path | None) -> int:
     settings, run, signals = launch.settings, start.run, StopSignals()
-    metrics = MetricsFile(run.path / "metrics.csv")
-    loggers: list[Logger] = [metrics]
-    if settings.logger is not None:
-        loggers.append(settings.logger)
-    if isinstance(settings.logger, WandbLogger):
-        settings.logger.keep_in(run.path)
+    metrics = MetricsFile(run.metrics_file)
+    loggers: list[Logger] = [metrics, *settings.loggers]
+    place = Place(run.path, settings.name, sweep, None if start.checkpoint is None else start.step)
     checkpoints = Checkpoints(run, settings.checkpoint_every, settings.keep_last, settings.keep_best, signals)
     description = describe_run(regime, data, settings)
 
     def begin(trainer: Trainer, module: object) -> None:
         """Only now has a resume passed every check, and may change what is in the directory."""
         checkpoints.check(regime.scores.values)
+        _check_objective(settings.objective, regime.scores.values)
         if start.checkpoint is not None:
             launch.led(lambda: directory.write(start, description))
             metrics.resume(
@@ -74,8 +81,14 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
     where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
     span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.ranks
     log.info("Training %s %s on %s, %d samples a step, in %s", settings.name, span, where, batch, run.path)
-    with signals:
-        trainer.fit(regime, datamodule=data, ckpt_path=start.checkpoint, weights_only=True)
+    with signals, tracking(loggers if launch.is_leader else [], place):
+        try:
+            trainer.fit(regime, datamodule=data, ckpt_path=start.checkpoint, weights_only=True)
+        except SystemExit as end:  # Lightning's answer to a Ctrl-C that comes before our own handler listens
+            if not isinstance(end.__context__, KeyboardInterrupt):
+                raise
+            log.info(message := f"Stopped before training began; go on with resume={run.path}")
+            raise Stopped(message, 128 + signal.SIGINT) from None
     if signals.stopped_by:
         name = signal.Signals(signals.stopped_by).name
         message = f"{name} stopped the run at step {trainer.global_step}. It is saved; go on with resume={run.path}"
@@ -83,6 +96,7 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
         signals.hand_on()
         if not launch.is_leader:  # a launcher kills the other ranks as soon as one fails
             raise SystemExit(0)
+        write_run_report(run)
         raise Stopped(message, 128 + signals.stopped_by)
     return trainer.global_step
 
@@ -94,10 +108,11 @@ def _report(regime: Regime, start: Start, step: int) -> None:
         log.info("\n%s\n\nVideo:   %s", score_table(regime), run.comparison_file)
     if run.best_file.exists():
         log.info("Best:    %s", run.checkpoint_dir / json.loads(run.best_file.read_text())["checkpoint"])
+    log.info("Report:  %s", write_run_report(run))
     log.info("Results: %s", run.path)
 
 
-def train(regime: Regime, data: RegimeData, settings: RunSettings) -> Path:
+def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path | None = None) -> Path:
     """Check everything that can be checked without weights, then train. Returns the run directory."""
     with messages() as kept, ExitStack() as held:
         if settings.tf32:
@@ -115,8 +130,6 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings) -> Path:
                 "The settings are sound, for %d samples a step. No weights were loaded and nothing was written.", batch
             )
             return path
-        if hasattr(regime, "networks") and settings.resume is None:
-            raise UserError("this regime has been trained or loaded already; build a new one, or resume its run")
 
         launch.join()
         if not launch.is_leader:
@@ -127,13 +140,15 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings) -> Path:
         if start.checkpoint is None:
             launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
         if launch.is_leader:
-            kept.setTarget(logging.FileHandler(start.run.path / "run.log", encoding="utf-8"))
+            kept.setTarget(plainly(logging.FileHandler(start.run.log_file, encoding="utf-8")))
+        regime.run_dir = start.run.path
 
         if start.checkpoint is not None and start.step == settings.steps:
             log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
             regime.scores.load(read_checkpoint(start.checkpoint)[RECORD]["scores"])
+            _check_objective(settings.objective, regime.scores.values)
             step = start.step
         else:
-            step = _fit(regime, data, launch, start)
+            step = _fit(regime, data, launch, start, sweep)
         launch.led(lambda: _report(regime, start, step))
         return start.run.path

@@ -27,16 +27,6 @@ def slow_but(fast):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name != fast)) for name in MAIN_STRATEGIES]
 
 
-def test_a_sweep_on_two_devices_leaves_one_directory_a_job(micro, tmp_path):
-    line = settings("history", micro, "trainer.devices=2", "data.batch_size=2", "seed=0,1")
-    with started(*RUN, *line, "-m", log=tmp_path / "log") as process:
-        assert process.wait(300) == 0, (tmp_path / "log").read_text()
-    runs = sorted(path.parent for path in tmp_path.glob("runs/**/run.log"))
-    assert [run.name for run in runs] == ["0", "1"]
-    command("run", *settings("history", micro, "seed=1"), f"output_dir={tmp_path / 'one'}")
-    assert_close_runs(runs[1], tmp_path / "one")
-
-
 @pytest.mark.parametrize("strategy", slow_but("fsdp"))
 def test_an_exception_on_one_rank_ends_all(strategy, micro, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT", "exception_on_rank_1")

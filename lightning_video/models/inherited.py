@@ -40,6 +40,8 @@ def _of_pipeline(source: str, key: str) -> Any:
         "text.weights": source,
         "text.length": sampling["max_sequence_length"],
         "text.negative": sampling.get("negative_prompt"),
+        "sampler.steps": sampling.get("num_inference_steps"),
+        "sampler.guidance": sampling.get("guidance_scale"),
         "window.chunk": sampling["num_latent_frames_per_chunk"],
         **dict(zip(("window.long", "window.mid", "window.short"), sampling["history_sizes"], strict=True)),
     }.get(key)

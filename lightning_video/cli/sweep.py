@@ -1,0 +1,150 @@
+"""Hydra's multirun: each job's directory and record, and the table at the end."""
+
+import gc
+import json
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_video.cli.command import SWEEP_JOB, explained, fail
+from lightning_video.cli.job_process import is_leader, needs_own_process, run_in_own_process, shares_ranks
+from lightning_video.core.errors import UserError
+from lightning_video.core.files import absolute
+from lightning_video.core.sweep_dir import Job, SweepDir
+
+_begun: list[SweepDir] = []  # by this process
+
+
+class JobError(UserError):
+    """A job has failed, and its record says why. Raising it lets the other jobs run."""
+
+
+def _check_search(config: DictConfig) -> None:
+    if "optuna" not in config.hydra.sweeper._target_:
+        return
+    if config.objective is None:
+        fail("Optuna needs a score to go by; add objective=val/<name>, and hydra.sweeper.direction")
+    if config.dry_run:
+        fail("a dry run gives Optuna no score; check one job without -m and the sweeper")
+    alone = config.trainer.devices == 1 and config.trainer.num_nodes == 1
+    if not alone and "submitit" not in config.hydra.launcher._target_:
+        fail("Optuna cannot run on several local ranks; set trainer.devices=1, or use hydra/launcher=submitit_slurm")
+
+
+class Beginning(Callback):
+    """Hydra turns a callback's exceptions into warnings, so these refusals end the process."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _check_search(config)
+        sweep = SweepDir(absolute(config.hydra.sweep.dir))
+        if not is_leader():  # its clock may name another directory, which would be left behind
+            self._unused = tempfile.TemporaryDirectory()
+            config.hydra.sweep.dir = self._unused.name
+            return
+        taken = sweep.jobs() or (sweep.path / "config.yaml").exists()
+        if taken and "SLURM_RESTART_COUNT" not in os.environ:
+            fail(f"output_dir: {sweep.path} holds a run or a sweep already; give a new folder")
+        _begun.append(sweep)
+
+
+def _train(config: DictConfig, job_dir: Path | None, sweep: Path | None) -> Path:
+    from lightning_video.cli.experiment import run_experiment
+
+    return run_experiment(config, HydraConfig.get().overrides.task, job_dir, sweep)
+
+
+def _objective(config: DictConfig, run: Path) -> float | None:
+    if config.objective is None or config.dry_run:
+        return None
+    scores = json.loads((run / "summary.json").read_bytes())
+    if config.objective not in scores:
+        raise UserError(f"objective={config.objective} was not scored; train for a step or more")
+    return float(scores[config.objective])
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        return explained(error)
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _in_own_process(config: DictConfig, sweep: SweepDir, number: int) -> None:
+    """One rank of a job. The first to fail gives the cause, as the others then fail for the loss of it."""
+    try:
+        _train(config, sweep.path / sweep.job(number).run, sweep.path)
+    except Exception as error:
+        cause = _cause(error)
+        if (job := sweep.job(number)).error is None:
+            sweep.record(job._replace(status="failed", error=cause))
+        raise SystemExit(1) from None
+
+
+def run_job(config: DictConfig) -> float | None:
+    hydra = HydraConfig.get()
+    if SWEEP_JOB in os.environ:
+        number, _, folder = os.environ[SWEEP_JOB].partition(" ")
+        _in_own_process(config, SweepDir(Path(folder)), int(number))
+        return None
+    if hydra.mode != RunMode.MULTIRUN:
+        if "optuna" in hydra.sweeper._target_:
+            raise UserError("a sweeper has no effect on a single run; add -m")
+        run = _train(config, None, None)
+        return _objective(config, run) if is_leader() else None
+
+    sweep = SweepDir(absolute(Path(hydra.runtime.cwd, hydra.sweep.dir)))
+    run, leads = absolute(config.resume or hydra.runtime.output_dir), is_leader()
+    place = run.relative_to(sweep.path) if run.is_relative_to(sweep.path) else run
+    job, ends_all = Job(int(hydra.job.num), list(hydra.overrides.task), str(place), objective=config.objective), False
+    if leads:
+        sweep.record(job)
+        print(f"\nJob {job.number}: {' '.join(job.overrides)}", flush=True)
+    try:
+        if needs_own_process(config):
+            run_in_own_process(sweep, job)
+        else:
+            _train(config, run, sweep.path)
+        score = _objective(config, run) if leads else None
+        job = job._replace(status="done")
+    except Exception as error:  # not handed to Hydra, whose copy of it would keep the job's tensors alive
+        job = job._replace(status="failed", error=_cause(error))
+        ends_all = shares_ranks() and not isinstance(error, UserError)  # the other ranks may be waiting for this one
+    gc.collect()
+    if leads:
+        sweep.record(job)
+    if job.error is None:
+        return score
+    if ends_all:
+        fail(f"job {job.number} failed on one of the ranks that all jobs share: {job.error}")
+    print(f"Job {job.number} failed: {job.error}", file=sys.stderr)
+    raise JobError(f"job {job.number} failed")
+
+
+@contextmanager
+def summed_up() -> Iterator[None]:
+    """However a sweep ends, its table follows. Hydra has no hook for one that ends with a failure."""
+    try:
+        yield
+    except ValueError:
+        if not (_begun and (jobs := _begun[-1].jobs()) and all(job.error for job in jobs)):
+            raise
+        fail("every job failed")  # so Optuna has no best trial
+    finally:
+        if _begun and (sweep := _begun.pop()).jobs():
+            from lightning_video.reports.sweep import write_sweep_report
+
+            print(f"\n{write_sweep_report(sweep)}\n\nReport:  {sweep.path / 'report.html'}\nResults: {sweep.path}")

@@ -1,0 +1,74 @@
+"""Objects from plain mappings whose `_target_` names a class by its public path."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning_video.core.errors import UserError, about, suggestion
+from lightning_video.core.option import explained, joined
+
+TARGET = "_target_"
+PARTIAL = "_partial_"  # the target is a function to be called later
+PUBLIC = [f"lightning_video.{name}" for name in ("options", "regimes", "data", "engine")]
+
+
+def _locate(target: str, trust: bool) -> Any:
+    module, _, name = str(target).rpartition(".")
+    if module in PUBLIC:
+        known = importlib.import_module(module).__all__
+        if name not in known:
+            raise UserError(f"{module} has no '{name}'; {suggestion(name, known)}")
+    elif not trust:
+        raise UserError(f"'{target}' is code from outside lightning_video; if you trust this run, pass trust=true")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"'{target}' cannot be imported ({error}); correct the name, or define it in a module on the Python path"
+        ) from error
+
+
+def _option_class(annotation: Any) -> Any:
+    """The first option class that an annotation admits, so that a mapping need not name it."""
+    kinds = (annotation, *typing.get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None)
+
+
+def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> None:
+    """Refuse, by dotted key, names that `call` does not take and required ones that are missing."""
+    parameters = inspect.signature(call).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name in names:
+        if name not in parameters and not takes_any:
+            raise UserError(f"{joined(key, name)} is not a setting; {suggestion(str(name), parameters)}")
+
+
+def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
+    """The object that `node` describes. `key` is its dotted name, for errors; `kind` its class if it names none."""
+    if not isinstance(node, Mapping):
+        return node
+    if TARGET not in node and kind is None:
+        return {name: build(value, joined(key, name), trust=trust) for name, value in node.items()}
+    if TARGET in node:
+        with about(joined(key, TARGET)):
+            kind = _locate(node[TARGET], trust)
+    given = {name: value for name, value in node.items() if name not in (TARGET, PARTIAL)}
+    check_keys(given, kind, key)
+    hints = {name: _option_class(p.annotation) for name, p in inspect.signature(kind).parameters.items()}
+    arguments = {
+        name: build(value, joined(key, name), trust=trust, kind=hints.get(name)) for name, value in given.items()
+    }
+    if node.get(PARTIAL):
+        return functools.partial(kind, **arguments) if arguments else kind
+    with explained(key, given), about(key):
+        return kind(**arguments)
+
+
+def with_weights(node: Any, change: Callable[[str], str]) -> Any:
+    if not isinstance(node, Mapping):
+        return node
+    return {k: change(v) if k == "weights" and v else with_weights(v, change) for k, v in node.items()}

@@ -1,0 +1,73 @@
+"""What a run directory says of its training."""
+
+import csv
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_video.core.checkpoint_file import check_format
+from lightning_video.core.run_dir import RunDir
+
+INDEX_FORMAT = 1  # of samples/index.json
+SHARES = ("follows_prompt", "start_spread")  # scores that are shown as percentages
+
+Table = dict[str, dict[str, float]]  # subject -> score -> value
+
+
+def read_json(path: Path, format: int | None = None) -> dict[str, Any]:
+    """Empty if the run has not written the file."""
+    if not path.exists():
+        return {}
+    found = dict(json.loads(path.read_bytes()))
+    if format is not None:
+        check_format(found.get("format"), format, path)
+    return found
+
+
+def curves_of(run: RunDir) -> dict[str, list[tuple[float, float]]]:
+    """Each logged name's values by step. A kill may have cut the last line short."""
+    text = run.metrics_file.read_text(encoding="utf-8") if run.metrics_file.exists() else ""
+    curves: dict[str, dict[float, float]] = defaultdict(dict)
+    for row in csv.DictReader(text.rpartition("\n")[0].splitlines()):
+        step = float(row.pop("step"))
+        for name, value in row.items():
+            if value:
+                curves[name][step] = float(value)
+    return {name: sorted(points.items()) for name, points in curves.items()}
+
+
+def by_subject(scores: Mapping[str, float], baselines: Iterable[str]) -> Table:
+    """`val/<score>_<subject>` as a table. The trained network is the subject "", and its start is "before"."""
+    table: Table = {subject: {} for subject in (*baselines, "before", "")}
+    for key, value in scores.items():
+        subject = next((subject for subject in table if key.endswith(f"_{subject}")), "")
+        table[subject][key.removeprefix("val/").removesuffix(f"_{subject}")] = value
+    return table
+
+
+def scores_of(run: RunDir) -> Table:
+    """Those of the summary, or else of the latest validation."""
+    latest = read_json(run.summary_file) or {name: points[-1][1] for name, points in curves_of(run).items()}
+    baselines = read_json(run.sample_index_file, INDEX_FORMAT).get("baselines", ())
+    return by_subject({name: value for name, value in latest.items() if name.startswith("val/")}, baselines)
+
+
+def label(subject: str, product: str) -> str:
+    return {"before": f"{product} before", "": f"{product} after"}.get(subject, subject.replace("_", " "))
+
+
+def figure(name: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0%}" if name in SHARES else f"{value:.4g}"
+
+
+def score_lines(table: Table, product: str, most_columns: int = 8) -> list[list[str]]:
+    """A heading, and a line for each subject; or for each score, if they are too many to stand side by side."""
+    table = {subject: row for subject, row in table.items() if row}
+    names = list(dict.fromkeys(name for row in table.values() for name in row))
+    lines = [["", *("calls a chunk" if name == "calls" else name for name in names)]]
+    lines += [[label(s, product), *(figure(name, row.get(name)) for name in names)] for s, row in table.items()]
+    return [list(column) for column in zip(*lines, strict=True)] if len(names) > most_columns else lines

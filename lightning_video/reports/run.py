@@ -1,0 +1,56 @@
+"""A run's report: scores beside baselines, samples over time, curves and config."""
+
+from pathlib import Path
+
+import yaml
+
+from lightning_video.core.run_dir import RunDir
+from lightning_video.reports.charts import Chart, chart
+from lightning_video.reports.page import video, write_page
+from lightning_video.reports.reading import INDEX_FORMAT, curves_of, figure, label, read_json, score_lines, scores_of
+
+MOST_SAMPLES = 8
+LOG_LINES = 300
+
+
+def _spread(videos: list[Path]) -> list[Path]:
+    """The first, the last, and some in between."""
+    last = len(videos) - 1
+    return [videos[n] for n in sorted({round(n * last / (MOST_SAMPLES - 1)) for n in range(MOST_SAMPLES) if videos})]
+
+
+def _charts(run: RunDir, product: str) -> dict[str, list[Chart]]:
+    curves, table = curves_of(run), scores_of(run)
+    scores = []
+    for name in table[""] or table["before"]:
+        levels = {label(s, product): row[name] for s, row in table.items() if s not in ("", "before") and name in row}
+        scores.append(chart(f"val/{name}", {product: curves.get(f"val/{name}", [])}, levels))
+    others = [chart(name, {name: points}) for name, points in curves.items() if not name.startswith("val/")]
+    return {"Scores by step": list(filter(None, scores)), "Training": list(filter(None, others))}
+
+
+def write_run_report(run: RunDir) -> Path:
+    config, index = run.read_config(), read_json(run.sample_index_file, INDEX_FORMAT)
+    product, summary = index.get("product", "model"), read_json(run.summary_file)
+    logged = max((points[-1][0] for points in curves_of(run).values()), default=0)
+    evaluated = read_json(run.path / "eval" / "scores.json").get("scores", {})
+    log = run.log_file.read_text(encoding="utf-8", errors="replace").splitlines() if run.log_file.exists() else []
+    samples = _spread(sorted(run.sample_dir.glob("step_*.mp4")))
+    write_page(
+        run.report_file,
+        "run.html",
+        title=f"{config['name']}: {run.path.name}",
+        regime=config["regime"]["_target_"].rpartition(".")[2],
+        state=f"finished at step {summary['step']}" if summary else f"at step {logged:.0f} of {config['steps']}",
+        best=read_json(run.best_file),
+        warnings=list(dict.fromkeys(line for line in log if line.startswith("Warning:"))),
+        scores=score_lines(scores_of(run), product),
+        evaluated=[["score", "value"], *([name, figure(name, value)] for name, value in evaluated.items())],
+        samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
+        captions=index.get("captions", []),
+        charts=_charts(run, product),
+        config=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
+        environment=yaml.safe_dump(read_json(run.environment_file), sort_keys=False),
+        log="\n".join(log[-LOG_LINES:]),
+    )
+    return run.report_file
