@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 RUN := $(BIN)/python -m lightning_video.run
 STARTER := $(BIN)/python -m lightning_video.cli.starters
 
-.PHONY: demo test lint learn bench starters
+.PHONY: demo test lint learn bench reference starters
 
 demo: $(READY)
 	$(RUN) +experiment=dmd
@@ -26,6 +26,9 @@ learn: $(EXTRAS)
 
 bench: $(EXTRAS)
 	set -e; for script in benchmarks/[a-z]*.py; do echo "$$script"; $(BIN)/python "$$script"; done
+
+reference: $(READY)
+	$(BIN)/python -m lightning_video.cli.reference docs/reference
 
 # Each starter is trained on those before it.
 starters: $(READY)

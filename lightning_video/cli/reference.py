@@ -36,6 +36,11 @@ _COMMON = {
     "workers": "Loader processes on each rank.",
     "cache": "The cache's folder; `~/.cache/lightning_video` by default.",
     "weights": "A run directory, a diffusers folder, a Hub id or `starter:<name>`.",
+    "student": "The network that is trained.",
+    "transformer": "The network that is trained.",
+    "teacher": "A frozen network to learn from.",
+    "critic": "A network that learns the student's distribution. It starts from the teacher's weights.",
+    "ode_teacher": "A pyramid model, which makes the pairs.",
     "weight": "Of this term in the loss.",
 }
 

@@ -67,6 +67,8 @@ class HeliosCache(ClipData):
     """Folders of `<id>_<frames>_<height>_<width>.pt`. The codec must be the one that encoded them.
 
     Args:
+        path: One such folder.
+        validation: The share of chunks that is held out.
         sources: In place of `path`, several by name, each `{"path": ..., "weight": ...}`.
         size: Keep only this (height, width).
         smaller: Of the subfolders `mid` and `low`, those whose half and quarter sizes are also trained, as targets

@@ -33,6 +33,7 @@ class Prompts(ClipData):
     Args:
         path: A text file with a prompt on each line, or a folder of Helios's encoded prompts or ODE pairs.
         size: The (height, width) to generate at.
+        fps: The rate at which samples are played.
         validation_prompts: Validation samples from so many of the first prompts. They are trained on too.
     """
 

@@ -85,6 +85,7 @@ class ImageFolder(StillData):
 
     Args:
         path: One or more JSONL files, or a folder of pictures that show only background.
+        size: The side of the training pictures.
         data_type: Moebius's rule for a background row's hole. `RemovalDataset_v1_2` takes the row's mask or a random
             one, and dilates it. `RemovalDataset` intersects the two.
         use_rand_mask: False keeps `RemovalDataset` from intersecting a row's mask with a random one.

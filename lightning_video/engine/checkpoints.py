@@ -18,8 +18,8 @@ from lightning_video.engine.signals import StopSignals
 class KeepBest:
     """Save at every validation, and keep the checkpoint with the best score."""
 
-    metric: str = "val/loss"
-    mode: Literal["min", "max"] = "min"
+    metric: str = "val/loss"  # a score's logged name
+    mode: Literal["min", "max"] = "min"  # whether lower or higher is better
 
 
 class Checkpoints(Checkpoint):

@@ -84,8 +84,8 @@ class Muon(torch.optim.AdamW):
 class Decay:
     """A straight fall of the learning rate. It names its own steps, so that a longer run repeats a shorter one."""
 
-    start: Whole = 0
-    end: Count
+    start: Whole = 0  # the last step at the full rate
+    end: Count  # the step at which the fall ends
     floor: Probability = 0.02  # the share of the rate that is left from `end` on
 
     def __post_init__(self) -> None:
@@ -97,8 +97,8 @@ class Decay:
 class Schedule:
     """One of diffusers' falling rates, after the optimizer's `warmup`. Its two constant ones need no `Schedule`."""
 
-    kind: Literal["linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"
-    steps: Count
+    kind: Literal["linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"  # its shape
+    steps: Count  # its length, with the warm-up
     cycles: Count = 1  # of cosine_with_restarts
     power: Positive = 1.0  # of polynomial
 
@@ -125,24 +125,24 @@ def _curve(schedule: Schedule, warmup: int, lr: float) -> Callable[[int], float]
 class Prodigy:
     """Further settings of Prodigy, under its own names. It wants a rate near 1."""
 
-    beta3: Beta | None = None
-    decouple: bool = True
-    use_bias_correction: bool = True
-    safeguard_warmup: bool = True
+    beta3: Beta | None = None  # the decay of its step estimate; the root of the second beta by default
+    decouple: bool = True  # apply weight decay as AdamW does
+    use_bias_correction: bool = True  # as in Adam
+    safeguard_warmup: bool = True  # keep a warm-up out of the step estimate
 
 
 @option
 class Optim:
     """How one role is trained. Its steps are the role's own updates."""
 
-    lr: Positive = 1e-4
+    lr: Positive = 1e-4  # the learning rate
     # muon_moebius leaves a kernel's size out of the step's scale, and gives a U-Net's two ends and tokens to AdamW.
     kind: Literal["adamw", "adam", "adamw_8bit", "adam_8bit", "prodigy", "muon", "muon_moebius"] = "adamw"
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 1e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.999)  # the decay of the first and second moments
+    eps: Positive = 1e-8  # added to the denominator
+    weight_decay: NonNegative = 1e-4  # pulls weights towards zero
     clip: Positive | None = 1.0  # the largest gradient norm
-    warmup: Whole = 0
+    warmup: Whole = 0  # updates over which the rate rises
     decay: Decay | None = None
     schedule: Schedule | None = None  # in place of `decay`
     scale_by_batch: bool = False  # multiply the rate by the size of the global batch

@@ -29,6 +29,7 @@ def _check_backend(name: str) -> None:
 class Ema:
     """A moving average of what the role trains. Validation, `generate` and `export` use it."""
 
+    # the share that the average keeps at each update, once it has warmed up
     decay: Annotated[float, Field(gt=0, lt=1)] = 0.99
     start: Whole = 0  # until this step the average is a plain copy
 
@@ -39,6 +40,8 @@ class Ema:
 
 @option
 class Role:
+    """One network in a regime: its architecture or starting weights, what trains and how."""
+
     model: Architecture | None = None  # by default, the architecture that the weights were saved with
     weights: Location | None = None  # a run directory, a diffusers folder, a Hub id or starter:<name>; random if absent
     lora: Lora | None = None  # train an adapter instead of the weights

@@ -29,11 +29,11 @@ def pixel_frames(latent_frames: int) -> int:
 class WanVae:
     """The size of an `AutoencoderKLWan`, under diffusers' names. The defaults are Wan 2.1's."""
 
-    base_dim: Count = 96
-    z_dim: Count = 16
+    base_dim: Count = 96  # the width of the first level
+    z_dim: Count = 16  # latent channels
     dim_mult: tuple[Count, ...] = (1, 2, 4, 4)  # a width for each level; each but the last halves the picture
-    num_res_blocks: Count = 2
-    is_residual: bool = False
+    num_res_blocks: Count = 2  # in each level
+    is_residual: bool = False  # the blocks of Wan 2.2's VAE
     patch_size: Count = 1  # pixels folded into channels before the first level
 
     def __post_init__(self) -> None:

@@ -22,15 +22,15 @@ PATCH = 2  # latent positions along each side of a token
 class Helios:
     """The size of a `HeliosTransformer3DModel`, under diffusers' names. The defaults are the published 14B model's."""
 
-    num_layers: Count = 40
-    num_attention_heads: Count = 40
-    attention_head_dim: Count = 128
-    ffn_dim: Count = 13824
-    in_channels: Count = 16
-    text_dim: Count = 4096
-    freq_dim: Count = 256
+    num_layers: Count = 40  # transformer blocks
+    num_attention_heads: Count = 40  # heads in a block
+    attention_head_dim: Count = 128  # a head's width
+    ffn_dim: Count = 13824  # the feed-forward width
+    in_channels: Count = 16  # of the latents
+    text_dim: Count = 4096  # the text encoder's width
+    freq_dim: Count = 256  # of the timestep's embedding
     rope_dim: tuple[Count, Count, Count] = (44, 42, 42)  # a head's width, split over time, height and width
-    rope_theta: Positive = 10000.0
+    rope_theta: Positive = 10000.0  # the base of the rotary frequencies
     zero_history_timestep: bool = True  # history tokens are modulated as clean
     guidance_cross_attn: bool = True  # only target tokens attend to the text
 

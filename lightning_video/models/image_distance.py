@@ -74,7 +74,7 @@ class ResNetFeatures(nn.Module):
 
 @option
 class _Pyramid:
-    levels: Count = 4
+    levels: Count = 4  # sizes at which pictures are compared, each half the last
     smallest: ClassVar[int] = 1  # pixels that the coarsest level needs
 
     def check(self, size: int) -> None:

@@ -185,17 +185,17 @@ class LDRModel(ModelMixin, ConfigMixin):
 class LDR:
     """The size of an LDR network. The defaults are the paper's."""
 
-    keypoints: Count = 16
+    keypoints: Count = 16  # how many are tracked
     grid: Count = 64  # cells along a side of the flow
     groups: Count = 8  # of every group norm
-    encoder_widths: tuple[Count, ...] = (32, 64, 64, 96, 96, 128, 128)
+    encoder_widths: tuple[Count, ...] = (32, 64, 64, 96, 96, 128, 128)  # of the keypoint encoder's seven convolutions
     correction_width: Count = 256  # of the MLP that corrects the velocity
     bound: Positive = 0.5  # the largest correction in one frame; the picture is 2 wide
     kappa: Positive = 0.15  # where the learned threshold starts, under which a second difference is taken for noise
-    blend_down: tuple[Count, ...] = (64, 128, 256, 256)
-    blend_up: tuple[Count, ...] = (256, 128, 64, 32)
+    blend_down: tuple[Count, ...] = (64, 128, 256, 256)  # widths of the network that blends the flows, on the way down
+    blend_up: tuple[Count, ...] = (256, 128, 64, 32)  # and on the way up
     generator_widths: tuple[Count, ...] = (32, 64, 128)  # at the full, half and quarter size
-    residual_blocks: Whole = 3
+    residual_blocks: Whole = 3  # in the generator
 
     def __post_init__(self) -> None:
         depth = len(self.blend_down)

@@ -57,7 +57,7 @@ class _CausalConv(lora.Conv3d):
 class Lora:
     """Train a low-rank adapter and leave the weights themselves frozen."""
 
-    rank: Count = 8
+    rank: Count = 8  # of each adapter
     alpha: Positive | None = None  # the adapter is scaled by alpha / rank; equal to the rank by default
     # Endings of layer names, such as "attn1.to_q". "all-linear" is the default: every linear layer, or a VAE's every
     # convolution.

@@ -221,15 +221,15 @@ class TokenUNetModel(_TokenDenoiser):
 class Moebius:
     """The size of an LλMI U-Net. The defaults are those of the published weights."""
 
-    latent_channels: Count = 4
+    latent_channels: Count = 4  # the codec's
     sample_size: Count = 64  # the side of the latents that the tables of positions are made for
-    block_out_channels: Annotated[tuple[Count, ...], Field(min_length=1)] = (320, 640, 1280)
+    block_out_channels: Annotated[tuple[Count, ...], Field(min_length=1)] = (320, 640, 1280)  # a width for each level
     layers_per_block: Count = 2  # on the way down; one more on the way up
-    num_attention_heads: Count = 8
-    norm_num_groups: Count = 32
+    num_attention_heads: Count = 8  # of the lambda layers
+    norm_num_groups: Count = 32  # of every group norm
     local_size: Count = 15  # the side of a self lambda's filters
-    cross_attention_dim: Count = 768
-    embedding_dim: Count = 3072
+    cross_attention_dim: Count = 768  # the width of the context
+    embedding_dim: Count = 3072  # the width of the learnt tokens
     num_embeddings: Tokens = 20  # half for background, half for foreground
     open_ends: bool = False  # start the first and last layers so that they lose nothing, which shortens training
 
@@ -254,8 +254,8 @@ class Moebius:
 class StockUNet:
     """diffusers' `UNet2DConditionModel`, with a table of tokens as its context."""
 
-    latent_channels: Count = 4
-    num_embeddings: Tokens = 20
+    latent_channels: Count = 4  # the codec's
+    num_embeddings: Tokens = 20  # half for background, half for foreground
     unet: dict[str, Any] = dataclasses.field(default_factory=dict)  # its arguments, but for the channels in and out
 
     def __post_init__(self) -> None:

@@ -44,9 +44,9 @@ def _replace(history: History, changed: Tensor, where: Tensor) -> History:
 class Blur:
     """Downsampling, in place of noise for some of the corrupted samples."""
 
-    probability: Probability = 0.1
-    min_ratio: Ratio = 0.9
-    max_ratio: Ratio = 1.0
+    probability: Probability = 0.1  # share of the corrupted samples that are blurred
+    min_ratio: Ratio = 0.9  # the least share of a side that is kept
+    max_ratio: Ratio = 1.0  # the largest
 
     def __post_init__(self) -> None:
         if self.min_ratio > self.max_ratio:
@@ -68,8 +68,8 @@ class Corruption:
 
     probability: Probability = 0.9  # share of samples that are corrupted
     short: Probability = 1 / 3  # the largest share of noise in each tier; the anchor counts as short
-    mid: Probability = 1 / 3
-    long: Probability = 1 / 3
+    mid: Probability = 1 / 3  # likewise
+    long: Probability = 1 / 3  # likewise
     per: Literal["frame", "segment", "sample"] = "frame"  # what each draw of the strength applies to
     blur: Blur | None = None
 
@@ -92,8 +92,8 @@ class Saturation:
     """Raises or lowers the contrast between channels, in each history segment but the anchor."""
 
     probability: Probability = 0.9  # share of segments that are altered
-    low: Annotated[float, Field(ge=0, lt=0.999)] = 0.3
-    high: Annotated[float, Field(gt=1.001)] = 1.7
+    low: Annotated[float, Field(ge=0, lt=0.999)] = 0.3  # the smallest factor
+    high: Annotated[float, Field(gt=1.001)] = 1.7  # the largest
 
     def __call__(self, history: History, window: HistoryWindow, draws: Draws) -> History:
         segment = window.segments()
@@ -111,7 +111,7 @@ class InputCorruption:
 
     probability: Probability = 0.9  # share of the samples that are not blurred which get noise
     most: Probability = 1 / 3  # the largest share of noise
-    per: Literal["frame", "sample"] = "frame"
+    per: Literal["frame", "sample"] = "frame"  # what each draw of the strength applies to
     blur: Blur | None = None
 
     def __call__(self, latents: Tensor, draws: Draws) -> Tensor:

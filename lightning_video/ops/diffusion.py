@@ -54,8 +54,8 @@ class NoiseSchedule:
     # Velocity (Salimans and Ho, 2022) is far easier for a small network, which need not copy its input exactly.
     prediction: Literal["noise", "velocity"] = "noise"
     logit_normal: bool = False  # favour the middle timesteps; otherwise all are as likely
-    min_timestep: Timestep = 0
-    max_timestep: Timestep = LEVELS - 1
+    min_timestep: Timestep = 0  # the lowest that is drawn
+    max_timestep: Timestep = LEVELS - 1  # the highest
     offset: NonNegative = 0.0  # the size of a further noise that is the same all over a channel
 
     def __post_init__(self) -> None:
@@ -83,7 +83,7 @@ class NoiseSchedule:
 class Ddim:
     """Deterministic DDIM (Song et al., 2021), guided away from the foreground tokens."""
 
-    steps: Annotated[int, Field(ge=1, le=LEVELS)] = 20
+    steps: Annotated[int, Field(ge=1, le=LEVELS)] = 20  # denoising steps
     strength: Annotated[float, Field(gt=0, le=1)] = 1.0  # below 1, start later, from the noised source
     guidance: NonNegative = 2.5  # 1 is none, and needs half the network calls
 

@@ -16,8 +16,8 @@ from lightning_video.ops.flow import LEVELS, per_sample, sample_mean, shifted
 class AnnealedBeta:
     """A Beta distribution that relaxes to the uniform one along a half cosine."""
 
-    alpha: Positive = 4.0
-    beta: Positive = 1.5
+    alpha: Positive = 4.0  # its first shape parameter at step 0
+    beta: Positive = 1.5  # its second
     steps: Whole = 500  # 0 never relaxes
 
     def parameters(self, step: int) -> tuple[float, float]:

@@ -162,6 +162,7 @@ class FewStepSampler(StagedSampler):
 class StepListSampler:
     """A few steps at full size, with fresh noise between them, as in Self Forcing. No stock pipeline samples so."""
 
+    # falling, from 1000 for pure noise
     timesteps: Annotated[tuple[Annotated[int, Field(gt=0, le=LEVELS)], ...], Field(min_length=1)] = (
         1000,
         750,

@@ -57,11 +57,11 @@ def token_count(shape: Sequence[int]) -> int:
 class DynamicShift:
     """A shift that grows with the token count, along the line through two points."""
 
-    kind: Literal["linear", "exponential"] = "linear"
-    base_tokens: Count = 256
-    max_tokens: Count = 4096
-    base_shift: Positive = 0.5
-    max_shift: Positive = 1.15
+    kind: Literal["linear", "exponential"] = "linear"  # "exponential" takes e to the power of the line
+    base_tokens: Count = 256  # the first point's token count
+    max_tokens: Count = 4096  # the second's
+    base_shift: Positive = 0.5  # the line's value at the first
+    max_shift: Positive = 1.15  # and at the second
 
     def __post_init__(self) -> None:
         if self.max_tokens <= self.base_tokens:
@@ -94,9 +94,10 @@ def level_index(u: Tensor) -> Tensor:
 class FlowSchedule:
     """Which noise levels training visits, and how much each counts."""
 
+    # the first three set the draws, and the last two the loss weight
     weighting: Literal["uniform", "logit_normal", "mode", "sigma_sqrt", "cosmap"] = "uniform"
     logit_mean: float = 0.0  # these two shape "logit_normal"
-    logit_std: Positive = 1.0
+    logit_std: Positive = 1.0  # likewise
     mode_scale: NonNegative = 1.29  # shapes "mode"
     shift: Shift = None
 

@@ -20,7 +20,7 @@ class Penalty:
     """R1 or R2 by finite differences: how far a little noise in the input moves the logits."""
 
     weight: Positive = 100.0
-    sigma: Positive = 0.1
+    sigma: Positive = 0.1  # the size of that noise
     slope: bool = False  # divide by sigma squared, which estimates the squared gradient
 
     def __call__(self, discriminate: Discriminate, x: Tensor, logits: Tensor, draws: Draws) -> Tensor:
@@ -34,10 +34,10 @@ class Gan:
 
     blocks: tuple[Whole, ...] = ()  # transformer blocks, from 0, whose outputs get a head
     final: bool = True  # a head on the critic's velocity
-    width: Annotated[int, Field(ge=32, multiple_of=32)] = 768
+    width: Annotated[int, Field(ge=32, multiple_of=32)] = 768  # channels in a head
     start: Whole = 0  # the first step with these losses
-    generator_weight: NonNegative = 0.05
-    critic_weight: Positive = 0.01
+    generator_weight: NonNegative = 0.05  # of the student's adversarial loss
+    critic_weight: Positive = 0.01  # of the discriminator's loss
     r1: Penalty | None = None  # around real samples
     r2: Penalty | None = None  # around generated ones
     crop: bool = False  # judge a random window of half the height and width: less memory, another objective

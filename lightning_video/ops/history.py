@@ -32,10 +32,10 @@ def over_frames(value: Tensor) -> Tensor:
 class HistoryWindow:
     """How many latent frames are generated at a time, and how many earlier ones each history tier holds."""
 
-    chunk: Count = 9
-    long: Count = 16
-    mid: Count = 2
-    short: Count = 1
+    chunk: Count = 9  # latent frames that are generated together
+    long: Count = 16  # frames in the oldest and most compressed tier
+    mid: Count = 2  # frames in the next
+    short: Count = 1  # frames in the newest, at full detail
 
     def __post_init__(self) -> None:
         if not self.long >= self.mid >= self.short:

@@ -44,7 +44,7 @@ class MovingMasks:
 
     shapes: RandomMasks = RandomMasks()
     borrowed: Probability = 0.5  # the share that are another clip's object masks, where any clip has some
-    still: Probability = 0.5
+    still: Probability = 0.5  # the share of random shapes that do not move
     speed: NonNegative = 3.0  # the highest, in pixels a frame for each 240 of the short side
 
     @cached_property

@@ -33,9 +33,9 @@ Trajectory = list[list[Leg]]  # by chunk, then by stage
 class Pairs:
     """How the teacher's trajectories are sampled. Each is made when it is first needed, and then cached."""
 
-    chunks: Count = 5
+    chunks: Count = 5  # in a trajectory
     steps: Count = 20  # of UniPC in each stage, besides the student's own times
-    guidance: Guidance = 5.0
+    guidance: Guidance = 5.0  # the teacher's, as diffusers' guidance scale
     variants: Count = 1  # trajectories, each from other noise, for one prompt
 
     def _stage(
@@ -86,6 +86,8 @@ class Pairs:
 
 @option
 class OdeRegression:
+    """Regression on a teacher's trajectories."""
+
     weight: Positive = 1.0
     chunks: Count | ChunkRange = 3  # of each trajectory, in one update
     pairs: Pairs | None = None  # made by the regime's ODE teacher; by default with the settings of Helios

@@ -55,10 +55,10 @@ class Item(NamedTuple):
 class Pyramid:
     """Where the stages meet, and how a sample is carried from one to the next."""
 
-    stages: Annotated[int, Field(ge=2, le=8)] = 3
+    stages: Annotated[int, Field(ge=2, le=8)] = 3  # each has twice the sides of the one before
     ranges: tuple[Probability, ...] | None = None  # stages + 1 rising values from 0 to 1; equal parts by default
     gamma: Annotated[float, Field(gt=0, le=1 / 3)] = 1 / 3  # negative covariance of the noise added between stages
-    shift: Positive = 1.0
+    shift: Positive = 1.0  # of the noise levels from which the stages are cut
 
     def __post_init__(self) -> None:
         edges = self.edges

@@ -45,14 +45,16 @@ def _key(kind: str, shape: Sequence[int]) -> str:
 
 @option
 class Recycling:
+    """Adds the model's own earlier errors to its inputs, so that it learns to correct them."""
+
     bins: Count = 50  # of the noise level
     size: Count = 500  # errors in a bin
     replace: Literal["random", "fifo", "nearest"] = "nearest"  # which error leaves a full bin
     clean: Probability = 0.2  # share of samples that get no error
     store_clean: Probability = 0.1  # share of those whose own errors are stored; all others' are
     noise: Probability = 0.01  # the chance of an error in the noise, in the latents, and in history and each part of it
-    latent: Probability = 0.9
-    history: Probability = 0.9
+    latent: Probability = 0.9  # likewise
+    history: Probability = 0.9  # likewise
     frames: Count = 6  # consecutive frames that are hit in each chunk of history
     modulation: Probability = 0.0  # each error is scaled by 1 plus or minus up to this
 

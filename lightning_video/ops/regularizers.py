@@ -53,10 +53,10 @@ class MeanVariance:
     """The KL divergence of a normal with a sample's mean and variance from one with these."""
 
     weight: Positive = 1.0
-    mean: float = 0.0
-    variance: Positive = 1.0
-    per: Literal["sample", "chunk"] = "sample"
-    frames: Literal["all", "first"] = "all"
+    mean: float = 0.0  # that the latents should have
+    variance: Positive = 1.0  # likewise
+    per: Literal["sample", "chunk"] = "sample"  # what each mean and variance is taken over
+    frames: Literal["all", "first"] = "all"  # of each such part
 
     def _divergence(self, x: Tensor) -> Tensor:
         variance, mean = torch.var_mean(x.flatten(1), 1, correction=0)

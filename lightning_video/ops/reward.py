@@ -35,9 +35,9 @@ class MotionReward:
 class Reward:
     """Multiplies a sample's loss by exp(the mean of its weighted scores)."""
 
-    model: RewardModel
+    model: RewardModel  # any callable (videos, prompts) -> {name: scores}
     scores: Annotated[dict[str, float], Field(min_length=1)]  # the weight of each of the model's scores that counts
-    start: Whole = 0
+    start: Whole = 0  # the first step with the reward
 
     def __post_init__(self) -> None:
         if not all(self.scores.values()):

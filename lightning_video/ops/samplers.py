@@ -77,9 +77,9 @@ def integrate(velocity: Velocity, x: Tensor, scheduler: Any, told: Callable[[flo
 class FlowSampler:
     """Many steps at full size, for the history model."""
 
-    steps: Count = 20
-    guidance: Guidance = 5.0
-    solver: Solver = "unipc"
+    steps: Count = 20  # denoising steps for a chunk
+    guidance: Guidance = 5.0  # diffusers' guidance scale; 1 is none
+    solver: Solver = "unipc"  # of the flow's equation
     shift: Shift = 3.0
 
     @property
@@ -170,8 +170,8 @@ class PyramidSampler(StagedSampler):
     """Many steps, most of them at reduced size."""
 
     steps: tuple[Count, ...] = (20, 20, 20)
-    guidance: Guidance = 5.0
-    solver: Solver = "unipc"
+    guidance: Guidance = 5.0  # diffusers' guidance scale; 1 is none
+    solver: Solver = "unipc"  # within each stage
     zero_star: ZeroStar | None = None
 
     def __post_init__(self) -> None:

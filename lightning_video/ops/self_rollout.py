@@ -19,8 +19,8 @@ from lightning_video.ops.history import HistoryWindow
 class ChunkRange:
     """A number of chunks that is drawn anew at each step."""
 
-    low: Count = 1
-    high: Count = 3
+    low: Count = 1  # the fewest chunks
+    high: Count = 3  # the most
     beta: AnnealedBeta | None = None  # uniform if absent
     cold_start: Whole = 0  # until this step the number is `low`
     one_more_from: Whole | None = None  # but from this step of the cold start on, `low` + 1

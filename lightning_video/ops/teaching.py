@@ -29,8 +29,8 @@ def channel_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
 class FeatureTaps:
     """Pairs of block outputs, numbered in running order, that have the same shape."""
 
-    student: Taps = (2,)
-    teacher: Taps = (2,)
+    student: Taps = (2,)  # the student's block of each pair
+    teacher: Taps = (2,)  # the teacher's
     weights: tuple[Positive, ...] | None = None  # one for each pair; 1 by default
     kl_temperature: Positive | None = None  # compare by `channel_kl` instead of the squared error
 

@@ -7,11 +7,14 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from lightning_video.core.decoding import opened
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import publishing
 from lightning_video.core.playing import playable, player
 from lightning_video.core.video_in import frame_rate, read_video
 from lightning_video.reports import charts
+
+MOST_BYTES = 1_000_000  # of a video that is not encoded again
 
 
 @functools.cache
@@ -23,10 +26,17 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
+def _as_it_is(path: Path) -> bytes | None:
+    """The file itself, if it is small and every browser plays it."""
+    with opened(path) as stream:
+        plays = stream.codec_context.pix_fmt == "yuv420p"
+    return path.read_bytes() if plays and path.stat().st_size < MOST_BYTES else None
+
+
 @functools.lru_cache(maxsize=32)
 def _embedded(path: Path, changed: int) -> Markup:
     try:
-        return Markup(player(playable(read_video(path).frames, frame_rate(path) or 1)))
+        return Markup(player(_as_it_is(path) or playable(read_video(path).frames, frame_rate(path) or 1)))
     except UserError as error:
         return Markup("<p class='failed'>{}</p>").format(error)
 

@@ -108,7 +108,7 @@ def test_an_interrupted_cell_goes_on_in_the_notebook_and_in_the_shell(micro, tmp
 
 
 def test_an_interrupt_before_the_first_step_does_not_end_the_process(micro, tmp_path):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     handler = signal.getsignal(signal.SIGINT)
