@@ -1,25 +1,30 @@
 """The run directory's layout, and the starters, which are run directories shipped in the package."""
 
 import filecmp
+import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_video.core.checkpoint_file import DamagedError, check_format, read_checkpoint
+from lightning_video.core.checkpoint_file import RECORD, DamagedError, check_format, read_checkpoint
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import absolute, publishing, write_text
 
 RUN_FORMAT = 1
+BEST_FORMAT = 1
 STARTER = "starter:"
 LIVE = "@live"  # after a run's path: its last trained weights, not their moving average
+BEST = "@best"  # after a run's path: the checkpoint that keep_best chose, not the newest
 STARTERS = Path(__file__).parents[1] / "starters"
 
 
 def locate(source: str | Path) -> Path:
     """The place that a path or `starter:<name>` stands for."""
     source = str(source).removesuffix(LIVE)
+    if source.endswith(BEST) and not absolute(source).exists():
+        return RunDir.open(source.removesuffix(BEST)).best_checkpoint()
     if not source.startswith(STARTER):
         return absolute(source)
     name = source.removeprefix(STARTER)
@@ -79,13 +84,31 @@ class RunDir:
         """Oldest first."""
         return sorted(self.checkpoint_dir.glob("step_*.ckpt"))
 
+    def best(self) -> dict[str, Any]:
+        """What `keep_best` has noted, or nothing."""
+        try:
+            best = dict(json.loads(self.best_file.read_bytes())) if self.best_file.exists() else {}
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.best_file} is not a JSON mapping; restore or remove it") from error
+        check_format(best.get("format", 1), BEST_FORMAT, self.best_file)
+        return best
+
+    def best_checkpoint(self) -> Path:
+        if (name := self.best().get("checkpoint")) not in [path.name for path in self.checkpoints()]:
+            cause = f"its best checkpoint, {name}, is gone" if name else "it has kept no best checkpoint"
+            raise UserError(f"{self.path}{BEST}: {cause}; remove {BEST} for the newest, or train with keep_best")
+        return self.checkpoint_dir / str(name)
+
     def checkpoint(self) -> dict[str, Any]:
         if not self.checkpoints():
             raise UserError(f"{self.path} has no checkpoint yet; continue it with resume={self.path}")
         try:
-            return read_checkpoint(self.chosen or self.checkpoints()[-1])
+            checkpoint = read_checkpoint(path := self.chosen or self.checkpoints()[-1])
         except DamagedError as error:
             raise UserError(f"{error}; give an earlier checkpoint's path, or resume the run") from error
+        if self.chosen and (best := self.best()).get("checkpoint") == path.name and "scores" in best:
+            checkpoint[RECORD]["scores"]["values"] = best["scores"]  # it was saved before it was scored
+        return checkpoint
 
     def pin(self, source: str) -> None:
         """Copy a starter into the run, so that the run outlives the release whose starters it was built on."""
