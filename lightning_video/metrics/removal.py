@@ -9,20 +9,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_video.metrics.base import MeanOverClips
+
 BASELINES = ("input", "mean_fill", "ceiling")
 
 
-class _MeanOverClips(Metric):
+class _InHoles(MeanOverClips):
     """Clips without a hole are left out."""
-
-    full_state_update = False
-    total: Tensor
-    count: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("total", torch.zeros((), dtype=torch.float64), "sum")
-        self.add_state("count", torch.zeros((), dtype=torch.float64), "sum")
 
     @staticmethod
     def _in_holes(errors: Tensor, mask: Tensor) -> Tensor:
@@ -30,15 +23,8 @@ class _MeanOverClips(Metric):
         area = mask.sum((1, 2, 3))
         return ((errors.mean(-1) * mask).sum((1, 2, 3), dtype=torch.float64) / area)[area > 0]
 
-    def _add(self, values: Tensor) -> None:
-        self.total += values.sum()
-        self.count += len(values)
 
-    def compute(self) -> Tensor:
-        return self.total / self.count
-
-
-class HolePsnr(_MeanOverClips):
+class HolePsnr(_InHoles):
     """PSNR inside the mask, in dB, up to 100."""
 
     higher_is_better = True
@@ -48,7 +34,7 @@ class HolePsnr(_MeanOverClips):
         self._add(-10 * error.clamp(min=1e-10).log10())
 
 
-class Flicker(_MeanOverClips):
+class Flicker(_InHoles):
     """The mean error of the change from frame to frame, in 8-bit levels, where either frame has a hole."""
 
     higher_is_better = False
