@@ -8,6 +8,8 @@ defaults:
 
 name: dmd
 steps: 400
+validate_every: 100
+keep_best: {metric: val/teacher_gap, mode: min}
 weights: starter:pyramid
 teacher: starter:history
 lora: null

@@ -8,6 +8,8 @@ defaults:
 
 name: ode
 steps: 200
+validate_every: 100
+keep_best: {metric: val/teacher_gap, mode: min}
 weights: starter:pyramid
 teacher: null  # the pyramid model that makes the pairs; `weights` by default
 lora: null

@@ -1,6 +1,6 @@
 """When a run is saved, and which checkpoints are kept."""
 
-import json
+import logging
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -10,16 +10,19 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import discard, write_json
 from lightning_video.core.option import option
-from lightning_video.core.run_dir import RunDir
+from lightning_video.core.run_dir import BEST_FORMAT, RunDir
+from lightning_video.engine.collapse import GAP
 from lightning_video.engine.signals import StopSignals
+
+log = logging.getLogger(__name__)
 
 
 @option
 class KeepBest:
-    """Save at every validation, and keep the checkpoint with the best score."""
+    """Save at every validation, and keep the checkpoint with the best score. `<run>@best` opens it."""
 
-    metric: str = "val/loss"
-    mode: Literal["min", "max"] = "min"
+    metric: str = "val/loss"  # a validation score, by its logged name
+    mode: Literal["min", "max"] = "min"  # whether its lowest or its highest value is the best
 
 
 class Checkpoints(Checkpoint):
@@ -29,14 +32,11 @@ class Checkpoints(Checkpoint):
         self, run: RunDir, every: int, keep_last: int, keep_best: KeepBest | None, signals: StopSignals
     ) -> None:
         self.run, self.every, self.keep_last, self.keep_best, self.signals = run, every, keep_last, keep_best, signals
-        self.saved_step = -1
-
-    def _best(self) -> dict[str, Any]:
-        return dict(json.loads(self.run.best_file.read_text())) if self.run.best_file.exists() else {}
+        self.saved_step, self.distils = -1, False
 
     def _prune(self) -> None:
         for old in self.run.checkpoints()[: -self.keep_last]:
-            if old.name != self._best().get("checkpoint"):
+            if old.name != self.run.best().get("checkpoint"):
                 discard(old)
 
     def _save(self, trainer: Trainer) -> None:
@@ -49,13 +49,15 @@ class Checkpoints(Checkpoint):
         """Note the checkpoint of this step as the best, if it is."""
         if self.keep_best is None or not trainer.is_global_zero or self.keep_best.metric not in scores:
             return
-        metric, sign, best = self.keep_best.metric, 1 if self.keep_best.mode == "min" else -1, self._best()
+        metric, sign, best = self.keep_best.metric, 1 if self.keep_best.mode == "min" else -1, self.run.best()
         if sign * scores[metric] < (sign * best["value"] if best.get("metric") == metric else float("inf")):
             name = self.run.checkpoint_file(trainer.global_step).name
-            write_json(self.run.best_file, {"checkpoint": name, "metric": metric, "value": scores[metric]})
+            found = {"checkpoint": name, "metric": metric, "value": scores[metric], "scores": scores}
+            write_json(self.run.best_file, {"format": BEST_FORMAT, **found})
             self._prune()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.distils = pl_module.product == "student"
         if trainer.max_steps == 0:  # Lightning will not begin to train
             self._save(trainer)
 
@@ -64,9 +66,13 @@ class Checkpoints(Checkpoint):
 
     def check(self, scores: Iterable[str]) -> None:
         known = {name.removesuffix("_before") for name in scores}
-        if self.keep_best is not None and self.keep_best.metric not in known:
+        if self.keep_best is None or self.keep_best.metric in known:
+            return
+        if self.keep_best.metric != GAP or not self.distils:
             hint = suggestion(self.keep_best.metric, known) if known else "this run has no validation"
             raise UserError(f"keep_best.metric={self.keep_best.metric} is not a score of this run; {hint}")
+        # The distillation experiments ask for it by default, and must also run without it.
+        log.warning("keep_best: %s needs held-out samples and a teacher. Without them, no checkpoint is the best.", GAP)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
 from lightning_video.core.video_out import to_frames
+from lightning_video.engine.collapse import ratios
 
 SHOWN = 4  # clips in a preview
 
@@ -22,11 +23,13 @@ class Scores:
         self.values: dict[str, float] = {}  # by logged name
         self.clips: dict[str, Tensor] = {}  # by subject: uint8 [N, T, H, W, 3]
         self.captions: Sequence[str] = ()
+        self.teacher: dict[str, float] = {}  # the traits of a distillation's teacher, which are measured once
         self.at_start = False
 
     def begin(self, at_start: bool) -> None:
         self.at_start = at_start
         self._metrics: dict[str, Metric] = {}
+        self._traits: dict[str, dict[str, Metric]] = {}
         self._batches = 0
 
     def batch(self, place: Tensor, real: Tensor) -> None:
@@ -38,14 +41,37 @@ class Scores:
         """Whether this is the first batch, which the preview is taken from. The same on every rank."""
         return self._batches == 1
 
+    @property
+    def wants_teacher(self) -> bool:
+        """Whether a distillation's teacher is to be scored in this validation."""
+        return self.at_start or not self.teacher
+
     def _subject(self, subject: str) -> str:
         return subject or ("before" if self.at_start else "")
 
+    def _key(self, name: str, subject: str = "") -> str:
+        return f"val/{name}_{self._subject(subject)}".rstrip("_")
+
     def metric(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
-        key = f"val/{name}_{self._subject(subject)}".rstrip("_")
+        key = self._key(name, subject)
         if key not in self._metrics:
             self._metrics[key] = kind().to(self.real.device)
         return self._metrics[key]
+
+    def trait(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
+        """A metric that is logged only as the ratio of the student's value to that of the subject "teacher"."""
+        traits = self._traits.setdefault(subject, {})
+        if name not in traits:
+            traits[name] = kind().to(self.real.device)
+        return traits[name]
+
+    def _ratios(self) -> dict[str, float]:
+        found = {subject: {n: float(m.compute()) for n, m in own.items()} for subject, own in self._traits.items()}
+        for subject, traits in found.items():
+            if (key := self._key("follows_prompt", subject)) in self._metrics:
+                traits["follows_prompt"] = self.values[key]
+        self.teacher = found.get("teacher", self.teacher)
+        return {self._key(name): ratio for name, ratio in ratios(found[""], self.teacher).items()} if found else {}
 
     def mean(self, name: str, values: Tensor | float, subject: str = "") -> None:
         """Average a value of each sample over the validation set."""
@@ -61,11 +87,13 @@ class Scores:
     def end(self) -> dict[str, float]:
         """Every score so far, the start's included."""
         self.values |= {key: float(metric.compute()) for key, metric in self._metrics.items()}
-        self._metrics = {}
+        self.values |= self._ratios()
+        self._metrics, self._traits = {}, {}
         return dict(self.values)
 
     def state(self) -> dict[str, Any]:
-        return {"values": self.values, "clips": self.clips, "captions": list(self.captions)}
+        return {"values": self.values, "clips": self.clips, "captions": list(self.captions), "teacher": self.teacher}
 
     def load(self, state: dict[str, Any]) -> None:
         self.values, self.clips, self.captions = dict(state["values"]), dict(state["clips"]), state["captions"]
+        self.teacher = dict(state.get("teacher", {}))

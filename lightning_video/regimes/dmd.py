@@ -307,9 +307,19 @@ class DMDRegime(SimulatingRegime):
         if self.gan is not None and 0 <= self.trainer.max_steps <= self.gan.start:
             log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", self.gan.start)
 
+    def remedies(self) -> dict[str, str]:
+        calmer = "a lower regime.student.optim.lr, or a higher regime.ratio so that the critic keeps up"
+        return {
+            "": calmer,
+            "frozen motion": f"regime/reward=motion, a higher regime.score_shift, {calmer}",
+            "oversaturation": f"a lower regime.teacher_guidance, +regime/regularizers=[mean_variance], {calmer}",
+            "mode collapse": f"a higher regime.score_shift, a lower regime.teacher_guidance, {calmer}",
+            "blur": f"more regime.sampler.steps, the GAN (regime/gan=heads), {calmer}",
+        }
+
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self._score("student", self.sampler, batch, draws, "")
-        if self.scores.at_start:
+        if self.scores.wants_teacher:
             self._score("teacher", self.teacher_sampler, batch, draws, "teacher")
 
     def _score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:

@@ -11,10 +11,11 @@ from lightning_video.models.codec import Codec
 from lightning_video.models.text import TextEncoder
 from lightning_video.ops.few_step import FewStepSampler
 from lightning_video.ops.history import HistoryWindow
-from lightning_video.ops.ode import OdeRegression
+from lightning_video.ops.ode import OdeRegression, Pairs
+from lightning_video.ops.samplers import PyramidSampler
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.latent import LatentRegime
-from lightning_video.regimes.trajectories import Trajectories, teacher_role
+from lightning_video.regimes.trajectories import TEACHER, Trajectories, teacher_role
 
 
 class OdeRegime(LatentRegime):
@@ -52,5 +53,18 @@ class OdeRegime(LatentRegime):
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
         return ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
 
+    def remedies(self) -> dict[str, str]:
+        remedies = {
+            "": "a lower regime.student.optim.lr, or more regime.sampler.steps",
+            "oversaturation": "a lower regime.ode.pairs.guidance, or a lower regime.student.optim.lr",
+            "mode collapse": "more regime.ode.pairs.variants, or a lower regime.student.optim.lr",
+        }
+        return remedies if TEACHER in self.roles else {}
+
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self.score_samples("student", self.sampler, batch)
+        if TEACHER in self.roles and self.scores.wants_teacher:
+            pairs, pyramid = self.trajectories.ode.pairs or Pairs(), self.sampler.pyramid
+            steps, shift, count = (pairs.steps,) * pyramid.stages, self.sampler.shift, self.sampler.count
+            sampler = PyramidSampler(pyramid=pyramid, steps=steps, shift=shift, count=count, guidance=pairs.guidance)
+            self.score_samples(TEACHER, sampler, batch, "teacher")
