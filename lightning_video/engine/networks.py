@@ -142,6 +142,12 @@ class Networks(nn.Module):
         if role.offload:
             offload_blocks(network)
 
+    def add_frozen(self, other: "Networks") -> None:
+        """Take over the roles of `other`, none of which trains."""
+        self.roles = {**self.roles, **other.roles}
+        for name in ("bases", "heads", "adapters", "statistics", "configs", "fingerprints", "base_of", "_trained"):
+            getattr(self, name).update(getattr(other, name))
+
     def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
         """Give one child of a network that trains in full the values that it would have without weights."""
         fresh, network = _fresh(self.roles[role].architecture(part).build, seed, role), self.network(role)
