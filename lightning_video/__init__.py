@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_video.api import fit, load
+    from lightning_video.api import fit, load, score
 
-__all__ = ["fit", "load"]
+__all__ = ["fit", "load", "score"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`fit` and `load`: the notebook API, and what the commands call."""
+"""`fit`, `load` and `score`: the notebook API, and what the commands call."""
 
 import dataclasses
 from pathlib import Path
@@ -10,6 +10,7 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.data.base import RegimeData
 from lightning_video.regimes import Regime
 from lightning_video.training.run import train
+from lightning_video.training.score import validated
 from lightning_video.training.settings import RunSettings
 
 
@@ -34,6 +35,22 @@ def load(run: str | Path, *, ema: bool | None = None, trust: bool = False) -> Re
     """
     regime, folder = described_by(run, trust, ema)
     return regime.restore(folder).on_best_device()
+
+
+def score(regime: Regime, data: RegimeData, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:
+    """The regime's validation scores, and its baselines', on the held-out part of `data`, named as in `summary.json`.
+
+    The regime may be loaded, trained or new, and is left as it was. Nothing is written but the data's cache.
+
+    Args:
+        seed: Of the noise. By default that of the regime's run, so that the run's own data gives its last scores.
+        trainer: Further keywords go to Lightning's `Trainer`, which runs on one device.
+    """
+    if not (values := validated(regime, data, seed, trainer).values):
+        raise UserError(
+            f"this {type(data).__name__} holds nothing out, so there is nothing to score; raise its validation"
+        )
+    return values
 
 
 def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime, RunDir]:

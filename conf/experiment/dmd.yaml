@@ -8,7 +8,7 @@ defaults:
 
 name: dmd
 steps: 400
-validate_every: 100
+validate_every: 200
 keep_best: {metric: val/teacher_gap, mode: min}
 weights: starter:pyramid
 teacher: starter:history

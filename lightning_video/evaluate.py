@@ -1,0 +1,50 @@
+"""Score a run or any videos: `python -m lightning_video.evaluate run=<dir>`, or `videos=<folder>`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from omegaconf import DictConfig
+
+from lightning_video.cli.command import main, plain
+from lightning_video.core.errors import UserError, about
+
+
+def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
+    """What loads the judge. A run that cannot be one is refused at once."""
+    from lightning_video import api
+    from lightning_video.core.run_dir import RunDir, locate
+    from lightning_video.metrics import ClipJudge
+
+    with about("judge"):
+        is_run = source is not None and RunDir(locate(source)).exists()
+        if source and is_run and not hasattr(regime := api.described_by(source, trust, None)[0], "similarity"):
+            raise UserError(
+                f"{source} is a run of {type(regime).__name__}, which does not compare text with video; "
+                "give starter:perceiver, or a CLIP-class model"
+            )
+
+    def load() -> Any:
+        if source is None:
+            return None
+        with about("judge"):
+            return api.load(source, trust=trust).similarity if is_run else ClipJudge(source)
+
+    return load
+
+
+def task(composed: DictConfig) -> None:
+    from lightning_video import api, config
+    from lightning_video.training.evaluation import Evaluation, Evaluator
+    from lightning_video.training.messages import messages
+
+    settings: Evaluation = config.build(plain(composed), "", trust=False, kind=Evaluation)
+    settings.check()
+    with messages():
+        regime, run = (
+            (None, None) if settings.run is None else api.described_by(settings.run, settings.trust, settings.ema)
+        )
+        Evaluator(settings, regime, run)(_judge(settings.judge, settings.trust))
+
+
+if __name__ == "__main__":
+    main("evaluate", task)

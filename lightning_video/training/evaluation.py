@@ -1,0 +1,282 @@
+"""The work of the `evaluate` command: a run's held-out scores and new samples, or the scores of any videos."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from lightning_video import config
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute, check_writable, discard, draft_of, is_taken, remove, write_json
+from lightning_video.core.option import Count, Location, Whole, option
+from lightning_video.core.run_dir import STARTERS, RunDir
+from lightning_video.core.tables import aligned, write_csv
+from lightning_video.data import DemoWorld, VideoFolder
+from lightning_video.data.clips import ClipData
+from lightning_video.data.file_clip import printable
+from lightning_video.data.listing import Sample, Scan, Skipped
+from lightning_video.data.prompts import read_prompts
+from lightning_video.data.ranks import progress
+from lightning_video.engine.report import score_table, write_comparison
+from lightning_video.metrics import VideoFeatures
+from lightning_video.metrics.features import Judge
+from lightning_video.models.codec import pixel_frames
+from lightning_video.regimes import Regime
+from lightning_video.regimes.chunks import ChunkRegime
+from lightning_video.training.messages import log
+from lightning_video.training.score import validated
+from lightning_video.training.video_scores import VideoScores, fidelity, name_in, shrunk, videos_in
+
+FORMAT = 1
+SCORES, TABLE, VIDEOS, COMPARISON = _OUTPUTS = "scores.json", "videos.csv", "videos", "comparison.mp4"
+HELD_OUT_PROMPTS = 12
+SEEDS = 2
+_OF_RUNS = ("prompts", "seeds", "seed", "held_out", "ema")
+_OF_SAMPLES = ("prompts", "seeds", "seed", "frames", "size", "reference", "backbone", "judge")
+_WITH_PIXELS = (DemoWorld, VideoFolder)
+_SIDE = 256
+
+
+@option
+class Evaluation:
+    """The settings of the `evaluate` command."""
+
+    run: Location | None = None  # a run directory, or starter:<name>
+    videos: Location | None = None  # instead, a folder of videos, a manifest or one video
+    reference: Location | None = None  # real videos to compare with
+    backbone: Location | None = None  # a model of pictures, for the Fréchet and kernel distances
+    judge: Location | None = None  # a model of text and video, for their similarity
+    frames: Annotated[int, Field(ge=2)] | None = None  # of each video
+    size: Annotated[int, Field(ge=16)] | None = None  # larger videos are scored at this short side
+    chunk: Annotated[int, Field(ge=2)] | None = None  # frames in a chunk of the videos, for the seams
+    prompts: Location | None = None  # a text file, in place of the run's held-out captions
+    seeds: Count | None = None  # videos for each prompt
+    seed: Whole | None = None  # of the first video
+    held_out: bool | None = None  # false leaves the run's data alone
+    ema: bool | None = None  # false takes the last trained weights
+    output_dir: Location | None = None  # where the results go
+    trust: bool = False  # let a run's config name code from outside this package
+
+    def given(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None]
+
+    def check(self) -> None:
+        if (self.run is None) == (self.videos is None):
+            raise UserError("give one of run=<run directory> and videos=<folder>")
+        if self.run is None and (unused := self.given(_OF_RUNS)):
+            raise UserError(f"{unused[0]} is for a run, and has no effect on videos; remove it")
+        if self.run is not None and self.chunk is not None:
+            raise UserError("chunk is for videos, since a run knows its own; remove it")
+        if self.held_out is False and self.prompts is None:
+            raise UserError("held_out=false leaves nothing to score; add prompts=<file>")
+        if self.backbone and not self.reference and (self.run is None or self.held_out is False):
+            raise UserError("backbone measures the distance to real videos; add reference=<folder>")
+
+
+def _is_evaluation(folder: Path) -> bool:
+    try:
+        return {"format", "scores", "settings"} <= set(json.loads((folder / SCORES).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _destination(settings: Evaluation, run: RunDir | None) -> Path:
+    """An earlier evaluation there is replaced, and nothing else is."""
+    if settings.output_dir is not None:
+        folder = absolute(settings.output_dir)
+    elif run is not None and not run.path.is_relative_to(STARTERS):
+        folder = run.path / "eval"
+    else:
+        stem = absolute("evaluations") / (absolute(settings.videos or "").stem if run is None else run.path.name)
+        names = itertools.chain([stem], (Path(f"{stem}_{n}") for n in itertools.count(2)))
+        folder = next(name for name in names if not name.exists())
+    if is_taken(folder) and not _is_evaluation(folder):
+        raise UserError(f"output_dir: {folder} holds something other than an evaluation; give a new folder")
+    for key in settings.given(("videos", "reference", "prompts")):
+        if any(absolute(getattr(settings, key)).is_relative_to(folder / name) for name in _OUTPUTS):
+            raise UserError(f"output_dir: the results in {folder} would replace what {key} names; give another folder")
+    with about("output_dir"):
+        check_writable(folder / SCORES)
+    return folder
+
+
+def _table(scores: dict[str, float]) -> str:
+    names = [name for name in scores if not name.startswith("val/") and not name.endswith("_reference")]
+    sides = {"videos": "", "reference": "_reference"} if any(n.endswith("_reference") for n in scores) else {"": ""}
+    lines = [[n, *(f"{scores[n + s]:.4g}" if n + s in scores else "-" for s in sides.values())] for n in names]
+    return aligned([["", *sides], *lines])
+
+
+class Evaluator:
+    """The constructor refuses all that can be refused without weights."""
+
+    def __init__(self, settings: Evaluation, regime: Regime | None, run: RunDir | None) -> None:
+        self.settings, self.regime, self.run = settings, regime, run
+        self.folder = _destination(settings, run)
+        self.videos, self.references = self._listed("videos"), self._listed("reference")
+        self.skipped: list[Skipped] = [*self.videos.skipped, *self.references.skipped]
+        self.prompts, self.chunk = list[str](), settings.chunk
+        self.data: Any = None
+        self.record: dict[str, Any] = {}
+        if settings.prompts is not None:
+            with about("prompts"):
+                self.prompts = read_prompts(absolute(settings.prompts))
+        if regime is not None and run is not None:
+            self._check_run(regime, run)
+        elif settings.judge is not None and not any(sample.caption for sample in self.videos.samples):
+            raise UserError("judge compares videos with their captions, and these have none; add a .txt beside each")
+
+    def _listed(self, key: str) -> Scan:
+        with about(key):
+            return Scan([], []) if (path := getattr(self.settings, key)) is None else videos_in(absolute(path))
+
+    def _check_run(self, regime: Regime, run: RunDir) -> None:
+        settings = self.settings
+        self.record = {"step": run.checkpoint()["global_step"]}
+        try:
+            if settings.held_out is not False:
+                self.data = config.build(run.read_config()["data"], "data", trust=settings.trust)
+                regime.check_once(self.data)
+        except UserError as error:
+            if not _takes_prompts(regime):
+                raise
+            raise UserError(f"{error}. Or do without the run's data: held_out=false prompts=<file>") from error
+        if not _takes_prompts(regime):
+            if unused := settings.given(_OF_SAMPLES):
+                name = type(regime).__name__
+                raise UserError(f"{unused[0]} is for videos made from prompts, and {name} makes none; remove it")
+        elif settings.backbone and not settings.reference and not isinstance(self.data, _WITH_PIXELS):
+            raise UserError("backbone measures the distance to real videos, and the data has none; add reference=")
+        if isinstance(regime, ChunkRegime) and regime.history and regime.window.chunk > 1:
+            self.chunk = pixel_frames(regime.window.chunk)
+
+    def _held_out(self, regime: Regime, draft: Path) -> dict[str, float]:
+        if self.data is None:
+            return {}
+        regime.scores = validated(regime, self.data, None, {})
+        if regime.scores.clips:
+            write_comparison(draft / COMPARISON, regime)
+        if regime.scores.values:
+            log.info("\n%s", score_table(regime))
+        if _takes_prompts(regime) and not self.prompts:
+            captions = dict.fromkeys(item.clip.caption for item in self.data.splits.validation)
+            self.prompts = list(captions)[:HELD_OUT_PROMPTS]
+        if not (regime.scores.values or self.prompts):
+            raise UserError("this run holds no data out" + "; add prompts=<file>" * _takes_prompts(regime))
+        return regime.scores.values
+
+    def _generate(self, regime: Regime, folder: Path) -> dict[Sample, int]:
+        """New videos, each with the seed from which `generate` makes it again."""
+        settings, made = self.settings, {}
+        prompts = [prompt for prompt in self.prompts for _ in range(settings.seeds or SEEDS)]
+        for index, prompt in enumerate(progress(prompts, "Generating")):
+            path, seed = folder / f"{index + 1:04d}.mp4", (settings.seed or 0) + index
+            regime.write(regime.request(prompt=prompt, seed=seed, frames=settings.frames), path)
+            path.with_suffix(".txt").write_text(prompt + "\n", encoding="utf-8")
+            made[Sample(path, prompt)] = seed
+        return made
+
+    def _add_held_out_clips(self, scorer: VideoScores, regime: Regime) -> None:
+        """They are the reference of a run, unless another is given."""
+        if self.settings.reference is None and isinstance(self.data, _WITH_PIXELS):
+            length = regime.needs(self.data).frames  # type: ignore[operator]
+            for item in progress(self.data.splits.validation, "Scoring references"):
+                chunks = itertools.islice(item.clip.chunks(length), item.chunks.start, item.chunks.stop)
+                pixels = shrunk(torch.cat(list(chunks), 1)[:, : self.settings.frames], self.settings.size or _SIDE)
+                scorer.add(pixels[None], regime.clip_format.fps, item.clip.caption, reference=True)
+
+    def _paired(self, sample: Sample, name: str, targets: dict[str, list[Sample]]) -> dict[str, float]:
+        """PSNR and SSIM against the reference of the same name, whatever its suffix."""
+        same = [each for each in targets.get(str(Path(name).with_suffix("")), []) if each.cut == sample.cut]
+        same = [each for each in same if each.path.suffix == sample.path.suffix] or same
+        try:
+            if len(same) > 1:
+                raise UserError("there are several; keep one")
+            return fidelity(sample, same[0], self.settings.frames) if same else {}
+        except UserError as error:
+            log.warning("%s is not compared with the reference of its name: %s.", name, error)
+            return {}
+
+    def _rows(self, scorer: VideoScores, samples: list[Sample], root: Path) -> list[dict[str, Any]]:
+        settings, rows, targets = self.settings, [], dict[str, list[Sample]]()
+        how = settings.frames, settings.size or _SIDE, self.skipped
+        for sample, _ in scorer.add_files(self.references.samples, *how, reference=True):
+            name = name_in(absolute(settings.reference or ""), sample.path)
+            targets.setdefault(str(Path(name).with_suffix("")), []).append(sample)
+        if self.references.samples and not targets:
+            raise UserError(f"reference: none of its videos can be scored. {_reason(self.skipped[-1])}")
+        if self.run is None and len(samples) == len(self.references.samples) == 1 and root.is_file():
+            targets = {root.stem: self.references.samples}  # two files need not share a name
+        for sample, row in scorer.add_files(samples, *how):
+            name = name_in(root, sample.path)
+            paired = self._paired(sample, name, targets) if self.run is None else {}
+            scorer.values[""][-1] |= paired
+            rows.append({"scored": name, "caption": sample.caption, **row, **paired})
+        if samples and not rows:
+            raise UserError(f"videos: none of them can be scored. {_reason(self.skipped[-1])}")
+        return rows
+
+    def _work(self, draft: Path, judge: Callable[[], Judge | None]) -> dict[str, float]:
+        settings, regime, scores = self.settings, self.regime, dict[str, float]()
+        with about("backbone"):
+            features = None if settings.backbone is None else VideoFeatures(settings.backbone)
+        scorer = VideoScores(self.chunk, features, judge())
+        if regime is not None and self.run is not None:
+            scores |= self._held_out(regime.restore(self.run).on_best_device(), draft)
+            made = self._generate(regime, draft / VIDEOS)
+            if made:
+                self._add_held_out_clips(scorer, regime)
+            rows = self._rows(scorer, list(made), draft)
+            rows = [row | {"seed": seed} for row, seed in zip(rows, made.values(), strict=True)]
+        else:
+            rows = self._rows(scorer, self.videos.samples, absolute(settings.videos or ""))
+        if rows:
+            write_csv(draft / TABLE, rows)
+        self.record |= {"videos": len(rows), "references": len(scorer.values["_reference"])}
+        return {name: value for name, value in (scores | scorer.summary()).items() if math.isfinite(value)}
+
+    def __call__(self, judge: Callable[[], Judge | None]) -> Path:
+        """`judge` loads the judge. An earlier evaluation stays until this one is whole."""
+        draft = draft_of(self.folder)
+        try:
+            draft.mkdir(parents=True)
+            scores = self._work(draft, judge)
+            skipped = [_reason(item) for item in self.skipped]
+            given = {key: value for key, value in dataclasses.asdict(self.settings).items() if value is not None}
+            given = {key: printable(value) if isinstance(value, str) else value for key, value in given.items()}
+            record = {"format": FORMAT, "scores": scores, **self.record, "skipped": skipped, "settings": given}
+            write_json(draft / SCORES, record)
+            self.folder.mkdir(exist_ok=True)
+            for name in _OUTPUTS:
+                if name != SCORES:
+                    discard(self.folder / name)
+                if (draft / name).exists():
+                    (draft / name).replace(self.folder / name)
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {self.folder} ({error}); give another folder") from error
+        finally:
+            remove(draft)
+        if self.record["videos"]:
+            log.info("\n%s", _table(scores))
+        log.info("")
+        for line in skipped:
+            log.warning("Skipped %s", line)
+        if self.record["videos"]:
+            log.info("Videos:  %s (%d scored, %d skipped)", self.folder / TABLE, self.record["videos"], len(skipped))
+        log.info("Scores:  %s", self.folder / SCORES)
+        return self.folder
+
+
+def _takes_prompts(regime: Regime) -> bool:
+    fields = [field.name for field in dataclasses.fields(regime.request_kind)]
+    return issubclass(regime.data_kind, ClipData) and "prompt" in fields
+
+
+def _reason(item: Skipped) -> str:
+    return printable(item.reason if str(item.path) in item.reason else f"{item.path}: {item.reason}")

@@ -1,0 +1,64 @@
+"""A regime's own validation, on any data, outside a run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning_video import config
+from lightning_video.core.errors import UserError
+from lightning_video.data.base import RegimeData
+from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.networks import Networks
+from lightning_video.engine.scores import Scores
+from lightning_video.regimes import Regime
+from lightning_video.training.launch import Launch
+from lightning_video.training.messages import messages
+from lightning_video.training.settings import RunSettings
+
+_KEPT = ("scores", "clip_format", "seed", "_checked", "_trainer")
+
+
+@contextmanager
+def _unchanged(regime: Regime) -> Iterator[None]:
+    """Afterwards it generates, exports or trains as it would have."""
+    kept, device, built = {name: vars(regime).get(name) for name in _KEPT}, regime.device, hasattr(regime, "networks")
+    try:
+        yield
+    finally:
+        regime._validating.close()  # an interrupted validation would leave the average in place of the weights
+        vars(regime).update(kept)
+        if not built and hasattr(regime, "networks"):
+            del regime.networks
+        regime.to(device)
+
+
+def _add_teachers(regime: Regime) -> None:
+    """A loaded run has only its product, and validation compares that with the frozen roles."""
+    roles = {name: role for name, role in regime.roles.items() if not role.optim and name not in regime.networks.roles}
+    if roles:
+        heads = {name: head for name, head in regime.heads().items() if name in roles}
+        regime.networks.add_frozen(Networks(roles, regime.part, Mechanics(), regime.seed, heads))
+
+
+def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[str, Any]) -> Scores:
+    """The scores and preview clips of the held-out part of `data`: none, if it holds nothing out."""
+    if not isinstance(regime, Regime) or not isinstance(data, RegimeData):
+        given = f"{type(regime).__name__} and {type(data).__name__}"
+        raise UserError(f"score takes a regime and a data module, not {given}; open a run with load")
+    if hasattr(regime, "networks"):
+        regime._check_built()
+    saved = regime._restored.read_config() if regime._restored else {}
+    trainer = {"precision": saved.get("trainer", {}).get("precision", "32-true"), **trainer}
+    given = {"steps": 0, "seed": saved.get("seed", regime.seed) if seed is None else seed, "trainer": trainer}
+    with messages(), ExitStack() as stack:
+        launch = Launch(config.build(given, "", trust=True, kind=RunSettings))
+        if launch.ranks > 1:
+            raise UserError("score runs on one device; remove devices and num_nodes")
+        stack.enter_context(_unchanged(regime))
+        regime.scores, regime.seed, regime._checked = Scores(), launch.settings.seed, None
+        regime.check_once(data)
+        if hasattr(regime, "networks"):
+            _add_teachers(regime)
+        launch.arguments |= {"enable_checkpointing": False, "inference_mode": False}  # its weights may yet train
+        launch.trainer([], []).validate(regime, datamodule=data, verbose=False)
+        return regime.scores
