@@ -54,7 +54,7 @@ def chart(title: str, curves: Mapping[str, Points], levels: Mapping[str, float] 
     logarithmic = min(values) > 0 and max(values) > 100 * min(values)
     scale = math.log10 if logarithmic else float
     low, high = scale(min(values)), scale(max(values))
-    margin = max(0.05 * (high - low), 1e-3 * abs(high)) or 1.0
+    margin = max(0.05 * (high - low), 0.01 * abs(high)) or 1.0
     low, high = low - margin, high + margin
 
     def across(x: float) -> float:
