@@ -1,5 +1,6 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
+from lightning_video.core.option import described, option
 from lightning_video.data.physics import PhyWorldFiles
 from lightning_video.data.task_files import TaskFiles
 from lightning_video.data.task_scenes import TaskScenes
@@ -113,4 +114,6 @@ __all__ = [
     "VggPyramid",
     "WanVae",
     "ZeroStar",
+    "described",
+    "option",
 ]

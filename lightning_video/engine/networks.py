@@ -113,8 +113,7 @@ class Networks(nn.Module):
             lora.inject(network, name, layers)
         precise = getattr(network, "_keep_in_fp32_modules", None) or []
         for name, parameter in network.named_parameters():
-            beside = bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
-            parameter.requires_grad = beside if role.shares_base else role.trains(name)
+            parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
         if part == "vae":
@@ -142,6 +141,12 @@ class Networks(nn.Module):
         self.mechanics.place(network, read)
         if role.offload:
             offload_blocks(network)
+
+    def add_frozen(self, other: "Networks") -> None:
+        """Take over the roles of `other`, none of which trains."""
+        self.roles = {**self.roles, **other.roles}
+        for name in ("bases", "heads", "adapters", "statistics", "configs", "fingerprints", "base_of", "_trained"):
+            getattr(self, name).update(getattr(other, name))
 
     def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
         """Give one child of a network that trains in full the values that it would have without weights."""
