@@ -37,7 +37,7 @@ def task(composed: DictConfig) -> None:
         regime.search = dataclasses.replace(regime.search, beam=request.beam or regime.search.beam)
         regime.restore(run).on_best_device()
         label = f"{public_name(request.run)} at step {run.checkpoint()['global_step']}"
-        work.run(regime.caption_file, label, request.dry_run)
+        work.run(regime.caption_files, label, request.dry_run)
 
 
 if __name__ == "__main__":

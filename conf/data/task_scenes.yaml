@@ -5,6 +5,11 @@ tasks:  # turn one off with data.tasks.<name>=null
     scenes: {label: [shape, motion], validation: 512}
     video: {count: 3, stride: 7}
     sampling_weight: 3
+  places:  # where the shape starts and ends; without this task, the encoder takes far longer to tell left from right
+    kind: classification
+    scenes: {label: [start, end], validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 2
   image_cls:
     kind: classification
     scenes: {label: [colour, shape], validation: 512}
@@ -14,13 +19,13 @@ tasks:  # turn one off with data.tasks.<name>=null
     kind: retrieval
     scenes: {validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 3
+    sampling_weight: 2.5
     loss_weight: 0.5
   caption:
     kind: caption
     scenes: {validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 2
+    sampling_weight: 1.5
   vqa:
     kind: vqa
     scenes: {validation: 512}
@@ -30,9 +35,9 @@ tasks:  # turn one off with data.tasks.<name>=null
     kind: masked_lm
     scenes: {validation: 512}
     length: 13
-    sampling_weight: 0.5
+    sampling_weight: 0.3
     loss_weight: 0.5
 mix: weighted
-batch_size: 32
+batch_size: 64
 validation_batch_size: 128
 workers: 0

@@ -1,16 +1,17 @@
 # @package _global_
-# Train one small encoder on six tasks at once. This is how starter:perceiver is made.
+# Train one small encoder on seven tasks at once. This is how starter:perceiver is made.
 defaults:
   - override /regime: perceiver
   - override /model: perceiver_tiny
   - override /data: task_scenes
 
 name: perceiver
-steps: 6000
-checkpoint_every: 2000
+steps: 4000
+checkpoint_every: 1000
+validate_every: 1000
 weights: null
 regime:
   drop_path: 0.0
   search: {steps: 64}
   encoder:
-    optim: {kind: muon, lr: 3e-3, weight_decay: 0.02, clip: 1.0, warmup: 50, decay: {start: 2000, end: 6000}}
+    optim: {kind: muon, lr: 4e-3, weight_decay: 0.02, clip: 1.0, warmup: 50, decay: {start: 2000, end: 4000}}

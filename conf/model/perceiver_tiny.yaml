@@ -1,15 +1,15 @@
 _target_: lightning_video.options.Perceiver
-layers: 4
-width: 64
+layers: 3
+width: 96
 heads: 4
-mlp: 192
+mlp: 256
 layer_scale: 0.5
 size: 32
-patch: 8
+patch: 16
 frames: 3
-temporal_std: 1.0
+temporal_std: 0.5
 window: 12
-position_scale: 1.5708  # a quarter turn for each patch, so that the fastest wave wraps round as the scenes do
+position_scale: 1.5
 text_positions: 64
 # Each of these is one token. Any other text is spelt out in bytes.
 words: [a, red, green, blue, yellow, purple, white, ball, ring, cross, moves, stays, left, right, up, down, still,

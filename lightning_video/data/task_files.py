@@ -1,6 +1,5 @@
 """The annotation files of the understanding tasks. Files are only named here; they are opened when they are used."""
 
-import csv
 import json
 import logging
 from collections import defaultdict
@@ -84,7 +83,7 @@ class _Media:
     """Finds the files that one annotation file names, and leaves out with a warning those that are not there."""
 
     def __init__(self, root: Path, listing: Path) -> None:
-        self.locator, self.listing, self.cache, self.missing = Locator(root), listing, Cache(None), list[str]()
+        self.locator, self.listing, self.cache = Locator(root), listing, Cache(None)
 
     def items(self, named: Sequence[tuple[str, Item]]) -> list[Item]:
         paths = {name: self.locator.find(name) for name, _ in named}
@@ -126,7 +125,10 @@ def _video_classes(path: Path, classes: dict[str, int], subset: str, root: Path)
 def _captions(path: Path) -> list[tuple[str, Item]]:
     layout = '{"images": [{"id", "file_name"}], "annotations": [{"image_id", "caption"}]}, with no empty caption'
     with _json(path, layout) as value:
-        names, captions = {str(each["id"]): _said(each["file_name"]) and each["file_name"] for each in value["images"]}, defaultdict(list)
+        names, captions = (
+            {str(each["id"]): _said(each["file_name"]) and each["file_name"] for each in value["images"]},
+            defaultdict(list),
+        )
         if len(names) < len(value["images"]):
             raise UserError(f"{path} gives two images one id; make the ids differ")
         for each in value["annotations"]:
@@ -142,7 +144,8 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
         for each in value:
             own = dict(zip(each["labels"], map(float, each["scores"]), strict=True))
             if not all(isinstance(n, int) and 0 <= n < count and 0 <= score <= 1 for n, score in own.items()):
-                raise UserError(f"{answers}: question {each['question_id']} needs labels from 0 to {count - 1} and scores from 0 to 1")
+                ranges = f"labels from 0 to {count - 1} and scores from 0 to 1"
+                raise UserError(f"{answers}: question {each['question_id']} needs {ranges}")
             scores[str(each["question_id"])] = own
     with _json(path, '{"questions": [{"question_id", "image_id", "question"}]}') as value:
         asked = [(str(each["question_id"]), each["image_id"], _said(each["question"])) for each in value["questions"]]
@@ -151,7 +154,9 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
     try:
         return [(pattern.format(image), Item(None, (text,), scores[key])) for key, image, text in asked]
     except (ValueError, KeyError, IndexError) as error:
-        raise UserError(f"'{pattern}' cannot name a file by its image_id; write as in COCO_val2014_{{:012d}}") from error
+        raise UserError(
+            f"'{pattern}' cannot name a file by its image_id; write as in COCO_val2014_{{:012d}}"
+        ) from error
 
 
 def _labelled_texts(path: Path, targets: Targets) -> list[Item]:
@@ -236,8 +241,13 @@ class TaskFiles:
     def _videos(self, path: Path, targets: Targets) -> Items:
         classes, root = _categories(path.with_name("category_mapping.txt")), absolute(self.root_path or path.parent)
         if targets and len(targets) != len(classes):
-            raise UserError(f"files.targets_path names {len(targets)} classes, not the {len(classes)} of category_mapping.txt")
-        training, held_out = (_Media(root, path).items(_video_classes(path, classes, subset, root)) for subset in ("training", "validation"))
+            raise UserError(
+                f"files.targets_path names {len(targets)} classes, not the {len(classes)} of category_mapping.txt"
+            )
+        training, held_out = (
+            _Media(root, path).items(_video_classes(path, classes, subset, root))
+            for subset in ("training", "validation")
+        )
         names = [[name.replace("_", " ")] for name in sorted(classes, key=classes.__getitem__)]
         return Items(training, held_out, targets or names, self.zoom, self.flip)
 

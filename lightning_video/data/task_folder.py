@@ -1,22 +1,24 @@
 """Retrieval and captioning on a folder of captioned clips."""
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from lightning_video.core.files import absolute
+from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.option import Count, Location, Positive, Whole, described
+from lightning_video.core.files import absolute
+from lightning_video.core.option import Count, Location, Whole, described
 from lightning_video.data.cache import Cache
 from lightning_video.data.file_clip import printable
 from lightning_video.data.folder import MOST_SHOWN, Share, nothing_usable
-from lightning_video.data.listing import Sample, Skipped, listed
-from lightning_video.data.ranks import progress
+from lightning_video.data.listing import Sample, Scan, Skipped, listed
+from lightning_video.data.ranks import Ranks, progress
 from lightning_video.data.survey import facts_of, part_of
 from lightning_video.data.task_items import Item, Items
-from lightning_video.data.task_mix import TaskData
+from lightning_video.data.task_mix import Batches, TaskData
 from lightning_video.data.task_order import Mix
 from lightning_video.data.task_visuals import OnDisk
 from lightning_video.data.tasks import Task
@@ -64,12 +66,31 @@ class TaskFolder(TaskData):
             raise UserError(f"data.size={self._wanted}, but the encoder's is {size}; set regime.encoder.size too")
         super().fit(size, frames)
         video = Frames(count=self._frames or frames, stride=round(30 / self._fps))
-        self.tasks = {"retrieval": Task(kind="retrieval", video=video, loss_weight=0.5), "caption": Task(kind="caption", video=video)}
+        self.tasks = {
+            "retrieval": Task(kind="retrieval", video=video, loss_weight=0.5),
+            "caption": Task(kind="caption", video=video),
+        }
+
+    @cached_property
+    def _listed(self) -> Scan:
+        with about("data.path"):
+            return listed(self.path)
+
+    def targets(self) -> dict[str, Sequence[Sequence[str]]]:
+        return {}
+
+    def check(self) -> ClipFormat:
+        if not self._listed.samples:
+            raise nothing_usable("data.path", self.path, self._listed.skipped)
+        return super().check()
+
+    def datasets(self, regime: Any) -> tuple[Batches, Batches]:
+        for sample in Ranks.of(regime.trainer.strategy).share(self._listed.samples, "Reading clips"):
+            facts_of(sample.path, self.cache)
+        return super().datasets(regime)
 
     def _usable(self) -> list[Sample]:
-        with about("data.path"):
-            samples, skipped = listed(self.path)
-        usable = []
+        samples, skipped, usable = self._listed.samples, list(self._listed.skipped), []
         for sample in progress(samples, "Reading clips"):
             try:
                 part_of(sample, facts_of(sample.path, self.cache))

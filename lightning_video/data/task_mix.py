@@ -123,8 +123,11 @@ class TaskData(RegimeData):
     def trained(self) -> dict[str, Task]:
         return {name: task for name, task in self.tasks.items() if task.sampling_weight}
 
+    def targets(self) -> dict[str, Sequence[Sequence[str]]]:
+        """The classes or answers of the tasks that have some. This reads, and so checks, the annotation files."""
+        return {name: items.targets for name, items in self.items.items() if items.targets}
+
     def check(self) -> ClipFormat:
-        _ = self.items
         return ClipFormat(self.size, self.size, DEFAULT_FPS)
 
     def _sizes(self) -> list[int]:

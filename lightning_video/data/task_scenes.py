@@ -17,7 +17,7 @@ from lightning_video.core.option import Count, Probability, option
 from lightning_video.data.demo_world import BRIGHT, DARK, FPS
 from lightning_video.data.task_items import Item, Items
 
-LENGTH = 16  # frames
+LENGTH = 9  # frames
 STILL = "still"
 LINES = 8  # that are joined for the masked language model
 _COLOURS = {
@@ -29,15 +29,18 @@ _COLOURS = {
     "white": (1, 1, 1),
 }
 _RADII = {"small": (8.0, 10.5), "large": (12.0, 15.0)}
+_CORNERS = ("up left", "up right", "down left", "down right")
 _VALUES = {
     "colour": tuple(_COLOURS),
     "shape": ("ball", "ring", "cross"),
     "motion": (*demo.DIRECTIONS, STILL),
     "size": tuple(_RADII),
+    "start": _CORNERS,
+    "end": _CORNERS,
 }
 _QUESTIONS = {"colour": "what colour is it", "shape": "what shape is it", "motion": "which way does it move"}
 
-Fact = Literal["colour", "shape", "motion", "size"]
+Fact = Literal["colour", "shape", "motion", "size", "start", "end"]
 
 
 class Scene(NamedTuple):
@@ -60,14 +63,24 @@ class Scene(NamedTuple):
         between, start = stream.uniform, (demo.SIZE * stream.random(), demo.SIZE * stream.random())
         if stream.random() < demo_share:
             return cls(stream.choice(demo.COLOURS), "ball", stream.choice(list(demo.DIRECTIONS)), "small", start)
-        colour, shape, motion, size = map(stream.choice, _VALUES.values())
+        colour, shape, motion, size = (stream.choice(_VALUES[fact]) for fact in cls._fields[:4])
         look = (between(0, 0.25), between(0.75, 1)), tuple(between(0, 0.25) for _ in range(3)), between(1, 2)
         return cls(
             colour, shape, motion, size, start, between(*_RADII[size]), between(1.2, 3.2), *look, between(0, 0.04)
         )
 
+    @property
+    def heading(self) -> tuple[float, float]:
+        return demo.DIRECTIONS.get(self.motion, (0.0, 0.0))
+
     def word(self, fact: str) -> str:
-        return str(getattr(self, fact))
+        if fact not in ("start", "end"):
+            return str(getattr(self, fact))
+        way = self.speed * (LENGTH - 1) * (fact == "end")
+        x, y = (
+            (at + way * step) % demo.SIZE >= demo.SIZE / 2 for at, step in zip(self.start, self.heading, strict=True)
+        )
+        return _CORNERS[x + 2 * y]
 
     def caption(self, video: bool) -> str:
         action = " stays still" if self.motion == STILL else f" moves {self.motion}"
@@ -77,8 +90,8 @@ class Scene(NamedTuple):
         return LENGTH, FPS
 
     def frames(self, numbers: Sequence[int], side: int) -> Tensor:
-        pixel, heading = demo.SIZE / side, demo.DIRECTIONS.get(self.motion, (0.0, 0.0))
-        centres = np.add(self.start, self.speed * np.outer(numbers, heading))
+        pixel = demo.SIZE / side
+        centres = np.add(self.start, self.speed * np.outer(numbers, self.heading))
         offsets = (pixel * (np.arange(side) + 0.5) - centres[..., None] + demo.SIZE / 2) % demo.SIZE - demo.SIZE / 2
         dx, dy = np.abs(offsets, dtype=np.float32).transpose(1, 0, 2)
         dx, dy = dx[:, None, :], dy[:, :, None]
@@ -135,7 +148,7 @@ class _Split(Sequence[Item]):
 class TaskScenes:
     """Synthetic scenes: a ball, ring or cross of six colours that moves one of four ways or stays still."""
 
-    label: tuple[Fact, ...] = ()  # for classification: the facts that a class is named after
+    label: tuple[Fact, ...] = ()  # for classification: what names a class; start and end are quarters of the picture
     count: Count = 100_000  # training scenes
     validation: Annotated[int, Field(ge=0)] = 512  # held-out scenes
     demo: Probability = 0.2  # the share of scenes that are the demo world's
@@ -143,10 +156,11 @@ class TaskScenes:
     def items(self, kind: str, video: bool) -> Items:
         if bool(self.label) != kind.endswith("classification"):
             raise UserError("label is for classification, which needs it; give facts such as [shape,motion], or none")
-        if "motion" in self.label and kind == "classification" and not video:
-            raise UserError("label has motion, which a picture does not show; give the task video frames")
-        if "size" in self.label and kind == "text_classification":
-            raise UserError("label has size, which the captions do not tell; remove it")
+        for fact in self.label:
+            if fact in ("motion", "end") and kind == "classification" and not video:
+                raise UserError(f"label has {fact}, which a picture does not show; give the task video frames")
+            if fact not in _QUESTIONS and kind == "text_classification":
+                raise UserError(f"label has {fact}, which the captions do not tell; remove it")
         training = _Split(self, kind, video, "training", self.count)
         held_out = _Split(self, kind, video, "validation", self.validation)
         return Items(training, held_out, [[name] for name in training.names])

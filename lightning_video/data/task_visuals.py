@@ -65,7 +65,7 @@ class OnDisk(NamedTuple):
 
 def windows_of(sample: Sample, size: int, frames: int, window: int | None) -> Tensor:
     """`[N, 3, T, size, size]`: a clip's windows, or of a long one some that are spread over it."""
-    clip = OnDisk(sample)
+    clip = OnDisk(sample, Cache(None))
     windows = spaced_frames(clip.span()[0], frames, window)
     windows = windows[:: -(-len(windows) // MOST_WINDOWS)]
     pixels = squares(clip.frames([number for each in windows for number in each], size), size)[0]

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -20,10 +20,15 @@ from lightning_video.engine.role import Role
 from lightning_video.models.architecture import Architecture, Stock
 from lightning_video.models.mae import FromMae
 from lightning_video.models.perceiver_options import PART, PromptTuning
-from lightning_video.models.stored import Stored, read_config
+from lightning_video.models.stored import Stored
+from lightning_video.models.vocabulary import with_own_tokenizer
 
 _NORM = re.compile(r"(^|\.)ln(\d|_\w+)\.")  # not a gate's
 _TEMPORAL = "embedding.temporal_table"
+
+
+def _fields(settings: Any) -> dict[str, Any]:
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
 
 
 @option
@@ -68,17 +73,13 @@ class LayerwiseOptim(Optim):
         depths = {name: int(name.split(".")[1]) + 1 for name in parameters if name.startswith("blocks.")}
         head, alike = max(depths.values()) + 1, defaultdict(list)
         for name, parameter in parameters.items():
-            if parameter.requires_grad:
-                ndim = len(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 has flattened it
-                factor, decay = self._class_of(name, ndim)
-                factor *= self.layer_decay ** (head - depths.get(name, 0 if name.startswith("embedding.") else head))
-                muon = (
-                    self.kind == "muon"
-                    and ndim == 2
-                    and name.endswith(".weight")
-                    and not re.search("_gate|_prompt", name)
-                )
-                alike[max(factor, self.min_lr / self.lr), decay, muon].append(parameter)
+            ndim = len(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 has flattened it
+            factor, decay = self._class_of(name, ndim)
+            factor *= self.layer_decay ** (head - depths.get(name, 0 if name.startswith("embedding.") else head))
+            muon = (
+                self.kind == "muon" and ndim == 2 and name.endswith(".weight") and not re.search("_gate|_prompt", name)
+            )
+            alike[max(factor, self.min_lr / self.lr), decay, muon].append(parameter)
         shared = {"betas": self.betas, "eps": self.eps}
         return [
             {"params": each, "lr": self.lr * factor, "lr_factor": factor, "weight_decay": decay, "muon": muon, **shared}
@@ -90,7 +91,7 @@ class LayerwiseOptim(Optim):
 class PerceiverRole(Role):
     """The understanding encoder, which may differ from its starting weights in prompts, size and frames."""
 
-    optim: LayerwiseOptim | None = None  # how it is trained
+    optim: LayerwiseOptim | Optim | None = None  # how it is trained
     prompts: PromptTuning | None = None  # add these, and train only them and the LayerNorms
     size: Count | None = None  # another side of a frame
     positions: Literal["scaled", "bilinear"] = "scaled"  # how the spatial table follows `size`
@@ -108,6 +109,11 @@ class PerceiverRole(Role):
         if self.weights is not None and self.mae_path is not None:
             raise UserError("weights and mae_path exclude each other; remove one")
 
+    @classmethod
+    def of(cls, role: Role) -> Self:
+        """A plain role or optimizer gets the defaults of what it lacks."""
+        return cls(**_fields(role) | {"optim": role.optim and LayerwiseOptim(**_fields(role.optim))})
+
     def _resized(self, config: dict[str, Any]) -> dict[str, Any]:
         old, patch = config["size"], config["patch"]
         if self.size is None or self.size == old:
@@ -119,7 +125,7 @@ class PerceiverRole(Role):
         return {"size": self.size, "position_scale": config["position_scale"] * old / self.size}
 
     def architecture(self, part: str) -> Architecture:
-        config = self._plain(part).config()
+        config = with_own_tokenizer(self._plain(part).config(), self.weights)
         config |= self._resized(config) | {"frames": self.frames or config["frames"]}
         if self.prompts is not None:
             if config["prompts"] not in (None, prompts := dataclasses.asdict(self.prompts)):
@@ -131,7 +137,7 @@ class PerceiverRole(Role):
         """New prompts are the only tensors that the weights may lack."""
         stored, architecture = super().start(part), self.architecture(part)
         config, own = architecture.config(), {}
-        new_prompts = config["prompts"] != read_config(self.weights or "", PART).get("prompts")
+        new_prompts = config["prompts"] != stored.config.get("prompts")
         if new_prompts or self.reset_temperatures:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed_of("prompts"))

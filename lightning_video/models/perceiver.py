@@ -73,8 +73,9 @@ class Embedding(nn.Module):
         """`[B, length]` rows of the input, target and label prompts, taken one after the other."""
         sizes, device = self.prompts, self.spatial_table.device
         if tokens.target and tokens.classes and sizes.label:
-            first = sizes.input + sizes.target + (tokens.first or 0) * sizes.label
-            return first + torch.arange(tokens.size * sizes.label, device=device).view(tokens.size, -1)
+            members = (torch.arange(tokens.size, device=device) + (tokens.first or 0)) % (sizes.classes or 1)  # padding
+            own = members[:, None] * sizes.label + torch.arange(sizes.label, device=device)
+            return sizes.input + sizes.target + own
         span = (sizes.input, sizes.input + sizes.target) if tokens.target else (0, sizes.input)
         return torch.arange(*span, device=device).expand(tokens.size, -1)
 

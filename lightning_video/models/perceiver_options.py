@@ -49,7 +49,9 @@ class Perceiver:
     size: Count = 160  # the side of a frame, in pixels
     patch: Count = 16  # the side of a patch
     frames: Count = 8  # rows of the temporal table: the most frames that are seen at once
-    temporal_std: Positive = 0.02  # of that table's first values; with larger ones, the order of frames is learnt sooner
+    temporal_std: Positive = (
+        0.02  # of that table's first values; with larger ones, the order of frames is learnt sooner
+    )
     window: Annotated[int, Field(ge=2)] | None = None  # `similarity` and its kin read a longer clip in parts this long
     position_scale: Positive = 1.0  # multiplies rows and columns in the spatial table
     position_grid: Count | None = None  # build the spatial table for so many patches a side, and resize it

@@ -15,7 +15,7 @@ from lightning_video.models.architecture import Stock
 from lightning_video.models.perceiver import Encoded
 from lightning_video.models.perceiver_options import PART
 from lightning_video.models.stored import open_weights, read_config, record_of
-from lightning_video.models.vocabulary import Vocabulary, padded
+from lightning_video.models.vocabulary import Vocabulary, padded, with_own_tokenizer
 from lightning_video.ops.beam import BeamSearch
 from lightning_video.ops.packing import Memory, Tokens
 from lightning_video.ops.views import spaced_frames, squares
@@ -37,8 +37,8 @@ class Reader:
         ids, real = padded(rows, self.device())
         return Tokens(route, ids=ids, real=real, **more)
 
-    def targets(self, route: str, texts: Sequence[str], length: int | None = None, **more: Any) -> Tokens:
-        return self.text(route, [self.vocabulary.encode(text, length) for text in texts], target=True, **more)
+    def targets(self, route: str, texts: Sequence[str], **more: Any) -> Tokens:
+        return self.text(route, [self.vocabulary.encode(text) for text in texts], target=True, **more)
 
     def words(self, span: range, **more: Any) -> Tokens:
         """Part of the vocabulary as a target set. Ids beyond it are padding."""
@@ -140,7 +140,7 @@ class PerceiverReward:
         stored = open_weights(self.weights, PART)
         model: Any = Stock(stored.config, PART).filled(stored.tensors)
         model.keep_merged_experts()
-        return Reader(model, stored.config, lambda: model.device)
+        return Reader(model, with_own_tokenizer(stored.config, self.weights), lambda: model.device)
 
     def __call__(self, videos: Tensor, prompts: Sequence[str]) -> Mapping[str, Tensor]:
         model: Any = self._reader.call

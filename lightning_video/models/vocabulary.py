@@ -15,6 +15,7 @@ from lightning_video.core.tasks import ANSWER
 from lightning_video.models.stored import root_of
 from lightning_video.models.text import clean_caption
 
+TOKENIZER = "tokenizer"  # its folder in an export
 _BYTES = 256
 _WORD = re.compile(r" ?(?:[^\W\d_]+|\S)")
 _FILES = (
@@ -31,6 +32,14 @@ _FILES = (
 def own_size(words: Sequence[str]) -> int:
     """Of the built-in vocabulary: the bytes, the words, EOT and SPE."""
     return _BYTES + len(words) + 2
+
+
+def with_own_tokenizer(config: dict[str, Any], weights: str | None) -> dict[str, Any]:
+    """An export has a copy of its tokenizer, so that it works where the original is not."""
+    if config["tokenizer"] is None or weights is None:
+        return config
+    copy = root_of(weights, [f"{TOKENIZER}/*"]) / TOKENIZER
+    return config | {"tokenizer": str(copy)} if copy.is_dir() else config
 
 
 def normalised(text: str) -> str:

@@ -20,6 +20,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.rows: dict[str, Tensor] = {}
+        self.prompts: dict[str, Tensor] = {}  # deep ones belong to the prefix, and keep the experts that it chose
 
     @property
     def length(self) -> int:
@@ -162,6 +163,8 @@ class Layout:
         for index, (x, seen) in enumerate(zip(sequences, self._with_earlier(name, sequences), strict=True)):
             mask = self.masks[index]
             if prompts:
+                if (memory := self.tokens[index].memory) is not None:
+                    prompts[index] = memory.prompts.setdefault(name, prompts[index])
                 seen = torch.cat([prompts[index].expand(len(x), -1, -1), seen], 1)
                 mask = None if mask is None else F.pad(mask, (self.deep[index], 0), value=True)
             q, k, v = seen.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lightning_video.core.errors import UserError, suggestion
+from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.option import Positive, Whole, option
 
 LIMIT = 5  # of a standardised score
@@ -42,6 +42,11 @@ class Reward:
     def __post_init__(self) -> None:
         if not all(self.scores.values()):
             raise UserError("scores has a weight of 0, which would only dilute the others; remove that score")
+
+    def check(self) -> None:
+        """A model that has a `check` can refuse its settings before the run begins."""
+        with about("regime.reward.model"):
+            getattr(self.model, "check", lambda: None)()
 
     def __call__(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
         if isinstance(self.model, torch.nn.Module):

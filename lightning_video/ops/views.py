@@ -32,7 +32,7 @@ class Frames:
 
     def drawn(self, total: int, fps: float, stream: random.Random) -> list[int]:
         gap = self.stride * fps / _RATE
-        start = stream.uniform(0, max(total - 1 - gap * (self.count - 1), 0))
+        start = stream.uniform(0, max(total - gap * (self.count - 1), 0))
         return [int(start + j * gap) % total for j in range(self.count)]
 
     def evaluated(self, total: int, fps: float) -> list[list[int]]:

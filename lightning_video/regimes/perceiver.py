@@ -23,10 +23,12 @@ from lightning_video.data.task_mix import TaskData
 from lightning_video.data.task_order import SHARED_MIXES
 from lightning_video.data.task_visuals import windows_of
 from lightning_video.engine.perceiver_role import PerceiverRole
+from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.models.perceiver import Encoded
 from lightning_video.models.perceiver_options import PART, Rate
 from lightning_video.models.understanding import MOST_VIEWS, QUESTION, Reader
+from lightning_video.models.vocabulary import TOKENIZER
 from lightning_video.ops.beam import BeamSearch
 from lightning_video.ops.joint import contrastive, cross_entropy, drawn_labels, mixed_targets
 from lightning_video.ops.packing import Tokens
@@ -60,7 +62,7 @@ class PerceiverRegime(Regime):
     def __init__(
         self,
         *,
-        encoder: PerceiverRole,
+        encoder: PerceiverRole | Role,
         drop_path: Rate = 0.1,
         drop_path_rises: bool = False,
         dropout: Rate = 0.0,
@@ -71,7 +73,7 @@ class PerceiverRegime(Regime):
         search: BeamSearch = BeamSearch(),
         accumulate: Count = 1,
     ) -> None:
-        super().__init__({"encoder": encoder}, accumulate)
+        super().__init__({"encoder": PerceiverRole.of(encoder)}, accumulate)
         self.drop_path, self.drop_path_rises, self.dropout = drop_path, drop_path_rises, dropout
         self.random_first_frame, self.gather, self.search = random_first_frame, gather, search
         self.load_weights = {"balance": balance_weight, "importance": importance_weight}
@@ -220,21 +222,24 @@ class PerceiverRegime(Regime):
     def caption(self, videos: Tensor) -> list[str]:
         """A caption for each clip."""
         self._check_built()
-        return list(self.captions_of(self.reader.views(videos)))
+        return list(self._captions(self.reader.views(videos)))
+
+    def caption_files(self, samples: Iterable[Sample]) -> Iterator[str]:
+        """The same for clips on disk, of which only the frames that are needed are kept."""
+        self._check_built()
+        size, frames, window = (self.reader.config[key] for key in ("size", "frames", "window"))
+        return self._captions(windows_of(sample, size, frames, window) for sample in samples)
 
     @torch.no_grad()
-    def captions_of(self, clips: Iterable[Tensor], search: BeamSearch | None = None) -> Iterator[str]:
+    def _captions(self, clips: Iterable[Tensor]) -> Iterator[str]:
         """For the windows `[N, C, T, size, size]` of each clip, the caption that most of them get."""
-        self._check_built()
         reader = self.reader
         with self.networks.averaged():
             words = reader.encoded_set(reader.words, reader.vocabulary.size)
             for windows in clips:
-                found = []
-                for part in windows.split(MOST_VIEWS):
-                    ids, _ = reader.decoded(
-                        Tokens("video_caption", part.to(self.device)), words, "caption", search or self.search
-                    )
+                found = list[str]()
+                for part in windows.to(self.device).split(MOST_VIEWS):
+                    ids, _ = reader.decoded(Tokens("video_caption", part), words, "caption", self.search)
                     found += map(reader.vocabulary.decode, ids.tolist())
                 yield max(found, key=found.count)
 
@@ -268,18 +273,15 @@ class PerceiverRegime(Regime):
     def stream(self, request: Request) -> Iterator[Tensor]:
         """The input under its caption."""
         assert request.source is not None
-        config = self.reader.config
         with about("input"):
-            (caption,) = self.captions_of(
-                [windows_of(Sample(request.source, ""), config["size"], config["frames"], config["window"])]
-            )
+            (caption,) = self.caption_files([Sample(request.source, "")])
             for pixels in itertools.islice(frames_at(request.source, self.clip_format.fps), request.frames):
                 yield comparison({caption: to_frames(fitted(pixels, SHOWN, SHOWN)[None, :, None])}, [])[0]
 
     def save(self, folder: Path) -> None:
         super().save(folder)
         if self.reader.vocabulary.source is not None:
-            self.reader.vocabulary.tokenizer.save_pretrained(folder / "tokenizer")
+            self.reader.vocabulary.tokenizer.save_pretrained(folder / TOKENIZER)
 
 
 def _on_any_rank(regime: Regime, flag: Tensor) -> bool:

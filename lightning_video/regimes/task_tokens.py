@@ -1,5 +1,6 @@
 """Each task's examples and target set as the understanding encoder's inputs."""
 
+import functools
 import logging
 import random
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ class TaskTokens:
 
     def __init__(self, reader: Reader, data: TaskData) -> None:
         self.reader, self.tasks, self.trained = reader, data.tasks, list(data.trained.values())
-        self.sets = {name: items.targets for name, items in data.items.items() if items.targets}
+        self.sets, self._name_ids = data.targets(), functools.cache(reader.vocabulary.encode)
         self._warned: set[str] = set()
         config = reader.config
         for name, task in self.tasks.items():
@@ -59,8 +60,8 @@ class TaskTokens:
         if key == WORDS:
             return self.reader.words(span, draws=draws)
         names = [draws.shared.choice(synonyms) if draws else synonyms[0] for synonyms in self.sets[key]]
-        texts = [names[min(number, len(names) - 1)] for number in span]
-        return self.reader.targets(self[key].route, texts, classes=True, first=span.start, draws=draws)
+        rows = [self._name_ids(names[min(number, len(names) - 1)]) for number in span]
+        return self.reader.text(self[key].route, rows, target=True, classes=True, first=span.start, draws=draws)
 
     def _length(self, name: str) -> int:
         return self[name].length or min(USUAL_LENGTH, self.reader.vocabulary.longest)

@@ -1,0 +1,12 @@
+_target_: lightning_video.options.Perceiver
+layers: 12
+width: 768
+heads: 12
+layer_scale: 1e-3
+size: 160
+patch: 16
+frames: 8
+text_positions: 512
+tokenizer: openai/clip-vit-base-patch16
+vocabulary: 49411
+experts: null
