@@ -46,6 +46,8 @@ starters: $(READY)
 	$(STARTER) removal_image runs/starters/removal_image
 	$(RUN) +experiment=ldr output_dir=runs/starters/ldr
 	$(STARTER) ldr runs/starters/ldr
+	$(RUN) +experiment=perceiver output_dir=runs/starters/perceiver
+	$(STARTER) perceiver runs/starters/perceiver
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'

@@ -36,6 +36,7 @@ _TEXT_KEYS = (
     "reference",
     "backbone",
     "judge",
+    "path",
     "weights",
     "teacher",
     "codec.weights",

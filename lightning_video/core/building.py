@@ -38,6 +38,11 @@ def _option_class(annotation: Any) -> Any:
     return next((kind for kind in kinds if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None)
 
 
+def _member_class(annotation: Any) -> Any:
+    """The same for the values of a mapping."""
+    return _option_class(typing.get_args(annotation)[1]) if typing.get_origin(annotation) is dict else None
+
+
 def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> None:
     """Refuse, by dotted key, names that `call` does not take and required ones that are missing."""
     parameters = inspect.signature(call).parameters
@@ -58,10 +63,13 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
             kind = _locate(node[TARGET], trust)
     given = {name: value for name, value in node.items() if name not in (TARGET, PARTIAL)}
     check_keys(given, kind, key)
-    hints = {name: _option_class(p.annotation) for name, p in inspect.signature(kind).parameters.items()}
-    arguments = {
-        name: build(value, joined(key, name), trust=trust, kind=hints.get(name)) for name, value in given.items()
-    }
+    hints, arguments = {name: p.annotation for name, p in inspect.signature(kind).parameters.items()}, {}
+    for name, value in given.items():
+        own, hint = joined(key, name), hints.get(name)
+        if isinstance(value, Mapping) and (member := _member_class(hint)):
+            arguments[name] = {k: build(v, joined(own, k), trust=trust, kind=member) for k, v in value.items()}
+        else:
+            arguments[name] = build(value, own, trust=trust, kind=_option_class(hint))
     if node.get(PARTIAL):
         return functools.partial(kind, **arguments) if arguments else kind
     with explained(key, given), about(key):

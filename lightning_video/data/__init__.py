@@ -13,6 +13,7 @@ from lightning_video.data.prompt_list import Prompts
 from lightning_video.data.still_folder import ImageFolder
 from lightning_video.data.stills import ImageScenes
 from lightning_video.data.survey import scan
+from lightning_video.data.task_folder import TaskFolder
 from lightning_video.data.task_mix import TaskMix
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PhyWorld",
     "Prompts",
     "SimulatedPhysics",
+    "TaskFolder",
     "TaskMix",
     "VideoFolder",
     "read_mask",

@@ -297,6 +297,8 @@ class DMDRegime(SimulatingRegime):
         for name in ("teacher", "critic"):
             if "pyramid" in regime_of(self.roles[name].weights).get("sampler", {}):
                 raise UserError(f"teacher: the {name}'s weights denoise in stages, not at one size; give a history run")
+        if self.reward is not None:
+            self.reward.check()
         with about("regime.gan"), torch.device("meta"):
             for heads in self.heads().values():
                 heads.build()
