@@ -46,8 +46,11 @@ def is_picture(path: Path) -> bool:
     return not is_folder(path) and path.suffix.lower() in _PICTURES
 
 
-def check_output(path: Path, picture: bool = False) -> None:
+def check_output(path: Path, picture: bool = False, **inputs: Path | None) -> None:
     """`picture` says that there will be one frame, which may then be written as a picture."""
+    for name, source in inputs.items():
+        if source is not None and path.exists() and path.samefile(source):
+            raise UserError(f"{path} is the {name}, which would be lost; give another name")
     check_writable(path.absolute())
     if is_folder(path):
         if is_taken(path):

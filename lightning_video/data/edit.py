@@ -64,9 +64,7 @@ class Edit:
         return zip(frames, self.masks.fitted(self.height, self.width), strict=False)
 
     def check_output(self, output: Path) -> None:
-        if output.exists() and any(output.samefile(path) for path in (self.source, self.masks.path)):
-            raise UserError(f"{output} is the input or the mask, which would be lost; give another name")
-        video_out.check_output(output, picture=len(self) == 1)
+        video_out.check_output(output, picture=len(self) == 1, input=self.source, mask=self.masks.path)
 
     def write(self, output: Path, frames: Iterable[Tensor]) -> None:
         """With the source's times and sound, or the names of its frames."""

@@ -2,13 +2,13 @@
 
 import ast
 import csv
-import glob
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -216,16 +216,12 @@ def _start(path: Path) -> str:
     return io.TextIOWrapper(io.BytesIO(raw), encoding_of(raw), "replace").read()
 
 
-def _names_a_file(entry: Any, folder: Path) -> bool:
+def _names_a_file(entry: Any, stems: Callable[[], set[str]]) -> bool:
     """A playlist's or an album's JSON also has an id or a name, and a description."""
     if not (name := _row(entry, "").name):
         return False
     is_path = any(_plain(key) in set(_PATHS) - {"name", "id"} for key in entry)
-    return (
-        is_path
-        or is_media(name)
-        or any(file.stem == name for file in folder.rglob(f"{glob.escape(Path(name).name)}.*") if is_media(file.name))
-    )
+    return is_path or is_media(name) or name in stems()
 
 
 def looks_like_manifest(path: Path) -> bool:
@@ -236,8 +232,9 @@ def looks_like_manifest(path: Path) -> bool:
         return False
     if '"kept": [' in (start := _start(path))[:80]:  # a report of prepare, which lists clips that are elsewhere
         return False
+    stems = cache(lambda: {file.stem for file in path.parent.rglob("*.*") if is_media(file.name)})
     with suppress(ValueError, RecursionError):
-        return any(_names_a_file(entry, path.parent) for entry in _entries(json.loads(start)))
+        return any(_names_a_file(entry, stems) for entry in _entries(json.loads(start)))
     keys = re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
     named = {_plain(key) for key in keys}.intersection(_PATHS) - {"name", "id"}
     return (bool(named) and _names_columns(keys)) or bool(re.match(r'\s*\{\s*"', start) and keys and is_media(keys[0]))

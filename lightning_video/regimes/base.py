@@ -145,9 +145,7 @@ class Regime(LightningModule):
         return ".mp4"
 
     def check_output(self, request: Any, output: Path) -> None:
-        if request.source is not None and output.exists() and output.samefile(request.source):
-            raise UserError(f"{output} is the input, which would be lost; give another name")
-        check_output(output)
+        check_output(output, input=request.source)
 
     def write(self, request: Any, output: Path) -> None:
         """What the `generate` command writes: a video file, or a folder of PNGs."""

@@ -33,7 +33,8 @@ def write_run_report(run: RunDir) -> Path:
     config, index = run.read_config(), read_json(run.sample_index_file, INDEX_FORMAT)
     product, summary = index.get("product", "model"), read_json(run.summary_file)
     logged = max((points[-1][0] for points in curves_of(run).values()), default=0)
-    evaluated = read_json(run.path / "eval" / "scores.json").get("scores", {})
+    evaluation = read_json(run.path / "eval" / "scores.json", format=1)
+    evaluated = {name: value for name, value in evaluation.get("scores", {}).items() if not name.startswith("val/")}
     log = run.log_file.read_text(encoding="utf-8", errors="replace").splitlines() if run.log_file.exists() else []
     samples = _spread(sorted(run.sample_dir.glob("step_*.mp4")))
     write_page(
@@ -45,7 +46,10 @@ def write_run_report(run: RunDir) -> Path:
         best=read_json(run.best_file),
         warnings=list(dict.fromkeys(line for line in log if line.startswith("Warning:"))),
         scores=score_lines(scores_of(run), product),
-        evaluated=[["score", "value"], *([name, figure(name, value)] for name, value in evaluated.items())],
+        evaluated=[
+            ["score", "value"],
+            *([name, figure(name, value)] for name, value in evaluated.items() if "/" not in name),
+        ],
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
         captions=index.get("captions", []),
         charts=_charts(run, product),

@@ -123,6 +123,7 @@ def test_clips_from_python_are_recorded_by_name_and_passed_again(micro, tmp_path
     assert RunDir(run).read_config()["data"]["dataset"] == "list"
     assert "pass them again" in refusal("run", f"resume={run}", "steps=2")
     assert summary(lv.fit(data=given_clips(), resume=run, steps=2))["val/loss"] > 0
+    assert lv.score(lv.load(run), given_clips())["val/loss"] == pytest.approx(summary(run)["val/loss"], rel=1e-5)
     for wrong, message in [([], "empty"), ([(torch.zeros(9, 64, 64, 3), "a")], "float32"), ("clips", "VideoFolder")]:
         with pytest.raises(UserError, match=message):
             lv.fit(tuned(micro), wrong, steps=1, dry_run=True)
