@@ -48,7 +48,7 @@ def write_run_report(run: RunDir) -> Path:
         scores=score_lines(scores_of(run), product),
         evaluated=[
             ["score", "value"],
-            *([name, figure(name, value)] for name, value in evaluated.items() if "/" not in name),
+            *([name, figure(name, value)] for name, value in evaluated.items()),
         ],
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
         captions=index.get("captions", []),
