@@ -19,7 +19,7 @@ class Collapse(NamedTuple):
 COLLAPSES = (
     Collapse("frozen motion", "motion", 0.5),
     Collapse("erratic motion", "motion", 2.5),
-    Collapse("oversaturation", "saturation", 1.5),
+    Collapse("oversaturation", "saturation", 1.4),
     Collapse("washed-out colour", "saturation", 0.5),
     Collapse("mode collapse", "diversity", 0.5),
     Collapse("blur", "sharpness", 0.5),
@@ -53,6 +53,6 @@ def collapses(scores: Mapping[str, float], remedies: Mapping[str, str]) -> Itera
         if ratio < limit < 1 or ratio > limit > 1:
             began = "" if before is None else f", from {before:.2f} at the start"
             yield (
-                f"the student has collapsed ({name}): the {trait} of its samples is {ratio:.2f} times the teacher's"
+                f"the student shows a collapse ({name}): the {trait} of its samples is {ratio:.2f} times the teacher's"
                 f"{began}. Try {remedies.get(name, remedies[''])}."
             )

@@ -230,5 +230,5 @@ class ChunkRegime(Regime):
                 self.scores.teacher = {}
         elif self.remedies() and self.trainer.is_global_zero:
             when = f"At step {self.global_step}" if self.trainer.state.fn == "fit" else "On this data"
-            for collapse in collapses(self.scores.values, self.remedies()):
-                log.warning("Warning: %s, %s", when, collapse)
+            if found := [f"Warning: {when}, {each}" for each in collapses(self.scores.values, self.remedies())]:
+                log.warning("\n%s", "\n".join(found))  # clear of the progress bar

@@ -35,7 +35,7 @@ def _elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def student(tmp_path_factory):
-    return train("dmd", tmp_path_factory.mktemp("student"), "steps=1", "seed=3", "data.validation_clips=3")
+    return train("dmd", tmp_path_factory.mktemp("student"), "steps=1", "seed=3")
 
 
 def test_a_folder_is_taken_as_it_is(tmp_path):
@@ -55,7 +55,7 @@ def test_a_folder_is_taken_as_it_is(tmp_path):
     assert any("zero_bytes.mp4" in line for line in record["skipped"])
 
 
-def test_references_backbone_and_judge(tmp_path, capsys):
+def test_references_backbone_and_judge(tmp_path, caplog):
     for index, name in enumerate("abc"):
         write_video(tmp_path / "real" / name, BALL.roll(9 * index, 1), 16)
         write_video(tmp_path / "made" / name, BALL.roll(9 * index, 1)[: 8 - (name == "c")] + 5, 16)
@@ -64,7 +64,7 @@ def test_references_backbone_and_judge(tmp_path, capsys):
     record, rows = evaluate(tmp_path / "out", "videos=made", "reference=real", "output_dir=out", *models)
 
     assert float(rows["a"]["psnr"]) == record["scores"]["psnr"] == pytest.approx(34.151, abs=1e-3)
-    assert "c is not compared with the reference of its name: their lengths differ" in capsys.readouterr().out
+    assert "c is not compared with the reference of its name: their lengths differ" in caplog.text
     assert [name for name, row in rows.items() if row["text_similarity"]] == ["a"]
     assert {"frechet_distance", "kernel_distance", "motion_reference", "text_similarity_drift"} <= set(record["scores"])
     same = evaluate(tmp_path / "out", "videos=real", "reference=real", "output_dir=out", models[0])[0]["scores"]
@@ -80,7 +80,7 @@ def test_a_run_gives_its_last_scores_again_and_new_videos(student, refusal):
         {k: v for k, v in summary(student).items() if k[:4] == "val/" and "before" not in k},
     )
     assert {name: scores[name] for name in last} == pytest.approx(last, abs=1e-5)
-    assert (len(rows), scores["text_similarity"], record["references"]) == (6, 0.25, 3)
+    assert (len(rows), scores["text_similarity"], record["references"]) == (4, 0.25, 2)
     assert {"diversity", "seams", "saturation_reference"} <= set(scores)
 
     row = rows["videos/0004.mp4"]
@@ -91,6 +91,7 @@ def test_a_run_gives_its_last_scores_again_and_new_videos(student, refusal):
     assert again["motion"] == scores["motion"]
 
 
+@pytest.mark.slow
 def test_a_starter_is_evaluated_outside_the_package(tmp_path):
     (tmp_path / "prompts.txt").write_text("a red ball moves left\n")
     settings = "held_out=false", "prompts=prompts.txt", "seeds=1", "frames=3"

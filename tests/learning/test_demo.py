@@ -28,6 +28,12 @@ def test_distillation(seed, tmp_path):
     assert scores["follows_prompt"] >= 0.85
     assert scores["follows_prompt"] >= scores["follows_prompt_before"] + 0.2
     assert scores["start_spread"] >= 0.1
+    assert "collapse" not in (tmp_path / "run.log").read_text()
+
+
+def test_a_collapsed_student_sets_off_the_warning(tmp_path):
+    run("dmd", tmp_path, "steps=60", "data.validation_clips=24", "regime.student.optim.lr=3e-3")
+    assert "shows a collapse (mode collapse)" in (tmp_path / "run.log").read_text()
 
 
 @torch.no_grad()

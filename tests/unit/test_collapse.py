@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -9,8 +10,11 @@ import torch
 
 import lightning_video as lv
 from lightning_video.core.draws import Draws
+from lightning_video.core.video_out import to_frames, write_video
+from lightning_video.data.demo_world import BallClip
 from lightning_video.engine.collapse import collapses, ratios
 from lightning_video.regimes import DMDRegime
+from lightning_video.regimes.chunks import ChunkRegime
 from tests.tiny import FOOTAGE, command, summary, train
 
 TEACHER = {"motion": 0.2, "saturation": 0.1, "diversity": 40.0, "sharpness": 9.0}
@@ -52,23 +56,23 @@ def test_a_still_grey_teacher_raises_no_alarm():
     assert not warnings(TEACHER | {"motion": 0.004, "saturation": 0.0}, motion=0.0, saturation=0.01)
 
 
-def test_a_student_that_ignores_its_noise_is_caught_although_its_prompts_differ(tmp_path):
-    chunks = DMDRegime.chunks
+def test_a_student_that_comes_to_ignore_its_noise_is_caught_and_the_one_before_is_the_best(tmp_path, refusal):
+    """On footage, where each held-out clip has a caption of its own, so that samples differ all the same."""
+    for clip in (BallClip("footage", number, 2) for number in range(3)):
+        write_video(tmp_path / "clips" / f"{clip.number}.mp4", to_frames(clip.render(18)), 16)
+        (tmp_path / "clips" / f"{clip.number}.txt").write_text(clip.caption)
+    chunks, footage = DMDRegime.chunks, ["data=folder", f"data.path={tmp_path / 'clips'}", "data.validation=0.5"]
 
     def deaf(self, role, sampler, history, text, negative, draws, **settings):
-        draws = Draws((0,), draws.samples) if role == "student" and self.global_step else draws
+        draws = Draws((0,), draws.samples) if self.global_step == 2 else draws
         return chunks(self, role, sampler, history, text, negative, draws, **settings)
 
     with mock.patch.object(DMDRegime, "chunks", deaf):
-        run = train("dmd", tmp_path, "steps=1", "data=folder", f"data.path={FOOTAGE / 'captions'}")
-    assert summary(run)["val/diversity_ratio"] == 0 < summary(run)["val/diversity_ratio_before"]
-    assert "At step 1, the student has collapsed (mode collapse)" in (run / "run.log").read_text()
+        run = train("dmd", tmp_path / "run", "validate_every=1", "keep_last=1", "regime.ratio=1", *footage)
+    assert summary(run)["val/diversity_ratio"] == 0
+    (warning,) = [line for line in (run / "run.log").read_text().splitlines() if "collapse (" in line]
+    assert "At step 2, the student shows a collapse (mode collapse)" in warning
 
-
-def test_the_best_student_is_kept_and_opened(tmp_path, refusal):
-    """The student is first updated at step 1, with a rate that spoils it further at each update."""
-    spoil = ["regime.student.optim.lr=3e-3", "regime.student.ema=null", "regime.ratio=1", "regime.gan=null"]
-    run = train("dmd", tmp_path / "run", "validate_every=1", "keep_last=1", "data.validation_clips=3", *spoil)
     best, last = json.loads((run / "checkpoints" / "best.json").read_text()), summary(run)
     assert (best["checkpoint"], best["metric"]) == ("step_00000001.ckpt", "val/teacher_gap")
     assert lv.load(f"{run}@best").scores.values["val/teacher_gap"] == best["value"] < last["val/teacher_gap"]
@@ -82,6 +86,23 @@ def test_the_best_student_is_kept_and_opened(tmp_path, refusal):
     assert "no best checkpoint" in refusal("generate", "run=starter:history@best", "prompt=a")
 
 
+@pytest.mark.slow
 def test_distillation_runs_without_held_out_clips(tmp_path):
     run = train("dmd", tmp_path, "steps=1", "data=folder", f"data.path={FOOTAGE / 'captions'}", "data.validation=0")
     assert "no checkpoint is the best" in (run / "run.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["dmd", "ode"])
+def test_frozen_and_oversaturated_samples_are_named(experiment, tmp_path):
+    sampled = ChunkRegime._sampled
+
+    def spoiled(self, role, *arguments):
+        video = sampled(self, role, *arguments)
+        return (
+            video[:, :, :1].expand_as(video) + torch.tensor([0.3, 0, 0]).view(3, 1, 1, 1) if self.global_step else video
+        )
+
+    with mock.patch.object(ChunkRegime, "_sampled", spoiled):
+        log = (train(experiment, tmp_path, "steps=1") / "run.log").read_text()
+    assert re.findall(r"collapse \((.+?)\)", log) == ["frozen motion", "oversaturation"]

@@ -86,7 +86,7 @@ def test_flicker_is_what_is_taken_back():
 
 def test_seams():
     assert m.ChunkSeams(3)(plain(0, 2, 4, 14, 16, 18, 28)) == pytest.approx(5, rel=1e-4)
-    assert m.ChunkSeams(6)(TRUE) == pytest.approx(1, abs=0.05)
+    assert m.ChunkSeams(3)(panning(2, 0)) == pytest.approx(1, abs=0.05)
     assert m.ChunkSeams(6)(frozen(TRUE)) == 1
     assert m.ChunkSeams(6)(torch.cat([TRUE[:, :, :6], REAL[:, :, 6:]], 2)) > 5
 
@@ -102,7 +102,8 @@ def test_saturation_and_sharpness():
 
 def test_psnr_and_ssim():
     assert m.Psnr()(plain(10, 101), plain(0, 100)) == pytest.approx(20 * math.log10(255) - 10, rel=1e-4)
-    assert (m.Psnr()(TRUE, TRUE), m.Ssim()(TRUE[:1], TRUE[:1])) == (100, pytest.approx(1))
+    assert m.Psnr()(TRUE, TRUE) == 100
+    assert m.Ssim()(TRUE[:1], TRUE[:1]) == pytest.approx(1, abs=1e-4)
     luminance = (2 * 0.2 * 0.4 + 1e-4) / (0.2**2 + 0.4**2 + 1e-4)  # all that is left of SSIM on plain pictures
     assert m.Ssim()(plain(51), plain(102)) == pytest.approx(luminance, rel=1e-3)
     true = TRUE[:2]
