@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 RUN := $(BIN)/python -m lightning_video.run
 STARTER := $(BIN)/python -m lightning_video.cli.starters
 
-.PHONY: demo test lint learn bench starters
+.PHONY: demo test lint learn bench reference starters
 
 demo: $(READY)
 	$(RUN) +experiment=dmd
@@ -21,11 +21,14 @@ lint: $(EXTRAS)
 
 # Once installed, bitsandbytes is imported by every run and asks the Hub for a kernel, so only this target adds it.
 learn: $(EXTRAS)
-	$(PIP) bitsandbytes
+	$(PIP) --editable '.[bitsandbytes,notebooks]'
 	$(BIN)/pytest -m slow -s
 
 bench: $(EXTRAS)
 	set -e; for script in benchmarks/[a-z]*.py; do echo "$$script"; $(BIN)/python "$$script"; done
+
+reference: $(READY)
+	$(BIN)/python -m lightning_video.cli.reference docs/reference
 
 # Each starter is trained on those before it.
 starters: $(READY)
@@ -54,5 +57,5 @@ $(READY): pyproject.toml constraints.txt
 $(EXTRAS): $(READY)
 	$(PIP) setuptools
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) --no-build-isolation deepspeed
-	$(PIP) --editable '.[dev,deepspeed,prodigy,slurm]'
+	$(PIP) --editable '.[dev,deepspeed,optuna,prodigy,slurm]'
 	touch $@
