@@ -19,7 +19,7 @@ def _by_subject(regime: Any) -> Table:
 
 
 def score_table(regime: Any) -> str:
-    return aligned(score_lines(_by_subject(regime), regime.product))
+    return aligned(score_lines(_by_subject(regime), regime.product, most_columns=6))
 
 
 def write_comparison(path: Path, regime: Any) -> None:
