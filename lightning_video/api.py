@@ -34,8 +34,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     """
     own = {field.name for field in dataclasses.fields(RunSettings)}
     trainer = {name: settings.pop(name) for name in list(settings) if name not in own}
-    if data is not None and not isinstance(data, RegimeData):
-        data = Clips(os.fspath(data) if isinstance(data, os.PathLike) else data)
+    data = None if data is None else _as_module(data)
     if not isinstance(regime, Regime | None):
         raise UserError(f"regime: a {type(regime).__name__} is no Regime; build one from lightning_video.regimes")
     if settings.get("resume") is None and (named := settings.get("output_dir")) and _has_checkpoint(named):
@@ -55,6 +54,10 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     if not (chosen.dry_run or hasattr(regime, "networks")):  # the run had done its steps
         regime.restore(RunDir(folder)).on_best_device()
     return folder
+
+
+def _as_module(data: Any) -> RegimeData:
+    return data if isinstance(data, RegimeData) else Clips(os.fspath(data) if isinstance(data, os.PathLike) else data)
 
 
 def _has_checkpoint(folder: str | Path) -> bool:
@@ -85,16 +88,17 @@ def load(run: str | Path, *, ema: bool | None = None, trust: bool = False) -> Re
     return regime.restore(folder).on_best_device()
 
 
-def score(regime: Regime, data: RegimeData, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:
+def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:
     """The regime's validation scores, and its baselines', on the held-out part of `data`, named as in `summary.json`.
 
     The regime may be loaded, trained or new, and is left as it was. Nothing is written but the data's cache.
 
     Args:
+        data: As for `fit`.
         seed: Of the noise. By default that of the regime's run, so that the run's own data gives its last scores.
         trainer: Further keywords go to Lightning's `Trainer`, which runs on one device.
     """
-    if not (values := validated(regime, data, seed, trainer).values):
+    if not (values := validated(regime, data := _as_module(data), seed, trainer).values):
         raise UserError(
             f"this {type(data).__name__} holds nothing out, so there is nothing to score; raise its validation"
         )

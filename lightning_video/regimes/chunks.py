@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import Draws
@@ -246,4 +247,5 @@ class ChunkRegime(Regime):
         elif self.remedies() and self.trainer.is_global_zero:
             when = f"At step {self.global_step}" if self.trainer.state.fn == "fit" else "On this data"
             for collapse in collapses(self.scores.values, self.remedies()):
-                log.warning("%s, %s", when, collapse)
+                with tqdm.external_write_mode():  # on a line of its own, clear of the progress bar
+                    log.warning("%s, %s", when, collapse)

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from lightning_video import config
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, check_writable, discard, draft_of, is_taken, remove, write_json
+from lightning_video.core.files import absolute, check_writable, discard, draft_of, is_taken, remove, unused, write_json
 from lightning_video.core.option import Count, Location, Whole, option
 from lightning_video.core.run_dir import STARTERS, RunDir
 from lightning_video.core.tables import aligned, write_csv
@@ -94,8 +94,7 @@ def _destination(settings: Evaluation, run: RunDir | None) -> Path:
         folder = run.path / "eval"
     else:
         stem = absolute("evaluations") / (absolute(settings.videos or "").stem if run is None else run.path.name)
-        names = itertools.chain([stem], (Path(f"{stem}_{n}") for n in itertools.count(2)))
-        folder = next(name for name in names if not name.exists())
+        folder = unused(stem)
     if is_taken(folder) and not _is_evaluation(folder):
         raise UserError(f"output_dir: {folder} holds something other than an evaluation; give a new folder")
     for key in settings.given(("videos", "reference", "prompts")):
@@ -266,7 +265,7 @@ class Evaluator:
             log.info("\n%s", _table(scores))
         log.info("")
         for line in skipped:
-            log.warning("Skipped %s", line)
+            log.info("Skipped %s", line)
         if self.record["videos"]:
             log.info("Videos:  %s (%d scored, %d skipped)", self.folder / TABLE, self.record["videos"], len(skipped))
         log.info("Scores:  %s", self.folder / SCORES)

@@ -42,9 +42,8 @@ def _add_teachers(regime: Regime) -> None:
 
 def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[str, Any]) -> Scores:
     """The scores and preview clips of the held-out part of `data`: none, if it holds nothing out."""
-    if not isinstance(regime, Regime) or not isinstance(data, RegimeData):
-        given = f"{type(regime).__name__} and {type(data).__name__}"
-        raise UserError(f"score takes a regime and a data module, not {given}; open a run with load")
+    if not isinstance(regime, Regime):
+        raise UserError(f"regime: a {type(regime).__name__} is no Regime; open a run with load")
     if hasattr(regime, "networks"):
         regime._check_built()
     saved = regime._restored.read_config() if regime._restored else {}

@@ -85,7 +85,10 @@ def test_a_run_gives_its_last_scores_again_and_new_videos(student, refusal):
 
     row = rows["videos/0004.mp4"]
     command("generate", f"run={student}", f"prompt={row['caption']}", f"seed={row['seed']}", "frames=10")
-    assert torch.equal(*(data.read_video(path).frames for path in ("generated.mp4", student / "eval" / row["scored"])))
+    again, first = (
+        data.read_video(path).frames.float() for path in ("generated.mp4", student / "eval" / row["scored"])
+    )
+    assert (again - first).abs().mean() < 1  # x264 does not encode the same frames alike each time
     assert "would replace" in refusal("evaluate", f"run={student}", f"reference={student}/eval/videos")
     again = evaluate(student / "again", f"videos={student}/eval/videos", f"output_dir={student}/again")[0]["scores"]
     assert again["motion"] == scores["motion"]
