@@ -55,7 +55,7 @@ class _Backbone:
     def __init__(self, source: str | Path) -> None:
         from transformers import AutoConfig, AutoModel
 
-        self.source = source = str(Path(source).expanduser())
+        self.source = source = str(Path(source).expanduser() if str(source).startswith("~") else source)
         with _reading(source, self.example):
             config = AutoConfig.from_pretrained(source, trust_remote_code=False)
             self.check(config)

@@ -210,8 +210,8 @@ class Evaluator:
             targets.setdefault(str(Path(name).with_suffix("")), []).append(sample)
         if self.references.samples and not targets:
             raise UserError(f"reference: none of its videos can be scored. {_reason(self.skipped[-1])}")
-        if self.run is None and len(samples) == len(self.references.samples) == 1 and root.is_file():
-            targets = {root.stem: self.references.samples}  # two files need not share a name
+        if self.run is None and len(samples) == len(self.references.samples) == 1 and samples[0].path == root:
+            targets = {root.stem: self.references.samples}  # two clips need not share a name
         for sample, row in scorer.add_files(samples, *how):
             name = name_in(root, sample.path)
             paired = self._paired(sample, name, targets) if self.run is None else {}
