@@ -34,7 +34,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     """
     own = {field.name for field in dataclasses.fields(RunSettings)}
     trainer = {name: settings.pop(name) for name in list(settings) if name not in own}
-    data = None if data is None else _as_module(data)
+    data = None if data is None else _module_of(data)
     if not isinstance(regime, Regime | None):
         raise UserError(f"regime: a {type(regime).__name__} is no Regime; build one from lightning_video.regimes")
     if settings.get("resume") is None and (named := settings.get("output_dir")) and _has_checkpoint(named):
@@ -56,7 +56,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     return folder
 
 
-def _as_module(data: Any) -> RegimeData:
+def _module_of(data: Any) -> RegimeData:
     return data if isinstance(data, RegimeData) else Clips(os.fspath(data) if isinstance(data, os.PathLike) else data)
 
 
@@ -94,11 +94,10 @@ def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any)
     The regime may be loaded, trained or new, and is left as it was. Nothing is written but the data's cache.
 
     Args:
-        data: As for `fit`.
         seed: Of the noise. By default that of the regime's run, so that the run's own data gives its last scores.
         trainer: Further keywords go to Lightning's `Trainer`, which runs on one device.
     """
-    if not (values := validated(regime, data := _as_module(data), seed, trainer).values):
+    if not (values := validated(regime, data := _module_of(data), seed, trainer).values):
         raise UserError(
             f"this {type(data).__name__} holds nothing out, so there is nothing to score; raise its validation"
         )
