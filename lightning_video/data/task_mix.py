@@ -3,6 +3,7 @@
 import logging
 import random
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 

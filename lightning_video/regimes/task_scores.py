@@ -108,9 +108,9 @@ class TaskScores:
             self._words(examples.task, tokens, labels)
         else:
             said = (self._retrieval if task.kind == "retrieval" else self._choices)(examples, tokens)
-        if examples.pixels is not None and self.scores.wants_clips and not self.scores.at_start and not self.subject:
+        if examples.pixels is not None and self.scores.wants_clips and not self.subject:
             shown = examples.pixels[:, 0] if task.video else from_image(examples.pixels[:, 0])
-            self.scores.show(shown.repeat_interleave(HELD, 2), said)
+            self.scores.show(shown.repeat_interleave(HELD, 2), said, "input")
 
     def finish(self) -> None:
         for name, recall in self.recalls.items():

@@ -159,7 +159,14 @@ def test_every_kind_of_file_task_under_a_plain_trainer():
     model = o.Perceiver(**SIZES, experts=experts, learn_temperature=False, shared_norm=False, qkv_bias=False)
     encoder = o.Role(model=model, optim=o.Optim(lr=1e-2), ema=o.Ema(decay=0.9))
     regime = regimes.PerceiverRegime(encoder=encoder, balance_weight=0.01, importance_weight=0.01, dropout=0.1)
-    trainer = lightning.Trainer(max_steps=7, logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer = lightning.Trainer(
+        max_steps=7,
+        val_check_interval=7,
+        check_val_every_n_epoch=None,
+        logger=False,
+        enable_checkpointing=False,
+        accelerator="cpu",
+    )
     trainer.fit(regime, data.TaskMix(tasks=file_tasks(), mix="turn", batch_size=2))
     assert {f"train/{name}_loss" for name in file_tasks()} | {"train/balance", "train/expert1_usage"} <= set(
         regime.stepper.latest
