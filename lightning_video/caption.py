@@ -26,7 +26,7 @@ def task(composed: DictConfig) -> None:
     from lightning_video.data.captioning import Captioning
     from lightning_video.models.card import public_name
     from lightning_video.regimes import PerceiverRegime
-    from lightning_video.training.messages import messages
+    from lightning_video.training.messages import log, messages
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
     regime, run = api.described_by(request.run, request.trust, request.ema)
@@ -36,6 +36,8 @@ def task(composed: DictConfig) -> None:
         work = Captioning(absolute(request.path), None if request.output is None else absolute(request.output))
         regime.search = dataclasses.replace(regime.search, beam=request.beam or regime.search.beam)
         regime.restore(run).on_best_device()
+        if not any(name.endswith("_bleu4") for name in regime.scores.values):
+            log.warning("%s has not been validated on captions, so check what it writes.", request.run)
         label = f"{public_name(request.run)} at step {run.checkpoint()['global_step']}"
         work.run(regime.caption_files, label, request.dry_run)
 

@@ -9,33 +9,33 @@ tasks:  # turn one off with data.tasks.<name>=null
     kind: classification
     scenes: {label: [start, end], validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 2
+    sampling_weight: 3
   image_cls:
     kind: classification
     scenes: {label: [colour, shape], validation: 512}
     mixup: {probability: 0.25}
-    sampling_weight: 1
+    sampling_weight: 0.6
   retrieval:
     kind: retrieval
     scenes: {validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 2.5
+    sampling_weight: 1.5
     loss_weight: 0.5
   caption:
     kind: caption
     scenes: {validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 1.5
+    sampling_weight: 1
   vqa:
     kind: vqa
     scenes: {validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 1.5
+    sampling_weight: 1
   mlm:
     kind: masked_lm
     scenes: {validation: 512}
     length: 13
-    sampling_weight: 0.3
+    sampling_weight: 0.2
     loss_weight: 0.5
 mix: weighted
 batch_size: 64

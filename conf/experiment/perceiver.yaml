@@ -14,4 +14,5 @@ regime:
   drop_path: 0.0
   search: {steps: 64}
   encoder:
-    optim: {kind: muon, lr: 4e-3, weight_decay: 0.02, clip: 1.0, warmup: 50, decay: {start: 2000, end: 4000}}
+    positions: bilinear
+    optim: {kind: muon, lr: 3e-3, weight_decay: 0.1, clip: 1.0, warmup: 50, decay: {start: 2000, end: 4000}}

@@ -222,6 +222,8 @@ class TaskFiles:
         }
         allowed = needed | {"root_path": kind not in TEXT_KINDS, "validation_path": not video_classes}
         allowed["targets_path"] |= video_classes
+        if self.names != ("{}", "{}") and kind != "vqa":
+            raise UserError("files.names is for vqa; remove it")
         for name, may in allowed.items():
             if needed.get(name) and getattr(self, name) is None:
                 raise UserError(f"files.{name} is missing; kind={kind} needs it")

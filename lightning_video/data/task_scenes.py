@@ -29,14 +29,13 @@ _COLOURS = {
     "white": (1, 1, 1),
 }
 _RADII = {"small": (8.0, 10.5), "large": (12.0, 15.0)}
-_CORNERS = ("up left", "up right", "down left", "down right")
 _VALUES = {
     "colour": tuple(_COLOURS),
     "shape": ("ball", "ring", "cross"),
     "motion": (*demo.DIRECTIONS, STILL),
     "size": tuple(_RADII),
-    "start": _CORNERS,
-    "end": _CORNERS,
+    "start": ("north west", "north east", "south west", "south east"),
+    "end": ("top left", "top right", "bottom left", "bottom right"),  # other words, so that order need not be read
 }
 _QUESTIONS = {"colour": "what colour is it", "shape": "what shape is it", "motion": "which way does it move"}
 
@@ -80,7 +79,7 @@ class Scene(NamedTuple):
         x, y = (
             (at + way * step) % demo.SIZE >= demo.SIZE / 2 for at, step in zip(self.start, self.heading, strict=True)
         )
-        return _CORNERS[x + 2 * y]
+        return _VALUES[fact][x + 2 * y]
 
     def caption(self, video: bool) -> str:
         action = " stays still" if self.motion == STILL else f" moves {self.motion}"

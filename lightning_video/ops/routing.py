@@ -51,10 +51,15 @@ class Experts:
     def __post_init__(self) -> None:
         if self.top_k > self.count:
             raise UserError(f"top_k={self.top_k} is more than count={self.count}; lower it")
-        if self.capacity is not None and not self.each_token:
-            raise UserError(f"capacity has no effect on routing={self.routing}, which drops nothing; remove it")
-        if self.attribute_gelu and self.routing != "attribute":
-            raise UserError(f"attribute_gelu has no effect on routing={self.routing}; remove it")
+        for name, idle, cause in (
+            ("capacity", self.capacity is not None and not self.each_token, "routing"),
+            ("merge", not self.merge and self.each_token, "routing"),
+            ("attribute_gelu", self.attribute_gelu and self.routing != "attribute", "routing"),
+            ("noise_std", self.noise_std != 1 and self.noise in (None, "jitter"), "noise"),
+            ("share_mlp_choice", not self.share_mlp_choice and self.replaces == "attention", "replaces"),
+        ):
+            if idle:
+                raise UserError(f"{name} has no effect with {cause}={getattr(self, cause)}; remove it")
 
     @property
     def each_token(self) -> bool:

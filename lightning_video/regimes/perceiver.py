@@ -97,6 +97,8 @@ class PerceiverRegime(Regime):
         self.tasks = TaskTokens(self.reader, data)
         if self.gather and len(data.trained) > 1 and data.mix not in SHARED_MIXES:
             raise UserError(f"regime.gather needs all ranks on one task, unlike data.mix={data.mix}; set data.mix=sync")
+        if self.gather and not any(task.kind == "retrieval" for task in data.trained.values()):
+            raise UserError("regime.gather is for retrieval, and no such task trains; set it to false")
         for name, weight in self.load_weights.items():
             if weight and (config["experts"] or {}).get("routing") not in ("token", "context"):
                 raise UserError(f"regime.{name}_weight is for experts with token or context routing; set it to 0")

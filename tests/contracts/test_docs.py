@@ -45,7 +45,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["run", "prepare", "generate", "evaluate", "export"])
+@pytest.mark.parametrize("name", ["run", "prepare", "generate", "evaluate", "export", "caption"])
 def test_help_needs_no_heavy_import(name):
     line = [sys.executable, "-X", "importtime", "-m", f"lightning_video.{name}", "--help"]
     done = subprocess.run(line, capture_output=True, encoding="utf-8", check=True, cwd=ROOT)
