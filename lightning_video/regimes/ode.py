@@ -64,7 +64,7 @@ class OdeRegime(LatentRegime):
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self.score_samples("student", self.sampler, batch)
         if TEACHER in self.roles and self.scores.wants_teacher:
-            pairs, pyramid = self.trajectories.ode.pairs or Pairs(), self.sampler.pyramid
-            steps, shift, count = (pairs.steps,) * pyramid.stages, self.sampler.shift, self.sampler.count
+            pairs, own = self.trajectories.ode.pairs or Pairs(), self.trajectories.sampler
+            pyramid, steps, shift, count = own.pyramid, (pairs.steps,) * len(own.steps), own.shift, own.count
             sampler = PyramidSampler(pyramid=pyramid, steps=steps, shift=shift, count=count, guidance=pairs.guidance)
             self.score_samples(TEACHER, sampler, batch, "teacher")

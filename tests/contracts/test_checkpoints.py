@@ -28,7 +28,7 @@ def test_the_last_few_and_the_best_are_kept(tmp_path):
     assert names(run) == [1, 4, 5]
     assert best["value"] < summary(run)["val/loss"]
     chosen = run / "checkpoints" / best["checkpoint"]
-    again = train("history", tmp_path / "again", "steps=1", f"weights={chosen}")
+    again = train("history", tmp_path / "again", "steps=1", f"weights={run}@best")
     assert summary(again)["val/loss_before"] == pytest.approx(best["value"])
     assert not torch.equal(*(lv.load(each).generate("a", frames=1).frames for each in (chosen, run)))
 

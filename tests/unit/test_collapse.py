@@ -56,6 +56,7 @@ def test_a_still_grey_teacher_raises_no_alarm():
     assert not warnings(TEACHER | {"motion": 0.004, "saturation": 0.0}, motion=0.0, saturation=0.01)
 
 
+@pytest.mark.slow
 def test_a_student_that_comes_to_ignore_its_noise_is_caught_and_the_one_before_is_the_best(tmp_path, refusal):
     """On footage, where each held-out clip has a caption of its own, so that samples differ all the same."""
     for clip in (BallClip("footage", number, 2) for number in range(3)):
@@ -92,8 +93,7 @@ def test_distillation_runs_without_held_out_clips(tmp_path):
     assert "no checkpoint is the best" in (run / "run.log").read_text()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("experiment", ["dmd", "ode"])
+@pytest.mark.parametrize("experiment", ["dmd", pytest.param("ode", marks=pytest.mark.slow)])
 def test_frozen_and_oversaturated_samples_are_named(experiment, tmp_path):
     sampled = ChunkRegime._sampled
 
