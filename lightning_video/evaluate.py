@@ -34,8 +34,9 @@ def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
 
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
+    from lightning_video.reports.run import write_run_report
     from lightning_video.training.evaluation import Evaluation, Evaluator
-    from lightning_video.training.messages import messages
+    from lightning_video.training.messages import log, messages
 
     settings: Evaluation = config.build(plain(composed), "", trust=False, kind=Evaluation)
     settings.check()
@@ -43,7 +44,9 @@ def task(composed: DictConfig) -> None:
         regime, run = (
             (None, None) if settings.run is None else api.described_by(settings.run, settings.trust, settings.ema)
         )
-        Evaluator(settings, regime, run)(_judge(settings.judge, settings.trust))
+        folder = Evaluator(settings, regime, run)(_judge(settings.judge, settings.trust))
+        if run is not None and folder == run.path / "eval":
+            log.info("Report:  %s", write_run_report(run))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,5 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 def aligned(lines: Sequence[Sequence[str]], left: int = 1) -> str:
     """The first `left` columns are words, and the others figures."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.ljust if index < left else str.rjust for index in range(len(widths))]
-    return "\n".join(
-        "  ".join(pad(c, w) for pad, c, w in zip(pads, line, widths, strict=True)).rstrip() for line in lines
-    )
+    formats = [f"{'<' if index < left else '>'}{width}" for index, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)

@@ -62,7 +62,10 @@ def check_output(path: Path, picture: bool = False, **inputs: Path | None) -> No
 def encode(path: Path, frames: Iterable[Tensor], fps: float, original: Original = Original(), crf: int = 12) -> None:
     with av.open(path, "w") as container, sound_of(original.sound, container) as sound:
         rate = Fraction(fps).limit_denominator(1001)
-        stream: Any = container.add_stream(_CODECS[path.suffix.lower()], rate=rate, options={"crf": str(crf), "b": "0"})
+        codec, options = _CODECS[path.suffix.lower()], {"crf": str(crf), "b": "0"}
+        if codec == "libx264":  # on some processors the same frames would otherwise give different files
+            options["x264-params"] = "cpu-independent=1"
+        stream: Any = container.add_stream(codec, rate=rate, options=options)
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = _BT709
         context.time_base = tick = 1 / rate if original.times is None else _TICK

@@ -18,7 +18,7 @@ import torch
 from lightning_video import config
 from lightning_video.core.checkpoint_file import RECORD, DamagedError, read_checkpoint
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import PARTIAL, absolute, discard, remove, write_json
+from lightning_video.core.files import PARTIAL, absolute, discard, remove, unused, write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.annotations import SUFFIX
 from lightning_video.training.settings import RunSettings
@@ -93,8 +93,7 @@ def choose(settings: RunSettings, description: dict[str, Any]) -> Start:
             raise UserError(f"resume: {settings.resume} is not a run's own directory; start from it with weights=")
     elif settings.output_dir is None:
         stem = absolute(Path("runs", settings.name, time.strftime("%Y-%m-%d_%H-%M-%S")))
-        names = itertools.chain([stem], (Path(f"{stem}_{n}") for n in itertools.count(2)))
-        return Start(RunDir(next(path for path in names if not path.exists())), resumed=False)
+        return Start(RunDir(unused(stem)), resumed=False)
     elif not _is_requeued(run := RunDir(absolute(settings.output_dir))):
         _check_free(run)
         return Start(run, resumed=False)
