@@ -10,6 +10,7 @@ from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.models.ldr import LDR
 from lightning_video.models.lora import Lora
+from lightning_video.models.recompute import Recompute
 from lightning_video.models.text import TextEncoder
 from lightning_video.models.unets import Moebius, StockUNet
 from lightning_video.ops.corruption import Blur, Corruption, InputCorruption, Saturation
@@ -74,6 +75,7 @@ __all__ = [
     "Pyramid",
     "PyramidSampler",
     "RandomMasks",
+    "Recompute",
     "Recycling",
     "ResNetPyramid",
     "Reward",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.draws import Draws
+from lightning_video.core.padding import sliced
 
 
 class History(NamedTuple):
@@ -38,7 +39,9 @@ class LatentBatch(NamedTuple):
 
 def slice_batch(batch: Any, index: slice) -> Any:
     """Some of a batch's samples."""
-    if isinstance(batch, Tensor) or all(isinstance(value, str) for value in batch):
+    if isinstance(batch, Tensor):
+        return sliced(batch, index)
+    if all(isinstance(value, str) for value in batch):
         return batch[index]
     parts = [slice_batch(value, index) for value in batch]
     return batch._make(parts) if hasattr(batch, "_make") else parts

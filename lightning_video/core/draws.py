@@ -38,7 +38,7 @@ class Draws:
 
     def _each(self, draw: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
         rows = [draw(tuple(shape), generator=stream, dtype=torch.float32, device="cpu") for stream in self._streams]
-        return torch.stack(rows).to(self.device)
+        return torch.stack(rows).to(self.device, non_blocking=True)
 
     def normal(self, *shape: int) -> Tensor:
         """Standard noise, `[B, *shape]`."""

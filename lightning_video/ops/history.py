@@ -12,7 +12,10 @@ from lightning_video.core.option import Count, Probability, option
 
 
 class Denoise(Protocol):
-    """A velocity network. `sigma` is the time that it is told, per sample, in [0, 1]."""
+    """A velocity network. `sigma` is the time that it is told, per sample, in [0, 1].
+
+    `text` may hold several texts for each sample, a whole batch after another. The velocity has a row for each.
+    """
 
     def __call__(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor: ...
 
@@ -54,9 +57,9 @@ class HistoryWindow:
         anchor, long, mid, last = frames.split([1, self.long, self.mid, self.short], dim)
         return Tiers(long, mid, torch.cat([anchor, last], dim))
 
-    def positions(self) -> tuple[Tiers, Tensor]:
+    def positions(self, device: torch.device | None = None) -> tuple[Tiers, Tensor]:
         """Frame indices of the tiers and of the target. They are the same for every chunk."""
-        history, target = torch.arange(1 + self.length + self.chunk).split([1 + self.length, self.chunk])
+        history, target = torch.arange(1 + self.length + self.chunk, device=device).split([1 + self.length, self.chunk])
         return self.tiers(history, dim=0), target
 
     def empty(self, like: Tensor) -> History:

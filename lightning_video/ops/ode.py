@@ -15,7 +15,7 @@ from lightning_video.core.option import Count, Location, Positive, option
 from lightning_video.ops.few_step import FewStepSampler
 from lightning_video.ops.flow import LEVELS, sample_mean, to_clean
 from lightning_video.ops.history import Denoise, HistoryWindow
-from lightning_video.ops.samplers import Guidance, Velocity, each, guided
+from lightning_video.ops.samplers import Guidance, Velocity, each, text_guided
 from lightning_video.ops.self_rollout import ChunkRange
 
 
@@ -69,9 +69,9 @@ class Pairs:
     ) -> list[Trajectory]:
         """For each sample. `texts` are the prompts and the negative prompts."""
         history, result = window.empty(like), [Trajectory() for _ in like]
+        guide = text_guided(denoise, *texts, self.guidance)
         for number in range(self.chunks):
-            prompted, negative = (partial(denoise, text=text, history=history) for text in texts)
-            velocity = guided(prompted, negative, self.guidance)
+            velocity = partial(guide, history=history)
             x, stages = None, []
             for k in range(sampler.pyramid.stages):
                 start = sampler.pyramid.start(k, x, like.shape[1:], draws)

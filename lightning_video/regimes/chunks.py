@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.padding import padded_like
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.role import Role
@@ -83,6 +84,14 @@ class ChunkRegime(Regime):
         super().setup(stage)
         self.text.unload()
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Where the texts end is read on the host, so that no call has to wait for the device."""
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, LatentBatch):
+            padded_like(moved.text, batch.text)
+            padded_like(moved.negative, batch.negative)
+        return moved
+
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """Of one latent chunk."""
@@ -143,7 +152,7 @@ class ChunkRegime(Regime):
 
     def sampling(self, role: str) -> Denoise:
         """The role's denoiser for calls without gradient."""
-        return self.denoiser(role).with_cache() if can_cache(self.networks.configs[role]) else self.denoiser(role)
+        return self.denoiser(role).with_cache(of_history=can_cache(self.networks.configs[role]))
 
     def corrupted(self, history: History, draws: Draws) -> History:
         return history if self.corruption is None else self.corruption(history, self.window, draws)

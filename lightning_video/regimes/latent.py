@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -94,7 +95,8 @@ class LatentRegime(ChunkRegime):
         embedded = {prompt: self.embedded(self.text.prefix + prompt).cpu() for prompt in set(prompts)}
         negative = self.embedded(self.text.negative)
         self.text.park()
-        texts = (embedded[each].to(self.device) for each in itertools.chain(prompts, itertools.repeat(prompts[-1])))
+        placed = lru_cache(1)(lambda prompt: embedded[prompt].to(self.device))
+        texts = map(placed, itertools.chain(prompts, itertools.repeat(prompts[-1])))
         return self.chunks(self.product, self.sampler, history, texts, negative, draws, input is None, frames)
 
     def check_request(self, request: PromptRequest) -> None:

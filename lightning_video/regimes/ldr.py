@@ -21,6 +21,7 @@ from lightning_video.core.video_out import to_frames
 from lightning_video.data.physics import PhysicsData
 from lightning_video.data.phyworld_file import PhyWorldFile, shard_name
 from lightning_video.engine.role import Role
+from lightning_video.engine.stepping import Figure
 from lightning_video.metrics.physics import PositionError, RadiusError
 from lightning_video.models.image_distance import Distance, PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.models.ldr import ENCODER_STRIDE, Prediction
@@ -124,12 +125,12 @@ class LDRRegime(Regime):
 
     def losses(self, batch: PhysicsBatch, role: str, draws: Draws) -> Losses:
         horizon = horizon_at(self.global_step, self.full_horizon_at, self.length - GIVEN)
-        self.stepper.latest["train/horizon"] = float(horizon)
         pixels, future = to_pixels(batch.frames), slice(GIVEN, GIVEN + horizon)
         result = self._predict(pixels, horizon, reconstruct=True)
         rolled, rebuilt = result.pixels.split([horizon, self.length], 2)
         rollout, reconstruction = self.distance(pixels, (rolled, future), (rebuilt, slice(None)))
         return {
+            "horizon": Figure(rollout.new_full((), horizon, dtype=torch.float32)),
             "rollout": rollout,
             "reconstruction": self.reconstruction_weight * reconstruction,
             "latent": self.latent_weight * (result.rolled - result.encoded[:, future].detach()).square().mean(),

@@ -12,6 +12,7 @@ from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
 from lightning_video.models.architecture import Stock
 from lightning_video.models.helios import Denoiser
+from lightning_video.models.lean import make_lean
 from lightning_video.options import HistoryWindow
 
 
@@ -67,6 +68,7 @@ def denoiser_of(group, chunk, overrides=()):
             key = group["weight_key"] + zlib.crc32(name.encode()) % 1000
             offset = name.endswith(("norm_q.weight", "norm_k.weight", "norm2.weight"))
             parameter.copy_(fill(parameter.shape, key, group["weight_scale"]) + offset)
+    make_lean(network)
     return Denoiser(network, network, window_of(group["history_sizes"], chunk))
 
 

@@ -42,6 +42,9 @@ class StandInDMD(DMDRegime):
         logits = [(a * mean(v * noisy) + b * mean(v) + c).view(-1, 1) for a, b, c in self.head_weights]
         return velocity, torch.cat(logits, 1)
 
+    def logits(self, *arguments):
+        return self.judge(*arguments)[1]
+
 
 class StandInCodec:
     def __init__(self, latents_mean, latents_std):

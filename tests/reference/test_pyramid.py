@@ -72,7 +72,8 @@ def test_sampling(values, case):
     noise, text = tensor(group["noise"]), text_of(group)
     denoiser, times = denoiser_of(group, noise.shape[2]), []
     denoiser.network.register_forward_pre_hook(
-        lambda _, args, named: times.append(named["timestep"].item()), with_kwargs=True
+        lambda _, args, named: times.extend([named["timestep"].item()] * len(named["encoder_hidden_states"])),
+        with_kwargs=True,
     )
     shift = case["dynamic_shift"] and DynamicShift(kind=case["dynamic_shift"])
     sampler = PyramidSampler(

@@ -14,6 +14,7 @@ from lightning_video import options as o
 from lightning_video.core.errors import UserError
 from lightning_video.core.phyworld import resized, to_pixels
 from lightning_video.data.simulator import draw_scene, paint, simulate
+from lightning_video.engine.stepping import Figure
 from lightning_video.models.image_distance import Distance, VggFeatures
 from lightning_video.ops.keypoints import Motion, roll_out
 from tests.ldr import VGG_CONVOLUTIONS, batch_of, built, sized, vgg_tensors
@@ -74,6 +75,10 @@ def plain_render(network, frame, pose, target):
     return 2 * mix(source, generator.head(mix(f0, h)).sigmoid()) - 1
 
 
+def total(losses):
+    return sum(loss for loss in losses.values() if not isinstance(loss, Figure))
+
+
 def plain_loss(network, clip, horizon, distance):
     """Of one clip `[T, 3, S, S]`."""
     encoded, rolled, *_ = network(clip.transpose(0, 1)[None], horizon)
@@ -108,7 +113,7 @@ def test_shared_work_changes_no_gradient(case, vgg, monkeypatch):
     def features(x):
         return plain_vgg(tensors, (x - MEAN) / STD) if vgg_levels else [x]
 
-    ours = sum(regime.losses(batch_of(video), "predictor", None).values())
+    ours = total(regime.losses(batch_of(video), "predictor", None))
     plain = sum(
         plain_loss(network, clip, min(4, frames - 3), lambda a, b: plain_distance(a, b, kind.levels, features)) / clips
         for clip in to_pixels(video).double().transpose(1, 2)
@@ -163,7 +168,7 @@ def test_mixed_precision_keeps_the_geometry_in_fp32():
     with torch.autocast("cpu", torch.bfloat16):
         losses = regime.losses(batch_of(frames), "predictor", None)
         result = regime.networks.call("predictor", pixels=to_pixels(frames), horizon=2)
-    sum(losses.values()).backward()
+    total(losses).backward()
     assert {x.dtype for x in result} == {torch.float32}
     assert losses["rollout"].item() == pytest.approx(exact["rollout"].item(), rel=0.05)
 

@@ -18,7 +18,7 @@ from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, described
 from lightning_video.engine.mechanics import Read, Trainee, blocks_of, fill
-from lightning_video.engine.optim import stepping_only
+from lightning_video.engine.optim import fused, stepping_only
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingMechanics
 
@@ -165,7 +165,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
             attributes.update(before)
 
     def make_optimizers(self, trainees: Sequence[Trainee]) -> list[torch.optim.Optimizer]:
-        return [GatedAdamW([group | {"active": False} for trainee in trainees for group in trainee.groups()])]
+        return [fused(GatedAdamW, [group | {"active": False} for trainee in trainees for group in trainee.groups()])]
 
     def update(self, module: LightningModule, trainee: Trainee, rate: float, counted: bool) -> float:
         zero = self.model.optimizer
@@ -202,7 +202,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         zero.refresh_fp32_params()
         for partition, state in zip(self._partitions(), saved["partitions"], strict=True):
             zero.optimizer.state[partition] = {
-                k: v.clone() if k == "step" else v.pieces[self.global_rank].to(partition.device, copy=True)
+                k: (v if k == "step" else v.pieces[self.global_rank]).to(partition.device, copy=True)
                 for k, v in state.items()
             }
         self.scale, self.good_steps = saved["scale"]

@@ -84,5 +84,6 @@ class FSDP(ShardingMechanics, ModelParallelStrategy):
             for index, state in saved["state"].items():
                 like = parameters[index]
                 optimizer.state[like] = {
-                    k: v.clone() if k == "step" else _distributed(whole(v).clone(), like) for k, v in state.items()
+                    k: v.to(like.device, copy=True) if k == "step" else _distributed(whole(v).clone(), like)
+                    for k, v in state.items()
                 }
