@@ -20,7 +20,8 @@ from lightning_video.engine.offload import offload_blocks
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
 from lightning_video.models.codec import split_forward
-from lightning_video.models.lora import Adapters, belongs, merged
+from lightning_video.models.lean import Plan, make_lean
+from lightning_video.models.lora import Adapters, belongs
 from lightning_video.models.stored import Readers
 
 _ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
@@ -65,6 +66,7 @@ class Networks(nn.Module):
         self.roles, self.mechanics = roles, mechanics
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
+        self.plans: dict[str, Plan] = {}  # of the roles whose network is a Helios transformer
         self.statistics: dict[str, BatchStatistics] = {}
         self.configs: dict[str, dict[str, Any]] = {}
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
@@ -118,6 +120,8 @@ class Networks(nn.Module):
                 parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
         if part == "vae":
             split_forward(network)
+        if make_lean(network):
+            self.plans |= {name: user.plan() for name, user in users.items()}
         if role.attention_backend is not None:
             for layer in network.modules():
                 if isinstance(layer, AttentionModuleMixin):
@@ -162,6 +166,8 @@ class Networks(nn.Module):
             yield self.network(role)
 
     def call(self, role: str, **inputs: Any) -> Any:
+        if role in self.plans:
+            inputs["plan"] = self.plans[role]
         with self.acting(role) as network:
             if self.roles[role].frozen_dtype == "float32":
                 return network(**inputs)
@@ -267,9 +273,8 @@ class Networks(nn.Module):
         self._write((buffer, whole(saved[key])) for key, buffer in self._unsharded().items())
 
     def merged(self, role: str) -> Readers:
-        """The role's current weights as the stock class holds them: averaged, and with any adapter merged in."""
+        """The current weights of a role as the stock class holds them, averaged. It must have no adapter."""
         state = self.state_dict()
         trained = {name: state[key].cpu for name, key in self.product_keys(role).items()}
         base = {_stock_name(k): v.cpu for k, v in self.network(role).state_dict().items() if not _ADAPTER.fullmatch(k)}
-        lora = self.roles[role].lora
-        return base | trained if lora is None else merged(base, trained, lora.scale)
+        return base | trained

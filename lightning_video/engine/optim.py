@@ -57,6 +57,14 @@ def stepping_only(optimizer: torch.optim.Optimizer, flag: str, value: bool = Tru
         optimizer.param_groups = groups
 
 
+def fused(kind: type[torch.optim.Adam], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """An Adam that steps in one pass over each tensor."""
+    optimizer = kind(groups, fused=True)
+    # Or it would undo an fp16 loss scale itself, after the gradient had been clipped.
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+    return optimizer
+
+
 class Muon(torch.optim.AdamW):
     """Muon for the groups marked `muon`, scaled to AdamW's step size, and AdamW for the others.
 
@@ -188,7 +196,7 @@ class Optim:
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if self.kind not in _LIBRARIES:
-            return {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}.get(self.kind, Muon)(groups, foreach=True)
+            return fused({"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}.get(self.kind, Muon), groups)
         settings = dataclasses.asdict(self.prodigy or Prodigy()) if self.kind == "prodigy" else {}
         optimizer: torch.optim.Optimizer = pkgutil.resolve_name(_LIBRARIES[self.kind])(groups, **settings)
         return optimizer

@@ -10,9 +10,12 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
 from lightning_video.models.architecture import Architecture, Stock, class_of
+from lightning_video.models.helios import HELIOS
 from lightning_video.models.helios_files import read_helios_checkpoint
 from lightning_video.models.history_attention import HistoryAttention
+from lightning_video.models.lean import Plan
 from lightning_video.models.lora import Lora
+from lightning_video.models.recompute import Budget, Recompute
 from lightning_video.models.stored import Stored, canonical, open_start, read_config
 
 
@@ -44,7 +47,8 @@ class Role:
     lora: Lora | None = None  # train an adapter instead of the weights
     optim: Optim | None = None  # frozen if absent
     ema: Ema | None = None
-    recompute: bool = False  # gradient checkpointing, block by block
+    recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
+    compile: bool = False  # run a Helios transformer's blocks through torch.compile
     frozen_dtype: Literal["float32", "bfloat16"] = "float32"  # of weights that do not train; the others are fp32
     checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
     attention: HistoryAttention | None = None
@@ -62,7 +66,7 @@ class Role:
             raise UserError("checkpoint_path holds only what training changed; give its base as weights")
         if self.optim is None and self.attention is not None and self.attention.trained:
             raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
-        if self.offload and not (self.shares_base and (self.optim is None or self.recompute)):
+        if self.offload and not (self.shares_base and (self.optim is None or self.recompute is True)):
             raise UserError("offload needs a frozen role, or a lora with recompute=true; set those, or remove it")
         if self.attention_backend is not None:
             _check_backend(self.attention_backend)
@@ -87,6 +91,10 @@ class Role:
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload)
         return canonical(self.weights or ""), *how
 
+    def plan(self) -> Plan:
+        """How it runs the blocks of a Helios transformer."""
+        return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
+
     def start(self, part: str) -> Stored:
         assert self.weights is not None
         return open_start(self.weights, part, self.checkpoint_path)
@@ -94,6 +102,8 @@ class Role:
     def architecture(self, part: str) -> Architecture:
         """Reads configs only. `part` is the component's name in a diffusers folder."""
         plain = self._plain(part)
+        if (self.compile or isinstance(self.recompute, Recompute)) and plain.config().get("_class_name") != HELIOS:
+            raise UserError("compile and recompute.keep_gb are for Helios transformers; remove them")
         if self.checkpoint_path is None and self.attention is None:
             return plain
         if part != "transformer":

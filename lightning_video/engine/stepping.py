@@ -32,12 +32,12 @@ def _no_autocast_cache() -> Iterator[None]:
 
 
 @contextmanager
-def _seeded_dropout(regime: Any, role: str, batch: Any) -> Iterator[None]:
+def _seeded_dropout(regime: Any, role: str, place: int) -> Iterator[None]:
     """peft's dropout draws from torch's own generator. Seeded so, a resume repeats it; another split does not."""
     wanted = any(each.lora and each.lora.dropout for each in regime.roles.values())
     with torch.random.fork_rng([regime.device] if regime.device.type == "cuda" else [], enabled=wanted):
         if wanted:
-            torch.manual_seed(seed_of(regime.seed, role, int(batch.place[0])))
+            torch.manual_seed(seed_of(regime.seed, role, place))
         yield
 
 
@@ -45,6 +45,13 @@ class Figure(NamedTuple):
     """A batch mean that is logged with the losses, and is not one."""
 
     value: Tensor
+
+
+def _means(regime: Any, role: str, sums: Mapping[str, Tensor], figures: set[str]) -> dict[str, float]:
+    """Each result's mean over the global batch, after the total of the losses."""
+    means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
+    loss = sum(value for name, value in means.items() if name not in figures)
+    return {"loss" if role == regime.product else f"{role}_loss": loss, **means}
 
 
 class Stepper:
@@ -55,19 +62,20 @@ class Stepper:
     def iterate(self, regime: Any, batch: Any) -> None:
         step, trainees, mechanics = regime.global_step, regime.networks.trainees(), regime.networks.mechanics
         due = [trainee for trainee in trainees if step % regime.period(trainee.name) == 0]
+        places = batch.place.tolist()  # the host waits for the device here and at each update's norm, and not between
         for trainee in due:
             role, period = trainee.name, regime.period(trainee.name)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
-            with mechanics.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, batch):
-                figures = self._backward(regime, batch, role, step)
+            with mechanics.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, places[0]):
+                sums, figures = self._backward(regime, batch, places, role, step)
                 rate = trainee.optim.rate(step // period)
                 if trainee.optim.scale_by_batch:
                     rate *= len(batch.place) * mechanics.ranks
                 norm = mechanics.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.settle(role, keep=norm < float("inf"))
-            figures |= {f"{role}_grad_norm": norm, f"{role}_lr": rate}
-            self.latest |= {f"train/{name}": value for name, value in figures.items()}
+            logged = _means(regime, role, sums, figures) | {f"{role}_grad_norm": norm, f"{role}_lr": rate}
+            self.latest |= {f"train/{name}": value for name, value in logged.items()}
             if not norm < float("inf"):
                 self._skipped(regime, trainee, step)
                 continue
@@ -75,16 +83,18 @@ class Stepper:
             if (ema := regime.roles[role].ema) is not None:
                 regime.networks.update_average(role, ema.rate(step // period - -(-ema.start // period)))
 
-    def _backward(self, regime: Any, batch: Any, role: str, step: int) -> dict[str, float]:
-        """Returns each loss's mean over the global batch."""
+    def _backward(
+        self, regime: Any, batch: Any, places: list[int], role: str, step: int
+    ) -> tuple[dict[str, Tensor], set[str]]:
+        """Returns each result's mean over this rank's batch, and which of them are figures."""
         sums: dict[str, Any] = defaultdict(float)
         figures: set[str] = set()
         size = len(batch.place) // regime.accumulate
         for index in range(regime.accumulate):
-            part = slice_batch(batch, slice(index * size, (index + 1) * size))
+            own = slice(index * size, (index + 1) * size)
             with regime.networks.mechanics.accumulating() if index + 1 < regime.accumulate else nullcontext():
                 results = regime.losses(
-                    part, role, Draws((regime.seed, step, role), part.place.tolist(), regime.device)
+                    slice_batch(batch, own), role, Draws((regime.seed, step, role), places[own], regime.device)
                 )
                 for losses in [results] if isinstance(results, Mapping) else results:
                     total: Tensor = sum(v for v in losses.values() if not isinstance(v, Figure)) / regime.accumulate
@@ -96,9 +106,7 @@ class Stepper:
                             value = value.value
                             figures.add(name)
                         sums[name] += value.detach().float() / regime.accumulate
-        means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
-        loss = sum(value for name, value in means.items() if name not in figures)
-        return {"loss" if role == regime.product else f"{role}_loss": loss, **means}
+        return sums, figures
 
     def _skipped(self, regime: Any, trainee: Trainee, step: int) -> None:
         role = trainee.name

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from lightning_video.core.batches import History
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, option
+from lightning_video.core.padding import used_rows
 from lightning_video.models.architecture import Stock
-from lightning_video.models.restricted import KeyValues, caching
+from lightning_video.models.lean import Reused, is_lean
 from lightning_video.ops.flow import LEVELS
 from lightning_video.ops.history import Denoise, HistoryWindow
 
+HELIOS = "HeliosTransformer3DModel"
 PATCH = 2  # latent positions along each side of a token
 
 
@@ -43,7 +45,7 @@ class Helios:
 
     def config(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {
-            "_class_name": "HeliosTransformer3DModel",
+            "_class_name": HELIOS,
             "out_channels": self.in_channels,
         }
         return Stock(fields, "transformer").config()
@@ -53,7 +55,10 @@ class Helios:
 
 
 class Denoiser:
-    """`(noisy, sigma, text, history) -> velocity`. With no history the network gets no history tokens at all."""
+    """`(noisy, sigma, text, history) -> velocity`. With no history the network gets no history tokens at all.
+
+    `text` may hold several texts for each sample, a whole batch after another. The velocity has a row for each.
+    """
 
     def __init__(
         self, call: Callable[..., Any], network: nn.Module, window: HistoryWindow, history: bool = True
@@ -61,33 +66,42 @@ class Denoiser:
         self.call, self.network, self.window, self.uses_history = call, network, window, history
 
     def __call__(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
-        return self._run(noisy, sigma, text, history, tokens=True)
+        return self._run(noisy, sigma, text, history, None)
 
-    def _run(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None, tokens: bool) -> Tensor:
-        inputs = {}
+    def _run(
+        self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None, reused: Reused | None
+    ) -> Tensor:
+        inputs: dict[str, Any] = {"hidden_states": noisy, "timestep": (sigma * LEVELS).to(noisy), "return_dict": False}
         if history is not None and self.uses_history:
-            indices, target = self.window.positions()
+            indices, target = self.window.positions(noisy.device)
             inputs["indices_hidden_states"] = target[None, : noisy.shape[2]]
-            for tier, frames in self.window.tiers(history.frames)._asdict().items() if tokens else ():
+            for tier, frames in (
+                () if reused and reused.history else self.window.tiers(history.frames)._asdict().items()
+            ):
                 inputs[f"latents_history_{tier}"] = frames
                 inputs[f"indices_latents_history_{tier}"] = getattr(indices, tier)[None]
-        timestep = (sigma * LEVELS).to(noisy)
-        (velocity,) = self.call(
-            hidden_states=noisy, timestep=timestep, encoder_hidden_states=text, return_dict=False, **inputs
-        )
+        if is_lean(self.network):
+            (velocity,) = self.call(encoder_hidden_states=text, text_rows=used_rows(text), reused=reused, **inputs)
+        else:
+            velocity = torch.cat([self.call(encoder_hidden_states=own, **inputs)[0] for own in text.split(len(noisy))])
         return velocity.to(noisy.dtype)
 
-    def with_cache(self) -> Denoise:
-        """For sampling from a restricted model: history's keys and values are computed once for each chunk."""
-        cache: KeyValues = {}
-        cached_for: list[History | None] = [None]
+    def with_cache(self, of_history: bool = False) -> Denoise:
+        """For use while the weights stay as they are. Calls without gradient compute a text's keys and values once.
+
+        `of_history` does the same for each history, which only a restricted model allows.
+        """
+        reused, last = Reused(), dict[str, Any]()
 
         def denoise(noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
-            if history is not cached_for[0]:
-                cache.clear()
-                cached_for[0] = history
-            with caching(self.network, cache):
-                return self._run(noisy, sigma, text, history, tokens=not cache)
+            if torch.is_grad_enabled():
+                return self(noisy, sigma, text, history)
+            if text is not last.get("text"):
+                reused.text.clear()
+            if history is not last.get("history") or len(text) != last.get("count"):
+                reused.history = {} if of_history else None
+            last.update(text=text, history=history, count=len(text))
+            return self._run(noisy, sigma, text, history, reused)
 
         return denoise
 

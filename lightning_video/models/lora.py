@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Annotated, Any
 
 import torch
@@ -13,6 +14,7 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, option
@@ -101,6 +103,25 @@ class Lora:
             inject_adapter_in_model(config, network, name, low_cpu_mem_usage=True)
 
 
+def _added(up: Any, low: Tensor, onto: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    """An adapter's second half. It adds its product to `onto` as it computes it."""
+    return F.linear(low, up.weight) if onto is None else torch.addmm(onto, low, up.weight.T, alpha=scale)
+
+
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """peft's result for a linear layer. It names no adapter, so that compiled code serves every role."""
+    if layer.chosen is None:
+        return torch.as_tensor(layer.base_layer(x))
+    (dropout, down, up, scale), rows = layer.chosen, x.flatten(0, -2)
+    return torch.as_tensor(up(down(dropout(rows)), layer.base_layer(rows), scale).unflatten(0, x.shape[:-1]))
+
+
+def _chosen(layer: Any, name: str) -> tuple[nn.Module, nn.Module, nn.Module, float] | None:
+    if name not in layer.lora_A:
+        return None
+    return layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+
+
 class Adapters:
     """Selects a network's active adapter.
 
@@ -110,12 +131,22 @@ class Adapters:
 
     def __init__(self, network: nn.Module) -> None:
         self.layers = [module for module in network.modules() if isinstance(module, BaseTunerLayer)]
+        for layer in self.layers:
+            if type(layer) is lora.Linear:
+                layer.forward = MethodType(_adapted, layer)
+                for up in layer.lora_B.values():
+                    up.forward = MethodType(_added, up)
+        names = {"", *(name for layer in self.layers for name in layer.lora_A)}
+        self._choices = {name: [_chosen(layer, name) for layer in self.layers] for name in names}
+        self.active = [""]
         self._set([])
 
     def _set(self, names: list[str]) -> None:
-        self.active = names
-        for layer in self.layers:
-            vars(layer)["_active_adapter"] = names
+        """`names` holds one adapter, or none."""
+        if names != self.active:
+            self.active, (name,) = names, names or [""]
+            for layer, chosen in zip(self.layers, self._choices[name], strict=True):
+                vars(layer).update(_active_adapter=names, chosen=chosen)
 
     @contextmanager
     def use(self, names: list[str]) -> Iterator[None]:

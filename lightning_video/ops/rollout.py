@@ -11,7 +11,7 @@ from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
 from lightning_video.ops.corruption import mix_noise
 from lightning_video.ops.history import Denoise, HistoryWindow
-from lightning_video.ops.samplers import Sampler, guided
+from lightning_video.ops.samplers import Sampler, text_guided
 
 GIVEN_NOISE = (0.111, 0.135)  # the share of noise that the stock pipelines mix into a given image or clip
 
@@ -31,10 +31,11 @@ def rollout(
     Where `history` has no anchor, the first generated frame becomes it. `opening` samples the first chunk.
     """
     _, channels, _, height, width = history.frames.shape
-    projected = getattr(sampler, "zero_star", None) is not None
+    projected, last = getattr(sampler, "zero_star", None) is not None, None
     for own in itertools.repeat(text) if isinstance(text, Tensor) else text:
-        call = partial(denoise, history=history)
-        velocity = guided(partial(call, text=own), partial(call, text=negative), sampler.guidance, projected)
+        if own is not last:  # an unchanged text stays one object, by which a denoiser knows it again
+            last, guide = own, text_guided(denoise, own, negative, sampler.guidance, projected)
+        velocity = partial(guide, history=history)
         chunk, opening = (opening or sampler).sample(velocity, (channels, window.chunk, height, width), draws), None
         yield chunk
         anchor = torch.where(history.present[:, :1, None, None, None], history.frames[:, :, :1], chunk[:, :, :1])

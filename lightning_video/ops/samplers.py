@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
@@ -10,9 +11,11 @@ from diffusers import FlowMatchEulerDiscreteScheduler, HeliosScheduler, UniPCMul
 from pydantic import Field
 from torch import Tensor
 
+from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Whole, option
+from lightning_video.core.padding import padded_like
 from lightning_video.ops.flow import (
     LEVELS,
     DynamicShift,
@@ -22,6 +25,7 @@ from lightning_video.ops.flow import (
     shifted,
     token_count,
 )
+from lightning_video.ops.history import Denoise
 from lightning_video.ops.pyramid import TOP, Pyramid
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample) -> velocity
@@ -37,16 +41,31 @@ class Sampler(Protocol):
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor: ...
 
 
-def guided(conditional: Velocity, negative: Velocity, scale: float, projected: bool = False) -> Velocity:
-    """Classifier-free guidance in diffusers' convention: a scale of 1 is none, and makes no second call.
+def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
+    """Classifier-free guidance in diffusers' convention: a scale of 1 is none, and makes no second call."""
+    if scale == 1:
+        return conditional
+    return lambda noisy, time: torch.lerp(negative(noisy, time), conditional(noisy, time), scale)
+
+
+def both_texts(first: Tensor, second: Tensor) -> Tensor:
+    """For one call of a `Denoise` that gives the velocity under each."""
+    return padded_like(torch.cat([first, second]), first, second)
+
+
+def text_guided(
+    denoise: Denoise, text: Tensor, negative: Tensor, scale: float, projected: bool = False
+) -> Callable[..., Tensor]:
+    """`guided`, with both branches in one call. The result takes `history` by name, after a velocity's arguments.
 
     With `projected`, as in CFG-Zero*, the negative velocity is first scaled to fit the conditional one.
     """
     if scale == 1:
-        return conditional
+        return partial(denoise, text=text)
+    texts = both_texts(negative, text)
 
-    def velocity(noisy: Tensor, time: Tensor) -> Tensor:
-        away, towards = negative(noisy, time), conditional(noisy, time)
+    def velocity(noisy: Tensor, time: Tensor, history: History | None) -> Tensor:
+        away, towards = denoise(noisy, time, texts, history).chunk(2)
         if projected:
             away = away * per_sample((towards * away).flatten(1).sum(1) / (away.square().flatten(1).sum(1) + 1e-8))
         return torch.lerp(away, towards, scale)

@@ -30,7 +30,7 @@ from lightning_video.ops.history import HistoryDropout, HistoryWindow
 from lightning_video.ops.ode import OdeRegression
 from lightning_video.ops.regularizers import Consistency, Regularizer, Rollout, Smoothness
 from lightning_video.ops.reward import Reward
-from lightning_video.ops.samplers import FlowSampler, Sampler, WanSampler, guided
+from lightning_video.ops.samplers import FlowSampler, Sampler, WanSampler, both_texts, text_guided
 from lightning_video.ops.self_rollout import SelfRollout
 from lightning_video.regimes.base import Losses
 from lightning_video.regimes.simulation import Sample, SimulatingRegime
@@ -189,9 +189,11 @@ class DMDRegime(SimulatingRegime):
         self, role: str, noisy: Tensor, time: Tensor, history: History | None, batch: LatentBatch, w: float
     ) -> Tensor:
         """The clean sample, by a score network under guidance `w`."""
-        call = partial(self.denoiser(role), history=history)
-        velocity = guided(partial(call, text=batch.text), partial(call, text=batch.negative), 1 + w)
-        return to_clean(noisy, velocity(noisy, time), score_sigma(time, self._factor(noisy)))
+        velocity = text_guided(self.denoiser(role), batch.text, batch.negative, 1 + w)(noisy, time, history=history)
+        return self._clean(noisy, velocity, time)
+
+    def _clean(self, noisy: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
+        return to_clean(noisy, velocity, score_sigma(time, self._factor(noisy)))
 
     def _noised(self, x: Tensor, time: Tensor, draws: Draws) -> Tensor:
         return add_noise(x, draws.like(x), score_sigma(time, self._factor(x))).noisy
@@ -208,10 +210,9 @@ class DMDRegime(SimulatingRegime):
             highest = self.decoupled.highest(self.global_step, sample.exit_time)
             time = self.times["student"].draw(draws, self.global_step, factor, highest)
             noisy = self._noised(x.detach(), time, draws)
-            prompted, negative = (
-                self._estimate("teacher", noisy, time, history, batch._replace(text=text), 0)
-                for text in (batch.text, batch.negative)
-            )
+            with torch.no_grad():
+                velocities = self.denoiser("teacher")(noisy, time, both_texts(batch.text, batch.negative), history)
+            prompted, negative = (self._clean(noisy, velocity, time) for velocity in velocities.chunk(2))
             losses["guidance"] = distribution_matching(x, prompted, self.guidance["teacher"] * (negative - prompted))
         return losses
 
@@ -256,17 +257,32 @@ class DMDRegime(SimulatingRegime):
         if gan is not None:
             real = add_noise(real, noise, sigma).noisy
             yield losses | gan.critic_losses(
-                lambda y: self.judge(y, time, text, history, gan.heads_only)[1], fake.noisy, real, draws, logits
+                lambda y: self.logits(y, time, text, history, gan.heads_only), fake.noisy, real, draws, logits
             )
+
+    def logits(self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool) -> Tensor:
+        """`judge` without the velocity, so that with `heads_only` the critic needs no graph."""
+        if not heads_only:
+            return self.judge(noisy, time, text, history)[1]
+        with torch.no_grad():
+            features = self._features(noisy, time, text, history)[1]
+        return torch.as_tensor(self.networks.heads["critic"](features))
+
+    def _features(
+        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The critic's velocity, and what its heads read."""
+        assert self.gan is not None
+        velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
+        return velocity, [each.float() for each in [velocity] * self.gan.final + features]
 
     def judge(
         self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The critic's velocity, and its heads' logits."""
         assert self.gan is not None
-        velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
-        features = [velocity] * self.gan.final + features
-        logits = self.networks.heads["critic"]([(each.detach() if heads_only else each).float() for each in features])
+        velocity, features = self._features(noisy, time, text, history)
+        logits = self.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
         # Sharded weights are gathered for a backward pass only if it passes through the network's output.
         return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from lightning_video.core.batches import History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
+from lightning_video.core.padding import padded_like
 from lightning_video.data.clips import ClipData
 from lightning_video.regimes.latent import LatentRegime
 
@@ -23,7 +24,9 @@ class FlowRegime(LatentRegime):
 
     def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:
         """The text and history that training sees: dropped, then corrupted, then saturated."""
-        text = torch.where(draws.chance(self.caption_dropout, 1, 1), batch.negative, batch.text)
+        text, dropped = batch.text, draws.chance(self.caption_dropout, 1, 1)
+        if self.caption_dropout:
+            text = padded_like(torch.where(dropped, batch.negative, text), batch.negative, text)
         return text, self.saturated(self.corrupted(self.dropped(batch.chunks[0].history, draws), draws), draws)
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:

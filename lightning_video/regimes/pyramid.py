@@ -11,6 +11,7 @@ from lightning_video.core.batches import History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, Whole, described
+from lightning_video.core.padding import padded_like
 from lightning_video.engine.role import Role
 from lightning_video.models.codec import Codec
 from lightning_video.models.text import TextEncoder
@@ -69,8 +70,10 @@ class PyramidRegime(FlowRegime):
     def item_loss(self, items: Sequence[Item], text: Tensor, history: History) -> Tensor:
         """Items of one stage, in one call. The result has a row for each item, and a column for each sample."""
         item = Item(*map(torch.cat, zip(*items, strict=True)))
-        text, *past = (torch.cat([each] * len(items)) for each in (text, *history))
-        prediction = self.denoiser("transformer")(item.noisy, item.time, text, History(*past))
+        if len(items) > 1:
+            texts, *past = (torch.cat([each] * len(items)) for each in (text, *history))
+            text, history = padded_like(texts, text), History(*past)
+        prediction = self.denoiser("transformer")(item.noisy, item.time, text, history)
         return self.schedule.loss(prediction, item.velocity, item.level).view(len(items), -1)
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:

@@ -60,8 +60,10 @@ class SimulatingRegime(LatentRegime):
         # With several chunks, a stage's later steps reach the sample through the history of the next chunk.
         every_graph = self.every_graph or (output is not None and self.scored_frames > self.window.chunk)
 
+        denoise = self.sampling("student")
+
         def chunk(history: History, opens: bool, draws: Draws = draws) -> Simulated:
-            velocity = partial(self.denoiser("student"), text=text, history=self.saturated(history, draws))
+            velocity = partial(denoise, text=text, history=self.saturated(history, draws))
             sampler = opening if opens else usual
             return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], every_graph, output)
 

@@ -1,0 +1,138 @@
+"""The pointwise steps of a Helios block, in few passes over memory and with little kept for the backward pass.
+
+Tokens are `[B, N, width]`, of which the first `past` are history. `rows` of modulation are `[B, 2, width]`: one for the
+history and one for the target. A compiler gets each step as its plain formula, which it fuses itself.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+
+def _parts(past: int, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+    """For the history if there is any, and for the target: the index of its row, and its tokens in each tensor."""
+    if past:
+        yield slice(0, 1), *(x[:, :past] for x in tensors)
+    yield slice(1, 2), *(x[:, past:] for x in tensors)
+
+
+def _spread(rows: Tensor, x: Tensor, past: int) -> Tensor:
+    return torch.where(torch.arange(x.shape[1], device=x.device)[:, None] < past, rows[:, :1], rows[:, 1:])
+
+
+def _times(x: Tensor, rows: Tensor, past: int, out: Tensor) -> Tensor:
+    for row, part, result in _parts(past, x, out):
+        torch.mul(part, rows[:, row], out=result)
+    return out
+
+
+def _row_sums(x: Tensor, past: int) -> Tensor:
+    return torch.stack([part.sum(1, dtype=torch.float32) for part in (x[:, :past], x[:, past:])], 1)
+
+
+class _Modulated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, past: int, eps: float) -> Tensor:
+        y, mean, rstd = torch.native_layer_norm(x.float(), x.shape[-1:], None, None, eps)
+        for row, part in _parts(past, y):
+            torch.addcmul(shift[:, row], part, scale[:, row], out=part)
+        ctx.save_for_backward(x, scale, mean, rstd)
+        ctx.past = past
+        return y.to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, scale, mean, rstd), past = ctx.saved_tensors, ctx.past
+        of_x = of_scale = of_shift = None
+        work = torch.empty_like(x, dtype=torch.float32)
+        if any(ctx.needs_input_grad[1:3]):
+            of_scale = _row_sums(torch.sub(x, mean, out=work).mul_(rstd).mul_(gradient), past)
+            of_shift = _row_sums(gradient, past)
+        if ctx.needs_input_grad[0]:
+            of_x = torch.ops.aten.native_layer_norm_backward(
+                _times(gradient, scale, past, work),
+                x.float(),
+                x.shape[-1:],
+                mean,
+                rstd,
+                None,
+                None,
+                [True, False, False],
+            )[0]
+        return of_x, of_scale, of_shift, None, None
+
+
+def modulated(x: Tensor, scale: Tensor, shift: Tensor, past: int, eps: float) -> Tensor:
+    """layer_norm(x) * scale + shift, computed in fp32."""
+    if torch.compiler.is_compiling():
+        normed = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
+        return (normed * _spread(scale, x, past) + _spread(shift, x, past)).to(x.dtype)
+    return torch.as_tensor(_Modulated.apply(x, scale, shift, past, eps))
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, update: Tensor, gate: Tensor, past: int) -> Tensor:
+        y = x.new_empty(x.shape)
+        for row, old, new, result in _parts(past, x, update, y):
+            torch.addcmul(old, new, gate[:, row], out=result)
+        ctx.save_for_backward(update if ctx.needs_input_grad[2] else None, gate)
+        ctx.past = past
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (update, gate), past = ctx.saved_tensors, ctx.past
+        of_gate = None if update is None else _row_sums(gradient.float() * update, past)
+        return gradient, _times(gradient, gate, past, gradient.new_empty(gradient.shape)), of_gate, None
+
+
+def gated(x: Tensor, update: Tensor, gate: Tensor, past: int) -> Tensor:
+    """x + update * gate, computed in fp32."""
+    if torch.compiler.is_compiling():
+        return (x + update * _spread(gate, x, past)).to(x.dtype)
+    return torch.as_tensor(_Gated.apply(x, update, gate, past))
+
+
+class _RmsNormed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        rstd = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, rstd)
+        return (x * rstd).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, rstd = ctx.saved_tensors
+        scaled = gradient * rstd
+        product = scaled * x
+        of_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        along = product.mul_(weight).mean(-1, keepdim=True).mul_(rstd.square())
+        return scaled.mul_(weight).addcmul_(x, along, value=-1), of_weight, None
+
+
+def rms_normed(layer: nn.RMSNorm, x: Tensor) -> Tensor:
+    """The layer's own result. torch has a fused kernel for it on GPUs alone."""
+    if torch.compiler.is_compiling() or x.device.type != "cpu":
+        return nn.RMSNorm.forward(layer, x)
+    return torch.as_tensor(_RmsNormed.apply(x, layer.weight, layer.eps))
+
+
+def rotated(x: Tensor, table: Tensor) -> Tensor:
+    """Turn the adjacent pairs of `[B, N, heads, d]` by diffusers' `[B or 1, N, 2d]` table of cosines, then sines."""
+    pairs, width = x.float().unflatten(-1, (-1, 2)), x.shape[-1]
+    cos, sin = table[:, :, None, :width:2], table[:, :, None, width::2]
+    if torch.compiler.is_compiling():
+        first, second = pairs.unbind(-1)
+        pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], -1)
+    else:
+        pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
+    return pairs.flatten(-2).to(x.dtype)

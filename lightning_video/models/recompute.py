@@ -1,0 +1,51 @@
+"""Which blocks of a Helios transformer keep their activations for the backward pass, and which compute them again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.option import Positive, option
+
+
+@option
+class Recompute:
+    """Recompute only the blocks whose activations do not fit a budget."""
+
+    keep_gb: Positive  # of activations that the role's blocks may hold on each device, over all calls of one loss
+
+
+def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
+    """An upper estimate of what one block keeps for the backward pass, beyond its input `x`.
+
+    It reads shapes alone, with the text at its padded length, so that all ranks choose alike.
+    """
+    (batch, tokens, width), attn = x.shape, block.attn1
+    hidden, layer = block.ffn.net[2].in_features, attn.to_q
+    reading = targets if block.guidance_cross_attn else tokens
+    values = tokens * (12 * width + 2 * hidden) + reading * 5 * width + text_rows * 3 * width
+    values += tokens * width * (attn.is_amplify_history + 3 * attn.processor.restricted)
+    values += (8 * tokens + 2 * text_rows) * max(getattr(layer, "r", {}).values(), default=0)
+    held = batch * values
+    if torch.is_autocast_enabled(x.device.type):
+        held += batch * reading * 2 * width  # a norm's input in fp32
+        if layer.weight.dtype != x.dtype:  # the graph holds the cast of each weight
+            held += width * (8 * width + 2 * hidden)
+    return int(held * x.element_size())
+
+
+class Budget:
+    """A role's allowance of activations. Calls draw on it until a backward pass frees their graphs."""
+
+    def __init__(self, setting: bool | Recompute) -> None:
+        self.limit = 1e9 * setting.keep_gb if isinstance(setting, Recompute) else 0.0 if setting else float("inf")
+        self.held = 0
+
+    def take(self, blocks: int, each: int) -> int:
+        """How many of `blocks` may keep their activations."""
+        count = int(min(blocks, (self.limit - self.held) / each))
+        self.held += count * each
+        return count
+
+    def free(self, *_: Any) -> None:
+        self.held = 0
