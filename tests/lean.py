@@ -46,8 +46,9 @@ def stock_network(**flags):
     """No weight is left at 0 or 1."""
     torch.manual_seed(0)
     network = Stock(SIZE.config() | flags, "transformer").build()
-    for parameter in network.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, parameter in network.named_parameters():
+        # At the usual amplification of 7.6, one unit of rounding in an input moves stock's own gradient by 2e-5.
+        parameter.data += 0.1 * torch.randn_like(parameter) - 3 * name.endswith("history_key_scale")
     return network
 
 
