@@ -32,6 +32,14 @@ class Draws:
         """Streams of their own, which leave these where they are."""
         return Draws((*self.key, "branch", name), self.samples, self.device)
 
+    def on_host(self) -> "Draws":
+        """The same streams, for values that Python reads: from a GPU, that would wait for all its queued work."""
+        if torch.device(self.device).type == "cpu":
+            return self
+        host = Draws(self.key, self.samples)
+        host.shared, host._streams = self.shared, self._streams
+        return host
+
     @cached_property
     def _streams(self) -> list[torch.Generator]:
         return [torch.Generator().manual_seed(seed_of(*self.key, sample)) for sample in self.samples]
@@ -61,7 +69,8 @@ class Draws:
 
     def beta(self, a: float, b: float) -> Tensor:
         """Beta(a, b), `[B]`."""
-        return torch.tensor([random.Random(u).betavariate(a, b) for u in self.uniform().tolist()], device=self.device)
+        values = [random.Random(u).betavariate(a, b) for u in self.on_host().uniform().tolist()]
+        return torch.tensor(values).to(self.device, non_blocking=True)
 
     def blocks(self, x: Tensor, gamma: float) -> Tensor:
         """Unit noise like `x`, with covariance -gamma inside each 2x2 block and none between blocks.

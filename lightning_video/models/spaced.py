@@ -31,7 +31,8 @@ class InFile:
         self.file, self.name = file, name
 
     def __call__(self) -> Tensor:
-        return torch.as_tensor(self.file.handle.get_tensor(self.name))
+        """Through a map of its own. One map for all tensors would stay resident, beside their copies."""
+        return torch.as_tensor(safe_open(self.file.path, "pt").get_tensor(self.name))
 
 
 def spaced_values(read: Callable[[], Tensor]) -> Tensor:

@@ -54,7 +54,7 @@ class Blur:
 
     def __call__(self, frames: Tensor, sizes: list[int], draws: Draws) -> Tensor:
         """`sizes` are the lengths of the runs of frames that share a ratio."""
-        ratios = self.min_ratio + (self.max_ratio - self.min_ratio) * draws.uniform(len(sizes))
+        ratios = self.min_ratio + (self.max_ratio - self.min_ratio) * draws.on_host().uniform(len(sizes))
         samples = [
             torch.cat([blur(part, ratio) for part, ratio in zip(sample.split(sizes, 1), row, strict=True)], 1)
             for sample, row in zip(frames, ratios.tolist(), strict=True)
@@ -77,8 +77,9 @@ class Corruption:
         frame = torch.arange(1 + window.length)
         group = {"frame": frame, "segment": window.segments(), "sample": frame * 0}[self.per]
         most = [self.short] + [self.long] * window.long + [self.mid] * window.mid + [self.short] * window.short
-        strength = draws.uniform(len(frame))[:, group]
-        changed = mix_noise(history.frames, draws.like(history.frames), strength * strength.new_tensor(most))
+        strength = draws.on_host().uniform(len(frame))[:, group]
+        share = (strength * strength.new_tensor(most)).to(draws.device, non_blocking=True)
+        changed = mix_noise(history.frames, draws.like(history.frames), share)
         if self.blur is not None:
             blurred = over_frames(draws.chance(self.blur.probability, 1))
             changed = torch.where(
@@ -97,7 +98,7 @@ class Saturation:
 
     def __call__(self, history: History, window: HistoryWindow, draws: Draws) -> History:
         segment = window.segments()
-        count = int(segment[-1]) + 1
+        count, segment = int(segment[-1]) + 1, segment.to(draws.device, non_blocking=True)
         u, lower = draws.uniform(count), draws.chance(0.5, count)
         factor = torch.where(lower, self.low + u * (0.999 - self.low), 1.001 + u * (self.high - 1.001))
         altered = draws.chance(self.probability, count)

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -59,7 +60,7 @@ class Decoupled:
 
 def score_sigma(time: Tensor, factor: float) -> Tensor:
     """The entry of the shifted table that is nearest to `time`. The time is already shifted, so this is close to it."""
-    table = shifted(1 - time.new_tensor(range(LEVELS)) / LEVELS, factor)
+    table = shifted(1 - torch.arange(LEVELS, dtype=time.dtype, device=time.device) / LEVELS, factor)
     return table[(table - time[:, None]).abs().argmin(1)]
 
 

@@ -54,7 +54,7 @@ class Gan:
         if not self.crop:
             return discriminate
         height, width = (side // 2 for side in like.shape[-2:])
-        corners = list(zip(draws.integers(height + 1).tolist(), draws.integers(width + 1).tolist(), strict=True))
+        corners = list(zip(*(draws.on_host().integers(side + 1).tolist() for side in (height, width)), strict=True))
 
         def cropped(x: Tensor) -> Tensor:
             windows = [x[i, ..., top : top + height, left : left + width] for i, (top, left) in enumerate(corners)]

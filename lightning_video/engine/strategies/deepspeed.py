@@ -76,6 +76,11 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
                 raise UserError(
                     f"ZeRO flattens the weights, and cannot step {role.optim.kind}; set regime.{name}.optim.kind=adamw"
                 )
+            if role.compile and self.stage == 3:
+                raise UserError(
+                    f"regime.{name}.compile would skip the hooks by which ZeRO-3 gathers weights; "
+                    "remove it, or use strategy.stage=2 or strategy=fsdp"
+                )
         super().check(roles)
 
     def layout(self, ranks: int) -> str:
