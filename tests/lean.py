@@ -67,7 +67,8 @@ def adapted(folder, roles=("net",), lora=o.Lora(rank=2, alpha=6), **settings):
     for own in reversed(roles):
         for name, parameter in networks.product(own).items():
             parameter.data = 0.2 * torch.randn_like(parameter)
-            stock.get_parameter(name.replace(".weight", ".default.weight")).data.copy_(parameter)
+            if ".lora_" in name:
+                stock.get_parameter(name.replace(".weight", ".default.weight")).data.copy_(parameter)
     return stock, networks
 
 

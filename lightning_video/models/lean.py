@@ -5,6 +5,7 @@ counts as many. The last block updates the target alone. Several texts for one i
 """
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from types import MethodType
 from typing import Any
@@ -14,6 +15,7 @@ from diffusers import HeliosTransformer3DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_helios import center_down_sample_3d, pad_for_3d_conv
 from torch import Tensor, nn
+from torch.fx.experimental import _config as fx_config
 from torch.nn import functional as F
 
 from lightning_video.models.attention import KeyCache, Keys, SelfAttention, TextAttention, text_keys
@@ -69,10 +71,18 @@ def _update(
 
 
 @cache
-def _compiled_update() -> Any:
+def _compiled_update() -> Callable[..., Tensor]:
     """One function for all blocks of all networks, for any number of samples, tokens and text rows."""
     compiled = torch.compile(_update, dynamic=True, fullgraph=True)
-    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(compiled)
+
+    def update(*arguments: Any) -> Tensor:
+        with (
+            fx_config.patch(use_duck_shape=False),  # sizes that are equal in the first call need not stay so
+            torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True),
+        ):
+            return torch.as_tensor(compiled(*arguments))
+
+    return update
 
 
 def _block(
@@ -97,7 +107,7 @@ def _block(
     past, history = x.shape[1] - targets, reused and reused.history
     if compiled:  # a first or last block that differed from the others would need a graph of its own
         x = x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
-        return torch.as_tensor(_compiled_update()(block, x, keys, bias, rows, rotary, past, False, None))
+        return _compiled_update()(block, x, keys, bias, rows, rotary, past, False, None)
     return _update(block, x, keys, bias, rows, rotary, past, last, history)
 
 
@@ -167,7 +177,7 @@ def _forward(
 
     text, bias = encoder_hidden_states, None
     if text_rows is not None and (plan.exact_padding or not network.training):
-        text, bias = _without_padding(text, text_rows)
+        text, bias = _without_padding(text, max(text_rows, 1))  # a single row would need a graph of its own
     known = reused is not None and len(reused.text) == len(blocks)
     time, rows, text = network.condition_embedder(F.pad(timestep, (0, 1)), text, not known)
     rows = rows.float().unflatten(1, (6, -1))

@@ -26,8 +26,9 @@ def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
     values = tokens * (12 * width + 2 * hidden) + reading * 5 * width + text_rows * 3 * width
     values += tokens * width * (attn.is_amplify_history + 3 * attn.processor.restricted)
     values += (8 * tokens + 2 * text_rows) * max(getattr(layer, "r", {}).values(), default=0)
+    values += tokens * (2 * width // attn.heads + 24)  # rotary tables, and the statistics of norms and attention
     held = batch * values
-    if torch.is_autocast_enabled(x.device.type):
+    if x.dtype != torch.float32:  # under autocast
         held += batch * reading * 2 * width  # a norm's input in fp32
         if layer.weight.dtype != x.dtype:  # the graph holds the cast of each weight
             held += width * (8 * width + 2 * hidden)

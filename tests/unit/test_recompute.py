@@ -56,7 +56,7 @@ def test_the_estimate_bounds_what_a_block_keeps(attention, mixed, tmp_path):
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
 
     def enter(block, given):
-        weights.update(x.untyped_storage().data_ptr() for x in given[1:4])  # which all blocks share
+        weights.update(x.untyped_storage().data_ptr() for x in given[:4])  # which recomputation keeps too
         estimates.append(block_bytes(block, given[0], TARGETS, 12))
         inside.append(True)
 
@@ -69,12 +69,12 @@ def test_the_estimate_bounds_what_a_block_keeps(attention, mixed, tmp_path):
     network.blocks[1].register_forward_hook(lambda *_: inside.clear())
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), torch.autocast("cpu", enabled=mixed):
         denoiser(networks)(*inputs((12, 12)))
-    assert 0.8 * estimates[0] < sum(kept.values()) <= estimates[0], (sum(kept.values()), estimates)
+    assert 0.8 * estimates[0] < sum(kept.values()) <= estimates[0]
 
 
 def test_settings_that_could_not_work_are_refused():
     trains = {"weights": "starter:history", "lora": o.Lora(), "optim": o.Optim()}
-    with pytest.raises(UserError, match="recompute=true"):
+    with pytest.raises(ValueError, match="recompute=true"):
         o.Role(**trains, recompute=o.Recompute(keep_gb=1), offload=True)
     for setting in ({"recompute": o.Recompute(keep_gb=1)}, {"compile": True}):
         with pytest.raises(UserError, match="for Helios transformers"):
