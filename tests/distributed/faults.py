@@ -12,8 +12,10 @@ from lightning_video.core.batches import History
 from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
 from lightning_video.engine.stepping import Stepper
 from lightning_video.engine.strategies.deepspeed import GatedAdamW
+from lightning_video.models import helios
 from lightning_video.models.helios import Denoiser
 from lightning_video.models.lora import Adapters
+from lightning_video.models.recompute import Budget
 from lightning_video.regimes import HistoryRegime, Regime
 
 
@@ -73,6 +75,22 @@ def empty_history_on_rank_1(rank):
 
 def no_history_tokens_on_rank_1(rank):
     return _history_changed(lambda history: None if rank == 1 else history)
+
+
+@contextmanager
+def long_caption_on_rank_1(rank):
+    """No fault. That rank keeps every row of its text. Notes how many blocks keep their activations in each call."""
+    notes = {"kept": []}
+
+    def take(original, *args):
+        notes["kept"].append(original(*args))
+        return notes["kept"][-1]
+
+    def rows(original, text):
+        return text.shape[1] if rank == 1 else original(text)
+
+    with around(helios, "used_rows", rows), around(Budget, "take", take):
+        yield notes
 
 
 @contextmanager

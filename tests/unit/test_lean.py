@@ -68,6 +68,12 @@ def test_an_adapter_matches_peft_with_checkpointing(recompute, tmp_path):
     assert_close(results(ours, networks.product("net"), *inputs()), expected)
 
 
+def test_adapters_on_the_patch_convolutions_match_peft(tmp_path):
+    stock, networks = adapted(tmp_path, lora=o.Lora(rank=2, targets=("patch_mid", "patch_long", "to_v")))
+    ours = Denoiser(partial(networks.call, "net"), networks.network("net"), WINDOW)
+    assert_close(ours(*inputs()), Denoiser(stock, stock, WINDOW)(*inputs()))
+
+
 def test_bf16_is_as_close_to_fp32_as_stock_s_is():
     stock, lean = pair()
     exact = of_network(stock, *inputs())
