@@ -8,7 +8,14 @@ from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 
 # Lightning's advice on choices that are ours, not the user's.
-_ADVICE = ("does not have many workers", "LeafSpec", "in eval mode at the start", "not resumable", "sync_dist=True")
+_ADVICE = (
+    "does not have many workers",
+    "LeafSpec",
+    "in eval mode at the start",
+    "not resumable",
+    "sync_dist=True",
+    "`broadcast_buffers` is deprecated",
+)
 
 log = logging.getLogger("lightning_video")
 

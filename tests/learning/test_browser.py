@@ -34,6 +34,7 @@ def seen_in(folder):
     quiet = ["background-networking", "component-update", "sync", "quic", "gpu"]
     line = [BROWSER, "--headless", "--no-first-run", "--allow-file-access-from-files", "--enable-logging=stderr"]
     line += [*(f"--disable-{each}" for each in quiet), f"--user-data-dir={folder / 'profile'}"]
+    line += ["--window-size=1250,2000"]  # a video starts by itself only when it is in view
     line += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     with subprocess.Popen([*line, (folder / "watcher.html").as_uri()], stderr=subprocess.PIPE, text=True) as browser:
         try:
