@@ -16,6 +16,7 @@ from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, V
 from lightning_video.models.ldr import LDR
 from lightning_video.models.lora import Lora
 from lightning_video.models.perceiver_options import Perceiver, PromptTuning
+from lightning_video.models.recompute import Recompute
 from lightning_video.models.text import TextEncoder
 from lightning_video.models.understanding import PerceiverReward
 from lightning_video.models.unets import Moebius, StockUNet
@@ -96,6 +97,7 @@ __all__ = [
     "Pyramid",
     "PyramidSampler",
     "RandomMasks",
+    "Recompute",
     "Recycling",
     "ResNetPyramid",
     "Reward",
