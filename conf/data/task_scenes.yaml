@@ -5,11 +5,17 @@ tasks:  # turn one off with data.tasks.<name>=null
     scenes: {label: [shape, motion], validation: 512}
     video: {count: 3, stride: 7}
     sampling_weight: 3
-  places:  # where the shape starts and ends; without this task, the encoder takes far longer to tell left from right
+  # Where the shape starts and ends. These two teach the encoder place and time, from which it then learns direction.
+  columns:
     kind: classification
-    scenes: {label: [start, end], validation: 512}
+    scenes: {label: [start_x, end_x], validation: 512}
     video: {count: 3, stride: 7}
-    sampling_weight: 3
+    sampling_weight: 1.5
+  rows:
+    kind: classification
+    scenes: {label: [start_y, end_y], validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 1.5
   image_cls:
     kind: classification
     scenes: {label: [colour, shape], validation: 512}

@@ -1,5 +1,5 @@
 # @package _global_
-# The same seven tasks, with a mixture of experts in every second block.
+# The same eight tasks, with a mixture of experts in every second block.
 defaults:
   - perceiver
 

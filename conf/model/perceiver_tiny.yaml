@@ -13,6 +13,6 @@ position_scale: 100.0  # or the four patches of a frame would get nearly the sam
 text_positions: 64
 # Each of these is one token. Any other text is spelt out in bytes.
 words: [a, red, green, blue, yellow, purple, white, ball, ring, cross, moves, stays, left, right, up, down, still,
-        north, south, west, east, top, bottom,
+        b, c, d, e, f, g, h, i, j, k, l, m, "n", o, p, q,
         small, large, what, which, colour, shape, way, is, it, does, move, the, an, and, of, in, "on", with, at, to]
 experts: null

@@ -29,17 +29,18 @@ _COLOURS = {
     "white": (1, 1, 1),
 }
 _RADII = {"small": (8.0, 10.5), "large": (12.0, 15.0)}
+_PLACES = ("start_x", "end_x", "start_y", "end_y")
 _VALUES = {
     "colour": tuple(_COLOURS),
     "shape": ("ball", "ring", "cross"),
     "motion": (*demo.DIRECTIONS, STILL),
     "size": tuple(_RADII),
-    "start": ("north west", "north east", "south west", "south east"),
-    "end": ("top left", "top right", "bottom left", "bottom right"),  # other words, so that order need not be read
+    # Which quarter of the width or height it is in. Each has its own letters, so that their order need not be read.
+    **{fact: tuple(letters) for fact, letters in zip(_PLACES, ("bcde", "fghi", "jklm", "nopq"), strict=True)},
 }
 _QUESTIONS = {"colour": "what colour is it", "shape": "what shape is it", "motion": "which way does it move"}
 
-Fact = Literal["colour", "shape", "motion", "size", "start", "end"]
+Fact = Literal["colour", "shape", "motion", "size", "start_x", "end_x", "start_y", "end_y"]
 
 
 class Scene(NamedTuple):
@@ -68,18 +69,22 @@ class Scene(NamedTuple):
             colour, shape, motion, size, start, between(*_RADII[size]), between(1.2, 3.2), *look, between(0, 0.04)
         )
 
+    def centred(self, stream: random.Random) -> "Scene":
+        """The same, but near the middle of the picture in the middle of the clip."""
+        way = self.speed * (LENGTH - 1) / 2
+        x, y = (demo.SIZE / 2 + stream.uniform(-10, 10) - way * step for step in self.heading)
+        return self._replace(start=(x, y))
+
     @property
     def heading(self) -> tuple[float, float]:
         return demo.DIRECTIONS.get(self.motion, (0.0, 0.0))
 
     def word(self, fact: str) -> str:
-        if fact not in ("start", "end"):
+        if fact not in _PLACES:
             return str(getattr(self, fact))
-        way = self.speed * (LENGTH - 1) * (fact == "end")
-        x, y = (
-            (at + way * step) % demo.SIZE >= demo.SIZE / 2 for at, step in zip(self.start, self.heading, strict=True)
-        )
-        return _VALUES[fact][x + 2 * y]
+        axis, at_end = divmod(_PLACES.index(fact), 2)
+        place = self.start[axis] + at_end * self.speed * (LENGTH - 1) * self.heading[axis]
+        return _VALUES[fact][int(4 * place // demo.SIZE) % 4]
 
     def caption(self, video: bool) -> str:
         action = " stays still" if self.motion == STILL else f" moves {self.motion}"
@@ -131,6 +136,8 @@ class _Split(Sequence[Item]):
             raise IndexError(number)
         stream = random.Random(seed_of("task scenes", self.split, number))
         scene = Scene.drawn(stream, self.scenes.demo)
+        if self.split == "training" and stream.random() < self.scenes.centred:
+            scene = scene.centred(stream)
         if self.kind == "masked_lm":  # each scene is told twice, so that a hidden word can be known
             told = [scene, *(Scene.drawn(stream, self.scenes.demo) for _ in range(LINES // 2 - 1))]
             return Item(None, tuple(each.caption(video=True) for each in told for _ in range(2)))
@@ -147,16 +154,17 @@ class _Split(Sequence[Item]):
 class TaskScenes:
     """Synthetic scenes: a ball, ring or cross of six colours that moves one of four ways or stays still."""
 
-    label: tuple[Fact, ...] = ()  # for classification: what names a class; start and end are quarters of the picture
+    label: tuple[Fact, ...] = ()  # for classification: the facts that a class is named after
     count: Count = 100_000  # training scenes
     validation: Annotated[int, Field(ge=0)] = 512  # held-out scenes
     demo: Probability = 0.2  # the share of scenes that are the demo world's
+    centred: Probability = 0.3  # the share of training scenes that keep near the middle, where direction is easier
 
     def items(self, kind: str, video: bool) -> Items:
         if bool(self.label) != kind.endswith("classification"):
             raise UserError("label is for classification, which needs it; give facts such as [shape,motion], or none")
         for fact in self.label:
-            if fact in ("motion", "end") and kind == "classification" and not video:
+            if fact in ("motion", "end_x", "end_y") and kind == "classification" and not video:
                 raise UserError(f"label has {fact}, which a picture does not show; give the task video frames")
             if fact not in _QUESTIONS and kind == "text_classification":
                 raise UserError(f"label has {fact}, which the captions do not tell; remove it")

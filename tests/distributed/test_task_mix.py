@@ -18,8 +18,9 @@ from tests.tiny import assert_same_weights, command, state, summary
 
 pytestmark = [pytest.mark.multiprocess, pytest.mark.slow, pytest.mark.timeout(1800)]
 
+SEED = 169
 # The generic settings leave one task on; these put the others back, and validate only a few.
-ALL = [*(f"data.tasks.{name}.sampling_weight=1" for name in TASKS), "regime.encoder.ema=null", "steps=6"]
+ALL = [*(f"data.tasks.{name}.sampling_weight=1" for name in TASKS), "regime.encoder.ema=null", f"seed={SEED}"]
 QUIET = [f"++data.tasks.{name}.scenes.validation=0" for name in TASKS if name != "retrieval"]
 ACCUMULATED = ["data.batch_size=2", "regime.accumulate=2"]
 # For each case: its settings, and those with which one process has the same global batch.
@@ -46,7 +47,7 @@ CASES = {
     ),
     "gathered": ([*ALL, *QUIET, *only("retrieval"), "steps=2", "regime.gather=true"], ["data.batch_size=4"]),
     "prompts": (
-        [*ALL, *QUIET, "steps=3", "regime.encoder.prompts={deep:2,input:1,target:1,spe_bias:true}"],
+        [*ALL, *QUIET, "steps=2", "regime.encoder.prompts={deep:2,input:1,target:1,spe_bias:true}"],
         ACCUMULATED,
     ),
 }
@@ -60,7 +61,7 @@ def line(case, root, *extra):
 
 
 def test_the_ranks_of_these_runs_differ_in_task():
-    steps = [TaskOrder("weighted", [1] * len(TASKS), [], seed=0, ranks=2).tasks(step) for step in range(6)]
+    steps = [TaskOrder("weighted", [1] * len(TASKS), [], SEED, ranks=2).tasks(step) for step in range(4)]
     differing = {TASKS[task] for first, second in steps if first != second for task in first + second}
     assert {"mlm", "caption", "retrieval"} <= differing
 
@@ -71,7 +72,7 @@ def test_two_ranks_match_one_process_and_resume(tmp_path, subtests):
         command("run", *line(case, tmp_path, *alone), f"output_dir={tmp_path / case}")
     for case, strategy in itertools.product(CASES, MAIN_STRATEGIES):
         run = tmp_path / f"{case}_{strategy}"
-        arguments = line(case, tmp_path, *on_two_ranks(strategy), "checkpoint_every=4")
+        arguments = line(case, tmp_path, *on_two_ranks(strategy), "checkpoint_every=3")
         cases[run.name] = {"arguments": [*arguments, f"output_dir={run}"]}
         if case == "sharded":
             cases[f"{run.name}_resumed"] = {

@@ -1,6 +1,6 @@
 from tests.profiles import FOOTAGE, Profile
 
-TASKS = ("video_cls", "places", "image_cls", "retrieval", "caption", "vqa", "mlm")
+TASKS = ("video_cls", "columns", "rows", "image_cls", "retrieval", "caption", "vqa", "mlm")
 DATASETS = FOOTAGE.parent / "tasks"
 SMALL = [
     "model.layers=2",
