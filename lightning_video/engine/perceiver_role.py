@@ -112,7 +112,9 @@ class PerceiverRole(Role):
     @classmethod
     def of(cls, role: Role) -> Self:
         """A plain role or optimizer gets the defaults of what it lacks."""
-        return cls(**_fields(role) | {"optim": role.optim and LayerwiseOptim(**_fields(role.optim))})
+        fields = _fields(role)
+        fields["optim"] = role.optim and LayerwiseOptim(**_fields(role.optim))
+        return cls(**fields)
 
     def _resized(self, config: dict[str, Any]) -> dict[str, Any]:
         old, patch = config["size"], config["patch"]

@@ -40,7 +40,7 @@ class FromMae(Stock):
     def build(self) -> nn.Module:
         network: Any = super().build()
         if network.log_scale.is_meta:
-            return network  # type: ignore[no-any-return]
+            return network
         tensors, names = _read(self.path), {"embedding.patch": "patch_embed.proj", "ln_out": "norm"}
         for number, block in enumerate(network.blocks):
             names |= {f"blocks.{number}.{ours}": f"blocks.{number}.{theirs}" for ours, theirs in _IN_BLOCK.items()}
@@ -56,4 +56,4 @@ class FromMae(Stock):
                 if value.shape != parameter.shape:
                     raise UserError(f"mae_path: {theirs}.{kind} is {list(found.shape)}; give a ViT of the model's size")
                 parameter.copy_(value)
-        return network  # type: ignore[no-any-return]
+        return network

@@ -158,7 +158,7 @@ class Layout:
 
     def attend(self, qkv: Tensor, heads: int, name: str) -> Tensor:
         """Deep prompts are further keys and values, which every query sees."""
-        own, *prompts = qkv.split([sum(self.rows), *self.deep]) if any(self.deep) else (qkv,)
+        own, *prompts = list(qkv.split([sum(self.rows), *self.deep])) if any(self.deep) else [qkv]
         sequences, results = self.split(own), []
         for index, (x, seen) in enumerate(zip(sequences, self._with_earlier(name, sequences), strict=True)):
             mask = self.masks[index]

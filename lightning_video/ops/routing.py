@@ -72,7 +72,7 @@ class Experts:
         """What is added to the gate's logits."""
         uniform = uniform.clamp(1e-7, 1 - 1e-7)
         if self.noise == "normal":
-            return torch.special.ndtri(uniform) * self.noise_std / self.count  # type: ignore[no-any-return]
+            return torch.special.ndtri(uniform) * self.noise_std / self.count
         return -self.noise_std * (-uniform.log()).log()
 
     def choose(self, logits: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
