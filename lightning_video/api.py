@@ -48,12 +48,16 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     else:
         chosen = config.build({"trainer": trainer, **settings}, "", trust=True, kind=RunSettings)
     assert regime is not None
-    if not chosen.dry_run:
-        _make_ready(regime)
-    folder = train(regime, data, chosen)
-    if not (chosen.dry_run or hasattr(regime, "networks")):  # the run had done its steps
-        regime.restore(RunDir(folder)).on_best_device()
-    return folder
+    if chosen.dry_run:
+        return train(type(regime)(**regime.arguments) if hasattr(regime, "networks") else regime, data, chosen)
+    earlier = regime.run_dir
+    _make_ready(regime)
+    try:
+        return train(regime, data, chosen)
+    finally:  # without weights, the call was refused or the run had done its steps
+        latest = regime.run_dir or earlier
+        if not hasattr(regime, "networks") and latest is not None and _has_checkpoint(latest):
+            regime.restore(RunDir(latest)).on_best_device()
 
 
 def _module_of(data: Any) -> RegimeData:

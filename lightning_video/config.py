@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_video.core.building import PARTIAL, PUBLIC, TARGET, build, check_keys, with_weights
+from lightning_video.core.building import PARTIAL, PUBLIC, TARGET, UNRECORDED, build, check_keys, with_weights
 from lightning_video.core.files import absolute
 from lightning_video.core.option import joined
 from lightning_video.models.stored import canonical
@@ -41,8 +41,12 @@ def describe(value: Any, name: str = "") -> Any:
         arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "recorded"):  # it has arguments that a config cannot hold
         arguments = value.recorded()
+    elif hasattr(value, "arguments"):
+        arguments = value.arguments
     else:
-        arguments = getattr(value, "arguments", {})
+        takes = inspect.signature(type(value).__init__).parameters.values()
+        named = [each for each in takes if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        arguments = {UNRECORDED: True} if named[1:] else {}
     return {TARGET: _target(type(value)), **describe(arguments)}
 
 

@@ -71,13 +71,18 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
+def quoted(text: str) -> str:
+    """`text` as the value of an override."""
+    return QuotedString(literal(text), Quote.single).with_quotes()
+
+
 def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
-    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
+    in_quotes = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
     if key not in _TEXT_KEYS or not value or value == "null":
         return argument
-    value = value[1:-1] if quoted else value
-    return f"{key}={QuotedString(literal(value), Quote.single).with_quotes()}"
+    value = value[1:-1] if in_quotes else value
+    return f"{key}={quoted(value)}"
 
 
 def _arranged(arguments: list[str]) -> list[str]:
@@ -90,7 +95,9 @@ def _arranged(arguments: list[str]) -> list[str]:
         return [*flags, *map(_as_typed, overrides)]
     for override in OverridesParser.create().parse_overrides(overrides):
         if override.is_sweep_override() and override.key_or_group in _PLACEMENT_KEYS:
-            raise UserError(f"a sweep cannot vary {override.key_or_group}: its jobs share ranks; run a sweep for each")
+            raise UserError(f"a sweep cannot vary {override.key_or_group}; run a sweep for each")
+        if override.is_sweep_override() and override.key_or_group in ("output_dir", "dry_run"):
+            raise UserError(f"a sweep cannot vary {override.key_or_group}, which is that of the whole sweep; give one")
     return [*flags, *overrides]
 
 
@@ -107,6 +114,8 @@ def explained(error: Exception) -> str:
         key, known = typed[1], _keys(cause.parent_node)
         if key == "data.path":
             return "data.path belongs to another kind of data; add data=folder"
+        if not known and any(re.match(r"\+experiment=.*,", each) for each in sys.argv):
+            return f"{key} belongs to the experiments that this sweep varies; write ++{key}=..."
         if not known:
             return f"{key} is in a section that is off; write +{key}=... to turn it on, and name the experiment"
         hint = suggestion(str(cause.key), known)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
@@ -18,13 +18,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_video.cli.command import SWEEP_JOB, explained, fail
+from lightning_video.cli.command import SWEEP_JOB, explained, fail, literal, quoted
 from lightning_video.cli.job_process import is_leader, needs_own_process, run_in_own_process, shares_ranks
 from lightning_video.core.errors import UserError
-from lightning_video.core.files import absolute
+from lightning_video.core.files import absolute, is_taken
 from lightning_video.core.sweep_dir import Job, SweepDir
 
-_begun: list[SweepDir] = []  # by this process
+
+class _Begun(NamedTuple):
+    sweep: SweepDir
+    scratch: tempfile.TemporaryDirectory[str] | None  # stands in where nothing is to be left: a dry run, a further rank
+
+
+_begun: list[_Begun] = []  # by this process
 
 
 class JobError(UserError):
@@ -49,14 +55,15 @@ class Beginning(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _check_search(config)
         sweep = SweepDir(absolute(config.hydra.sweep.dir))
-        if not is_leader():  # its clock may name another directory, which would be left behind
-            self._unused = tempfile.TemporaryDirectory()
-            config.hydra.sweep.dir = self._unused.name
-            return
-        taken = sweep.jobs() or (sweep.path / "config.yaml").exists()
-        if taken and "SLURM_RESTART_COUNT" not in os.environ:
-            fail(f"output_dir: {sweep.path} holds a run or a sweep already; give a new folder")
-        _begun.append(sweep)
+        if is_leader() and is_taken(sweep.path) and "SLURM_RESTART_COUNT" not in os.environ:
+            fail(f"output_dir: {sweep.path} is not an empty folder; give a new one")
+        dry = config.dry_run and "submitit" not in config.hydra.launcher._target_
+        scratch = tempfile.TemporaryDirectory() if dry or not is_leader() else None
+        sweep = sweep if scratch is None else SweepDir(Path(scratch.name))
+        _begun.append(_Begun(sweep, scratch))
+        # Each job is composed anew, and would name the directory after its own experiment.
+        config.hydra.sweep.dir = literal(str(sweep.path))
+        config.hydra.overrides.hydra.append(literal(f"hydra.sweep.dir={quoted(str(sweep.path))}"))
 
 
 def _train(config: DictConfig, job_dir: Path | None, sweep: Path | None) -> Path:
@@ -134,17 +141,24 @@ def run_job(config: DictConfig) -> float | None:
     raise JobError(f"job {job.number} failed")
 
 
+def _sum_up(sweep: SweepDir, scratch: tempfile.TemporaryDirectory[str] | None) -> None:
+    if scratch is not None:
+        scratch.cleanup()
+    elif sweep.jobs():
+        from lightning_video.reports.sweep import write_sweep_report
+
+        print(f"\n{write_sweep_report(sweep)}\n\nReport:  {sweep.path / 'report.html'}\nResults: {sweep.path}")
+
+
 @contextmanager
 def summed_up() -> Iterator[None]:
     """However a sweep ends, its table follows. Hydra has no hook for one that ends with a failure."""
     try:
         yield
     except ValueError:
-        if not (_begun and (jobs := _begun[-1].jobs()) and all(job.error for job in jobs)):
+        if not (_begun and (jobs := _begun[-1].sweep.jobs()) and all(job.error for job in jobs)):
             raise
         fail("every job failed")  # so Optuna has no best trial
     finally:
-        if _begun and (sweep := _begun.pop()).jobs():
-            from lightning_video.reports.sweep import write_sweep_report
-
-            print(f"\n{write_sweep_report(sweep)}\n\nReport:  {sweep.path / 'report.html'}\nResults: {sweep.path}")
+        if _begun:
+            _sum_up(*_begun.pop())

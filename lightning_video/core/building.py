@@ -12,6 +12,7 @@ from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.option import explained, joined
 
 TARGET = "_target_"
+UNRECORDED = "_unrecorded_"  # the target was built in Python, from arguments that it did not keep
 PARTIAL = "_partial_"  # the target is a function to be called later
 PUBLIC = [f"lightning_video.{name}" for name in ("options", "regimes", "data", "engine")]
 
@@ -53,6 +54,11 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
         return node
     if TARGET not in node and kind is None:
         return {name: build(value, joined(key, name), trust=trust) for name, value in node.items()}
+    if node.get(UNRECORDED):
+        raise UserError(
+            f"{key}: the settings of {node[TARGET]} were not recorded; pass the regime again, as in "
+            "lv.fit(regime, resume=...), and mark that class @o.option or its constructor @o.described"
+        )
     if TARGET in node:
         with about(joined(key, TARGET)):
             kind = _locate(node[TARGET], trust)
@@ -65,7 +71,12 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
     if node.get(PARTIAL):
         return functools.partial(kind, **arguments) if arguments else kind
     with explained(key, given), about(key):
-        return kind(**arguments)
+        built = kind(**arguments)
+    # Other classes do not keep their arguments. A logger's are left out on purpose, as they may hold a key.
+    keeps = dataclasses.is_dataclass(built) or hasattr(built, "arguments")
+    if not keeps and hasattr(built, "__dict__") and not key.startswith(("logger", "trainer")):
+        built.arguments = arguments
+    return built
 
 
 def with_weights(node: Any, change: Callable[[str], str]) -> Any:

@@ -46,6 +46,23 @@ def described(init: Init) -> Init:
     return cast(Init, pydantic.validate_call(config=_CONFIG)(record))
 
 
+def recording(init: Init) -> Init:
+    """Keep the arguments of a constructor that is not `described`, with those that it hands on as `**keywords`."""
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def record(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        self.arguments = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            if (kind := signature.parameters[name].kind) is not inspect.Parameter.VAR_POSITIONAL:
+                self.arguments |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+
+    return cast(Init, record)
+
+
 def joined(key: str, name: Any) -> str:
     return f"{key}.{name}".removeprefix(".")
 

@@ -63,20 +63,22 @@ class Video(NamedTuple):
 
     def save(self, path: str | Path) -> Path:
         """Write a video file at the clip's mean rate, or a folder of PNGs if `path` has no suffix."""
-        write_video(absolute(path), self.frames, self._rate())
+        write_video(absolute(path), self.frames, self.fps)
         return absolute(path)
 
-    def _rate(self) -> float:
+    @property
+    def fps(self) -> float:
+        """The mean rate."""
         span = float(self.times[-1] - self.times[0])
         return (len(self.times) - 1) / span if span > 0 else DEFAULT_FPS
 
     def __repr__(self) -> str:
         count, height, width, _ = self.frames.shape
-        return f"Video({count} frames of {height}x{width}, {self._rate():.4g} fps)"
+        return f"Video({count} frames of {height}x{width}, {self.fps:.4g} fps)"
 
     def _repr_html_(self) -> str:
         """A notebook plays it."""
-        return player(playable(self.frames, self._rate()), max(self.frames.shape[2], 256))
+        return player(playable(self.frames, self.fps), max(self.frames.shape[2], 256))
 
 
 def _is_pictures(path: Path) -> bool:

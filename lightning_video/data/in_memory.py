@@ -20,10 +20,12 @@ from lightning_video.data.held_out import hold_out
 from lightning_video.data.ranks import progress
 
 
-def _read(dataset: Any, index: int) -> tuple[Tensor, str]:
+def _read(dataset: Any, index: int, fps: float | None = None) -> tuple[Tensor, str]:
     item, wanted = dataset[index], "give (frames, caption), with uint8 frames [T, H, W, 3]"
     if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], str)):
         raise UserError(f"data: item {index} is not a pair that ends with a caption; {wanted}")
+    if fps and isinstance(item[0], Video) and len(item[0].times) > 1 and abs(item[0].fps / fps - 1) > 0.05:
+        raise UserError(f"data: item {index} is at {item[0].fps:.4g} fps, not {fps:g}; set fps, or use VideoFolder")
     frames = item[0].frames if isinstance(item[0], Video) else item[0]
     frames = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames
     if not isinstance(frames, Tensor):
@@ -112,6 +114,6 @@ class Clips(ClipData):
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         clips = []
         for index in progress(range(len(self.dataset)), "Reading clips"):
-            frames, caption = _read(self.dataset, index)
+            frames, caption = _read(self.dataset, index, self.fps)
             clips.append(GivenClip(self.dataset, index, caption, _digest(frames), self._format[:2]))
         return hold_out(cached(clips), self.share)

@@ -1,5 +1,6 @@
 """What a run shows of itself: labelled sample videos, `summary.json`, a table of scores and `report.html`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning_video.core.video_out import comparison, write_video
 from lightning_video.engine.trackers import Tracker
 from lightning_video.reports.reading import INDEX_FORMAT, Table, by_subject, label, score_lines
 from lightning_video.reports.run import write_run_report
+
+log = logging.getLogger(__name__)
 
 
 def _by_subject(regime: Any) -> Table:
@@ -51,6 +54,14 @@ def write_results(run: RunDir, regime: Any, step: int) -> None:
     write_json(run.summary_file, {"step": step, **regime.scores.values})
 
 
+def refresh_report(run: RunDir) -> None:
+    """It is made from files that others may have damaged, which is no reason to end training."""
+    try:
+        write_run_report(run)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        log.warning("%s could not be written (%s: %s).", run.report_file, type(error).__name__, error)
+
+
 class Report(Callback):
     """Writes a video at every validation, logs the start's scores as step 0, and keeps the report up to date."""
 
@@ -75,5 +86,5 @@ class Report(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         """Lightning logs a validation's scores only after its last hook."""
         if self._stale:
-            write_run_report(self.run)
+            refresh_report(self.run)
             self._stale = False

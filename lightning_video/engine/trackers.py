@@ -57,6 +57,21 @@ def tracking(every: Sequence[loggers.Logger], place: Place) -> Iterator[None]:
     finally:
         for tracker in trackers:
             tracker.close(failed)
+        for other in every:  # Lightning's own would carry its W&B run over into the next job
+            if place.sweep and isinstance(other, loggers.WandbLogger) and not isinstance(other, Tracker):
+                other.experiment.finish(exit_code=int(failed))
+
+
+def _lacks_login() -> bool:
+    """Whether W&B would stop to ask for one."""
+    import wandb
+    from wandb.sdk.lib import wbauth
+
+    settings = wandb.Settings()
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    known = settings.api_key or settings.identity_token_file or wbauth.read_netrc_auth(host=settings.base_url)
+    return settings.mode == "online" and not known
 
 
 class WandbLogger(Tracker, loggers.WandbLogger):
@@ -79,10 +94,7 @@ class WandbLogger(Tracker, loggers.WandbLogger):
         name: str | None = None,
         group: str | None = None,
     ) -> None:
-        from wandb.sdk.lib import wbauth
-
-        host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-        self.no_login = not (offline or os.environ.get("WANDB_API_KEY") or wbauth.read_netrc_auth(host=host))
+        self.no_login = not offline and _lacks_login()
         # Lightning's own `offline` sets WANDB_MODE, which would take every later run of this process offline too.
         mode: dict[str, Any] = {"mode": "offline"} if offline or self.no_login else {}
         super().__init__(project=project, entity=entity, name=name, group=group, **mode)
@@ -95,7 +107,7 @@ class WandbLogger(Tracker, loggers.WandbLogger):
             own = json.loads(file.read_bytes())
             check_format(own.pop("format", None), WANDB_FORMAT, file)
         else:
-            group = place.sweep and f"{place.name}/{place.sweep.name}"
+            group = place.sweep and f"{place.sweep.parent.name}/{place.sweep.name}"
             own = {"id": uuid.uuid4().hex[:12], "name": f"{group or place.name}/{place.folder.name}", "group": group}
             write_json(file, {"format": WANDB_FORMAT, **own})
         self._wandb_init |= own | {key: given[key] for key in ("name", "group") if given[key] is not None}

@@ -103,6 +103,9 @@ class _AgainstTarget(ClipMetric):
     def of_frames(self, frames: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def update(self, video: Tensor, target: Tensor) -> None:  # type: ignore[override]
+        super().update(video, target)
+
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
         (target,) = more
         if clip.shape != target.shape:

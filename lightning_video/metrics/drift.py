@@ -52,7 +52,7 @@ class Drift(WrapperMetric):
 
     def update(self, video: Tensor, *more: Any, **named: Any) -> None:
         if self.last is None:
-            self.first.update(video, *more, **named)
+            self.first.update(video, *more, *named.values())  # a target or captions
             return
         for metric, end in zip((self.first, self.last), _ends(video.shape[2], self.first), strict=True):
             metric.update(*(_cut(value, end) for value in (video, *more)), **named)

@@ -97,6 +97,9 @@ class TextSimilarity(ClipMetric):
         super().__init__()
         self.judge = _Shared(judge)
 
+    def update(self, video: Tensor, captions: Sequence[str]) -> None:  # type: ignore[override]
+        super().update(video, captions)
+
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
         (caption,) = more
         return self.judge.call(clip[None].float(), [caption])[0].float().to(clip.device)

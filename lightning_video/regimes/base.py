@@ -15,6 +15,7 @@ from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, chec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
+from lightning_video.core.option import recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import Video, frame_rate
@@ -75,14 +76,21 @@ class Regime(LightningModule):
         if self.roles[self.product].optim is None:
             raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
+        super().__init_subclass__(**keywords)
+        if "__init__" in vars(cls) and not hasattr(cls.__init__, "__wrapped__"):
+            cls.__init__ = recording(cls.__init__)  # type: ignore[method-assign]
+
     @classmethod
     def from_pretrained(
         cls, weights: str | Path, *, lora: Lora | None = None, optim: Optim | None = None, **arguments: Any
     ) -> Self:
         """A regime that is ready to `fit` from `weights`: a run, a starter, a diffusers folder or a Hub id.
 
-        A run of this class passes on all its settings, and other weights their encoders and window. `arguments` go to
-        the constructor and take precedence; a frozen role, such as `teacher`, may be given as its weights alone.
+        A run of this class passes on its settings, but for those of the trained role; other weights bring their
+        encoders and window. `arguments` take precedence. They are the constructor's, further fields of the trained role
+        such as `recompute`, and `trust` as for `load`. A frozen role such as `teacher` may be given as its weights.
         """
         return cls(**pretrained_arguments(cls, str(weights), lora, optim or Optim(), arguments))
 
@@ -209,7 +217,6 @@ class Regime(LightningModule):
     def start_over(self) -> None:
         """Be as the constructor left it. What was trained is in `run_dir`."""
         arguments = self.arguments
-        type(self)(**arguments)  # first on another, so that a refusal loses nothing
         self.__dict__.clear()
         type(self).__init__(self, **arguments)
 

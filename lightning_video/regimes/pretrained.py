@@ -1,5 +1,6 @@
 """The constructor arguments that follow from a model's weights."""
 
+import dataclasses
 import inspect
 import os
 import typing
@@ -36,14 +37,14 @@ def _is_role(parameter: inspect.Parameter) -> bool:
     return Role in (parameter.annotation, *typing.get_args(parameter.annotation))
 
 
-def _of_own_run(kind: Any, weights: str, wanted: set[str]) -> dict[str, Any] | None:
+def _of_own_run(kind: Any, weights: str, wanted: set[str], trust: bool) -> dict[str, Any] | None:
     """The arguments of the run, if `kind` or one of its bases made it."""
     saved = regime_of(weights)
     if str(saved.get(TARGET)).rpartition(".")[2] not in {base.__name__ for base in kind.__mro__}:
         return None
     saved = with_weights(saved, RunDir.open(weights).needed)
     names = (wanted & saved.keys()) - {"accumulate"}  # which suited that run's machine
-    return {name: build(saved[name], f"regime.{name}", trust=False) for name in names}
+    return {name: build(saved[name], f"regime.{name}", trust=trust) for name in names}
 
 
 def pretrained_arguments(
@@ -57,16 +58,21 @@ def pretrained_arguments(
     product, *others = (name for name, parameter in parameters.items() if _is_role(parameter))
     if product in given:
         raise UserError(f"from_pretrained makes {product} from the weights; remove it, or call {kind.__name__}(...)")
+    given = dict(given)
+    trust, of_role = given.pop("trust", False), {field.name for field in dataclasses.fields(Role)} - parameters.keys()
+    fields = {name: given.pop(name) for name in given.keys() & of_role}
     check_keys(given, kind, "regime")
     with about("weights"):
         read_config(weights, kind.part)
     given = {k: Role(weights=v) if k in others and isinstance(v, str | os.PathLike) else v for k, v in given.items()}  # type: ignore[arg-type]
-    role, wanted = Role(weights=weights, lora=lora, optim=optim), parameters.keys() - given.keys() - {product}
-    found = _of_own_run(kind, weights, wanted)
+    role, wanted = Role(weights=weights, lora=lora, optim=optim, **fields), parameters.keys() - given.keys() - {product}
+    found = _of_own_run(kind, weights, wanted, trust)
     if found is None:
         brought = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _BROUGHT.items()}
         found = {name: option(**known) for name, (option, known) in brought.items() if known and name in wanted}
         found |= kind.defaults_for(given, role)
+    elif "critic" in found and "teacher" in given:  # a critic starts from its teacher
+        found["critic"] = dataclasses.replace(found["critic"], weights=given["teacher"].weights)
     arguments = {**found, **given, product: role}
     required = [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
     if missing := [name for name in required if name not in arguments]:

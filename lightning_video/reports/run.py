@@ -50,6 +50,7 @@ def write_run_report(run: RunDir) -> Path:
             ["score", "value"],
             *([name, figure(name, value)] for name, value in evaluated.items()),
         ],
+        evaluated_at=evaluation.get("step"),
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
         captions=index.get("captions", []),
         charts=_charts(run, product),

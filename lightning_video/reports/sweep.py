@@ -14,7 +14,7 @@ from lightning_video.reports.charts import chart
 from lightning_video.reports.page import video, write_page
 from lightning_video.reports.reading import INDEX_FORMAT, Table, curves_of, figure, read_json, score_lines, scores_of
 
-MOST_PRINTED = 5  # scores; the files have all
+MOST_PRINTED = 6  # scores; the files have all
 MOST_VIDEOS = 24
 
 
@@ -80,6 +80,7 @@ def write_sweep_report(sweep: SweepDir) -> str:
     keys = list(dict.fromkeys(key for each in results for key in each.settings if key != "output_dir"))
     varied = [key for key in keys if len({each.settings.get(key) for each in results}) > 1]
     objectives = [each.job.objective.removeprefix("val/") for each in results if each.job.objective]
+    objectives += [best["metric"].removeprefix("val/") for each in results if (best := each.run.best())]
     names = list(dict.fromkeys([*objectives, *(name for each in results for name in each.own)]))
     write_csv(
         sweep.path / "sweep.csv",

@@ -123,6 +123,8 @@ def _continued(start: Start, steps: int, layout: str) -> Start:
         step, record = checkpoint["global_step"], checkpoint[RECORD]
         if step > steps:
             raise UserError(f"steps={steps}, but this run is at step {step} already; give a larger number")
+        if step == 0 < steps:  # it holds only the start, whose scores are still to be taken
+            return start
         if step < steps and record["layout"] != layout:
             raise UserError(
                 f"resume: the optimizer was saved for {record['layout']}, and cannot be read under {layout}; "
@@ -179,7 +181,8 @@ def write(start: Start, description: dict[str, Any]) -> None:
     run = start.run
     if start.resumed:  # keep the names of starters, which `description` has as this run's copies
         saved = run.read_config()["regime"]
-        description = description | {"regime": saved | {"accumulate": description["regime"].get("accumulate", 1)}}
+        split = {name: value for name, value in description["regime"].items() if name == "accumulate"}
+        description = description | {"regime": saved | split}
     try:
         for draft in list(run.path.glob(f"**/{PARTIAL}*")):
             remove(draft)

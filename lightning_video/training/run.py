@@ -19,11 +19,11 @@ from lightning_video.core.errors import Stopped, UserError, suggestion
 from lightning_video.data.base import RegimeData
 from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
-from lightning_video.engine.report import Report, score_table, write_results
+from lightning_video.engine.report import Report, refresh_report, score_table, write_results
 from lightning_video.engine.signals import StopSignals
 from lightning_video.engine.trackers import Place, tracking
 from lightning_video.regimes import Regime
-from lightning_video.reports.run import write_run_report
+from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
 from lightning_video.training.directory import Start
 from lightning_video.training.launch import Launch
@@ -96,7 +96,7 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: 
         signals.hand_on()
         if not launch.is_leader:  # a launcher kills the other ranks as soon as one fails
             raise SystemExit(0)
-        write_run_report(run)
+        refresh_report(run)
         raise Stopped(message, 128 + signals.stopped_by)
     return trainer.global_step
 
@@ -108,7 +108,8 @@ def _report(regime: Regime, start: Start, step: int) -> None:
         log.info("\n%s\n\nVideo:   %s", score_table(regime), run.comparison_file)
     if run.best_file.exists():
         log.info("Best:    %s", run.checkpoint_dir / json.loads(run.best_file.read_text())["checkpoint"])
-    log.info("Report:  %s", write_run_report(run))
+    refresh_report(run)
+    log.info("Report:  %s", run.report_file)
     log.info("Results: %s", run.path)
 
 
@@ -145,7 +146,10 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
 
         if start.checkpoint is not None and start.step == settings.steps:
             log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
+            log.info("Its data was not read again. To train on data that has changed, give another output_dir.")
             regime.scores.load(read_checkpoint(start.checkpoint)[RECORD]["scores"])
+            if start.step == 0:  # it was saved before it was scored
+                regime.scores.values = {k: v for k, v in read_json(start.run.summary_file).items() if k != "step"}
             _check_objective(settings.objective, regime.scores.values)
             step = start.step
         else:

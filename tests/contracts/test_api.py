@@ -85,6 +85,9 @@ def test_a_cell_can_run_twice(micro, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"regime\.bare was"):
         lv.fit(tuned(micro, bare=0.9), clips, steps=2, output_dir=first, **UNSCORED)
     assert RunDir(first).checkpoints()[-1].stat().st_mtime_ns == stamp
+    with pytest.raises(UserError, match="max_epochs"):
+        lv.fit(regime, clips, steps=2, max_epochs=3)
+    assert torch.equal(regime.generate("a ball", frames=2).frames, before)
     with pytest.raises(UserError, match="from_pretrained"):
         lv.fit(lv.load(first), clips, steps=2)
 
@@ -124,6 +127,9 @@ def test_clips_from_python_are_recorded_by_name_and_passed_again(micro, tmp_path
     assert "pass them again" in refusal("run", f"resume={run}", "steps=2")
     assert summary(lv.fit(data=given_clips(), resume=run, steps=2))["val/loss"] > 0
     assert lv.score(lv.load(run), given_clips())["val/loss"] == pytest.approx(summary(run)["val/loss"], rel=1e-5)
+    fast = Video(given_clips()[0][0], torch.arange(18) / 30)
+    with pytest.raises(UserError, match="is at 30 fps"):
+        lv.score(lv.load(run), [(fast, "a")])
     for wrong, message in [([], "empty"), ([(torch.zeros(9, 64, 64, 3), "a")], "float32"), ("clips", "VideoFolder")]:
         with pytest.raises(UserError, match=message):
             lv.fit(tuned(micro), wrong, steps=1, dry_run=True)
@@ -137,6 +143,35 @@ def test_a_run_with_a_loss_term_of_your_own_opens_without_it_and_resumes_with_tr
     assert "trust=true" in refusal("run", f"resume={run}", "steps=2")
     command("run", f"resume={run}", "steps=2", "trust=true")
     assert summary(run)["step"] == 2
+
+
+class Scaled(regimes.HistoryRegime):
+    def __init__(self, scale=1.0, **others):
+        super().__init__(**others)
+        self.scale = scale
+
+
+class Plain:
+    def __init__(self, weight=1.0):
+        self.weight = weight
+
+
+def test_settings_of_your_own_classes_are_kept_or_refused_and_never_reset(micro):
+    regime = Scaled.from_pretrained(micro, scale=0.1, recompute=True)
+    assert regime.roles["transformer"].recompute
+    regime.start_over()
+    assert regime.scale == config.build(config.describe(regime), "regime", trust=True).scale == 0.1
+    typed = {"_target_": f"{__name__}.Plain", "weight": 0.1}
+    assert config.describe(config.build(typed, "term", trust=True)) == typed
+    with pytest.raises(UserError, match="were not recorded"):
+        config.build(config.describe(Plain(0.1)), "term", trust=True)
+
+
+def test_a_run_begun_with_no_steps_keeps_the_scores_of_its_start(micro, tmp_path):
+    start = summary(lv.fit(tuned(micro), world(), steps=0, output_dir=tmp_path, **QUIET))
+    assert summary(lv.fit(resume=tmp_path)) == start
+    command("run", f"resume={tmp_path}", "steps=1", "objective=val/loss")
+    assert summary(tmp_path)["val/loss_before"] == start["val/loss_before"]
 
 
 @pytest.mark.parametrize("size", [(64, 64), (49, 65)])

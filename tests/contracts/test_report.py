@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.tables import write_csv
 from lightning_video.reports import charts
@@ -47,6 +48,12 @@ def test_it_is_self_contained_and_captions_stay_text(micro, tmp_path):
     assert all(source.startswith("data:video/mp4") for source in sources)
     assert {f"{summary(micro)[name]:.4g}" for name in ("val/loss", "val/loss_before")} <= set(page.texts)
     assert {"train/loss", "val/loss", f"Warning: {CAPTIONS[0]}"} <= set(page.texts)
+
+
+def test_it_shows_an_evaluation(micro, tmp_path):
+    run = with_captions(micro, tmp_path / "run")
+    write_json(run.path / "eval" / "scores.json", {"format": 1, "step": 1, "scores": {"motion": 0.125}})
+    assert {"Evaluation at step 1", "motion", "0.125"} <= set(Page(write_run_report(run)).texts)
 
 
 def test_a_killed_run_has_one_too(micro, tmp_path):

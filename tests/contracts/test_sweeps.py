@@ -42,7 +42,7 @@ def test_a_sweep_of_dmd_leaves_four_runs_and_the_table(micro, tmp_path, capsys, 
     printed = capsys.readouterr().out
     assert all(f"{score:.4g}" in printed.rpartition("status")[2] for score in scores)
     assert (tmp_path / "report.html").read_text().count("<video") == 4
-    assert "holds a run or a sweep" in refusal("run", "-m", *line)
+    assert "not an empty folder" in refusal("run", "-m", *line)
     assert table(tmp_path) == rows
 
 
@@ -54,6 +54,16 @@ def test_a_failed_job_is_listed_and_the_others_run(micro, tmp_path, refusal):
     assert "regime.bare=7" in rows[0]["error"]
     assert rows[0]["text.prefix"].startswith("'")
     assert "<b>" not in (tmp_path / "report.html").read_text()
+
+
+def test_a_sweep_of_names_has_one_directory_and_its_dry_run_none(micro, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = small(micro, "name=a,b", "+trainer.limit_val_batches=0")
+    command("run", "-m", *line, "dry_run=true")
+    assert not list(tmp_path.iterdir())
+    command("run", "-m", *line)
+    (folder,) = tmp_path.glob("runs/*/*")
+    assert [(row["name"], row["status"]) for row in table(folder)] == [("a", "done"), ("b", "done")]
 
 
 def test_optuna_goes_by_the_objective_and_survives_a_failure(micro, tmp_path):
@@ -87,7 +97,7 @@ def test_wandb_holds_config_scalars_and_videos_and_keeps_its_run_and_group(micro
     for record in (first, second, resumed):
         held = record.read_bytes()
         assert all(text in held for text in (b"HistoryRegime", b"train/loss", b"val/loss", b"video-file"))
-        assert f"history/{tmp_path.name}".encode() in held
+        assert f"{tmp_path.parent.name}/{tmp_path.name}".encode() in held
         assert list(record.parent.glob("files/media/videos/*.mp4"))
 
 
