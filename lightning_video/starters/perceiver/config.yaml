@@ -1,0 +1,422 @@
+format: 1
+name: perceiver
+seed: 0
+steps: 4500
+checkpoint_every: 1500
+keep_last: 2
+keep_best: null
+validate_every: 1500
+tf32: false
+strategy: auto
+logger: null
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  log_every_n_steps: 10
+  enable_progress_bar: false
+regime:
+  _target_: lightning_video.regimes.PerceiverRegime
+  encoder:
+    _target_: lightning_video.options.PerceiverRole
+    model:
+      _target_: lightning_video.options.Perceiver
+      layers: 3
+      width: 96
+      heads: 4
+      mlp: 256
+      activation: gelu
+      qkv_bias: true
+      layer_scale: 0.5
+      size: 32
+      patch: 16
+      frames: 3
+      temporal_std: 1.0
+      window: 12
+      position_scale: 100.0
+      position_grid: null
+      text_positions: 64
+      tokenizer: null
+      vocabulary: null
+      words:
+      - a
+      - red
+      - green
+      - blue
+      - yellow
+      - purple
+      - white
+      - ball
+      - ring
+      - cross
+      - moves
+      - stays
+      - left
+      - right
+      - up
+      - down
+      - still
+      - b
+      - c
+      - d
+      - e
+      - f
+      - g
+      - h
+      - i
+      - j
+      - k
+      - l
+      - m
+      - n
+      - o
+      - p
+      - q
+      - small
+      - large
+      - what
+      - which
+      - colour
+      - shape
+      - way
+      - is
+      - it
+      - does
+      - move
+      - the
+      - an
+      - and
+      - of
+      - in
+      - 'on'
+      - with
+      - at
+      - to
+      shared_norm: true
+      projection: true
+      temperature: 0.07
+      learn_temperature: true
+      experts: null
+    weights: null
+    lora: null
+    optim:
+      _target_: lightning_video.options.LayerwiseOptim
+      lr: 0.003
+      kind: muon
+      betas:
+      - 0.9
+      - 0.95
+      eps: 1.0e-06
+      weight_decay: 0.1
+      clip: 1.0
+      warmup: 50
+      decay:
+        _target_: lightning_video.options.Decay
+        start: 2500
+        end: 4500
+        floor: 0.02
+      schedule: null
+      scale_by_batch: false
+      prodigy: null
+      layer_decay: 1.0
+      min_lr: 0.0
+      milestones: []
+      milestone_factor: 0.1
+      bias_lr_factor: 1.0
+      gate_lr_factor: 1.0
+      bias_decay: 0.0
+      norm_decay: 0.0
+      embedding_decay: 0.0
+      gate_decay: 0.0
+    ema: null
+    recompute: false
+    compile: false
+    frozen_dtype: float32
+    checkpoint_path: null
+    attention: null
+    attention_backend: null
+    offload: false
+    prompts: null
+    size: null
+    positions: bilinear
+    frames: null
+    reset_temperatures: false
+    mae_path: null
+  drop_path: 0.0
+  drop_path_rises: false
+  dropout: 0.0
+  random_first_frame: true
+  gather: false
+  balance_weight: 0.0
+  importance_weight: 0.0
+  search:
+    _target_: lightning_video.options.BeamSearch
+    beam: 2
+    length_penalty: 0.0
+    steps: 64
+  accumulate: 1
+data:
+  _target_: lightning_video.data.TaskMix
+  tasks:
+    video_cls:
+      _target_: lightning_video.options.Task
+      kind: classification
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label:
+        - shape
+        - motion
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video:
+        _target_: lightning_video.options.Frames
+        count: 3
+        stride: 7
+        clips: 1
+        views: 1
+        split: interleaved
+      sampling_weight: 3.0
+      loss_weight: 1.0
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    columns:
+      _target_: lightning_video.options.Task
+      kind: classification
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label:
+        - start_x
+        - end_x
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video:
+        _target_: lightning_video.options.Frames
+        count: 3
+        stride: 7
+        clips: 1
+        views: 1
+        split: interleaved
+      sampling_weight: 1.5
+      loss_weight: 1.0
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    rows:
+      _target_: lightning_video.options.Task
+      kind: classification
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label:
+        - start_y
+        - end_y
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video:
+        _target_: lightning_video.options.Frames
+        count: 3
+        stride: 7
+        clips: 1
+        views: 1
+        split: interleaved
+      sampling_weight: 1.5
+      loss_weight: 1.0
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    image_cls:
+      _target_: lightning_video.options.Task
+      kind: classification
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label:
+        - colour
+        - shape
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video: null
+      sampling_weight: 0.6
+      loss_weight: 1.0
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup:
+        _target_: lightning_video.options.Mixup
+        mixup_alpha: 0.8
+        cutmix_alpha: 1.0
+        probability: 0.25
+        cutmix_share: 0.5
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    retrieval:
+      _target_: lightning_video.options.Task
+      kind: retrieval
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label: []
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video:
+        _target_: lightning_video.options.Frames
+        count: 3
+        stride: 7
+        clips: 1
+        views: 1
+        split: interleaved
+      sampling_weight: 1.5
+      loss_weight: 0.5
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    caption:
+      _target_: lightning_video.options.Task
+      kind: caption
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label: []
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video:
+        _target_: lightning_video.options.Frames
+        count: 3
+        stride: 7
+        clips: 1
+        views: 1
+        split: interleaved
+      sampling_weight: 1.0
+      loss_weight: 1.0
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    vqa:
+      _target_: lightning_video.options.Task
+      kind: vqa
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label: []
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video:
+        _target_: lightning_video.options.Frames
+        count: 3
+        stride: 7
+        clips: 1
+        views: 1
+        split: interleaved
+      sampling_weight: 1.0
+      loss_weight: 1.0
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: null
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+    mlm:
+      _target_: lightning_video.options.Task
+      kind: masked_lm
+      scenes:
+        _target_: lightning_video.options.TaskScenes
+        label: []
+        count: 100000
+        validation: 512
+        demo: 0.2
+        centred: 0.3
+      files: null
+      video: null
+      sampling_weight: 0.2
+      loss_weight: 0.5
+      batch_size: null
+      temperature: null
+      smoothing: null
+      fraction: 1.0
+      length: 13
+      shard_targets: false
+      mixup: null
+      three_crops: false
+      masking: null
+      template: null
+      binary: false
+      teacher_forced: false
+  mix: weighted
+  batch_size: 64
+  validation_batch_size: 128
+  workers: 0
