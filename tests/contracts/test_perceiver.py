@@ -140,9 +140,9 @@ def test_retrieval_and_captions_from_a_folder(folder, tmp_path):
     for clip in BALLS[:3]:
         (folder / f"{clip.number}.txt").write_text(clip.caption)
     line = ("+experiment=perceiver", "data=folder", f"data.path={folder}", "weights=starter:perceiver", "steps=2")
-    command("run", *line, "data.batch_size=2", "data.size=40", f"output_dir={tmp_path / 'run'}")
+    command("run", *line, "data.batch_size=2", "data.size=48", f"output_dir={tmp_path / 'run'}")
     assert {"val/caption_bleu4", "val/retrieval_to_text_r1"} <= set(summary(tmp_path / "run"))
-    assert lv.load(tmp_path / "run").reader.config["size"] == 40
+    assert lv.load(tmp_path / "run").reader.config["size"] == 48
 
 
 def test_prompt_tuning_changes_only_prompts_and_norms(tmp_path):

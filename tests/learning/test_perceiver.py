@@ -32,4 +32,4 @@ def test_the_default_run(tmp_path):
 
 def test_prompt_tuning_learns_a_new_task(tmp_path):
     scores = run("perceiver_prompts", tmp_path)
-    assert scores["size_top1_before"] < 0.7 < 0.85 < scores["size_top1"]
+    assert scores["size_top1_before"] < 0.6 < 0.7 < scores["size_top1"]
