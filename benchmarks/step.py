@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,7 +20,7 @@ import _ours
 import _stock
 import _workload as w
 import torch
-from _measure import DEVICE, PRECISION, matmul_rate, peak_mb, seconds, weights_mb
+from _measure import DEVICE, PRECISION, autocast, matmul_rate, peak_mb, seconds, weights_mb
 
 from lightning_video import options as o
 
@@ -64,7 +65,9 @@ def timed(turns: _ours.Turns, regime: Any, shape: w.Shape, rounds: int) -> dict[
 
 def history(shape_name: str, weights: Path, rounds: int, variants: tuple[str, ...]) -> dict[str, dict[str, float]]:
     shape = w.SHAPES[shape_name]
-    peaks = {name: peak_of(shape_name, name, weights) for name in ("stock", *variants)}
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 2)) as pool:
+        names = "stock", *variants
+        peaks = dict(zip(names, pool.map(lambda name: peak_of(shape_name, name, weights), names), strict=True))
     stock = {"stock": partial(_stock.history_step, _stock.Learner(weights), shape.data())}
     turns = _ours.Turns({name: settings_of(shape)[name] for name in variants}, stock)
     rows = timed(turns, _ours.history(weights, recompute=True), shape, rounds)
@@ -94,8 +97,8 @@ def dmd(shape: w.Shape, weights: Path, rounds: int) -> dict[str, dict[str, float
 
 
 def sampling(shape: w.Shape, weights: Path, rounds: int) -> dict[str, dict[str, float]]:
-    batch, samplers = shape.data(), {"stock": partial(_stock.sample, _stock.pipeline(weights))}
-    samplers["ours"] = partial(_ours.sampler(weights))
+    batch = shape.data()
+    samplers = {"stock": partial(_stock.sample, _stock.pipeline(weights)), "ours": _ours.sampler(weights)}
     times = [{name: seconds(partial(each, batch)) for name, each in samplers.items()} for _ in range(1 + rounds)]
     return {name: {"seconds": median(each[name] for each in times[1:])} for name in samplers}
 
@@ -103,6 +106,28 @@ def sampling(shape: w.Shape, weights: Path, rounds: int) -> dict[str, dict[str, 
 def overhead(shape: w.Shape, weights: Path, rounds: int) -> float:
     _ours.fit(_ours.history(weights), shape.data(), rounds + 1, watch := _ours.Overhead())
     return median(watch.shares[1:])
+
+
+def agreement(shape: w.Shape, weights: Path) -> tuple[float, float]:
+    """The largest difference from stock, of the output and of any gradient, over that tensor's largest value."""
+    learner, regime, batch = _stock.Learner(weights), _ours.history(weights), shape.data()
+    regime.configure_model()
+    ours = regime.to(DEVICE).networks.product("transformer")
+    theirs = [learner.network.get_parameter(name.replace(".weight", ".default.weight")) for name in ours]
+    for own, other in zip(ours.values(), theirs, strict=True):
+        other.data.copy_(own.data.normal_(std=0.02))
+    latents, history = batch.chunks[0]
+    latents, text, time, frames = (x.to(DEVICE) for x in (latents, batch.text, torch.rand(shape.batch), history.frames))
+
+    def results(velocity: torch.Tensor, parameters: list[Any]) -> list[torch.Tensor]:
+        return [velocity.detach(), *torch.autograd.grad((velocity - latents).square().mean(), parameters)]
+
+    expected = results(_stock.velocity(learner.network, latents, time, text, frames), theirs)
+    with autocast():
+        velocity = regime.denoiser("transformer")(latents, time, text, history._replace(frames=frames))
+    pairs = zip(results(velocity, list(ours.values())), expected, strict=True)
+    output, *gradients = (float((found - wanted).abs().max() / wanted.abs().max()) for found, wanted in pairs)
+    return output, max(gradients)
 
 
 def show(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
@@ -124,6 +149,11 @@ def report(section: str, weights: Path, rounds: int) -> None:
     shape = w.SHAPES["wide" if section == "wide" else "small"]
     if section == "history":
         show(f"A history step: {shape}", history("small", weights, rounds, tuple(settings_of(shape))))
+        print(
+            "  Relative to stock, the output differs by {:.0e} and gradients by {:.0e}".format(
+                *agreement(shape, weights)
+            )
+        )
     elif section == "wide":
         show(f"At Wan 1.3B's width: {shape}", history("wide", weights, rounds, ("same_memory", "fastest")))
     elif section == "overhead":
