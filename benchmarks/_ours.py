@@ -21,20 +21,23 @@ from lightning_video import options as o
 from lightning_video import regimes
 from lightning_video.core.batches import ClipFormat, LatentBatch
 from lightning_video.core.draws import Draws
-from lightning_video.data.base import RegimeData
+from lightning_video.data.clips import ClipData
 
 Settings = Mapping[str, Any]  # of each role that trains
 
 
-class OneBatch(RegimeData):
+class OneBatch(ClipData):
     """Both sides get their batch from memory, so loading is timed on neither."""
 
     def __init__(self, batch: LatentBatch) -> None:
-        super().__init__(len(batch.place), 1, 0)
+        super().__init__(len(batch.place), 1, 0, None)
         self.batch = batch
 
     def setup(self, stage: str) -> None:
         pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
 
     def train_dataloader(self) -> Iterator[LatentBatch]:
         """Each has tensors of its own, as a loader's do, so that nothing is remembered from step to step."""

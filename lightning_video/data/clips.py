@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from lightning_video.core.batches import Chunk, ClipBatch, Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
+from lightning_video.core.padding import padded_like
 from lightning_video.data.base import RegimeData
 from lightning_video.data.cache import Cache, CacheError, Clip, Entry
 from lightning_video.data.order import Mixture
@@ -184,6 +185,14 @@ class ClipData(RegimeData):
 
     def buckets(self, validation: Samples) -> list[int]:
         return [len(list(run)) for _, run in itertools.groupby(item.bucket for item in validation.items)]
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Where the texts end is read on the host, so that no call has to wait for the device."""
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, LatentBatch):
+            padded_like(moved.text, batch.text)
+            padded_like(moved.negative, batch.negative)
+        return moved
 
     def state_dict(self) -> dict[str, Any]:
         clips = [(item.clip.key, item.clip.caption, item.chunks) for item in self.splits.training]

@@ -143,7 +143,8 @@ def _without_padding(text: Tensor, used: int) -> tuple[Tensor, Tensor | None]:
     """Keeps one of the zero rows. A logit raised by ln(n) weighs as much as n equal ones; masking them would not."""
     if (padding := text.shape[1] - used) < 2:
         return text, None
-    bias = F.pad(text.new_full((1, 1, 1, 1), math.log(padding), dtype=torch.float32), (used, 0))
+    coarse = round(16 * math.log(padding)) / 16  # which bf16 holds exactly; the other logits are lowered by the rest
+    bias = F.pad(text.new_full((1, 1, 1, 1), coarse, dtype=torch.float32), (used, 0), value=coarse - math.log(padding))
     return text[:, : used + 1], bias
 
 

@@ -16,7 +16,6 @@ from tqdm.auto import tqdm
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.padding import padded_like
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.collapse import collapses
@@ -107,14 +106,6 @@ class ChunkRegime(Regime):
         self.text.unload()
         if stage == "validate":  # the data may be other than that of training
             self.scores.teacher = {}
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Where the texts end is read on the host, so that no call has to wait for the device."""
-        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
-        if isinstance(batch, LatentBatch):
-            padded_like(moved.text, batch.text)
-            padded_like(moved.negative, batch.negative)
-        return moved
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
