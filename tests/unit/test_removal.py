@@ -116,8 +116,10 @@ def test_the_condition_starts_at_nothing_and_then_equals_a_wider_patch_embedding
     history = History(torch.randn(2, 8, 8, 4, 4), torch.ones(2, 8, dtype=torch.bool))
     ours, stock, task = regime.condition("transformer"), regime.stock_network(), torch.tensor([False, True])
     tokens, base = ours.embedding_layer.weight.view(2, 10, -1), Denoiser(stock, stock, WINDOW)
+    unconditioned = Denoiser(network := regime.networks.network("transformer"), network, WINDOW)
     assert torch.equal(
-        regime.predict("transformer", noisy, sigma, condition, task, history)[0], base(noisy, sigma, tokens, history)
+        regime.predict("transformer", noisy, sigma, condition, task, history)[0],
+        unconditioned(noisy, sigma, tokens, history),
     )
 
     torch.nn.init.normal_(ours.patch_embedding.weight, std=0.1)
