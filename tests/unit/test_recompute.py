@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_video import options as o
@@ -12,6 +13,7 @@ from lightning_video.models import lean
 from lightning_video.models.helios import Denoiser
 from lightning_video.models.recompute import block_bytes
 from tests.lean import WINDOW, adapted, assert_close, inputs, rows_seen
+from tests.unit.test_dmd import fit, make
 
 TOKENS, TARGETS = 70, 36
 
@@ -95,6 +97,14 @@ def gradients(networks, role, *given):
     velocity, trained = denoiser(networks, role)(*given), networks.product(role)
     found = torch.autograd.grad(velocity.square().sum(), list(trained.values()))
     return {"velocity": velocity.detach(), **dict(zip(trained, found, strict=True))}
+
+
+@pytest.mark.slow
+def test_a_distillation_compiles_nothing_after_its_first_step(graphs):
+    counts = []
+    after_step = LambdaCallback(on_train_batch_end=lambda *_: counts.append(graphs.frame_count))
+    fit(make(o.Lora(rank=2), role={"compile": True}, gan=None), 6, after_step)
+    assert counts == [3] * 6  # with gradient, and without it on a live and on an idle adapter
 
 
 @pytest.mark.slow
