@@ -32,7 +32,7 @@ class SelfAttention(HeliosAttnProcessor):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return dispatch_attention_fn(query, key, value, backend=self._attention_backend)
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         attn: Any,
         x: Tensor,
@@ -77,12 +77,12 @@ def text_keys(attn: Any, text: Tensor) -> Keys:
 
 
 class TextAttention(HeliosAttnProcessor):
-    def __call__(self, attn: Any, x: Tensor, keys: Keys, bias: Tensor | None, *_: None) -> Tensor:  # type: ignore[override]
+    def __call__(self, attn: Any, x: Tensor, keys: Keys, bias: Tensor | None, *_: None) -> Tensor:
         """`bias` is added to the logits. Few of diffusers' backends take one, so torch's own attention does that."""
         query = _heads(attn, attn.norm_q(attn.to_q(x)))
         if bias is None:
             result = dispatch_attention_fn(query, *keys, backend=self._attention_backend)
         else:
-            parts = (part.transpose(1, 2) for part in (query, *keys))
-            result = F.scaled_dot_product_attention(*parts, attn_mask=bias.to(query.dtype)).transpose(1, 2)
+            q, k, v = (part.transpose(1, 2) for part in (query, *keys))
+            result = F.scaled_dot_product_attention(q, k, v, attn_mask=bias.to(query.dtype)).transpose(1, 2)
         return torch.as_tensor(attn.to_out[0](result.flatten(2).type_as(query)))

@@ -77,7 +77,8 @@ def _compiled_update() -> Callable[..., Tensor]:
 
     def update(*arguments: Any) -> Tensor:
         with (
-            fx_config.patch(use_duck_shape=False),  # sizes that are equal in the first call need not stay so
+            # Sizes that are equal in the first call need not stay so.
+            fx_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True),
         ):
             return torch.as_tensor(compiled(*arguments))
@@ -104,7 +105,7 @@ def _block(
         keys = text_keys(block.attn2, text)
         if reused is not None:
             reused.text[block] = keys
-    past, history = x.shape[1] - targets, reused and reused.history
+    past, history = x.shape[1] - targets, reused.history if reused else None
     if compiled:  # a first or last block that differed from the others would need a graph of its own
         x = x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
         return _compiled_update()(block, x, keys, bias, rows, rotary, past, False, None)

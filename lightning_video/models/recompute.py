@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_video.core.option import Positive, option
 
@@ -27,6 +27,8 @@ def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
     values += tokens * width * (attn.is_amplify_history + 3 * attn.processor.restricted)
     values += (8 * tokens + 2 * text_rows) * max(getattr(layer, "r", {}).values(), default=0)
     values += tokens * (2 * width // attn.heads + 24)  # rotary tables, and the statistics of norms and attention
+    if any(isinstance(each, nn.Dropout) and each.p for each in block.modules()):  # each adapter's mask and input
+        values += 2 * (tokens * (5 * width + hidden) + (reading + text_rows) * 2 * width)
     held = batch * values
     if x.dtype != torch.float32:  # under autocast
         held += batch * reading * 2 * width  # a norm's input in fp32

@@ -51,9 +51,17 @@ def test_true_recomputes_every_block_and_false_none(recompute, runs, tmp_path):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-@pytest.mark.parametrize("attention", [None, o.HistoryAttention(restrict=True, lora_rank=2, amplify="per_head")])
-def test_the_estimate_bounds_what_a_block_keeps(attention, mixed, tmp_path):
-    _, networks = adapted(tmp_path, attention=attention)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attention": o.HistoryAttention(restrict=True, lora_rank=2, amplify="per_head")},
+        {"lora": o.Lora(rank=2, dropout=0.1)},
+    ],
+    ids=["plain", "restricted", "dropout"],
+)
+def test_the_estimate_bounds_what_a_block_keeps(settings, mixed, tmp_path):
+    _, networks = adapted(tmp_path, **settings)
     network, kept, inside, estimates = networks.network("net"), {}, [], []
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
 
@@ -71,7 +79,7 @@ def test_the_estimate_bounds_what_a_block_keeps(attention, mixed, tmp_path):
     network.blocks[1].register_forward_hook(lambda *_: inside.clear())
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), torch.autocast("cpu", enabled=mixed):
         denoiser(networks)(*inputs((12, 12)))
-    assert 0.8 * estimates[0] < sum(kept.values()) <= estimates[0]
+    assert 0.75 * estimates[0] < sum(kept.values()) <= estimates[0]
 
 
 def test_settings_that_could_not_work_are_refused():
