@@ -15,5 +15,6 @@ vae:
 frames: 9
 crop: 32
 kl_weight: 1e-6
+commit_weight: 1.0
 latent_noise: 0.1
 accumulate: 1

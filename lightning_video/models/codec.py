@@ -1,11 +1,11 @@
-"""diffusers' Wan VAE: its sizes, and its use as a frozen codec between pixels and normalised latents."""
+"""diffusers' Wan VAE and VQ model: their sizes, and the first as a frozen codec between pixels and latents."""
 
 import dataclasses
 import hashlib
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from lightning_video.core.option import Count, Location, option
 from lightning_video.models.architecture import Stock
 from lightning_video.models.stored import open_weights, read_config
 
+VQ = "VQModel"
 TIME_STRIDE = 4
 PIXELS_AT_ONCE = 2**21  # chunks are batched up to this many pixels
 
@@ -57,13 +58,56 @@ class WanVae:
         return Stock(self.config(), "vae").build()
 
 
+@option
+class VqVae:
+    """The size of a `VQModel`, which turns each frame into a grid of codes. The names are diffusers'."""
+
+    block_out_channels: tuple[Count, ...] = (128, 256, 256, 512)  # widths; each level but the last halves the picture
+    layers_per_block: Count = 2  # residual blocks in a level
+    latent_channels: Count = 4  # the width of a code's vector
+    num_vq_embeddings: Count = 16384  # the number of codes
+    norm_num_groups: Count = 32  # of each group norm; it divides every width
+    mid_block_add_attention: bool = True  # attention over the whole grid, at the narrowest level
+
+    def __post_init__(self) -> None:
+        if not self.block_out_channels or any(width % self.norm_num_groups for width in self.block_out_channels):
+            raise UserError(
+                f"block_out_channels={list(self.block_out_channels)} must be one or more multiples of "
+                f"norm_num_groups={self.norm_num_groups}"
+            )
+
+    def config(self) -> dict[str, Any]:
+        levels = len(self.block_out_channels)
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
+        return Stock({"_class_name": VQ, **dataclasses.asdict(self), **blocks}, "vae").config()
+
+    def build(self) -> nn.Module:
+        vae: Any = Stock(self.config(), "vae").build()
+        # diffusers starts every code next to zero, where a few take all latents and the rest are never used.
+        nn.init.uniform_(vae.quantize.embedding.weight, -0.5, 0.5)
+        return cast(nn.Module, vae)
+
+
+def stride_of(config: Mapping[str, Any]) -> int:
+    """The side of the square of pixels that one latent or code stands for."""
+    if config["_class_name"] == VQ:
+        return int(2 ** (len(config["block_out_channels"]) - 1))
+    return int(config["scale_factor_spatial"])
+
+
+def _encode_or_quantise(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None) -> Any:
+    if latents is None:
+        return vae.encode(pixels).latents
+    return vae.decode(latents, return_dict=False)
+
+
 def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None) -> Tensor:
     return torch.as_tensor(vae.decode(latents).sample if pixels is None else vae.encode(pixels).latent_dist.parameters)
 
 
 def split_forward(vae: nn.Module) -> None:
     """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
-    vae.forward = types.MethodType(_encode_or_decode, vae)
+    vae.forward = types.MethodType(_encode_or_quantise if hasattr(vae, "quantize") else _encode_or_decode, vae)
 
 
 @option
@@ -82,7 +126,10 @@ class FrozenCodec:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return Stock(read_config(self.source, "vae"), "vae").config()
+        config = Stock(read_config(self.source, "vae"), "vae").config()
+        if config["_class_name"] == VQ:
+            raise UserError(f"'{self.source}' is a frame tokenizer, but a Wan VAE is needed; give other weights")
+        return config
 
     @property
     def stride(self) -> int:

@@ -1,7 +1,8 @@
-"""Training the codec: a Wan VAE (Wan Team, 2025)."""
+"""Training a codec: a Wan VAE (Wan Team, 2025), or a VQ model that tokenizes frames (van den Oord et al., 2017)."""
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.role import Role
-from lightning_video.models.codec import TIME_STRIDE
+from lightning_video.models.codec import TIME_STRIDE, VQ, stride_of
 from lightning_video.ops.flow import sample_mean
 from lightning_video.regimes.base import Losses, Regime
+
+KL_WEIGHT, COMMIT_WEIGHT = 1e-6, 1.0
 
 
 def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
@@ -28,13 +31,16 @@ def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
 
 
 class AutoencoderRegime(Regime):
-    """Squared reconstruction error with a KL term. Checkpoints carry latent statistics of the held-out clips.
+    """Squared reconstruction error with a KL term, or for a VQ model its commitment loss.
+
+    A Wan VAE's checkpoints carry latent statistics of the held-out clips. A VQ model sees each frame on its own.
 
     Args:
         vae: The network.
         frames: The length of a training chunk, 4n + 1.
         crop: Train on random square windows of this side, which is faster.
-        kl_weight: The weight of the mean KL divergence from a standard normal.
+        kl_weight: For a Wan VAE, the weight of the mean KL divergence from a standard normal.
+        commit_weight: For a VQ model, the weight of the distance between latents and their codes.
         latent_noise: Noise added before decoding, as a share of the latents' spread. It makes the decoder forgive
             a generator's errors.
     """
@@ -50,7 +56,8 @@ class AutoencoderRegime(Regime):
         vae: Role,
         frames: Count = 9,
         crop: Count | None = None,
-        kl_weight: NonNegative = 1e-6,
+        kl_weight: NonNegative = KL_WEIGHT,
+        commit_weight: NonNegative = COMMIT_WEIGHT,
         latent_noise: NonNegative = 0.0,
         accumulate: Count = 1,
     ) -> None:
@@ -58,14 +65,24 @@ class AutoencoderRegime(Regime):
         if (frames - 1) % TIME_STRIDE:
             raise UserError(f"frames={frames} must be {TIME_STRIDE}n + 1, such as 9 or 33")
         if vae.recompute:
-            raise UserError("vae.recompute is not possible: diffusers' Wan VAE has no gradient checkpointing")
+            raise UserError("vae.recompute is not possible: diffusers offers no gradient checkpointing for this model")
         self.length, self.crop, self.kl_weight, self.latent_noise = frames, crop, kl_weight, latent_noise
+        self.commit_weight = commit_weight
+
+    @cached_property
+    def quantised(self) -> bool:
+        config = self.networks.configs["vae"] if hasattr(self, "networks") else self.config_of("vae")
+        return bool(config["_class_name"] == VQ)
 
     def needs(self, data: ClipData) -> Needs:
         return Needs(self.length)
 
     def check(self, data: ClipData) -> None:
-        data.unit = stride = self.config_of("vae")["scale_factor_spatial"]
+        data.unit = stride = stride_of(self.config_of("vae"))
+        if self.quantised and self.kl_weight != KL_WEIGHT:
+            raise UserError("regime.kl_weight has no effect on a VQ model; remove it, or set regime.commit_weight")
+        if not self.quantised and self.commit_weight != COMMIT_WEIGHT:
+            raise UserError("regime.commit_weight has no effect on a Wan VAE; remove it, or set regime.kl_weight")
         super().check(data)
         for height, width in data.sizes():
             if height % stride or width % stride:
@@ -82,6 +99,22 @@ class AutoencoderRegime(Regime):
     def _decode(self, latents: Tensor) -> Tensor:
         return torch.as_tensor(self.networks.call("vae", latents=latents)).float()
 
+    def _through_codes(self, pixels: Tensor, draws: Draws | None = None) -> tuple[Tensor, Tensor]:
+        """A VQ model's reconstruction of each frame, and its commitment loss. `draws` add the latent noise."""
+        latents = self.networks.call("vae", pixels=pixels.transpose(1, 2).flatten(0, 1)).float()
+        latents = latents.unflatten(0, (len(pixels), -1))
+        if draws is not None:
+            spread = latents.detach().var((3, 4), correction=0).mean((1, 2)).sqrt().view(-1, 1, 1, 1, 1)
+            latents = latents + self.latent_noise * spread * draws.like(latents)
+        frames, commitment = self.networks.call("vae", latents=latents.flatten(0, 1))
+        return frames.float().unflatten(0, (len(pixels), -1)).transpose(1, 2), commitment.float()
+
+    def _reconstruct(self, pixels: Tensor, draws: Draws) -> Tensor:
+        if self.quantised:
+            return self._through_codes(pixels)[0]
+        posterior = self._posterior(pixels)
+        return self._decode(posterior.mean + posterior.std * draws.like(posterior.mean))
+
     def losses(self, batch: ClipBatch, role: str, draws: Draws) -> Losses:
         pixels = batch.pixels
         if (side := self.crop) is not None:
@@ -89,6 +122,9 @@ class AutoencoderRegime(Regime):
             pixels = torch.stack(
                 [x[..., t : t + side, c : c + side] for x, t, c in zip(pixels, tops, lefts, strict=True)]
             )
+        if self.quantised:
+            result, commitment = self._through_codes(pixels, draws)
+            return {"reconstruction": ((result - pixels) ** 2).mean(), "commitment": self.commit_weight * commitment}
         posterior = self._posterior(pixels)
         mean, logvar = posterior.mean, posterior.logvar
         spread = sample_mean(mean.detach() ** 2).sqrt().view(-1, 1, 1, 1, 1)
@@ -99,8 +135,7 @@ class AutoencoderRegime(Regime):
         }
 
     def validate(self, batch: ClipBatch, draws: Draws) -> None:
-        posterior = self._posterior(batch.pixels)
-        result = self._decode(posterior.mean + posterior.std * draws.like(posterior.mean))
+        result = self._reconstruct(batch.pixels, draws)
         self.scores.mean("psnr", psnr(result, batch.pixels))
         self.scores.mean("psnr", psnr(batch.pixels.mean((2, 3, 4), keepdim=True), batch.pixels), "mean_colour")
         self.scores.show(batch.pixels, subject="source")
@@ -109,6 +144,8 @@ class AutoencoderRegime(Regime):
     @torch.no_grad()
     def _measure_latents(self) -> None:
         """One mean and spread for each channel, from the held-out clips, or without any from 16 training batches."""
+        if self.quantised:
+            return
         training: Any = self.trainer.train_dataloader
         batches = self.trainer.val_dataloaders or itertools.islice(training, 16)
         sums = []
@@ -147,7 +184,4 @@ class AutoencoderRegime(Regime):
             draws = Draws((request.seed, "generate"), [0], self.device)
             while chunk := list(itertools.islice(pixels, self.length)):
                 padded = torch.stack(chunk + chunk[-1:] * (self.length - len(chunk)), 1)
-                posterior = self._posterior(padded[None].to(self.device))
-                yield from to_frames(self._decode(posterior.mean + posterior.std * draws.like(posterior.mean)))[
-                    0, : len(chunk)
-                ]
+                yield from to_frames(self._reconstruct(padded[None].to(self.device), draws))[0, : len(chunk)]
