@@ -19,15 +19,10 @@ from lightning_video.core.video_out import to_frames
 from lightning_video.data.clips import ClipData
 from lightning_video.engine.role import Role
 from lightning_video.models.codec import TIME_STRIDE, VQ, stride_of
-from lightning_video.ops.flow import sample_mean
+from lightning_video.ops.flow import psnr, sample_mean
 from lightning_video.regimes.base import Losses, Regime
 
 KL_WEIGHT, COMMIT_WEIGHT = 1e-6, 1.0
-
-
-def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
-    """Of each clip, in dB, for pixels in [-1, 1]."""
-    return -10 * torch.log10(sample_mean(((pixels - truth) / 2) ** 2).clamp(min=1e-10))
 
 
 class AutoencoderRegime(Regime):

@@ -1,0 +1,8 @@
+_target_: lightning_video.options.TokenTransformer
+layers: 4
+width: 96
+heads: 4
+text_length: 32
+position_offset: 32
+grid: null
+vocabulary: null

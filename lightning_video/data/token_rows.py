@@ -1,0 +1,190 @@
+"""Rows of text ids and frame codes, from a row file or cut from clips."""
+
+import itertools
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lightning_video.core.batches import ChunkEncoder
+from lightning_video.core.draws import seed_of
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute
+from lightning_video.core.option import Count, Location, Whole, described
+from lightning_video.data.base import RegimeData
+from lightning_video.data.clips import Item, Splits
+from lightning_video.data.held_out import MOST_HELD_OUT
+from lightning_video.data.order import Mixture, item_at
+from lightning_video.data.token_file import RowFile, RowFormat, write_rows
+
+FILE_NAME = "rows.bin"
+
+log = logging.getLogger(__name__)
+
+
+class TokenBatch(NamedTuple):
+    rows: Tensor  # [B, T + F * P]
+    pixels: Tensor  # [B, 3, F, H, W], of held-out clips where the regime asks for them; else [B, 0]
+    place: Tensor
+    real: Tensor
+
+
+class FileRows(Dataset[TokenBatch]):
+    """With a seed, each pass over `numbers` has an order of its own. Without one, they come in theirs."""
+
+    def __init__(self, file: RowFile, numbers: range, seed: int | None) -> None:
+        self.file, self.numbers, self.seed = file, numbers, seed
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, place: int) -> TokenBatch:
+        count = len(self.numbers)
+        number = self.numbers[place % count if self.seed is None else item_at(place, count, self.seed)]
+        real = torch.tensor(self.seed is not None or place < count)
+        return TokenBatch(self.file.read(np.array([number]))[0], torch.empty(0), torch.tensor(place), real)
+
+
+class TokenRows(RegimeData):
+    """A file of int32 rows, as `prepare` writes it for the token experiments. It is memory-mapped.
+
+    Args:
+        path: The row file. A JSON file of the same stem, if there is one, describes it.
+        validation_rows: The rows at its end that are held out. By default those that `prepare` held out, or else a
+            tenth of the file, up to 64.
+    """
+
+    @described
+    def __init__(
+        self,
+        path: Location,
+        *,
+        validation_rows: Whole | None = None,
+        batch_size: Count = 8,
+        validation_batch_size: Count = 8,
+        workers: Whole = 0,
+    ) -> None:
+        super().__init__(batch_size, validation_batch_size, workers)
+        self.file, self.validation_rows = RowFile(absolute(path)), validation_rows
+
+    def grid(self) -> list[int] | None:
+        with about("data.path"):
+            return self.file.facts.get("grid")
+
+    def open(self, form: RowFormat) -> None:
+        """A row file has no size or rate of its own, so the regime calls this in place of `check`."""
+        with about("data.path"):
+            self.file.open(form)
+        count, held_out = self.file.count, self.validation_rows
+        if held_out is None:
+            held_out = self.file.facts.get("held_out", min(count // 10, MOST_HELD_OUT))
+        if held_out >= count:
+            raise UserError(f"data.validation_rows: {held_out} would leave none of the {count} rows; hold out fewer")
+        self.first_held_out = count - held_out
+
+    def datasets(self, regime: Any) -> tuple[FileRows, FileRows]:
+        training, held_out = range(self.first_held_out), range(self.first_held_out, self.file.count)
+        if not held_out:
+            log.warning("No row is held out, so there will be no validation and no samples.")
+        return FileRows(self.file, training, regime.seed), FileRows(self.file, held_out, None)
+
+
+class Pace(NamedTuple):
+    """One duration of a row."""
+
+    text: list[int]  # what stands before the caption
+    offsets: list[int]  # of the row's frames from its first, at the rate of the data
+
+
+def offsets_of(duration: float, frames: int, fps: float) -> list[int]:
+    """The nearest frames to even steps."""
+    return [int(duration * fps * frame / max(frames - 1, 1) + 0.5) for frame in range(frames)]
+
+
+class ClipRows(Dataset[TokenBatch]):
+    """A training row has a random duration and start. Each held-out item gives one row, the durations taking turns."""
+
+    def __init__(self, items: list[Item], cutter: "RowCutter", order: Mixture | None) -> None:
+        self.items, self.order, self.form, self.paces = items, order, cutter.form, cutter.paces
+        self.captions = {caption: cutter.encode(caption) for caption in {item.clip.caption for item in items}}
+        self.with_pixels, self.chunk = cutter.with_pixels and order is None, cutter.chunk
+        self._pixels: dict[int, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def starts(self, item: Item, pace: Pace) -> range:
+        """A row may cross the chunks of an item, and never leaves them."""
+        return range(item.chunks.start * self.chunk, item.chunks.stop * self.chunk - pace.offsets[-1])
+
+    def rows(self, item: Item, pace: Pace, starts: range) -> Tensor:
+        first, last = starts[0] // self.chunk, (starts[-1] + pace.offsets[-1]) // self.chunk
+        frames = item.entry.read(slice(first, last + 1)).flatten(0, 2).long()
+        codes = frames[torch.tensor(starts)[:, None] + torch.tensor(pace.offsets) - first * self.chunk].flatten(1)
+        text = pace.text + self.captions[item.clip.caption] + [self.form.pad] * self.form.text_length
+        return torch.cat([torch.tensor(text[: self.form.text_length]).expand(len(codes), -1), codes], 1)
+
+    def _true_frames(self, index: int, pace: Pace) -> Tensor:
+        if index not in self._pixels:
+            clip, chunks = self.items[index].clip, self.items[index].chunks
+            chunk = next(itertools.islice(clip.chunks(self.chunk), chunks.start, None))
+            self._pixels[index] = chunk[:, pace.offsets]
+        return self._pixels[index]
+
+    def __getitem__(self, place: int) -> TokenBatch:
+        if self.order is None:
+            index = place % len(self.items)
+            item, pace, skipped = self.items[index], self.paces[index % len(self.paces)], 0
+        else:
+            stream = random.Random(seed_of(self.order.seed, "row", place))
+            item, pace = self.items[self.order.at(place)], stream.choice(self.paces)
+            skipped = stream.randrange(len(self.starts(item, pace)))
+        row = self.rows(item, pace, self.starts(item, pace)[skipped : skipped + 1])[0]
+        pixels = self._true_frames(index, pace) if self.with_pixels else torch.empty(0)
+        return TokenBatch(row, pixels, torch.tensor(place), torch.tensor(self.order is not None or place < len(self)))
+
+
+class RowCutter(NamedTuple):
+    """How a token regime's rows are made from clips."""
+
+    codec: ChunkEncoder
+    encode: Callable[[str], list[int]]
+    form: RowFormat
+    paces: Sequence[Pace]
+    with_pixels: bool
+    ready: Callable[[torch.device], None]
+
+    @property
+    def chunk(self) -> int:
+        """Frames that the longest row spans."""
+        return max(pace.offsets[-1] for pace in self.paces) + 1
+
+    def samples(self, items: list[Item], order: Mixture | None) -> ClipRows:
+        samples = ClipRows(items, self, order)
+        room = self.form.text_length - max(len(pace.text) for pace in self.paces)
+        if order is not None and (cut := [i.clip.name for i in items if len(samples.captions[i.clip.caption]) > room]):
+            names = ", ".join(cut[:10]) + ", ..." * (len(cut) > 10)
+            log.warning("%d captions are cut to the %d tokens that model.text_length leaves: %s", len(cut), room, names)
+        return samples
+
+    def write(self, folder: Path, splits: Splits) -> None:
+        """Every row that training could draw, and then the held-out ones."""
+        training = self.samples(splits.training, Mixture([[range(len(splits.training))]], [1], 1, 0))
+        held_out = self._replace(with_pixels=False).samples(splits.validation, None)
+
+        def blocks() -> Iterator[Tensor]:
+            for item, pace in itertools.product(training.items, self.paces):
+                yield training.rows(item, pace, training.starts(item, pace))
+            yield from (held_out[place].rows[None] for place in range(len(held_out)))
+
+        try:
+            count = write_rows(folder / FILE_NAME, blocks(), self.form, len(held_out))
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {folder} ({error}); free space or give another") from error
+        log.info("Rows:          %s (%d, the last %d held out)", folder / FILE_NAME, count, len(held_out))

@@ -1,0 +1,37 @@
+"""A token transformer's role in one stage: the config that the stage gives it, how it starts and what trains."""
+
+import dataclasses
+from typing import Any
+
+from lightning_video.core.option import option
+from lightning_video.engine.role import Role
+from lightning_video.models.architecture import Architecture, Stock, check_names, hollow
+from lightning_video.models.stored import Stored
+from lightning_video.models.token_transformer import is_temporal, temporal_start
+from lightning_video.ops.token_layout import IMAGE
+
+
+@option
+class StagedRole(Role):
+    """Regimes make one from the `Role` that they are given."""
+
+    changes: dict[str, Any]  # to the config of the model or the weights
+    seed: int
+
+    @classmethod
+    def of(cls, role: Role, changes: dict[str, Any], seed: int) -> "StagedRole":
+        return cls(**{f.name: getattr(role, f.name) for f in dataclasses.fields(Role)}, changes=changes, seed=seed)
+
+    def architecture(self, part: str) -> Architecture:
+        return Stock(super().architecture(part).config() | self.changes, part)
+
+    def start(self, part: str) -> Stored:
+        """Only an image model gets a new temporal channel. One that is there is kept."""
+        stored, config = super().start(part), self.architecture(part).config()
+        if stored.config["stage"] != IMAGE or config["stage"] == IMAGE:
+            return stored
+        check_names(hollow(Stock(stored.config, part)), stored.tensors)
+        return Stored(config, {**stored.tensors, **temporal_start(config, stored.tensors, self.seed)})
+
+    def trains(self, name: str) -> bool:
+        return self.changes["stage"] == IMAGE or is_temporal(name)
