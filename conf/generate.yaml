@@ -30,3 +30,10 @@ compensate: null  # shift the fill's colour to that of its surroundings
 steps: null
 guidance: null
 strength: null    # 1; below that, sampling starts from the source with its object
+
+# For the token regimes, besides guidance; see docs/tokens.md. What is null takes the run's own value.
+rounds: null       # of interpolation; each doubles the frame rate
+duration: null     # the seconds that one set of key frames spans
+top_k: null        # 1 is greedy
+temperature: null
+clusters: null     # draw from so many clusters of codes

@@ -4,13 +4,15 @@ from lightning_video.data.physics import PhyWorldFiles
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.role import Ema, Role
-from lightning_video.models.codec import Codec, WanVae
+from lightning_video.models.codec import Codec, VqVae, WanVae
 from lightning_video.models.helios import Helios
 from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.models.ldr import LDR
 from lightning_video.models.lora import Lora
 from lightning_video.models.text import TextEncoder
+from lightning_video.models.token_codecs import TokenText
+from lightning_video.models.token_transformer import TokenTransformer
 from lightning_video.models.unets import Moebius, StockUNet
 from lightning_video.ops.corruption import Blur, Corruption, InputCorruption, Saturation
 from lightning_video.ops.diffusion import Ddim, NoiseSchedule
@@ -30,12 +32,14 @@ from lightning_video.ops.reward import MotionReward, Reward
 from lightning_video.ops.samplers import FlowSampler, PyramidSampler, ZeroStar
 from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
 from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
+from lightning_video.ops.token_sampling import Clusters, TokenSampler
 
 __all__ = [
     "LDR",
     "AnnealedBeta",
     "Blur",
     "ChunkRange",
+    "Clusters",
     "Codec",
     "Consistency",
     "Corruption",
@@ -86,7 +90,11 @@ __all__ = [
     "StepListSampler",
     "StockUNet",
     "TextEncoder",
+    "TokenSampler",
+    "TokenText",
+    "TokenTransformer",
     "VggPyramid",
+    "VqVae",
     "WanVae",
     "ZeroStar",
 ]

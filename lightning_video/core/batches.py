@@ -1,6 +1,7 @@
 """What data hands a regime, and what a regime asks of its data. Video is `[B, C, T, H, W]`."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -92,9 +93,21 @@ class Encoding(NamedTuple):
     ready: Callable[[torch.device], None] = lambda device: None  # checks and places the encoders, before their use
 
 
+class Cutter(Protocol):
+    """Makes batches of a regime's own kind from encoded clips, and the files that `prepare` writes of them."""
+
+    @property
+    def codec(self) -> ChunkEncoder: ...
+    @property
+    def ready(self) -> Callable[[torch.device], None]: ...
+    def samples(self, items: Any, order: Any) -> Any: ...
+    def write(self, folder: Path, splits: Any) -> None: ...
+
+
 class Needs(NamedTuple):
     """A regime's order to its data."""
 
     frames: int  # pixel frames in a chunk
     encoding: Encoding | None = None  # None asks for a `ClipBatch`
     shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, or a target smaller
+    cutter: Cutter | None = None  # in place of `encoding`

@@ -12,6 +12,7 @@ from lightning_video.data.prompt_list import Prompts
 from lightning_video.data.still_folder import ImageFolder
 from lightning_video.data.stills import ImageScenes
 from lightning_video.data.survey import scan
+from lightning_video.data.token_rows import TokenRows
 
 __all__ = [
     "DemoWorld",
@@ -23,6 +24,7 @@ __all__ = [
     "PhyWorld",
     "Prompts",
     "SimulatedPhysics",
+    "TokenRows",
     "VideoFolder",
     "read_mask",
     "read_video",

@@ -129,7 +129,7 @@ class ClipData(RegimeData):
             check(self)
 
     def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
-        codec = needs.encoding and needs.encoding.codec
+        codec = encoder.codec if (encoder := needs.encoding or needs.cutter) else None
         items, skipped = [], []
         for clip in ranks.share(list({clip.key: clip for clip in clips}.values()), "Encoding clips"):
             with contextlib.suppress(UserError):  # every rank meets it again below
@@ -164,9 +164,9 @@ class ClipData(RegimeData):
 
     def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
         """Encode what the cache lacks, and set `splits`. Returns the captions' entries."""
-        if needs.encoding is not None:
-            needs.encoding.ready(ranks.device)
-            _ = needs.encoding.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
+        if (encoder := needs.encoding or needs.cutter) is not None:
+            encoder.ready(ranks.device)
+            _ = encoder.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
         self.cache.sweep()
         self.splits = self.split(lambda clips: self._cached(clips, needs, ranks))
         items = self.splits.training + self.splits.validation
@@ -180,6 +180,8 @@ class ClipData(RegimeData):
         # The preview comes from the first batch, so the fullest bucket goes first.
         counts = Counter(item.bucket for item in held_out)
         held_out = sorted(held_out, key=lambda item: (-counts[item.bucket], item.bucket))
+        if needs.cutter is not None:
+            return needs.cutter.samples(training, order), needs.cutter.samples(held_out, None)
         return Samples(training, needs.encoding, texts, order), Samples(held_out, needs.encoding, texts, None)
 
     def buckets(self, validation: Samples) -> list[int]:

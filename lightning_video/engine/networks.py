@@ -85,9 +85,8 @@ class Networks(nn.Module):
         for name, role in roles.items():
             if role.optim is not None:
                 own = dict(self.heads[name].named_parameters("heads")) if name in heads else {}
-                self._trainees.append(
-                    Trainee(name, role.optim, self.product(name), own, heads[name].start if own else 0)
-                )
+                stepped = {key: parameter for key, parameter in self.product(name).items() if role.trains(key)}
+                self._trainees.append(Trainee(name, role.optim, stepped, own, heads[name].start if own else 0))
             if role.ema is not None:
                 self.averages[name] = nn.Module()
                 for index, parameter in enumerate(self._result(name).values()):
@@ -113,7 +112,8 @@ class Networks(nn.Module):
             lora.inject(network, name, layers)
         precise = getattr(network, "_keep_in_fp32_modules", None) or []
         for name, parameter in network.named_parameters():
-            parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
+            adapts = bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
+            parameter.requires_grad = adapts if role.shares_base else role.trains(name)
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
         if part == "vae":
@@ -244,6 +244,7 @@ class Networks(nn.Module):
     def _changing(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
         """For all that training changes: its key, this rank's part of it, and the parameter that it is sharded like."""
         trained = {id(parameter) for trainee in self._trainees for parameter in trainee.parameters()}
+        trained |= {id(parameter) for trainee in self._trainees for parameter in self.product(trainee.name).values()}
         for key, parameter in self.named_parameters():
             if id(parameter) in trained:
                 yield key, self.mechanics.local(parameter), parameter

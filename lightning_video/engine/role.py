@@ -87,6 +87,10 @@ class Role:
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload)
         return canonical(self.weights or ""), *how
 
+    def trains(self, name: str) -> bool:
+        """Whether this tensor of a network without an adapter trains. Checkpoints hold the others too."""
+        return True
+
     def start(self, part: str) -> Stored:
         assert self.weights is not None
         return open_start(self.weights, part, self.checkpoint_path)

@@ -15,7 +15,8 @@ from lightning_video.models.restricted import restrict, restriction
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
     "predictor": ["lightning_video.models.ldr.LDRModel"],
-    "vae": ["diffusers.AutoencoderKLWan"],
+    "token_transformer": ["lightning_video.models.token_transformer.TokenTransformerModel"],
+    "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],
 }

@@ -32,6 +32,11 @@ def sample_mean(x: Tensor) -> Tensor:
     return x.flatten(1).mean(1)
 
 
+def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
+    """Of each clip, in dB, for pixels in [-1, 1]."""
+    return -10 * torch.log10(sample_mean(((pixels - truth) / 2) ** 2).clamp(min=1e-10))
+
+
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Path:
     """noisy = (1 - sigma) * clean + sigma * noise, for a sigma per sample."""
     sigma = per_sample(sigma).to(clean)

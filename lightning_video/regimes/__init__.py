@@ -9,6 +9,7 @@ from lightning_video.regimes.ldr import LDRRegime
 from lightning_video.regimes.ode import OdeRegime
 from lightning_video.regimes.pyramid import PyramidRegime
 from lightning_video.regimes.removal import RemovalRegime
+from lightning_video.regimes.tokens import TokenImageRegime, TokenInterpolationRegime, TokenRegime
 
 __all__ = [
     "AutoencoderRegime",
@@ -20,4 +21,7 @@ __all__ = [
     "PyramidRegime",
     "Regime",
     "RemovalRegime",
+    "TokenImageRegime",
+    "TokenInterpolationRegime",
+    "TokenRegime",
 ]

@@ -48,3 +48,5 @@ def prepare(regime: Any, data: RegimeData, settings: RunSettings, check: Callabl
         made, whose = data.cache.made, " on this rank" * (ranks.size > 1)
         log.info("Encoded %d clips and %d captions%s.", made["latents"] + made["pixels"], made["text"], whose)
         log.info("Cache:         %s", data.cache.root)
+        if (cutter := needs.cutter) is not None:
+            launch.led(lambda: cutter.write(folder, data.splits))
