@@ -1,0 +1,80 @@
+"""The token transformer's cache against none, and its windows against a dense mask: `python benchmarks/tokens.py`."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import lightning_video as lv
+from lightning_video.ops.token_attention import TEMPORAL, Pass
+from lightning_video.ops.token_layout import INTERPOLATION, Layout
+from lightning_video.ops.token_sampling import Decoder
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.tokens import greedy, without_cache
+
+PUBLISHED = Layout(64, (20, 20), 5, 512, INTERPOLATION, 10)
+HEADS, HEAD_WIDTH = 48, 64
+
+
+def timed(work: Callable[[], Tensor]) -> tuple[float, Tensor]:
+    start = time.process_time()
+    result = work()
+    return time.process_time() - start, result
+
+
+@torch.no_grad()
+def cache() -> None:
+    regime = lv.load("starter:tokens").cpu()
+    network, ids = regime.networks.network("transformer"), regime.words.ids
+    texts = [regime.words.duration(1.0) + regime.words.encode("a red ball moves left")]
+    decoder = Decoder(network, network.layout, ids)
+    first = decoder.frames(texts, torch.empty(1, 0, network.layout.area, dtype=torch.long), greedy([]))
+    cached, codes = timed(lambda: decoder.frames(texts, first, greedy([])))
+    plain, same = timed(lambda: without_cache(network, ids, texts, first, greedy([])))
+    assert torch.equal(codes, same)
+    print(f"Key frames of one clip: {plain / cached:.1f} times as fast with the cache ({cached:.2f} s, {plain:.2f} s).")
+
+
+def held(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
+    """The MiB of activations that one temporal channel keeps for its backward pass, for one sample."""
+    storages: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    length = PUBLISHED.text_length + PUBLISHED.frames * PUBLISHED.area
+    qkv = torch.randn(1, length, 3, HEADS, HEAD_WIDTH, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        attend(*qkv.unbind(2))
+    return sum(storages.values()) / 2**20
+
+
+def windows(layer: int, dropout: float) -> None:
+    frames, text = tuple(range(PUBLISHED.frames)), torch.ones(1, PUBLISHED.text_length, dtype=torch.bool)
+    slots, project = PUBLISHED.slots(frames), torch.nn.Linear(HEADS * HEAD_WIDTH, 1)
+    cells = PUBLISHED.cells(slots, layer)
+    mask = torch.cat([text.expand(len(slots), -1), PUBLISHED.sees(slots) & (cells[:, None] == cells)], 1)
+
+    def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q[:, PUBLISHED.text_length :], k, v))
+        return project(F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2).flatten(2))
+
+    attention = Pass(PUBLISHED, frames, text, dropout=dropout)
+    ours, theirs = held(lambda q, k, v: attention.slots(layer, TEMPORAL, q, k, v, project)), held(dense)
+    print(
+        f"{('Plain', 'Shifted')[layer]} windows, dropout {dropout}: {ours / theirs:.2f} times the memory of a dense "
+        f"mask ({ours:.0f} MiB, {theirs:.0f} MiB)."
+    )
+
+
+if __name__ == "__main__":
+    cache()
+    for dropout in (0.1, 0.0):
+        for layer in (0, 1):
+            windows(layer, dropout)

@@ -1,0 +1,159 @@
+"""The token stages through the commands, at a 2x2 grid."""
+
+import json
+
+import lightning
+import numpy as np
+import pytest
+import torch
+
+import lightning_video as lv
+from lightning_video import options as o
+from lightning_video.core.video_out import to_frames, write_video
+from lightning_video.data import DemoWorld, read_video
+from lightning_video.data.demo_world import BallClip
+from lightning_video.models.stored import open_weights
+from lightning_video.models.token_codecs import FrameTokenizer
+from lightning_video.models.token_transformer import PART, is_temporal
+from lightning_video.regimes import TokenRegime
+from tests.profiles.tokens import image_model_beside, interpolator_beside, tokenizer_beside
+from tests.tiny import FOOTAGE, assert_same_weights, command, overrides, summary, train
+
+FULL = ["regime.frames=5", "regime.durations=[1.0]"]
+FOLDER = ["data=folder", f"data.path={FOOTAGE / 'captions'}"]
+
+
+@pytest.fixture(scope="module")
+def micro(tmp_path_factory):
+    return tmp_path_factory.mktemp("tokens")
+
+
+@pytest.fixture(scope="module")
+def line(micro):
+    return [f"weights={image_model_beside(micro)}", f"regime.interpolator.weights={interpolator_beside(micro)}", *FULL]
+
+
+@pytest.fixture(scope="module")
+def run(micro, line):
+    return train("tokens", micro / "run", *line, "regime.transformer.optim.weight_decay=0.5")
+
+
+def tensors(source):
+    return {name: read() for name, read in open_weights(str(source), PART).tensors.items()}
+
+
+def test_only_the_temporal_channel_trains_and_it_is_copied_once(micro, line, run, tmp_path):
+    image, trained = tensors(image_model_beside(micro)), tensors(run)
+    start = tensors(train("tokens", tmp_path / "start", *line, "steps=0"))
+    assert set(image) == {name for name in trained if not is_temporal(name)}
+    assert all(torch.equal(trained[name], value) for name, value in image.items())
+    assert not any(torch.equal(trained[name], start[name]) for name in filter(is_temporal, trained))
+    assert torch.equal(start["blocks.2.temporal_qkv.weight"], image["blocks.2.spatial_qkv.weight"])
+    assert torch.equal(start["extra_position_table"], image["position_table"][-4:].repeat(4, 1))
+    assert not start["blocks.1.mix"].any()
+    assert start["blocks.1.temporal_out.weight"].std() == pytest.approx(0.02, rel=0.3)
+    again = train("tokens", tmp_path / "again", *line, f"weights={run}", "steps=0")
+    torch.testing.assert_close(tensors(again), trained, atol=0, rtol=0)
+    assert summary(run)["val/loss"] == pytest.approx(np.mean([summary(run)[f"val/AR_f{f}_loss"] for f in (1, 2, 3, 4)]))
+
+
+def test_prepare_writes_the_rows_of_a_clip(micro, line, tmp_path):
+    clip = BallClip("test", 1, 1)
+    (tmp_path / "clips").mkdir()
+    write_video(tmp_path / "clips" / "ball", frames := to_frames(clip.render(51)), 16)
+    (tmp_path / "clips" / "ball.txt").write_text(clip.caption)
+    footage = ["data=folder", f"data.path={tmp_path}/clips"]
+    command("prepare", *overrides("tokens", *line, *footage), f"output_dir={tmp_path}/rows")
+
+    facts = json.loads((tmp_path / "rows" / "rows.json").read_text())
+    rows = torch.from_numpy(np.fromfile(tmp_path / "rows" / "rows.bin", "<i4")).view(facts["rows"], -1)
+    codes = FrameTokenizer(str(tokenizer_beside(micro))).encode(frames.permute(3, 0, 1, 2)[None] / 127.5 - 1)[0, 0]
+    starts = [*range(18), 34]  # the third chunk is held out
+    assert torch.equal(rows[:, 15:], torch.stack([codes[start : start + 17 : 4].flatten() for start in starts]))
+    assert len(rows.unique(dim=0)) > 3
+    words = lv.load(image_model_beside(micro)).words
+    assert rows[0, :15].tolist() == [
+        *words.encode("1.0s"),
+        facts["sep"],
+        *words.encode(clip.caption),
+        *[facts["pad"]] * 4,
+    ]
+
+    stored = ["data=rows", f"data.path={tmp_path}/rows/rows.bin"]
+    settings = [each for each in overrides("tokens", *line, *stored, "steps=0") if "clips=" not in each]
+    command("run", *(each for each in settings if "chunks=" not in each), f"output_dir={tmp_path}/stored")
+    direct = train("tokens", tmp_path / "direct", *line, *footage, "steps=0")
+    assert summary(tmp_path / "stored") == summary(direct)
+
+
+def test_a_run_on_rows_with_dropout_resumes_exactly(line, tmp_path, refusal):
+    command("prepare", *overrides("tokens", *line), f"output_dir={tmp_path}")
+    settings = ["+experiment=tokens_interpolation", line[0], "regime.window=2", "regime.transformer.recompute=true"]
+    settings += ["data=rows", f"data.path={tmp_path}/rows.bin", "trainer.accelerator=cpu"]
+    for name, steps, dropout in (("whole", 2, 0.3), ("parts", 1, 0.3), ("plain", 2, 0)):
+        command("run", *settings, f"steps={steps}", f"regime.dropout={dropout}", f"output_dir={tmp_path / name}")
+    command("run", f"resume={tmp_path}/parts", "steps=2")
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert summary(tmp_path / "whole")["val/loss"] != summary(tmp_path / "plain")["val/loss"]
+    with (tmp_path / "rows.bin").open("ab") as file:
+        file.write(b"1234")
+    assert f"data.path: {tmp_path}/rows.bin has" in refusal("run", *settings, "dry_run=true")
+
+
+def test_generation(run, tmp_path):
+    regime = lv.load(run)
+    clip = regime.generate("a ball")
+    assert clip.times.tolist() == [n / 16 for n in range(17)]
+    keys = regime.generate("a ball", rounds=0)
+    assert torch.equal(keys.frames, clip.frames[::4])
+    assert keys.times[-1] == 1
+    assert torch.equal(regime.generate("a ball", frames=20).frames[:17], clip.frames)
+    for change in ({"seed": 1}, {"top_k": 1}, {"temperature": 0.01}, {"clusters": 3, "top_k": 2}, {"guidance": 500}):
+        assert not torch.equal(regime.generate("a ball", rounds=0, **change).frames, keys.frames)
+
+    write_video(tmp_path / "first", given := to_frames(BallClip("test", 0, 1).render(4)), 16)
+    continued = regime.generate("a ball", input=tmp_path / "first" / "000002.png", frames=3).frames
+    assert len(continued) == 3
+    assert torch.equal(continued[0], given[2])
+    assert torch.equal(regime.generate(input=tmp_path / "first").frames[::2], given)
+    write_video(tmp_path / "slow.mp4", given, 4)
+    command("generate", f"run={run}", f"input={tmp_path}/slow.mp4", f"output={tmp_path}/quick.mp4")
+    assert read_video(tmp_path / "quick.mp4").times.tolist() == pytest.approx([n / 16 for n in range(13)])
+
+
+def test_an_export_is_the_next_run_s_weights(run, line, tmp_path, refusal):
+    folder = lv.load(run).export(tmp_path / "export")
+    own = [*FULL, f"weights={folder}", f"regime.interpolator.weights={folder}/interpolator", "steps=0"]
+    assert f"set it to {folder}" in refusal("run", *overrides("tokens", *own), "dry_run=true")
+    again = train("tokens", tmp_path / "again", *own, f"codec.weights={folder}", f"text.weights={folder}")
+    assert summary(again)["val/loss"] == summary(run)["val/loss"]
+
+
+def test_a_plain_trainer(micro):
+    transformer = o.Role(weights=image_model_beside(micro), optim=o.Optim())
+    regime = TokenRegime(transformer=transformer, codec=o.Codec(weights=tokenizer_beside(micro)), dropout=0.5)
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=2, logger=False, enable_checkpointing=False)
+    trainer.fit(regime, DemoWorld(clips=2, chunks=1, validation_clips=1, batch_size=2))
+    assert trainer.callback_metrics["train/AR_f4_loss"] > 0
+    assert torch.equal(regime.generate("a ball").frames, regime.generate("a ball").frames)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "settings", "cause"),
+    [
+        ("tokens", ["weights=null"], "never trained"),
+        ("tokens", ["codec.weights=starter:autoencoder"], "holds no VQModel"),
+        ("tokens", ["regime.interpolator.weights=starter:tokens_image"], "not of stage 2"),
+        ("tokens", ["regime.durations=[2.0]"], "needs 1"),
+        ("tokens", ["text.unit=sec"], "another text"),
+        ("tokens", [*FOLDER, "data.size=128"], "data.size=[64, 64]"),
+        ("tokens", ["data=physics"], "cannot train on SimulatedPhysics"),
+        ("tokens_interpolation", ["regime.window=3"], "must divide"),
+        ("tokens_interpolation", [*FOLDER, "data.fps=12"], "data.fps=16"),
+        ("tokens_image", ["weights=starter:tokens"], "would be lost"),
+        ("tokens_tokenizer", ["regime.kl_weight=1"], "no effect"),
+        ("history", ["codec.weights=starter:tokens_tokenizer"], "a Wan VAE is needed"),
+    ],
+)
+def test_settings_that_do_not_fit_are_refused(experiment, settings, cause, refusal):
+    assert cause in refusal("run", f"+experiment={experiment}", *settings, "dry_run=true")

@@ -1,0 +1,74 @@
+from tests.profiles import FOOTAGE, Profile
+from tests.profiles.helios import DEMO_DATA
+
+_CLIP = {"input": FOOTAGE / "clips" / "plain_bt709.mp4", "frames": 5}
+KEY_FRAMES = [*DEMO_DATA, "regime.frames=3", "regime.durations=[0.25]"]
+# A 2x2 grid, since every slot is a network call, which is slow under sharding. Odd sizes do not split evenly.
+_TOKENIZER = ["model.block_out_channels=[2,2,2,4,4,6]", "model.num_vq_embeddings=11", "model.latent_channels=3"]
+MODEL = ["model.layers=3", "model.width=9", "model.heads=3", "model.text_length=15", "model.position_offset=17"]
+
+
+def _made(beside, experiment, *extra):
+    from tests.tiny import train
+
+    folder = beside.with_name(f"{beside.name}_{experiment}")
+    return folder if folder.exists() else train(experiment, folder, *extra)
+
+
+def tokenizer_beside(micro):
+    return _made(micro, "tokens_tokenizer", *_TOKENIZER)
+
+
+def image_model_beside(micro):
+    return _made(micro, "tokens_image", *MODEL, f"codec.weights={tokenizer_beside(micro)}")
+
+
+def interpolator_beside(micro):
+    return _made(micro, "tokens_interpolation", f"weights={image_model_beside(micro)}", "regime.window=2")
+
+
+def _sharded(role, weights, *extra):
+    own = [f"regime.{role}.optim.kind=adamw", f"regime.{role}.ema={{decay:0.5}}"]
+    return [f"weights={weights}", "data.validation_clips=3", *own, *extra]
+
+
+def _stage(micro, *extra):
+    own = ["regime.transformer.recompute=true", "regime.caption_dropout=0.5", "regime.sampler.guidance=2"]
+    return _sharded("transformer", image_model_beside(micro), *own, *extra)
+
+
+PROFILES = {
+    "tokens_tokenizer": Profile(
+        DEMO_DATA,
+        ["vae"],
+        lambda micro: _sharded("vae", "starter:tokens_tokenizer"),
+        request=_CLIP,
+        generated=(5, 64, 64, 3),
+        shown=1,
+    ),
+    "tokens_image": Profile(
+        [*DEMO_DATA, *MODEL],
+        ["transformer"],
+        lambda micro: [*_stage(micro), "weights=null", f"codec.weights={tokenizer_beside(micro)}"],
+        request={"prompt": "a ball", "frames": 2},
+        generated=(2, 64, 64, 3),
+        shown=1,
+    ),
+    "tokens": Profile(
+        KEY_FRAMES,
+        ["transformer"],
+        lambda micro: _stage(micro, f"regime.interpolator.weights={interpolator_beside(micro)}"),
+        request={"prompt": "a ball", "frames": 4},
+        generated=(4, 64, 64, 3),
+        shown=5,
+    ),
+    "tokens_interpolation": Profile(
+        [*DEMO_DATA, "regime.frames=3", "regime.durations=[0.25,0.125]"],
+        ["transformer"],
+        lambda micro: _stage(micro, "regime.window=2", "regime.frames=5", "regime.durations=[0.5,0.25]"),
+        request=_CLIP,
+        generated=(5, 64, 64, 3),
+        shown=3,
+    ),
+    "tokens_9b": Profile(None, dry_run=[f"data.path={FOOTAGE / 'captions'}", "regime.random_backbone=true"]),
+}
