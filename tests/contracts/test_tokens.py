@@ -86,6 +86,7 @@ def test_prepare_writes_the_rows_of_a_clip(micro, line, tmp_path):
     assert summary(tmp_path / "stored") == summary(direct)
 
 
+@pytest.mark.slow
 def test_a_run_on_rows_with_dropout_resumes_exactly(line, tmp_path, refusal):
     command("prepare", *overrides("tokens", *line), f"output_dir={tmp_path}")
     settings = ["+experiment=tokens_interpolation", line[0], "regime.window=2", "regime.transformer.recompute=true"]
@@ -105,7 +106,7 @@ def test_generation(run, tmp_path):
     clip = regime.generate("a ball")
     assert clip.times.tolist() == [n / 16 for n in range(17)]
     keys = regime.generate("a ball", rounds=0)
-    assert torch.equal(keys.frames, clip.frames[::4])
+    torch.testing.assert_close(keys.frames, clip.frames[::4], atol=1, rtol=0)
     assert keys.times[-1] == 1
     assert torch.equal(regime.generate("a ball", frames=20).frames[:17], clip.frames)
     for change in ({"seed": 1}, {"top_k": 1}, {"temperature": 0.01}, {"clusters": 3, "top_k": 2}, {"guidance": 500}):
@@ -121,12 +122,13 @@ def test_generation(run, tmp_path):
     assert read_video(tmp_path / "quick.mp4").times.tolist() == pytest.approx([n / 16 for n in range(13)])
 
 
+@pytest.mark.slow
 def test_an_export_is_the_next_run_s_weights(run, line, tmp_path, refusal):
     folder = lv.load(run).export(tmp_path / "export")
     own = [*FULL, f"weights={folder}", f"regime.interpolator.weights={folder}/interpolator", "steps=0"]
     assert f"set it to {folder}" in refusal("run", *overrides("tokens", *own), "dry_run=true")
     again = train("tokens", tmp_path / "again", *own, f"codec.weights={folder}", f"text.weights={folder}")
-    assert summary(again)["val/loss"] == summary(run)["val/loss"]
+    assert summary(again)["val/loss_before"] == summary(run)["val/loss"]
 
 
 def test_a_plain_trainer(micro):

@@ -46,9 +46,8 @@ def test_cached_and_uncached_decoding_agree(layout):
     assert torch.equal(Decoder(network, network.layout, IDS).frames(TEXTS, given, forced(cached)), wanted)
     without_cache(network, IDS, TEXTS, given, forced(plain))
     torch.testing.assert_close(cached, plain)
-    torch.testing.assert_close(
-        torch.stack(cached, 1), logits_of(network, truth)[:, network.layout.predicted].flatten(1, 2).float()
-    )
+    in_training = logits_of(network, truth)[:, network.layout.predicted].flatten(1, 2)
+    torch.testing.assert_close(torch.stack(cached, 1), in_training.float())
 
 
 def test_guidance_in_interpolation_gives_the_guide_its_own_length():
