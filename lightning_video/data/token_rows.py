@@ -3,7 +3,7 @@
 import itertools
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from lightning_video.data.order import Mixture, item_at
 from lightning_video.data.token_file import RowFile, RowFormat, write_rows
 
 FILE_NAME = "rows.bin"
+GLANCED = 1024  # rows in which durations are looked for
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +78,11 @@ class TokenRows(RegimeData):
         with about("data.path"):
             return self.file.facts.get("grid")
 
-    def open(self, form: RowFormat) -> None:
-        """A row file has no size or rate of its own, so the regime calls this in place of `check`."""
+    def open(self, form: RowFormat, durations: Mapping[float, list[int]]) -> None:
+        """A row file has no size or rate of its own, so the regime calls this in place of `check`.
+
+        `durations` are those that sampling will ask for, each with its ids.
+        """
         with about("data.path"):
             self.file.open(form)
         count, held_out = self.file.count, self.validation_rows
@@ -87,6 +91,14 @@ class TokenRows(RegimeData):
         if held_out >= count:
             raise UserError(f"data.validation_rows: {held_out} would leave none of the {count} rows; hold out fewer")
         self.first_held_out = count - held_out
+        glanced = np.array(random.Random(0).sample(range(count), min(count, GLANCED)))
+        texts = [text[text != form.pad].tolist() for text in self.file.read(glanced)[:, : form.text_length]]
+        if unseen := [each for each, ids in durations.items() if not any(text[: len(ids)] == ids for text in texts)]:
+            log.warning(
+                "regime.durations has %s, which sampling will ask for, but no text in %d rows of %s begins with that. "
+                "Set it to the durations that the rows were made with.",
+                *(unseen, len(texts), self.file.path),
+            )
 
     def datasets(self, regime: Any) -> tuple[FileRows, FileRows]:
         training, held_out = range(self.first_held_out), range(self.first_held_out, self.file.count)

@@ -32,6 +32,7 @@ from lightning_video.models.token_transformer import PART, layout_of
 from lightning_video.ops.token_layout import IMAGE, Layout, frame_losses, inputs_of, slot_losses, split_rows, split_text
 from lightning_video.ops.token_sampling import Clusters, Decoder, TokenSampler, draw
 from lightning_video.regimes.base import Losses, Regime
+from lightning_video.regimes.pretrained import settings_of
 
 PRODUCT = "transformer"
 STARTER_CODEC = Codec(weights="starter:tokens_tokenizer")
@@ -91,6 +92,11 @@ class TokenStage(Regime):
         self.words, self.sampler = Words(text, self.codec), sampler
         self.length, self.durations, self.window = frames, durations, window
         self.caption_dropout, self.dropout, self.judged = caption_dropout, dropout, False
+
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+        names = tuple(field.name for field in dataclasses.fields(TokenText))
+        return {"text": TokenText(**settings_of(str(product.weights), "text", names))}
 
     # Checks.
 
@@ -160,7 +166,8 @@ class TokenStage(Regime):
         self.clip_format = ClipFormat(*(side * self.codec.stride for side in grid), self.output_rate() or DEFAULT_FPS)
         self.judged = isinstance(data, ClipData) and data.is_demo_world
         if isinstance(data, TokenRows):
-            data.open(self.row_format())
+            asked = self.durations if self.stage != IMAGE else ()
+            data.open(self.row_format(), {each: self.words.duration(each) for each in asked})
 
     def row_format(self) -> RowFormat:
         config = self.config_of(PRODUCT)
@@ -180,10 +187,11 @@ class TokenStage(Regime):
     def restore(self, run: RunDir) -> Self:
         super().restore(run)
         if helpers := {name: role for name, role in self.roles.items() if name != PRODUCT}:
-            self.networks = Networks({**self.networks.roles, **helpers}, PART, Mechanics(), self.seed, {})
+            self.networks.add_frozen(Networks(helpers, PART, Mechanics(), self.seed, {}))
         then = run.checkpoint()[RECORD]["fingerprints"]
-        for name, now in self.fingerprints().items():
-            if name != PRODUCT and then.get(name) != now:
+        now = self.words.fingerprints() | {name: role.start(PART).fingerprint() for name, role in helpers.items()}
+        for name in now:
+            if then.get(name) != now[name]:
                 raise UserError(f"the {name} that {run.config_file} names has changed since the run; restore it")
         return self.eval()
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import lightning_video as lv
-from lightning_video import options as o
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import DemoWorld, read_video
 from lightning_video.data.demo_world import BallClip
@@ -96,6 +95,7 @@ def test_a_run_on_rows_with_dropout_resumes_exactly(line, tmp_path, refusal):
     command("run", f"resume={tmp_path}/parts", "steps=2")
     assert_same_weights(tmp_path / "whole", tmp_path / "parts")
     assert summary(tmp_path / "whole")["val/loss"] != summary(tmp_path / "plain")["val/loss"]
+    assert "regime.durations has [0.5, 0.25]" in (tmp_path / "whole" / "run.log").read_text()
     with (tmp_path / "rows.bin").open("ab") as file:
         file.write(b"1234")
     assert f"data.path: {tmp_path}/rows.bin has" in refusal("run", *settings, "dry_run=true")
@@ -126,14 +126,14 @@ def test_generation(run, tmp_path):
 def test_an_export_is_the_next_run_s_weights(run, line, tmp_path, refusal):
     folder = lv.load(run).export(tmp_path / "export")
     own = [*FULL, f"weights={folder}", f"regime.interpolator.weights={folder}/interpolator", "steps=0"]
-    assert f"set it to {folder}" in refusal("run", *overrides("tokens", *own), "dry_run=true")
-    again = train("tokens", tmp_path / "again", *own, f"codec.weights={folder}", f"text.weights={folder}")
+    other = "codec.weights=starter:tokens_tokenizer"
+    assert f"set it to {folder}" in refusal("run", *overrides("tokens", *own, other), "dry_run=true")
+    again = train("tokens", tmp_path / "again", *own)
     assert summary(again)["val/loss_before"] == summary(run)["val/loss"]
 
 
 def test_a_plain_trainer(micro):
-    transformer = o.Role(weights=image_model_beside(micro), optim=o.Optim())
-    regime = TokenRegime(transformer=transformer, codec=o.Codec(weights=tokenizer_beside(micro)), dropout=0.5)
+    regime = TokenRegime.from_pretrained(image_model_beside(micro), dropout=0.5)
     trainer = lightning.Trainer(accelerator="cpu", max_steps=2, logger=False, enable_checkpointing=False)
     trainer.fit(regime, DemoWorld(clips=2, chunks=1, validation_clips=1, batch_size=2))
     assert trainer.callback_metrics["train/AR_f4_loss"] > 0

@@ -63,12 +63,12 @@ PROFILES = {
         shown=5,
     ),
     "tokens_interpolation": Profile(
-        [*DEMO_DATA, "regime.frames=3", "regime.durations=[0.25,0.125]"],
+        DEMO_DATA,
         ["transformer"],
-        lambda micro: _stage(micro, "regime.window=2", "regime.frames=5", "regime.durations=[0.5,0.25]"),
+        lambda micro: _stage(micro, "regime.window=2"),
         request=_CLIP,
         generated=(5, 64, 64, 3),
-        shown=3,
+        shown=5,
     ),
     "tokens_9b": Profile(None, dry_run=[f"data.path={FOOTAGE / 'captions'}", "regime.random_backbone=true"]),
 }
