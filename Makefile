@@ -46,6 +46,14 @@ starters: $(READY)
 	$(STARTER) removal_image runs/starters/removal_image
 	$(RUN) +experiment=ldr output_dir=runs/starters/ldr
 	$(STARTER) ldr runs/starters/ldr
+	$(RUN) +experiment=tokens_tokenizer output_dir=runs/starters/tokens_tokenizer
+	$(STARTER) tokens_tokenizer runs/starters/tokens_tokenizer
+	$(RUN) +experiment=tokens_image output_dir=runs/starters/tokens_image
+	$(STARTER) tokens_image runs/starters/tokens_image
+	$(RUN) +experiment=tokens_interpolation output_dir=runs/starters/tokens_interpolation
+	$(STARTER) tokens_interpolation runs/starters/tokens_interpolation
+	$(RUN) +experiment=tokens output_dir=runs/starters/tokens
+	$(STARTER) tokens runs/starters/tokens
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'

@@ -31,7 +31,8 @@ def _of_pipeline(source: str, key: str) -> Any:
     if published_config(repository_of(source), "vae") is not None:
         source = repository_of(source) + "".join(source.partition("@")[1:])
     elif not ((root := root_of(source, ["model_index.json", "sampling.json"])) / "model_index.json").exists():
-        return None
+        brought = key in ("codec.weights", "text.weights") and (root / "token_transformer").is_dir()
+        return source if brought else None
     elif (root / "sampling.json").exists():
         own = json.loads((root / "sampling.json").read_bytes())
         sampling |= {"num_latent_frames_per_chunk": own.get("num_frames", 33) // TIME_STRIDE + 1} | own

@@ -27,7 +27,7 @@ from lightning_video.engine.report import score_table, write_comparison
 from lightning_video.metrics import VideoFeatures
 from lightning_video.metrics.features import Judge
 from lightning_video.models.codec import pixel_frames
-from lightning_video.regimes import Regime
+from lightning_video.regimes import Regime, TokenRegime
 from lightning_video.regimes.chunks import ChunkRegime
 from lightning_video.training.messages import log
 from lightning_video.training.score import validated
@@ -164,7 +164,7 @@ class Evaluator:
             write_comparison(draft / COMPARISON, regime)
         if regime.scores.values:
             log.info("\n%s", score_table(regime))
-        if _takes_prompts(regime) and not self.prompts:
+        if _takes_prompts(regime) and not self.prompts and isinstance(self.data, ClipData):
             captions = dict.fromkeys(item.clip.caption for item in self.data.splits.validation)
             self.prompts = list(captions)[:HELD_OUT_PROMPTS]
         if not (regime.scores.values or self.prompts):
@@ -189,7 +189,7 @@ class Evaluator:
             for item in progress(self.data.splits.validation, "Scoring references"):
                 chunks = itertools.islice(item.clip.chunks(length), item.chunks.start, item.chunks.stop)
                 pixels = shrunk(torch.cat(list(chunks), 1)[:, : self.settings.frames], self.settings.size or _SIDE)
-                scorer.add(pixels[None], regime.clip_format.fps, item.clip.caption, reference=True)
+                scorer.add(pixels[None], self.data.check().fps, item.clip.caption, reference=True)
 
     def _paired(self, sample: Sample, name: str, targets: dict[str, list[Sample]]) -> dict[str, float]:
         """PSNR and SSIM against the reference of the same name, whatever its suffix."""
@@ -275,7 +275,7 @@ class Evaluator:
 
 def _takes_prompts(regime: Regime) -> bool:
     fields = [field.name for field in dataclasses.fields(regime.request_kind)]
-    return issubclass(regime.data_kind, ClipData) and "prompt" in fields
+    return isinstance(regime, TokenRegime) or (issubclass(regime.data_kind, ClipData) and "prompt" in fields)
 
 
 def _reason(item: Skipped) -> str:

@@ -28,7 +28,10 @@ def test_every_setting_says_what_it_means():
 
 def test_every_regime_has_a_page():
     names = {name.removesuffix("Regime").lower() for name in regimes.__all__} - {""}
-    renamed = {"imageremoval": "removal_image", "token": "tokens"}
+    renamed = {
+        "imageremoval": "removal_image",
+    }
+    renamed |= dict.fromkeys(("token", "tokenimage", "tokeninterpolation"), "tokens")
     assert {renamed.get(name, name) for name in names} <= {page.stem for page in PAGES}
 
 
