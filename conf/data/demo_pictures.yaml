@@ -3,6 +3,6 @@ defaults:
   - demo
   - _self_
 
-clips: 4800
-batch_size: 32
+clips: 2400
+batch_size: 48
 validation_batch_size: 48

@@ -3,7 +3,7 @@ defaults:
   - demo
   - _self_
 
-clips: 720
+clips: 600
 chunks: 2
-batch_size: 8
+batch_size: 16
 validation_batch_size: 48

@@ -8,9 +8,9 @@ defaults:
   - override /data: demo_rows
 
 name: tokens
-steps: 1200
+steps: 2000
 weights: starter:tokens_image
 regime:
   transformer:
     optim:
-      decay: {start: 400, end: 1200}
+      decay: {start: 400, end: 2000}

@@ -8,9 +8,9 @@ defaults:
   - override /data: demo_pictures
 
 name: tokens_image
-steps: 1200
+steps: 1000
 weights: null
 regime:
   transformer:
     optim:
-      decay: {start: 400, end: 1200}
+      decay: {start: 250, end: 1000}

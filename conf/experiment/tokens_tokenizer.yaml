@@ -6,13 +6,14 @@ defaults:
   - override /data: demo_frames
 
 name: tokens_tokenizer
-steps: 3000
+steps: 1800
 weights: null
 lora: null
 regime:
   frames: 1
   crop: null
-  commit_weight: 0.25
-  latent_noise: 0.15
+  commit_weight: 0.05
+  code_warmup: 600
+  latent_noise: 0.1
   vae:
-    optim: {decay: {start: 1000, end: 3000}}
+    optim: {decay: {start: 600, end: 1800}}

@@ -1,5 +1,5 @@
 _target_: lightning_video.options.VqVae
-block_out_channels: [8, 8, 16, 32]
+block_out_channels: [8, 8, 16, 32, 48]
 layers_per_block: 1
 latent_channels: 4
 num_vq_embeddings: 256

@@ -5,6 +5,6 @@ defaults:
 _target_: lightning_video.regimes.TokenInterpolationRegime
 frames: 5
 durations: [0.5, 0.25]
-window: 4
+window: 2
 caption_dropout: 0.5
 random_backbone: false

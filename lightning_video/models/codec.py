@@ -95,10 +95,13 @@ def stride_of(config: Mapping[str, Any]) -> int:
     return int(config["scale_factor_spatial"])
 
 
-def _encode_or_quantise(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None) -> Any:
+def _encode_or_quantise(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None, share: float = 1) -> Any:
+    """Decoding gives the frames and the commitment loss. The latents go this `share` of the way to their codes."""
     if latents is None:
         return vae.encode(pixels).latents
-    return vae.decode(latents, return_dict=False)
+    quantised, commitment, _ = vae.quantize(latents)
+    vectors = quantised + (1 - share) * (latents - quantised)
+    return vae.decoder(vae.post_quant_conv(vectors), vectors if vae.config.norm_type == "spatial" else None), commitment
 
 
 def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None) -> Tensor:

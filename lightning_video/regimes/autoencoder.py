@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_video.core.batches import ClipBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.option import Count, NonNegative, described
+from lightning_video.core.option import Count, NonNegative, Whole, described
 from lightning_video.core.request import Request
 from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.core.video_out import to_frames
@@ -36,6 +36,8 @@ class AutoencoderRegime(Regime):
         crop: Train on random square windows of this side, which is faster.
         kl_weight: For a Wan VAE, the weight of the mean KL divergence from a standard normal.
         commit_weight: For a VQ model, the weight of the distance between latents and their codes.
+        code_warmup: For a VQ model, the steps over which the decoder's input moves from the latents to their codes.
+            Rounding to codes from the start erases what the encoder does not yet stress, such as colour.
         latent_noise: Noise added before decoding, as a share of the latents' spread. It makes the decoder forgive
             a generator's errors.
     """
@@ -53,6 +55,7 @@ class AutoencoderRegime(Regime):
         crop: Count | None = None,
         kl_weight: NonNegative = KL_WEIGHT,
         commit_weight: NonNegative = COMMIT_WEIGHT,
+        code_warmup: Whole = 0,
         latent_noise: NonNegative = 0.0,
         accumulate: Count = 1,
     ) -> None:
@@ -62,7 +65,7 @@ class AutoencoderRegime(Regime):
         if vae.recompute:
             raise UserError("vae.recompute is not possible: diffusers offers no gradient checkpointing for this model")
         self.length, self.crop, self.kl_weight, self.latent_noise = frames, crop, kl_weight, latent_noise
-        self.commit_weight = commit_weight
+        self.commit_weight, self.code_warmup = commit_weight, code_warmup
 
     @cached_property
     def quantised(self) -> bool:
@@ -76,8 +79,8 @@ class AutoencoderRegime(Regime):
         data.unit = stride = stride_of(self.config_of("vae"))
         if self.quantised and self.kl_weight != KL_WEIGHT:
             raise UserError("regime.kl_weight has no effect on a VQ model; remove it, or set regime.commit_weight")
-        if not self.quantised and self.commit_weight != COMMIT_WEIGHT:
-            raise UserError("regime.commit_weight has no effect on a Wan VAE; remove it, or set regime.kl_weight")
+        if not self.quantised and (self.commit_weight != COMMIT_WEIGHT or self.code_warmup):
+            raise UserError("regime.commit_weight and regime.code_warmup have no effect on a Wan VAE; remove them")
         super().check(data)
         for height, width in data.sizes():
             if height % stride or width % stride:
@@ -95,13 +98,14 @@ class AutoencoderRegime(Regime):
         return torch.as_tensor(self.networks.call("vae", latents=latents)).float()
 
     def _through_codes(self, pixels: Tensor, draws: Draws | None = None) -> tuple[Tensor, Tensor]:
-        """A VQ model's reconstruction of each frame, and its commitment loss. `draws` add the latent noise."""
+        """A VQ model's reconstruction of each frame, and its commitment loss. `draws` are given in training."""
         latents = self.networks.call("vae", pixels=pixels.transpose(1, 2).flatten(0, 1)).float()
-        latents = latents.unflatten(0, (len(pixels), -1))
+        latents, share = latents.unflatten(0, (len(pixels), -1)), 1.0
         if draws is not None:
+            share = min((self.global_step + 1) / (self.code_warmup + 1), 1.0) ** 2
             spread = latents.detach().var((3, 4), correction=0).mean((1, 2)).sqrt().view(-1, 1, 1, 1, 1)
             latents = latents + self.latent_noise * spread * draws.like(latents)
-        frames, commitment = self.networks.call("vae", latents=latents.flatten(0, 1))
+        frames, commitment = self.networks.call("vae", latents=latents.flatten(0, 1), share=share)
         return frames.float().unflatten(0, (len(pixels), -1)).transpose(1, 2), commitment.float()
 
     def _reconstruct(self, pixels: Tensor, draws: Draws) -> Tensor:

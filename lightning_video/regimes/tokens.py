@@ -293,7 +293,7 @@ class TokenInterpolationRegime(VideoStage):
         text: TokenText = TokenText(),
         frames: Count = 5,
         durations: Durations = (0.5, 0.25),
-        window: Window | None = 4,
+        window: Window | None = 2,
         sampler: TokenSampler = TokenSampler(),
         caption_dropout: Probability = 0.5,
         dropout: Dropout = 0.0,
