@@ -11,6 +11,7 @@ from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.models.ldr import LDR
 from lightning_video.models.lora import Lora
+from lightning_video.models.recompute import Recompute
 from lightning_video.models.text import TextEncoder
 from lightning_video.models.token_codecs import TokenText
 from lightning_video.models.token_transformer import TokenTransformer
@@ -79,6 +80,7 @@ __all__ = [
     "Pyramid",
     "PyramidSampler",
     "RandomMasks",
+    "Recompute",
     "Recycling",
     "ResNetPyramid",
     "Reward",
