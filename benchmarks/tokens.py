@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import lightning_video as lv
+from lightning_video.core.demo import CAPTIONS
 from lightning_video.ops.token_attention import TEMPORAL, Pass
 from lightning_video.ops.token_layout import INTERPOLATION, Layout
 from lightning_video.ops.token_sampling import Decoder
@@ -22,22 +24,25 @@ HEADS, HEAD_WIDTH = 48, 64
 
 
 def timed(work: Callable[[], Tensor]) -> tuple[float, Tensor]:
-    start = time.process_time()
-    result = work()
-    return time.process_time() - start, result
+    """The least of three times."""
+    times = []
+    for _ in range(3):
+        start, result = time.process_time(), work()
+        times.append(time.process_time() - start)
+    return min(times), result
 
 
 @torch.no_grad()
-def cache() -> None:
+def cache(clips: int) -> None:
     regime = lv.load("starter:tokens").cpu()
-    network, ids = regime.networks.network("transformer"), regime.words.ids
-    texts = [regime.words.duration(1.0) + regime.words.encode("a red ball moves left")]
-    decoder = Decoder(network, network.layout, ids)
-    first = decoder.frames(texts, torch.empty(1, 0, network.layout.area, dtype=torch.long), greedy([]))
+    network, words = regime.networks.network("transformer"), regime.words
+    texts = [words.duration(1.0) + words.encode(caption) for caption in islice(cycle(CAPTIONS), clips)]
+    decoder = Decoder(network, network.layout, words.ids)
+    first = decoder.frames(texts, torch.empty(clips, 0, network.layout.area, dtype=torch.long), greedy([]))
     cached, codes = timed(lambda: decoder.frames(texts, first, greedy([])))
-    plain, same = timed(lambda: without_cache(network, ids, texts, first, greedy([])))
+    plain, same = timed(lambda: without_cache(network, words.ids, texts, first, greedy([])))
     assert torch.equal(codes, same)
-    print(f"Key frames of one clip: {plain / cached:.1f} times as fast with the cache ({cached:.2f} s, {plain:.2f} s).")
+    print(f"Batch {clips}: {plain / cached:.1f} times as fast with the cache ({cached:.2f} s, {plain:.2f}).")
 
 
 def held(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
@@ -74,7 +79,8 @@ def windows(layer: int, dropout: float) -> None:
 
 
 if __name__ == "__main__":
-    cache()
+    for clips in (1, 12):
+        cache(clips)
     for dropout in (0.1, 0.0):
         for layer in (0, 1):
             windows(layer, dropout)

@@ -8,9 +8,9 @@ defaults:
   - override /data: demo_rows
 
 name: tokens
-steps: 2000
+steps: 1800
 weights: starter:tokens_image
 regime:
   transformer:
     optim:
-      decay: {start: 400, end: 2000}
+      decay: {start: 400, end: 1800}

@@ -125,13 +125,12 @@ class Step:
 
     def __init__(self, layout: Layout, slot: int, cache: Cache, text_boost: float) -> None:
         cache.slots = torch.cat([cache.slots, torch.tensor([slot])])
-        self.cache, text = cache, _bias(cache.text_mask, text_boost)
-
-        def joined(allowed: Tensor) -> Tensor:
-            return torch.cat([text, _bias(allowed).to(text).expand(len(text), -1)], 1)[:, None]
-
-        self.spatial = joined(torch.ones(slot % layout.area + 1, dtype=torch.bool))
-        self.temporal = [joined(cells == cells[-1]) for cells in (layout.cells(cache.slots, n) for n in (0, 1))]
+        self.cache, text = cache, _bias(cache.text_mask, text_boost)[:, None]
+        self.spatial = F.pad(text, (0, slot % layout.area + 1))
+        self.temporal = [F.pad(text, (0, len(cache.slots))) for _ in range(2)]
+        for parity, bias in enumerate(self.temporal if layout.window else ()):
+            cells = layout.cells(cache.slots, parity)
+            bias[..., text.shape[2] :] = _bias(cells == cells[-1])
 
     def slots(self, layer: int, channel: str, q: Tensor, k: Tensor, v: Tensor, project: Project) -> Tensor:
         bias = self.spatial if channel == SPATIAL else self.temporal[layer % 2]

@@ -1,7 +1,7 @@
 format: 1
 name: tokens_tokenizer
 seed: 0
-steps: 3000
+steps: 1800
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
@@ -26,6 +26,7 @@ regime:
       - 8
       - 16
       - 32
+      - 48
       layers_per_block: 1
       latent_channels: 4
       num_vq_embeddings: 256
@@ -46,8 +47,8 @@ regime:
       warmup: 50
       decay:
         _target_: lightning_video.options.Decay
-        start: 1000
-        end: 3000
+        start: 600
+        end: 1800
         floor: 0.02
       schedule: null
       scale_by_batch: false
@@ -62,8 +63,9 @@ regime:
   frames: 1
   crop: null
   kl_weight: 1.0e-06
-  commit_weight: 0.25
-  latent_noise: 0.15
+  commit_weight: 0.05
+  code_warmup: 600
+  latent_noise: 0.1
   accumulate: 1
 data:
   _target_: lightning_video.data.DemoWorld
