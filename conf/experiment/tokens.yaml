@@ -8,9 +8,13 @@ defaults:
   - override /data: demo_rows
 
 name: tokens
-steps: 1800
+steps: 1400
 weights: starter:tokens_image
 regime:
   transformer:
     optim:
-      decay: {start: 400, end: 1800}
+      decay: {start: 300, end: 1400}
+  # A model this small is best taken at its word, and is thrown by a boost that it never trained with.
+  first_frame: {temperature: 0.8, text_boost: 0.0}
+  sampler: {temperature: 0.3, text_boost: 0.0}
+  interpolation: {top_k: 1, text_boost: 0.0}

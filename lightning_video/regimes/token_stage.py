@@ -182,16 +182,17 @@ class TokenStage(Regime):
         return Needs(cutter.chunk, cutter=cutter)
 
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | self.words.fingerprints()
+        """What is trained does not depend on an interpolator."""
+        return self.words.fingerprints()
 
     def restore(self, run: RunDir) -> Self:
         super().restore(run)
-        if helpers := {name: role for name, role in self.roles.items() if name != PRODUCT}:
-            self.networks.add_frozen(Networks(helpers, PART, Mechanics(), self.seed, {}))
+        for name in self.roles.keys() - {PRODUCT}:  # it may have trained on since, which does no harm
+            self.check_weights(name, self.roles[name].weights, self.config_of(name))
+            self.networks.add_frozen(Networks({name: self.roles[name]}, PART, Mechanics(), self.seed, {}))
         then = run.checkpoint()[RECORD]["fingerprints"]
-        now = self.words.fingerprints() | {name: role.start(PART).fingerprint() for name, role in helpers.items()}
-        for name in now:
-            if then.get(name) != now[name]:
+        for name, now in self.words.fingerprints().items():
+            if then.get(name) != now:
                 raise UserError(f"the {name} that {run.config_file} names has changed since the run; restore it")
         return self.eval()
 
