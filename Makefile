@@ -48,6 +48,14 @@ starters: $(READY)
 	$(STARTER) ldr runs/starters/ldr
 	$(RUN) +experiment=perceiver output_dir=runs/starters/perceiver
 	$(STARTER) perceiver runs/starters/perceiver
+	$(RUN) +experiment=tokens_tokenizer output_dir=runs/starters/tokens_tokenizer
+	$(STARTER) tokens_tokenizer runs/starters/tokens_tokenizer
+	$(RUN) +experiment=tokens_image output_dir=runs/starters/tokens_image
+	$(STARTER) tokens_image runs/starters/tokens_image
+	$(RUN) +experiment=tokens_interpolation output_dir=runs/starters/tokens_interpolation
+	$(STARTER) tokens_interpolation runs/starters/tokens_interpolation
+	$(RUN) +experiment=tokens output_dir=runs/starters/tokens
+	$(STARTER) tokens runs/starters/tokens
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'

@@ -15,6 +15,7 @@ from lightning_video.data.stills import ImageScenes
 from lightning_video.data.survey import scan
 from lightning_video.data.task_folder import TaskFolder
 from lightning_video.data.task_mix import TaskMix
+from lightning_video.data.token_rows import TokenRows
 
 __all__ = [
     "Clips",
@@ -29,6 +30,7 @@ __all__ = [
     "SimulatedPhysics",
     "TaskFolder",
     "TaskMix",
+    "TokenRows",
     "VideoFolder",
     "read_mask",
     "read_video",

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from lightning_video.core.batches import Chunk, ClipBatch, Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
+from lightning_video.core.padding import padded_like
 from lightning_video.data.base import RegimeData
 from lightning_video.data.cache import Cache, CacheError, Clip, Entry
 from lightning_video.data.order import Mixture
@@ -129,7 +130,7 @@ class ClipData(RegimeData):
             check(self)
 
     def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
-        codec = needs.encoding and needs.encoding.codec
+        codec = encoder.codec if (encoder := needs.encoding or needs.cutter) else None
         items, skipped = [], []
         for clip in ranks.share(list({clip.key: clip for clip in clips}.values()), "Encoding clips"):
             with contextlib.suppress(UserError):  # every rank meets it again below
@@ -164,9 +165,9 @@ class ClipData(RegimeData):
 
     def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
         """Encode what the cache lacks, and set `splits`. Returns the captions' entries."""
-        if needs.encoding is not None:
-            needs.encoding.ready(ranks.device)
-            _ = needs.encoding.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
+        if (encoder := needs.encoding or needs.cutter) is not None:
+            encoder.ready(ranks.device)
+            _ = encoder.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
         self.cache.sweep()
         self.splits = self.split(lambda clips: self._cached(clips, needs, ranks))
         items = self.splits.training + self.splits.validation
@@ -180,10 +181,20 @@ class ClipData(RegimeData):
         # The preview comes from the first batch, so the fullest bucket goes first.
         counts = Counter(item.bucket for item in held_out)
         held_out = sorted(held_out, key=lambda item: (-counts[item.bucket], item.bucket))
+        if needs.cutter is not None:
+            return needs.cutter.samples(training, order), needs.cutter.samples(held_out, None)
         return Samples(training, needs.encoding, texts, order), Samples(held_out, needs.encoding, texts, None)
 
     def buckets(self, validation: Samples) -> list[int]:
         return [len(list(run)) for _, run in itertools.groupby(item.bucket for item in validation.items)]
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Where the texts end is read on the host, so that no call has to wait for the device."""
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, LatentBatch):
+            padded_like(moved.text, batch.text)
+            padded_like(moved.negative, batch.negative)
+        return moved
 
     def state_dict(self) -> dict[str, Any]:
         clips = [(item.clip.key, item.clip.caption, item.chunks) for item in self.splits.training]

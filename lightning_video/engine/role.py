@@ -94,6 +94,10 @@ class Role:
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload)
         return canonical(self.weights or ""), *how
 
+    def trains(self, name: str) -> bool:
+        """Whether this tensor of a network without an adapter trains. Checkpoints hold the others too."""
+        return True
+
     def plan(self) -> Plan:
         """How it runs the blocks of a Helios transformer."""
         return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))

@@ -16,7 +16,8 @@ _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
     "predictor": ["lightning_video.models.ldr.LDRModel"],
     "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
-    "vae": ["diffusers.AutoencoderKLWan"],
+    "token_transformer": ["lightning_video.models.token_transformer.TokenTransformerModel"],
+    "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],
 }

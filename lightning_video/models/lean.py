@@ -77,7 +77,8 @@ def _compiled_update() -> Callable[..., Tensor]:
 
     def update(*arguments: Any) -> Tensor:
         with (
-            fx_config.patch(use_duck_shape=False),  # sizes that are equal in the first call need not stay so
+            # Sizes that are equal in the first call need not stay so.
+            fx_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True),
         ):
             return torch.as_tensor(compiled(*arguments))
@@ -104,7 +105,7 @@ def _block(
         keys = text_keys(block.attn2, text)
         if reused is not None:
             reused.text[block] = keys
-    past, history = x.shape[1] - targets, reused and reused.history
+    past, history = x.shape[1] - targets, reused.history if reused else None
     if compiled:  # a first or last block that differed from the others would need a graph of its own
         x = x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
         return _compiled_update()(block, x, keys, bias, rows, rotary, past, False, None)
@@ -143,7 +144,8 @@ def _without_padding(text: Tensor, used: int) -> tuple[Tensor, Tensor | None]:
     """Keeps one of the zero rows. A logit raised by ln(n) weighs as much as n equal ones; masking them would not."""
     if (padding := text.shape[1] - used) < 2:
         return text, None
-    bias = F.pad(text.new_full((1, 1, 1, 1), math.log(padding), dtype=torch.float32), (used, 0))
+    coarse = round(16 * math.log(padding)) / 16  # which bf16 holds exactly; the other logits are lowered by the rest
+    bias = F.pad(text.new_full((1, 1, 1, 1), coarse, dtype=torch.float32), (used, 0), value=coarse - math.log(padding))
     return text[:, : used + 1], bias
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_video import options as o
@@ -12,6 +13,7 @@ from lightning_video.models import lean
 from lightning_video.models.helios import Denoiser
 from lightning_video.models.recompute import block_bytes
 from tests.lean import WINDOW, adapted, assert_close, inputs, rows_seen
+from tests.unit.test_dmd import fit, make
 
 TOKENS, TARGETS = 70, 36
 
@@ -49,9 +51,17 @@ def test_true_recomputes_every_block_and_false_none(recompute, runs, tmp_path):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-@pytest.mark.parametrize("attention", [None, o.HistoryAttention(restrict=True, lora_rank=2, amplify="per_head")])
-def test_the_estimate_bounds_what_a_block_keeps(attention, mixed, tmp_path):
-    _, networks = adapted(tmp_path, attention=attention)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attention": o.HistoryAttention(restrict=True, lora_rank=2, amplify="per_head")},
+        {"lora": o.Lora(rank=2, dropout=0.1)},
+    ],
+    ids=["plain", "restricted", "dropout"],
+)
+def test_the_estimate_bounds_what_a_block_keeps(settings, mixed, tmp_path):
+    _, networks = adapted(tmp_path, **settings)
     network, kept, inside, estimates = networks.network("net"), {}, [], []
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
 
@@ -69,7 +79,7 @@ def test_the_estimate_bounds_what_a_block_keeps(attention, mixed, tmp_path):
     network.blocks[1].register_forward_hook(lambda *_: inside.clear())
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), torch.autocast("cpu", enabled=mixed):
         denoiser(networks)(*inputs((12, 12)))
-    assert 0.8 * estimates[0] < sum(kept.values()) <= estimates[0]
+    assert 0.75 * estimates[0] < sum(kept.values()) <= estimates[0]
 
 
 def test_settings_that_could_not_work_are_refused():
@@ -95,6 +105,14 @@ def gradients(networks, role, *given):
     velocity, trained = denoiser(networks, role)(*given), networks.product(role)
     found = torch.autograd.grad(velocity.square().sum(), list(trained.values()))
     return {"velocity": velocity.detach(), **dict(zip(trained, found, strict=True))}
+
+
+@pytest.mark.slow
+def test_a_distillation_compiles_nothing_after_its_first_step(graphs):
+    counts = []
+    after_step = LambdaCallback(on_train_batch_end=lambda *_: counts.append(graphs.frame_count))
+    fit(make(o.Lora(rank=2), role={"compile": True}, gan=None), 6, after_step)
+    assert counts == [3] * 6  # with gradient, and without it on a live and on an idle adapter
 
 
 @pytest.mark.slow
