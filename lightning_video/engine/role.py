@@ -102,10 +102,6 @@ class Role:
         """How it runs the blocks of a Helios transformer."""
         return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
 
-    def trains(self, name: str) -> bool:
-        """Whether this tensor of a network without an adapter trains. Checkpoints hold the others too."""
-        return True
-
     def start(self, part: str) -> Stored:
         assert self.weights is not None
         return open_start(self.weights, part, self.checkpoint_path)
