@@ -9,6 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_video.core.rehearsal import REHEARSAL
+
 Key = tuple[int | str, ...]
 
 
@@ -26,7 +28,8 @@ class Draws:
 
     def __init__(self, key: Key, samples: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.key, self.samples, self.device = key, samples, device
-        self.shared = random.Random(seed_of(*key))
+        rehearsal = REHEARSAL.get()
+        self.shared: random.Random = rehearsal.choices if rehearsal else random.Random(seed_of(*key))
 
     def branch(self, name: int | str) -> "Draws":
         """Streams of their own, which leave these where they are."""

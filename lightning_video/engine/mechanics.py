@@ -1,6 +1,6 @@
 """How weights are placed and an update is made. Strategies differ here, so that regimes need not know them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,6 +53,35 @@ def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in network.named_modules() if type(module).__name__ in kinds}
 
 
+class Weights(NamedTuple):
+    """Bytes of parameters."""
+
+    all: int
+    trained: int
+
+    @classmethod
+    def of(cls, parameters: Iterable[nn.Parameter]) -> "Weights":
+        sizes = [(p.nbytes, p.requires_grad) for p in parameters]
+        return cls(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+
+
+class Sizes(NamedTuple):
+    """A network's weights, in the units that strategies gather."""
+
+    whole: Weights
+    block: Weights  # the largest
+    rest: Weights  # outside the blocks
+    layer: Weights  # the largest
+
+    @classmethod
+    def of(cls, network: nn.Module) -> "Sizes":
+        blocks = [Weights.of(block.parameters()) for block in blocks_of(network).values()]
+        whole = Weights.of(network.parameters())
+        rest = Weights(whole.all - sum(b.all for b in blocks), whole.trained - sum(b.trained for b in blocks))
+        layer = max(Weights.of(module.parameters(recurse=False)) for module in network.modules())
+        return cls(whole, max(blocks, default=Weights(0, 0)), rest, layer)
+
+
 class Mechanics:
     """The mechanics of one device, which our strategies inherit and vary."""
 
@@ -68,6 +97,14 @@ class Mechanics:
     def layout(self, ranks: int) -> str:
         """Optimizer states can be resumed under any strategy that gives the same answer."""
         return "one device, ddp or fsdp"
+
+    def shares(self, devices: int, nodes: int) -> dict[str, float]:
+        """For predicting memory: the part that one device holds of each kind that is split."""
+        return {}
+
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
+        """For predicting memory: the further bytes that the strategy keeps on a device, and on the host for it."""
+        return 0, 0
 
     def place(self, network: nn.Module, read: Read) -> None:
         """Give a hollow network its weights."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
-from lightning_video.engine.offload import offload_blocks
+from lightning_video.engine.offload import narrow, stow
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
 from lightning_video.models.codec import split_forward
@@ -34,7 +35,7 @@ def _seeded(*key: int | str) -> Iterator[None]:
 
 
 def _fresh(build: Callable[[], nn.Module], *key: int | str) -> Readers:
-    with _seeded(*key):
+    with _seeded(*key), init_empty_weights(include_buffers=False) if REHEARSAL.get() else nullcontext():
         return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
 
 
@@ -115,7 +116,9 @@ class Networks(nn.Module):
         for name, parameter in network.named_parameters():
             parameter.requires_grad = not role.shares_base or bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
-                parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
+                parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
+        if role.frozen_dtype == "float8":
+            narrow(network)
         if part == "vae":
             split_forward(network)
         if role.attention_backend is not None:
@@ -139,8 +142,7 @@ class Networks(nn.Module):
         for name, buffer in self.statistics[base].buffers().items():
             buffer.copy_(read(name, buffer.shape))
         self.mechanics.place(network, read)
-        if role.offload:
-            offload_blocks(network)
+        stow(network, role.offload)
 
     def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
         """Give one child of a network that trains in full the values that it would have without weights."""

@@ -1,35 +1,80 @@
-"""Frozen weights that stay in host memory, and visit the device one layer at a time."""
+"""Frozen weights that take little of the device: kept in 8 bits, or in host memory, until their layer runs."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+from diffusers.hooks.layerwise_casting import apply_layerwise_casting_hook
 from torch import Tensor, nn
 
+from lightning_video.core.errors import UserError
 from lightning_video.engine.mechanics import blocks_of
+from lightning_video.engine.role import Role
+
+FLOAT8 = torch.float8_e4m3fn
+
+Frozen = list[tuple[nn.Module, str, Tensor]]
 
 
-def _fetch(frozen: list[tuple[nn.Module, str, Tensor]], block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+def check_blocks(name: str, role: Role, network: nn.Module) -> None:
+    for setting, wanted in (("offload", role.offload), ("frozen_dtype=float8", role.frozen_dtype == "float8")):
+        if wanted and not blocks_of(network):
+            kind = type(network).__name__
+            raise UserError(f"regime.{name}.{setting} acts on a transformer's blocks, and {kind} has none; remove it")
+
+
+def _frozen_linears(network: nn.Module) -> Iterator[nn.Module]:
+    for block in blocks_of(network).values():
+        for layer in block.modules():
+            if isinstance(layer, nn.Linear) and not any(p.requires_grad for p in layer.parameters()):
+                yield layer
+
+
+def narrow(network: nn.Module) -> None:
+    """Have diffusers keep the blocks' frozen linear layers in float8, and widen each for its own call.
+
+    The network is still hollow, so that each tensor is rounded as it is read.
+    """
+    for layer in _frozen_linears(network):
+        apply_layerwise_casting_hook(layer, FLOAT8, torch.bfloat16, non_blocking=False)
+
+
+def _taken(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
+    """Remove the frozen parameters, or those of one type, and return them."""
+    frozen = []
+    for module in block.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad and dtype in (None, parameter.dtype):
+                delattr(module, name)
+                frozen.append((module, name, parameter.detach()))
+    return frozen
+
+
+def _fetch(frozen: Frozen, block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """As buffers, which the casting hook widens. A CPU copies them too, so that it runs what a GPU does."""
     for module, name, value in frozen:
-        setattr(module, name, value.to(inputs[0].device, non_blocking=True))
+        delattr(module, name)
+        module.register_buffer(name, value.to(inputs[0].device, non_blocking=True, copy=True))
 
 
-def _release(frozen: list[tuple[nn.Module, str, Tensor]], *_: Any) -> None:
+def _release(frozen: Frozen, *_: Any) -> None:
     for module, name, value in frozen:
+        module._buffers.pop(name, None)
         setattr(module, name, value)
 
 
-def offload_blocks(network: nn.Module) -> None:
-    """They stop being parameters, so that moving the network leaves them where they are.
+def stow(network: nn.Module, offload: bool) -> None:
+    """Once they have their values, such weights stop being parameters.
 
-    A graph holds on to the device's copies, so in training this saves memory only together with recomputation.
+    Moving the network then leaves offloaded ones where they are, and DDP sends no float8, which few backends can.
+    A graph holds on to the device's copies, so in training either saves memory only together with recomputation.
+    diffusers' group offloading would also move the adapters, away from their gradients and optimizer.
     """
     for block in blocks_of(network).values():
-        frozen = []
-        for module in block.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if not parameter.requires_grad:
-                    delattr(module, name)
-                    frozen.append((module, name, parameter.detach()))
-        _release(frozen)
-        block.register_forward_pre_hook(partial(_fetch, frozen))
-        block.register_forward_hook(partial(_release, frozen), always_call=True)
+        if offload:
+            _release(frozen := _taken(block))
+            block.register_forward_pre_hook(partial(_fetch, frozen))
+            block.register_forward_hook(partial(_release, frozen), always_call=True)
+        for module, name, value in _taken(block, FLOAT8):
+            module.register_buffer(name, value)

@@ -45,7 +45,8 @@ class Role:
     optim: Optim | None = None  # frozen if absent
     ema: Ema | None = None
     recompute: bool = False  # gradient checkpointing, block by block
-    frozen_dtype: Literal["float32", "bfloat16"] = "float32"  # of weights that do not train; the others are fp32
+    # Of weights that do not train; the others are fp32. float8 is for the blocks' linear layers, beside bfloat16.
+    frozen_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
     attention: HistoryAttention | None = None
     attention_backend: str | None = None  # one of diffusers', such as flash or xformers
@@ -64,6 +65,8 @@ class Role:
             raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
         if self.offload and not (self.shares_base and (self.optim is None or self.recompute)):
             raise UserError("offload needs a frozen role, or a lora with recompute=true; set those, or remove it")
+        if self.frozen_dtype == "float8" and self.lora and not self.recompute:
+            raise UserError("frozen_dtype=float8 saves nothing while a graph keeps widened copies; set recompute=true")
         if self.attention_backend is not None:
             _check_backend(self.attention_backend)
         if not self.shares_base and self.frozen_dtype != "float32":
@@ -86,6 +89,12 @@ class Role:
             return None
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload)
         return canonical(self.weights or ""), *how
+
+    def of_result(self, weights: str) -> "Role":
+        """For sampling. Rounding merged weights to float8 would lose the adapter, so those are offloaded instead."""
+        if self.frozen_dtype == "float8":
+            return Role(weights=weights, frozen_dtype="bfloat16", offload=True)
+        return Role(weights=weights, frozen_dtype=self.frozen_dtype, offload=self.offload)
 
     def start(self, part: str) -> Stored:
         assert self.weights is not None

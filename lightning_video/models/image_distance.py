@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, option
+from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.models.stored import Stored, is_hub_id, root_of
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -131,10 +132,13 @@ class VggPyramid(_FeaturePyramid):
     smallest: ClassVar[int] = 16
 
     def load(self) -> nn.Module:
-        path = self.place()
         with torch.device("meta"):
             network = VggFeatures()
         needed = network.state_dict()
+        if rehearsal := REHEARSAL.get():
+            network.load_state_dict({name: rehearsal.fake(like) for name, like in needed.items()}, assign=True)
+            return network
+        path = self.place()
         tensors = _tensors(path / _SAFETENSORS if path.is_dir() else path, list(needed))
         for name, hollow in needed.items():
             if getattr(tensors.get(name), "shape", None) != hollow.shape:
@@ -155,6 +159,8 @@ class ResNetPyramid(_FeaturePyramid):
     def load(self) -> nn.Module:
         from transformers import ResNetModel, logging
 
+        if REHEARSAL.get():
+            raise UserError("the size of the ResNet is not known before it is loaded")
         folder, fix = self.place(), "give a ResNet as transformers saves it, with config.json and model.safetensors"
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()  # or it reports the classifier, which is not needed

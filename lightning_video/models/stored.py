@@ -20,6 +20,7 @@ from torch import Tensor
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
+from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.models import unet_files
 from lightning_video.models.helios_files import read_helios_checkpoint
@@ -56,6 +57,8 @@ class Stored(NamedTuple):
 
         It uses no computed value, whose last bit could differ on another machine.
         """
+        if REHEARSAL.get():
+            return ""
         digest, tensors = hashlib.sha256(), self.unmerged or self.tensors
         for name in sorted(tensors):
             digest.update(name.encode() + spaced_values(tensors[name]).float().numpy().tobytes())
@@ -198,6 +201,8 @@ def _from_run(run: RunDir) -> Stored:
 
 def open_weights(source: str, part: str) -> Stored:
     config = read_config(source, part)
+    if rehearsal := REHEARSAL.get():
+        return Stored(config, rehearsal.weights(config))
     if record_of(source) is not None:
         return _from_run(RunDir.open(source))
     if file := _bare_file(source, part):

@@ -19,6 +19,7 @@ from transformers.utils import logging as transformers_logging
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Location, option
+from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.models.stored import open_weights, read_config, root_of
 
 
@@ -85,6 +86,8 @@ class FrozenText:
 
     @cached_property
     def fingerprint(self) -> str:
+        if REHEARSAL.get():
+            return ""
         weights = open_weights(self.source, "text_encoder").fingerprint()
         return hashlib.sha256(repr((weights, sorted(self.tokenizer.get_vocab().items()))).encode()).hexdigest()[:16]
 

@@ -21,6 +21,7 @@ from lightning_video.core.video_out import check_output, write_video
 from lightning_video.data.base import RegimeData
 from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
+from lightning_video.engine.offload import check_blocks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
@@ -109,8 +110,10 @@ class Regime(LightningModule):
         self.clip_format = data.check()
         for name, role in self.roles.items():
             self.config_of(name)
+            if role.lora is not None or role.offload or role.frozen_dtype == "float8":
+                check_blocks(name, role, network := hollow(role.architecture(self.part)))
             if role.lora is not None:
-                role.lora.layers(hollow(role.architecture(self.part)))
+                role.lora.layers(network)
 
     def check_request(self, request: Any) -> None:
         """Refuse what `generate` could not use. No weights have been loaded yet."""
@@ -171,7 +174,7 @@ class Regime(LightningModule):
         checkpoint = run.checkpoint()
         self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
         self.scores.load(checkpoint[RECORD]["scores"])
-        product = Role(weights=run.source, frozen_dtype=self.roles[self.product].frozen_dtype)
+        product = self.roles[self.product].of_result(run.source)
         self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
         return self.eval()
 

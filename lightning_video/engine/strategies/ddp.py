@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_video.core.option import Positive, described
 from lightning_video.engine.checkpoint_io import OneFile
-from lightning_video.engine.mechanics import Mechanics, on_rank_zero
+from lightning_video.engine.mechanics import Mechanics, Sizes, on_rank_zero
 
 
 class DDP(Mechanics, DDPStrategy):
@@ -28,6 +28,10 @@ class DDP(Mechanics, DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Rank 0 writes, and every rank learns whether it could."""
         on_rank_zero(self, lambda: OneFile().save_checkpoint(checkpoint, filepath))
+
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
+        """Gradients are copied into buckets."""
+        return sum(network.whole.trained for network in networks), 0
 
     def phase(self, idle: Sequence[nn.Parameter]) -> Any:
         """DDP fixes what it reduces when it wraps the model, so nothing may be frozen later."""

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, described
-from lightning_video.engine.mechanics import Read, Trainee, blocks_of, fill
+from lightning_video.engine.mechanics import Read, Sizes, Trainee, blocks_of, fill
 from lightning_video.engine.optim import stepping_only
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingMechanics
@@ -80,6 +80,17 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
 
     def layout(self, ranks: int) -> str:
         return f"deepspeed stage {self.stage} on {ranks} ranks"
+
+    def shares(self, devices: int, nodes: int) -> dict[str, float]:
+        """Gradients and the optimizer's states are counted with the `buffers`."""
+        split = ("frozen", "trained", "averages") if self.stage == 3 else ()
+        return dict.fromkeys(split, 1 / (devices * nodes)) | {"gradients": int(self.stage == 1), "optimizer": 0}
+
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
+        part = sum(network.whole.trained for network in networks) / (devices * nodes)
+        zero = self.config["zero_optimization"]
+        bucket = 4 * zero["reduce_bucket_size"]
+        return (bucket, 4 * part) if "offload_optimizer" in zero else (bucket + 4 * part, 0)
 
     @property
     def writers(self) -> int:

@@ -1,0 +1,243 @@
+"""Tensors that have a shape and no values, and a ledger of the memory that they would take.
+
+torch's own `FakeTensorMode` makes every tensor fake, so code that reads its noise levels or masks cannot run in it.
+Here small tensors stay real until they meet a fake one. Shapes come from torch's meta kernels, once for each kind of
+call, which makes identical blocks cheap.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+MOST_REAL = 2**23  # values in a tensor that is really computed
+
+Kind = Literal["frozen", "trained", "gradients", "optimizer", "averages", "encoders", "activations", "offloaded"]
+
+aten = torch.ops.aten
+_META = torch.device("meta")
+_UNTOUCHED = (aten.empty.memory_format, aten.empty_strided.default)  # they reserve addresses, and take no memory
+
+
+class NeedsValuesError(RuntimeError):
+    """The code asked for something that shapes alone do not decide."""
+
+
+class Memory:
+    """One allocation, which a tensor shares with its views."""
+
+    __slots__ = ("kind", "ledger", "size")
+
+    def __init__(self, ledger: "Ledger", size: int, kind: Kind) -> None:
+        self.ledger, self.size, self.kind = ledger, size, kind
+        ledger.add(kind, size)
+
+    def __del__(self) -> None:
+        self.ledger.add(self.kind, -self.size)
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _layout(x: Tensor) -> Layout:
+    return Layout(x.shape, x.stride(), x.dtype)
+
+
+class Fake(Tensor):
+    """A CPU tensor without values. A number that is read from it is 1, and a condition holds."""
+
+    memory: Memory
+    layout_key: Layout
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(layout: Layout, memory: Memory) -> "Fake":
+        fake: Fake = Tensor._make_wrapper_subclass(Fake, layout.shape, layout.stride, dtype=layout.dtype)  # type: ignore[assignment]
+        fake.memory, fake.layout_key = memory, layout
+        return fake
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _described((args, tuple((kwargs or {}).values())), tensors := list[Any]())
+        return next(x for x in tensors if type(x) is Fake).memory.ledger.__torch_dispatch__(func, types, args, kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Fake({list(self.shape)}, {self.dtype})"
+
+    def tolist(self) -> Any:
+        if not self.is_floating_point() and self.dtype != torch.bool:
+            raise NeedsValuesError("the step reads whole numbers that a network has computed")
+        with no_dispatch():
+            return torch.ones(self.shape, dtype=self.dtype).tolist()
+
+
+def _described(value: Any, tensors: list[Tensor]) -> Any:
+    """All that decides the shapes of a call's results. Its tensors are added to `tensors`."""
+    kind = type(value)
+    if kind is Fake:
+        tensors.append(value)
+        return value.layout_key
+    if kind is tuple or kind is list:
+        return tuple([_described(each, tensors) for each in value])
+    if kind is float:
+        return float
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return _layout(value)
+    return None if kind is torch.Generator else (kind, value)
+
+
+def _converted(value: Any, convert: Callable[[Any], Any], kind: type) -> Any:
+    if isinstance(value, kind):
+        return convert(value)
+    return type(value)(_converted(each, convert, kind) for each in value) if type(value) in (list, tuple) else value
+
+
+class Result(NamedTuple):
+    """One tensor that a call returns."""
+
+    layout: Layout
+    size: int
+    source: int | None  # the argument whose memory it shares
+    same: bool  # whether it is that argument itself
+
+
+def _inferred(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    metas: list[Tensor] = []
+
+    def hollow(x: Tensor) -> Tensor:
+        metas.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META))
+        return metas[-1]
+
+    def result(x: Tensor) -> Result:
+        source = next((n for n, meta in enumerate(metas) if meta.untyped_storage() is x.untyped_storage()), None)
+        return Result(_layout(x), x.untyped_storage().nbytes(), source, source is not None and metas[source] is x)
+
+    args, kwargs = _converted(args, hollow, Tensor), {k: _converted(v, hollow, Tensor) for k, v in kwargs.items()}
+    if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        kwargs["device"] = _META
+    try:
+        return _converted(func(*args, **kwargs), result, Tensor)
+    except NotImplementedError as error:
+        raise NeedsValuesError(f"the result of {func} depends on values that a network has computed") from error
+
+
+_results: dict[Any, Any] = {}
+
+
+@functools.cache
+def _only_writes(func: Any) -> bool:
+    """Whether it changes the values of its first argument, and returns that or nothing."""
+    return func.__name__.partition(".")[0].endswith("_") and torch.Tag.inplace_view not in func.tags
+
+
+def _by_position(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Real masks as the positions that they select, whose number a meta kernel could not know."""
+    masks = [x is not None and type(x) is not Fake and x.dtype == torch.bool for x in indices]
+    parts = (x.nonzero().unbind(1) if mask and x is not None else [x] for x, mask in zip(indices, masks, strict=True))
+    return [x for part in parts for x in part]
+
+
+class Ledger(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made while it is entered, for as long as they live.
+
+    Args:
+        shares: The part of each kind that one device holds, if not all.
+    """
+
+    def __init__(self, shares: Mapping[str, float]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.shares, self.live, self.total = shares, Counter[str](), 0.0
+        self.kind: Kind = "activations"  # of new tensors
+        self._real: dict[int, tuple[Memory, Any]] = {}  # by storage
+        self.restart()
+
+    def restart(self) -> None:
+        """Look for the peak from now on."""
+        self.peak, self.at_peak = self.total, dict(self.live)
+
+    def add(self, kind: Kind, size: int) -> None:
+        self.live[kind] += size
+        self.total += size * self.shares.get(kind, 1)
+        if self.total > self.peak:
+            self.restart()
+
+    @contextmanager
+    def counting(self, kind: Kind) -> Iterator[None]:
+        before, self.kind = self.kind, kind
+        try:
+            yield
+        finally:
+            self.kind = before
+
+    def fake(self, like: Tensor, kind: Kind | None = None) -> Fake:
+        return Fake.of(_layout(like), Memory(self, like.nbytes, kind or self.kind))
+
+    def memory_of(self, x: Tensor) -> Memory:
+        if type(x) is Fake:
+            return x.memory
+        storage, real = x.untyped_storage(), self._real
+        if (key := id(storage)) not in real:
+            real[key] = Memory(self, storage.nbytes(), self.kind), weakref.ref(storage, lambda _: real.pop(key, None))
+        return real[key][0]
+
+    def relabel(self, x: Tensor, kind: Kind) -> None:
+        memory = self.memory_of(x)
+        self.add(memory.kind, -memory.size)
+        memory.kind = kind
+        self.add(kind, memory.size)
+
+    def _computed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        outputs = func(*args, **kwargs)
+        _converted(outputs, lambda x: x.is_meta or self.memory_of(x), Tensor)
+        return outputs
+
+    def _made(self, result: Result, tensors: list[Tensor]) -> Tensor:
+        if result.source is None:
+            return Fake.of(result.layout, Memory(self, result.size, self.kind))
+        source = tensors[result.source]
+        if not result.same:
+            return Fake.of(result.layout, self.memory_of(source))
+        if type(source) is Fake and source.layout_key != result.layout:  # as by `squeeze_`
+            with no_dispatch():
+                source.as_strided_(result.layout.shape, result.layout.stride)
+            source.layout_key = result.layout
+        return source
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten.index.Tensor:
+            args = args[0], _by_position(args[1])
+        tensors: list[Tensor] = []
+        key = func, _described(args, tensors), kwargs and (*kwargs, _described(tuple(kwargs.values()), tensors)) or ()
+        if not any(type(x) is Fake for x in tensors):
+            small = tensors and all(x.is_meta or x.numel() <= MOST_REAL for x in tensors)
+            made = not tensors and (func in _UNTOUCHED or _is_small(args) or kwargs.get("device") == _META)
+            if small or made or func.is_view or kwargs.get("device") == _META:
+                return self._computed(func, args, kwargs)
+        if func is aten._local_scalar_dense.default:
+            return Fake.tolist(args[0].view(()))
+        if _only_writes(func):
+            return args[0] if func._schema.returns else None
+        if kwargs.get("device") == _META:
+            return torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device=_META)
+        if (results := _results.get(key)) is None:
+            results = _results[key] = _inferred(func, args, kwargs)
+        if type(results) is Result:
+            return self._made(results, tensors)
+        return _converted(results, lambda result: self._made(result, tensors), Result)
+
+
+def _is_small(args: Any) -> bool:
+    """Of a call that makes a tensor from nothing: its shape is its first list."""
+    return all(torch.Size(each).numel() <= MOST_REAL for each in args if isinstance(each, list | tuple))

@@ -1,0 +1,77 @@
+"""For each kind of data, samples of the largest shape that it gives a regime. Nothing is decoded or encoded."""
+
+from functools import singledispatch
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
+from lightning_video.core.phyworld import PhysicsBatch, truth_of
+from lightning_video.data.clips import ClipData
+from lightning_video.data.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
+from lightning_video.data.physics import PhysicsData
+from lightning_video.data.stills import StillBatch, StillData
+from lightning_video.models.codec import pixel_frames
+from lightning_video.ops.holes import MASK_CHANNELS
+
+_WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
+
+
+class Examples(NamedTuple):
+    """One sample of each, without a batch axis."""
+
+    training: Any
+    validation: Any
+
+
+@singledispatch
+def examples(data: Any, regime: Any) -> Examples | None:
+    return None
+
+
+def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
+    """With all of its history."""
+    latents, history = window.cut(torch.ones(1, channels, (window.reach + 1) * window.chunk, height, width), window.reach)
+    return Chunk(latents[0], History(history.frames[0], history.present[0]))
+
+
+def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A source, a target and a mask."""
+    picture = torch.empty(*shape, 3, dtype=torch.uint8)
+    return picture, picture, torch.ones(shape, dtype=torch.bool)
+
+
+@examples.register
+def _clips(data: ClipData, regime: Any) -> Examples:
+    needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
+    sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
+    if needs.encoding is not None:
+        codec, text, window, picks, _ = needs.encoding
+        chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
+        caption: Any = "a caption with no padding"
+        rows = torch.ones(text.length, text.width)
+        sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
+    return Examples(sample, sample)
+
+
+@examples.register
+def _masked_clips(data: MaskedClipData, regime: Any) -> Examples:
+    (height, width, _), codec, window = regime.clip_format, regime.codec, regime.window
+    chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
+    condition = torch.ones(MASK_CHANNELS + codec.channels, *chunk.latents.shape[1:])
+    pair = PairBatch(*_pictures(SCORED_CHUNKS * pixel_frames(window.chunk), height, width), *_WHERE)
+    return Examples(RemovalBatch(chunk, condition, torch.tensor(False), *_WHERE), pair)
+
+
+@examples.register
+def _stills(data: StillData, regime: Any) -> Examples:
+    sample = StillBatch(*_pictures(*regime.clip_format[:2]), torch.tensor(False), *_WHERE)
+    return Examples(sample, sample)
+
+
+@examples.register
+def _physics(data: PhysicsData, regime: Any) -> Examples:
+    truth = truth_of("uniform", [1.0, 1.0], torch.ones(regime.length, 2))
+    sample = PhysicsBatch(_pictures(regime.length, data.size, data.size)[0], truth, torch.tensor(True), *_WHERE)
+    return Examples(sample, sample)

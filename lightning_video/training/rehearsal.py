@@ -1,0 +1,269 @@
+"""Predicting a run's memory, by taking the regime's own steps on fake tensors."""
+
+import copy
+import gc
+import itertools
+import json
+import logging
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from lightning import LightningModule, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from lightning_video.core.errors import UserError
+from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
+from lightning_video.data.base import RegimeData
+from lightning_video.engine.fakes import Fake, Ledger, Memory, NeedsValuesError, _converted, _described
+from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee, blocks_of
+from lightning_video.engine.scores import Scores
+from lightning_video.models.architecture import _CLASSES, Stock, hollow
+from lightning_video.models.condition import RemovalCondition
+from lightning_video.regimes import Regime
+from lightning_video.training.examples import examples
+
+class Plan(NamedTuple):
+    """All that a run's memory depends on."""
+
+    regime: Regime
+    data: RegimeData
+    mechanics: Mechanics
+    devices: int
+    nodes: int
+    precision: str
+    steps: int
+
+
+class Prediction(NamedTuple):
+    """Bytes are those of one device."""
+
+    parameters: int
+    trainable: int
+    parts: dict[str, float]  # what is held at the peak
+    host: float  # what is offloaded
+    in_validation: bool  # whether that is where the peak lies
+    unvalidated: str | None  # why validation is left out
+
+    @property
+    def peak(self) -> float:
+        return sum(self.parts.values())
+
+
+class UnpredictableError(Exception):
+    """Its message says why."""
+
+
+def rebuilt(regime: Regime, **changes: Any) -> Regime:
+    twin = type(regime)(**regime.arguments | changes)
+    twin.seed = regime.seed
+    return twin
+
+
+class _Stage(Mechanics, SingleDeviceStrategy):
+    """One device, on which every weight is fake."""
+
+    def __init__(self, ledger: Ledger, planned: Mechanics) -> None:
+        super().__init__()
+        self.ledger, self.phase = ledger, planned.phase  # type: ignore[method-assign]
+        self.placed: list[nn.Module] = []
+        self.sizes: list[Sizes] = []
+        self.parameters = self.trainable = 0
+
+    def place(self, network: nn.Module, read: Read) -> None:
+        self.placed.append(network)
+        self.sizes.append(Sizes.of(network))
+        for name, like in list(network.named_parameters()):
+            owner, _, attribute = name.rpartition(".")
+            fake = self.ledger.fake(like, "trained" if like.requires_grad else "frozen")
+            setattr(network.get_submodule(owner), attribute, parameter := nn.Parameter(fake, like.requires_grad))
+            self.parameters += like.numel()
+            if like.requires_grad:
+                self.trainable += like.numel()
+                parameter.register_post_accumulate_grad_hook(lambda p: self.ledger.relabel(p.grad, "gradients"))
+
+    def update(self, module: LightningModule, trainee: Trainee, *args: Any, **kwargs: Any) -> Any:
+        with self.ledger.counting("optimizer"):
+            return super().update(module, trainee, *args, **kwargs)
+
+
+class _Ignored:
+    """In place of the cache and of metrics: it takes everything, and has nothing."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
+
+
+class _NoScores(Scores):
+    def metric(self, *args: Any, **kwargs: Any) -> Any:
+        return _Ignored()
+
+
+@cache
+def _hollow_state(config: str) -> dict[str, Tensor]:
+    values = json.loads(config)
+    if values["_class_name"] == RemovalCondition.__name__:
+        with torch.device("meta"):
+            return dict(RemovalCondition.from_config(values).state_dict())  # type: ignore[union-attr]
+    part = next(part for part, paths in _CLASSES.items() if any(p.endswith(f".{values['_class_name']}") for p in paths))
+    return dict(hollow(Stock(values, part)).state_dict())
+
+
+def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
+    """Those of a role are never read, so what is read belongs to a codec."""
+    if "_class_name" not in config:
+        return {}
+    state = _hollow_state(json.dumps(config))
+    return {name: partial(ledger.fake, like, "encoders") for name, like in state.items()}
+
+
+def _replay_without_gradient(network: nn.Module, ledger: Ledger) -> None:
+    """A sampler makes one call hundreds of times. If that leaves nothing behind but its result, once is enough."""
+    forward, seen, modules = network.forward, dict[Any, Any](), list(network.modules())
+    adapted = next((module for module in modules if hasattr(module, "_active_adapter")), None)
+
+    def replaying(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        hooks = sum(len(module._forward_hooks) for module in modules)
+        key = repr((_described((args, *kwargs.items()), []), hooks, adapted and adapted._active_adapter))
+        if key in seen:
+            rise, outputs = seen[key]
+            Memory(ledger, rise, "activations")
+            return _converted(outputs, ledger.fake, Tensor)
+        before, peak, at_peak = ledger.total, ledger.peak, ledger.at_peak
+        ledger.restart()
+        outputs = forward(*args, **kwargs)
+        rise = round(ledger.peak - before)
+        if peak > ledger.peak:
+            ledger.peak, ledger.at_peak = peak, at_peak
+        _described(outputs, tensors := list[Tensor]())
+        if tensors and all(type(x) is Fake for x in tensors) and ledger.total - before < 1 + sum(x.nbytes for x in tensors):
+            seen[key] = rise, _converted(outputs, lambda x: x.to("meta"), Tensor)
+        return outputs
+
+    network.forward = replaying
+
+
+@contextmanager
+def _rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
+    """The real regime has given its warnings already. Garbage is collected by no chance that a peak could hang on."""
+    with ExitStack() as held:
+        token = REHEARSAL.set(
+            Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders"))
+        )
+        held.callback(REHEARSAL.reset, token)
+        held.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        held.enter_context(warnings.catch_warnings(action="ignore"))
+        held.enter_context(torch.random.fork_rng(devices=[]))
+        held.enter_context(torch.compiler.set_stance("force_eager"))
+        if gc.isenabled():
+            held.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+def _staged(plan: Plan, stage: _Stage) -> tuple[Regime, RegimeData]:
+    """A twin of the regime with fake weights, at the last step in which every role is due."""
+    regime, data, ledger = rebuilt(plan.regime), copy.copy(plan.data), stage.ledger
+    vars(data)["cache"] = _Ignored()
+    regime.check_once(data)
+    regime.scores = _NoScores()
+    if plan.devices * plan.nodes * data.batch_size > 1:  # some sample may need each kind of call
+        vars(regime)["on_any_rank"] = lambda flags: [True] * len(flags)
+    precision: Any = "32-true" if plan.precision == "32-true" else "bf16-mixed"  # fp16 is as large
+    trainer = Trainer(accelerator="cpu", strategy=stage, precision=precision, barebones=True)
+    stage.connect(regime)
+    regime.trainer = trainer
+    Regime.configure_model(regime)
+    stage.setup_optimizers(trainer)
+    trained = [name for name, role in regime.roles.items() if role.optim]
+    step = next(n for n in range(max(plan.steps - 1, 0), -1, -1) if not any(n % regime.period(r) for r in trained))
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+
+    for average in regime.networks.averages.buffers():
+        ledger.relabel(average, "averages")
+    for network in stage.placed:
+        _replay_without_gradient(network, ledger)
+        for layer in network.modules():
+            if isinstance(layer, AttentionModuleMixin):
+                layer.set_attention_backend("native")  # the others need a GPU, and none keeps the scores either
+            for value in vars(layer).values():
+                if isinstance(value, Fake):
+                    ledger.relabel(value, "offloaded")
+    return regime, data
+
+
+def _batch(sample: Any, size: int) -> Any:
+    return default_collate([sample] * size)._replace(place=torch.arange(size))
+
+
+def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
+    with torch.no_grad(), stage.precision_plugin.val_step_context(), regime._validating:
+        with stage.ledger.counting("averages"):
+            regime.eval().on_validation_epoch_start()
+        regime.scores.at_start = True  # which also samples from a teacher
+        regime.validation_step(batch, 0)
+
+
+def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None:
+    """A step for each extreme of the choices that it makes."""
+    regime.train()
+    choices.asked.clear()
+    for highs in itertools.chain([()], (("chance",), ("pick",), ("chance", "pick"))):
+        if choices.asked.issuperset(highs):
+            choices.high = dict.fromkeys(highs, True)
+            with stage.precision_plugin.train_step_context():
+                regime.stepper.iterate(regime, batch)
+
+
+def _reason(error: Exception) -> str:
+    known = isinstance(error, NeedsValuesError | UserError)
+    return str(error) if known else f"it does not run on fake tensors ({type(error).__name__}: {error})".split("\n")[0]
+
+
+def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
+    regime, data = _staged(plan, stage := _Stage(ledger, plan.mechanics))
+    if (samples := examples(data, regime)) is None:
+        raise NeedsValuesError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
+    with ledger:
+        for trainee in regime.networks.trainees():  # for the optimizers' states
+            stage.update(regime, trainee, 0.0, counted=False)
+            regime.zero_grad()
+        peaks, unvalidated = {}, None
+        try:
+            _validate(regime, stage, _batch(samples.validation, data.validation_batch_size))
+            peaks["validation"] = ledger.peak, ledger.at_peak
+        except Exception as error:
+            if DEBUG: import traceback; traceback.print_exc()
+            unvalidated = _reason(error)
+        ledger.restart()
+        _train(regime, stage, _batch(samples.training, data.batch_size * regime.accumulate), choices)
+        peaks["training"] = ledger.peak, ledger.at_peak
+    where = max(peaks, key=lambda name: peaks[name][0])
+    parts = {kind: size * ledger.shares.get(kind, 1) for kind, size in peaks[where][1].items()}
+    buffers, host = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
+    host += ledger.live["offloaded"]
+    return Prediction(
+        stage.parameters, stage.trainable, parts | {"buffers": buffers}, host, where == "validation", unvalidated
+    )
+
+import os; DEBUG = os.environ.get("DEBUG")
+
+def predict(plan: Plan) -> Prediction:
+    """No weights are read and nothing is written. The plan's own regime and data are left as they are."""
+    ledger, choices = Ledger({"offloaded": 0, **plan.mechanics.shares(plan.devices, plan.nodes)}), Extremes()
+    try:
+        with _rehearsing(ledger, choices):
+            return _rehearsed(plan, ledger, choices)
+    except Exception as error:  # a regime may hold any code
+        if DEBUG: import traceback; traceback.print_exc()
+        raise UnpredictableError(_reason(error)) from error
