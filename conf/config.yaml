@@ -19,7 +19,8 @@ keep_best: null       # such as {metric: val/loss, mode: min}
 validate_every: null  # besides the start and the end
 output_dir: null      # runs/<name>/<time>
 resume: null          # a run directory
-dry_run: false        # check the settings and stop
+dry_run: false        # check the settings, predict the memory, and stop
+device_memory: null   # GB that a dry run has to fit; by default the GPU's
 profile: false        # trace three steps into <run>/profile
 tf32: false           # let a GPU round the inputs of fp32 matrix products
 regime: null

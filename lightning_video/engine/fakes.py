@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -74,9 +74,12 @@ class Fake(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Fake({list(self.shape)}, {self.dtype})"
 
+    def numpy(self, *, force: bool = False) -> Any:
+        raise NeedsValuesError("it looks at the values that a network has computed")
+
     def tolist(self) -> Any:
         if not self.is_floating_point() and self.dtype != torch.bool:
-            raise NeedsValuesError("the step reads whole numbers that a network has computed")
+            raise NeedsValuesError("it reads whole numbers that a network has computed")
         with no_dispatch():
             return torch.ones(self.shape, dtype=self.dtype).tolist()
 
@@ -219,7 +222,7 @@ class Ledger(TorchDispatchMode):
         if func is aten.index.Tensor:
             args = args[0], _by_position(args[1])
         tensors: list[Tensor] = []
-        key = func, _described(args, tensors), kwargs and (*kwargs, _described(tuple(kwargs.values()), tensors)) or ()
+        key = func, _described(args, tensors), *kwargs, _described(tuple(kwargs.values()), tensors)
         if not any(type(x) is Fake for x in tensors):
             small = tensors and all(x.is_meta or x.numel() <= MOST_REAL for x in tensors)
             made = not tensors and (func in _UNTOUCHED or _is_small(args) or kwargs.get("device") == _META)
@@ -241,3 +244,38 @@ class Ledger(TorchDispatchMode):
 def _is_small(args: Any) -> bool:
     """Of a call that makes a tensor from nothing: its shape is its first list."""
     return all(torch.Size(each).numel() <= MOST_REAL for each in args if isinstance(each, list | tuple))
+
+
+def _state(value: Any) -> Any:
+    """Like `_described`, but it also looks into mappings and objects, such as a cache that a call is handed."""
+    if isinstance(value, dict | list | tuple):
+        return [_state(each) for each in (value.values() if isinstance(value, dict) else value)]
+    is_plain = isinstance(value, Tensor | nn.Module) or not hasattr(value, "__dict__")
+    return _described(value, []) if is_plain else _state(vars(value))
+
+
+def replay_without_gradient(network: nn.Module, ledger: Ledger) -> None:
+    """A sampler makes one call hundreds of times. If that leaves nothing behind but its result, once is enough."""
+    forward, seen, modules = network.forward, dict[str, Any](), list(network.modules())
+    adapted = [vars(module) for module in modules if "_active_adapter" in vars(module)][:1]
+
+    def replaying(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        state = sum(len(module._forward_hooks) for module in modules), [layer["_active_adapter"] for layer in adapted]
+        if (key := repr((_state([args, list(kwargs), kwargs]), state))) in seen:
+            rise, outputs = seen[key]
+            Memory(ledger, rise, ledger.kind)
+            return _converted(outputs, ledger.fake, Tensor)
+        before, peak, at_peak = ledger.total, ledger.peak, ledger.at_peak
+        ledger.restart()
+        outputs = forward(*args, **kwargs)
+        rise = round(ledger.peak - before)
+        if peak > ledger.peak:
+            ledger.peak, ledger.at_peak = peak, at_peak
+        _described(outputs, tensors := list[Any]())
+        if {type(x) for x in tensors} == {Fake} and ledger.total - before < 1 + sum(x.memory.size for x in tensors):
+            seen[key] = rise, _converted(outputs, lambda x: x.to(_META), Tensor)
+        return outputs
+
+    network.forward = replaying

@@ -32,7 +32,9 @@ def examples(data: Any, regime: Any) -> Examples | None:
 
 def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
     """With all of its history."""
-    latents, history = window.cut(torch.ones(1, channels, (window.reach + 1) * window.chunk, height, width), window.reach)
+    latents, history = window.cut(
+        torch.ones(1, channels, (window.reach + 1) * window.chunk, height, width), window.reach
+    )
     return Chunk(latents[0], History(history.frames[0], history.present[0]))
 
 

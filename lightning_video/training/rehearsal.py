@@ -2,10 +2,8 @@
 
 import copy
 import gc
-import itertools
 import json
 import logging
-import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,13 +20,14 @@ from torch.utils.data import default_collate
 from lightning_video.core.errors import UserError
 from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
 from lightning_video.data.base import RegimeData
-from lightning_video.engine.fakes import Fake, Ledger, Memory, NeedsValuesError, _converted, _described
-from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee, blocks_of
+from lightning_video.engine.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
+from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee
 from lightning_video.engine.scores import Scores
 from lightning_video.models.architecture import _CLASSES, Stock, hollow
 from lightning_video.models.condition import RemovalCondition
 from lightning_video.regimes import Regime
 from lightning_video.training.examples import examples
+
 
 class Plan(NamedTuple):
     """All that a run's memory depends on."""
@@ -124,41 +123,11 @@ def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callab
     return {name: partial(ledger.fake, like, "encoders") for name, like in state.items()}
 
 
-def _replay_without_gradient(network: nn.Module, ledger: Ledger) -> None:
-    """A sampler makes one call hundreds of times. If that leaves nothing behind but its result, once is enough."""
-    forward, seen, modules = network.forward, dict[Any, Any](), list(network.modules())
-    adapted = next((module for module in modules if hasattr(module, "_active_adapter")), None)
-
-    def replaying(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        hooks = sum(len(module._forward_hooks) for module in modules)
-        key = repr((_described((args, *kwargs.items()), []), hooks, adapted and adapted._active_adapter))
-        if key in seen:
-            rise, outputs = seen[key]
-            Memory(ledger, rise, "activations")
-            return _converted(outputs, ledger.fake, Tensor)
-        before, peak, at_peak = ledger.total, ledger.peak, ledger.at_peak
-        ledger.restart()
-        outputs = forward(*args, **kwargs)
-        rise = round(ledger.peak - before)
-        if peak > ledger.peak:
-            ledger.peak, ledger.at_peak = peak, at_peak
-        _described(outputs, tensors := list[Tensor]())
-        if tensors and all(type(x) is Fake for x in tensors) and ledger.total - before < 1 + sum(x.nbytes for x in tensors):
-            seen[key] = rise, _converted(outputs, lambda x: x.to("meta"), Tensor)
-        return outputs
-
-    network.forward = replaying
-
-
 @contextmanager
 def _rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
     """The real regime has given its warnings already. Garbage is collected by no chance that a peak could hang on."""
     with ExitStack() as held:
-        token = REHEARSAL.set(
-            Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders"))
-        )
+        token = REHEARSAL.set(Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders")))
         held.callback(REHEARSAL.reset, token)
         held.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
@@ -192,7 +161,7 @@ def _staged(plan: Plan, stage: _Stage) -> tuple[Regime, RegimeData]:
     for average in regime.networks.averages.buffers():
         ledger.relabel(average, "averages")
     for network in stage.placed:
-        _replay_without_gradient(network, ledger)
+        replay_without_gradient(network, ledger)
         for layer in network.modules():
             if isinstance(layer, AttentionModuleMixin):
                 layer.set_attention_backend("native")  # the others need a GPU, and none keeps the scores either
@@ -218,7 +187,7 @@ def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None
     """A step for each extreme of the choices that it makes."""
     regime.train()
     choices.asked.clear()
-    for highs in itertools.chain([()], (("chance",), ("pick",), ("chance", "pick"))):
+    for highs in ((), ("chance",), ("pick",), ("chance", "pick")):
         if choices.asked.issuperset(highs):
             choices.high = dict.fromkeys(highs, True)
             with stage.precision_plugin.train_step_context():
@@ -243,7 +212,10 @@ def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
             _validate(regime, stage, _batch(samples.validation, data.validation_batch_size))
             peaks["validation"] = ledger.peak, ledger.at_peak
         except Exception as error:
-            if DEBUG: import traceback; traceback.print_exc()
+            if DEBUG:
+                import traceback
+
+                traceback.print_exc()
             unvalidated = _reason(error)
         ledger.restart()
         _train(regime, stage, _batch(samples.training, data.batch_size * regime.accumulate), choices)
@@ -256,7 +228,11 @@ def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
         stage.parameters, stage.trainable, parts | {"buffers": buffers}, host, where == "validation", unvalidated
     )
 
-import os; DEBUG = os.environ.get("DEBUG")
+
+import os
+
+DEBUG = os.environ.get("DEBUG")
+
 
 def predict(plan: Plan) -> Prediction:
     """No weights are read and nothing is written. The plan's own regime and data are left as they are."""
@@ -265,5 +241,8 @@ def predict(plan: Plan) -> Prediction:
         with _rehearsing(ledger, choices):
             return _rehearsed(plan, ledger, choices)
     except Exception as error:  # a regime may hold any code
-        if DEBUG: import traceback; traceback.print_exc()
+        if DEBUG:
+            import traceback
+
+            traceback.print_exc()
         raise UnpredictableError(_reason(error)) from error

@@ -21,9 +21,11 @@ from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
 from lightning_video.engine.report import Report, score_table, write_results
 from lightning_video.engine.signals import StopSignals
+from lightning_video.engine.speed import Speed
 from lightning_video.regimes import Regime
 from lightning_video.training import directory
 from lightning_video.training.directory import Start
+from lightning_video.training.dry_run import report_memory
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages
 from lightning_video.training.settings import RunSettings, describe_run
@@ -46,7 +48,7 @@ def _keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: in
 
 def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
     settings, run, signals = launch.settings, start.run, StopSignals()
-    metrics = MetricsFile(run.path / "metrics.csv")
+    metrics, timings = MetricsFile(run.path / "metrics.csv"), MetricsFile(run.path / "speed.csv")
     loggers: list[Logger] = [metrics]
     if settings.logger is not None:
         loggers.append(settings.logger)
@@ -63,13 +65,15 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start) -> int:
             metrics.resume(
                 start.step, None if start.step % launch.arguments["log_every_n_steps"] else regime.stepper.latest
             )
+            timings.resume(start.step, None)
         for logger in loggers:
             logger.log_hyperparams(description)
 
     if settings.profile:
         schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
         launch.arguments["profiler"] = PyTorchProfiler(run.path / "profile", "profile", schedule=schedule)
-    trainer = launch.trainer([checkpoints, Report(run), LambdaCallback(on_train_start=begin)], loggers)
+    speed = Speed([timings, *loggers[1:]])
+    trainer = launch.trainer([checkpoints, speed, Report(run), LambdaCallback(on_train_start=begin)], loggers)
     where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
     where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
     span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.ranks
@@ -114,6 +118,7 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings) -> Path:
             log.info(
                 "The settings are sound, for %d samples a step. No weights were loaded and nothing was written.", batch
             )
+            report_memory(regime, data, launch)
             return path
         if hasattr(regime, "networks") and settings.resume is None:
             raise UserError("this regime has been trained or loaded already; build a new one, or resume its run")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from lightning.pytorch.loggers import Logger
 
 from lightning_video import config
-from lightning_video.core.option import Count, Location, Whole, option
+from lightning_video.core.option import Count, Location, Positive, Whole, option
 from lightning_video.data.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed
 from lightning_video.engine.checkpoints import KeepBest
@@ -38,6 +38,7 @@ class RunSettings:
     output_dir: Location | None = None
     resume: Location | None = None
     dry_run: bool = False
+    device_memory: Positive | None = None  # GB that a dry run has to fit; by default the GPU's
     profile: bool = False  # trace three steps into <run>/profile
     tf32: bool = False  # let a GPU round the inputs of fp32 matrix products
     strategy: Literal["auto", "single"] | DDP | FSDP | DeepSpeed = "auto"

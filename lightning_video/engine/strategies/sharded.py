@@ -24,7 +24,9 @@ class ShardingMechanics(Mechanics):
             if role.offload:
                 raise UserError(f"regime.{name}.offload keeps whole blocks on the host; remove it, or use strategy=ddp")
             if role.frozen_dtype == "float8":
-                raise UserError(f"float8 weights cannot be sharded; set regime.{name}.frozen_dtype=bfloat16, or use ddp")
+                raise UserError(
+                    f"float8 weights cannot be sharded; set regime.{name}.frozen_dtype=bfloat16, or use ddp"
+                )
             if role.optim and (role.optim.kind == "prodigy" or role.optim.kind.endswith("8bit")):
                 raise UserError(f"{role.optim.kind} cannot step sharded weights; set regime.{name}.optim.kind=adamw")
 

@@ -1,0 +1,174 @@
+"""What a dry run reports: a run's size, its predicted memory, and the settings that would make it fit."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_video.core.errors import UserError
+from lightning_video.data.base import RegimeData
+from lightning_video.engine import FSDP
+from lightning_video.engine.role import Role
+from lightning_video.models.lora import Lora
+from lightning_video.regimes import Regime
+from lightning_video.training.launch import Launch
+from lightning_video.training.messages import log
+from lightning_video.training.rehearsal import Plan, Prediction, UnpredictableError, predict, rebuilt
+
+USABLE = 0.9  # of a device's memory. The rest is for its driver, kernels' workspaces and the allocator's gaps.
+SMALL_RANK = 16
+
+_PARTS = {
+    "frozen": "frozen weights",
+    "trained": "trained weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer states",
+    "averages": "moving averages",
+    "encoders": "codec",
+    "activations": "activations and batch",
+    "buffers": "the strategy's own",
+}
+
+Change = tuple[list[str], Plan]  # overrides as they are typed, and the plan that they give
+
+
+def plan_of(regime: Regime, data: RegimeData, launch: Launch) -> Plan:
+    nodes, precision = launch.arguments["num_nodes"], launch.arguments["precision"]
+    return Plan(regime, data, launch.mechanics, launch.ranks // nodes, nodes, precision, launch.settings.steps)
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+
+
+def _roles(plan: Plan, field: str, value: Any, typed: str, chosen: Callable[[Role], Any]) -> Change:
+    """Roles change together, so that those which share their weights still do."""
+    roles = {
+        name: dataclasses.replace(role, **{field: value}) for name, role in plan.regime.roles.items() if chosen(role)
+    }
+    return [f"++regime.{name}.{field}={typed}" for name in roles], plan._replace(regime=rebuilt(plan.regime, **roles))
+
+
+def _recompute(plan: Plan) -> Change:
+    return _roles(plan, "recompute", True, "true", lambda role: role.optim and role.recompute is not True)
+
+
+def _one_sample(plan: Plan) -> Change:
+    """The global batch stays as it is."""
+    data, accumulate = copy.copy(plan.data), plan.regime.accumulate * plan.data.batch_size
+    typed = ["data.batch_size=1", f"regime.accumulate={accumulate}"] * (data.batch_size > 1)
+    typed += ["data.validation_batch_size=1"] * (data.validation_batch_size > 1)
+    data.batch_size = data.validation_batch_size = 1
+    return typed, plan._replace(regime=rebuilt(plan.regime, accumulate=accumulate), data=data)
+
+
+def _sharded(plan: Plan) -> Change:
+    useful = plan.devices * plan.nodes > 1 and "frozen" not in plan.mechanics.shares(plan.devices, plan.nodes)
+    return ["strategy=fsdp"] * useful, plan._replace(mechanics=FSDP())
+
+
+def _mixed_precision(plan: Plan) -> Change:
+    return ["trainer.precision=bf16-mixed"] * (plan.precision == "32-true"), plan._replace(precision="bf16-mixed")
+
+
+def _small_adapter(plan: Plan) -> Change:
+    """In place of full training, or of a larger adapter."""
+    roles = {
+        name: dataclasses.replace(role, lora=dataclasses.replace(role.lora or Lora(), rank=SMALL_RANK))
+        for name, role in plan.regime.roles.items()
+        if role.optim and role.weights and (role.lora is None or role.lora.rank > SMALL_RANK)
+    }
+    typed = [f"++regime.{name}.lora.rank={SMALL_RANK}" for name in roles]
+    return typed, plan._replace(regime=rebuilt(plan.regime, **roles))
+
+
+def _bfloat16(plan: Plan) -> Change:
+    return _roles(plan, "frozen_dtype", "bfloat16", "bfloat16", lambda r: r.shares_base and r.frozen_dtype == "float32")
+
+
+def _float8(plan: Plan) -> Change:
+    return _roles(plan, "frozen_dtype", "float8", "float8", lambda r: r.shares_base and r.frozen_dtype != "float8")
+
+
+def _offload(plan: Plan) -> Change:
+    return _roles(plan, "offload", True, "true", lambda role: role.shares_base and not role.offload)
+
+
+def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Plan, float] | None:
+    """None where the setting is in use already, or is refused."""
+    try:
+        typed, changed = remedy(plan)
+        changed.mechanics.check(changed.regime.roles)
+        return (typed, changed, predict(changed).peak) if typed else None
+    except (UserError, ValueError, UnpredictableError):
+        return None
+
+
+def remedies(plan: Plan, peak: float, limit: float, has_host: bool) -> Iterator[tuple[list[str], float]]:
+    """Overrides that add up until the run fits, each with the peak so far. Those that change the result come last."""
+    exact = [_recompute, _one_sample, _sharded]
+    frozen = [_bfloat16, _float8, *[_offload] * has_host]
+    for remedy in (*exact, _mixed_precision, *frozen, _small_adapter, *frozen):
+        if peak <= limit:
+            return
+        if (found := _tried(remedy, plan)) is None or found[2] > max(limit, 0.98 * peak):
+            continue
+        if remedy is _float8 and has_host and found[2] > limit:  # offloading saves more, and rounds nothing
+            continue
+        typed, plan, peak = found
+        yield typed, peak
+
+
+def _describe(prediction: Prediction, ranks: int) -> str:
+    total, trainable = prediction.parameters, prediction.trainable
+    lines = [
+        f"Parameters: {total:,}, of which {trainable:,} train ({trainable / total:.1%}).",
+        f"Predicted peak memory{f' on each of {ranks} devices' * (ranks > 1)}: {_size(prediction.peak)}, "
+        f"in {'validation' if prediction.in_validation else 'training'}.",
+        *(
+            f"  {label:<22}{_size(size):>9}"
+            for kind, label in _PARTS.items()
+            if (size := prediction.parts.get(kind, 0)) >= prediction.peak / 1000
+        ),
+    ]
+    if prediction.host:
+        lines.append(f"Each device also needs {_size(prediction.host)} of host memory for what is offloaded.")
+    if prediction.unvalidated:
+        lines.append(f"Validation is not in this figure: {prediction.unvalidated}.")
+    return "\n".join(lines)
+
+
+def _capacity(launch: Launch) -> float | None:
+    if launch.settings.device_memory is not None:
+        return launch.settings.device_memory * 1e9
+    if launch.arguments["accelerator"] != "cpu" and torch.cuda.is_available():
+        return float(torch.cuda.get_device_properties().total_memory)
+    return None
+
+
+def report_memory(regime: Regime, data: RegimeData, launch: Launch) -> None:
+    try:
+        prediction = predict(plan := plan_of(regime, data, launch))
+    except UnpredictableError as error:
+        log.info("There is no prediction of this run's memory: %s.", error)
+        return
+    log.info("%s", _describe(prediction, launch.ranks))
+    if (capacity := _capacity(launch)) is None:
+        log.info("Add device_memory=<GB> to see whether that fits a device.")
+        return
+    peak, limit = prediction.peak, USABLE * capacity
+    room = f"{_size(limit)}, which is {USABLE:.0%} of the device's {_size(capacity)}"
+    if peak <= limit:
+        log.info("It fits in %s.", room)
+        return
+    log.info("It does not fit in %s. Trying settings, each on top of those before it:", room)
+    overrides = []
+    for typed, peak in remedies(plan, prediction.peak, limit, launch.settings.trainer.get("accelerator") != "cpu"):
+        log.info("  %9s  %s", _size(peak), " ".join(typed))
+        overrides += typed
+    if peak <= limit:
+        log.info("To make it fit, add: %s", " ".join(overrides))
+    else:
+        log.info("No such setting is enough. Lower data.size, or use more devices with strategy=fsdp.")
