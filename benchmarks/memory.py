@@ -42,6 +42,7 @@ from lightning_video.training.settings import RunSettings
 
 TOLERANCE = 0.15
 WINDOW = o.HistoryWindow(chunk=9, long=16, mid=2, short=1)  # with this codec, 9x16x16 latents and 736 tokens
+BRIEF = o.HistoryWindow(chunk=1, long=4, mid=2, short=1)  # so that what strategies split is most of the peak
 ONE_STEP = o.FlowSampler(steps=1, guidance=1)
 SHARED = "LIGHTNING_VIDEO_BENCHMARK"  # tells further ranks the folder
 LIBC = ctypes.CDLL(None)
@@ -98,9 +99,9 @@ def weights(folder: Path, heads: int, ffn: int, blocks: int) -> str:
     return str(folder)
 
 
-def history(folder: Path, size: tuple[int, int, int], **role: Any) -> regimes.Regime:
+def history(folder: Path, size: tuple[int, int, int], window: o.HistoryWindow = WINDOW, **role: Any) -> regimes.Regime:
     transformer = o.Role(weights=weights(folder, *size), optim=o.Optim(), **role)
-    return regimes.HistoryRegime(transformer=transformer, window=WINDOW, sampler=ONE_STEP, **encoders(folder))
+    return regimes.HistoryRegime(transformer=transformer, window=window, sampler=ONE_STEP, **encoders(folder))
 
 
 def dmd(folder: Path, size: tuple[int, int, int]) -> regimes.Regime:
@@ -128,12 +129,13 @@ def compare(folder: Path, label: str, regime: regimes.Regime, batch: int, **sett
         settings.pop("strategy", "auto"),
         {"accelerator": "cpu", "enable_progress_bar": False, **settings},
     )
-    run = folder / re.sub(r"\W", "_", label)
+    run = folder / re.sub(r"\W", "_", f"run {label}")
     lv.fit(regime, clips, steps=2, output_dir=run, strategy=strategy, callbacks=[meter := Meter()], **trainer)
     if not label or not regime.trainer.is_global_zero:
         return True
     shutil.rmtree(run)
     found = predict(plan_of(regime, clips, Launch(RunSettings(steps=2, strategy=strategy, trainer=trainer))))
+    print({k: round(v / 1e6) for k, v in found.parts.items()})  # DBG
     error = (predicted := found.peak + found.host) / meter.peak - 1
     print(
         f"| {label} | {found.parameters / 1e6:,.0f} M | {predicted / 1e6:,.0f} MB | {meter.peak / 1e6:,.0f} MB | {error:+.1%} |"
@@ -158,9 +160,9 @@ def ranks(folder: Path) -> Iterator[bool]:
     strategies |= {f"ZeRO-{stage}": lambda stage=stage: engine.DeepSpeed(stage=stage) for stage in (1, 2, 3)}  # type: ignore[misc]
     size = (6, 2048, 8)
     weights(folder, *size)
-    compare(folder, "", history(folder, (1, 64, 1)), 1, devices=2, strategy=engine.DeepSpeed())
+    compare(folder, "", history(folder, (1, 64, 1), BRIEF), 1, devices=2, strategy=engine.DeepSpeed())
     for name, strategy in strategies.items():
-        yield compare(folder, name, history(folder, size, recompute=True), 1, devices=2, strategy=strategy())
+        yield compare(folder, name, history(folder, size, BRIEF), 1, devices=2, strategy=strategy())
 
 
 def stand_ins(folder: Path) -> dict[str, list[str]]:
@@ -221,6 +223,7 @@ def table(folder: Path, names: list[str]) -> None:
 
 
 def main(mode: str = "sizes", *names: str) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning_video").addHandler(logging.NullHandler())
     logging.getLogger("lightning_video").propagate = False
     with tempfile.TemporaryDirectory() as own:

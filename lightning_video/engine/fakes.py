@@ -19,7 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 MOST_REAL = 2**23  # values in a tensor that is really computed
 
-Kind = Literal["frozen", "trained", "gradients", "optimizer", "averages", "encoders", "activations", "offloaded"]
+Kind = Literal[
+    "frozen", "trained", "gradients", "optimizer", "averages", "encoders", "activations", "offloaded", "buffers"
+]
 
 aten = torch.ops.aten
 _META = torch.device("meta")

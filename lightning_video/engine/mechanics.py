@@ -82,6 +82,14 @@ class Sizes(NamedTuple):
         return cls(whole, max(blocks, default=Weights(0, 0)), rest, layer)
 
 
+class Buffers(NamedTuple):
+    """Bytes that a strategy adds for each device."""
+
+    kept: float = 0
+    passing: float = 0  # only during forward and backward passes
+    host: float = 0
+
+
 class Mechanics:
     """The mechanics of one device, which our strategies inherit and vary."""
 
@@ -102,9 +110,9 @@ class Mechanics:
         """For predicting memory: the part that one device holds of each kind that is split."""
         return {}
 
-    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
-        """For predicting memory: the further bytes that the strategy keeps on a device, and on the host for it."""
-        return 0, 0
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
+        """For predicting memory: what the strategy holds beyond those shares."""
+        return Buffers()
 
     def place(self, network: nn.Module, read: Read) -> None:
         """Give a hollow network its weights."""

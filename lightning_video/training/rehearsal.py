@@ -74,7 +74,7 @@ class _Stage(Mechanics, SingleDeviceStrategy):
         self.ledger, self.phase = ledger, planned.phase  # type: ignore[method-assign]
         self.placed: list[nn.Module] = []
         self.sizes: list[Sizes] = []
-        self.parameters = self.trainable = 0
+        self.parameters = self.trainable = self.passing = 0
 
     def place(self, network: nn.Module, read: Read) -> None:
         self.placed.append(network)
@@ -89,8 +89,12 @@ class _Stage(Mechanics, SingleDeviceStrategy):
                 parameter.register_post_accumulate_grad_hook(lambda p: self.ledger.relabel(p.grad, "gradients"))
 
     def update(self, module: LightningModule, trainee: Trainee, *args: Any, **kwargs: Any) -> Any:
+        self.ledger.add("buffers", -self.passing)
         with self.ledger.counting("optimizer"):
-            return super().update(module, trainee, *args, **kwargs)
+            norm = super().update(module, trainee, *args, **kwargs)
+        module.zero_grad()
+        self.ledger.add("buffers", self.passing)
+        return norm
 
 
 class _Ignored:
@@ -203,35 +207,26 @@ def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
     regime, data = _staged(plan, stage := _Stage(ledger, plan.mechanics))
     if (samples := examples(data, regime)) is None:
         raise NeedsValuesError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
+    buffers = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
+    stage.passing = round(buffers.passing)
+    ledger.add("buffers", round(buffers.kept) + stage.passing)
     with ledger:
         for trainee in regime.networks.trainees():  # for the optimizers' states
             stage.update(regime, trainee, 0.0, counted=False)
-            regime.zero_grad()
+        ledger.restart()
         peaks, unvalidated = {}, None
         try:
             _validate(regime, stage, _batch(samples.validation, data.validation_batch_size))
             peaks["validation"] = ledger.peak, ledger.at_peak
         except Exception as error:
-            if DEBUG:
-                import traceback
-
-                traceback.print_exc()
             unvalidated = _reason(error)
         ledger.restart()
         _train(regime, stage, _batch(samples.training, data.batch_size * regime.accumulate), choices)
         peaks["training"] = ledger.peak, ledger.at_peak
     where = max(peaks, key=lambda name: peaks[name][0])
     parts = {kind: size * ledger.shares.get(kind, 1) for kind, size in peaks[where][1].items()}
-    buffers, host = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
-    host += ledger.live["offloaded"]
-    return Prediction(
-        stage.parameters, stage.trainable, parts | {"buffers": buffers}, host, where == "validation", unvalidated
-    )
-
-
-import os
-
-DEBUG = os.environ.get("DEBUG")
+    host = buffers.host + ledger.live["offloaded"]
+    return Prediction(stage.parameters, stage.trainable, parts, host, where == "validation", unvalidated)
 
 
 def predict(plan: Plan) -> Prediction:
@@ -241,8 +236,4 @@ def predict(plan: Plan) -> Prediction:
         with _rehearsing(ledger, choices):
             return _rehearsed(plan, ledger, choices)
     except Exception as error:  # a regime may hold any code
-        if DEBUG:
-            import traceback
-
-            traceback.print_exc()
         raise UnpredictableError(_reason(error)) from error

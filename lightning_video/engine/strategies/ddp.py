@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_video.core.option import Positive, described
 from lightning_video.engine.checkpoint_io import OneFile
-from lightning_video.engine.mechanics import Mechanics, Sizes, on_rank_zero
+from lightning_video.engine.mechanics import Buffers, Mechanics, Sizes, on_rank_zero
 
 
 class DDP(Mechanics, DDPStrategy):
@@ -29,9 +29,9 @@ class DDP(Mechanics, DDPStrategy):
         """Rank 0 writes, and every rank learns whether it could."""
         on_rank_zero(self, lambda: OneFile().save_checkpoint(checkpoint, filepath))
 
-    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
         """Gradients are copied into buckets."""
-        return sum(network.whole.trained for network in networks), 0
+        return Buffers(kept=sum(network.whole.trained for network in networks))
 
     def phase(self, idle: Sequence[nn.Parameter]) -> Any:
         """DDP fixes what it reduces when it wraps the model, so nothing may be frozen later."""

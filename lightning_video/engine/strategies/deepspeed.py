@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, described
-from lightning_video.engine.mechanics import Read, Sizes, Trainee, blocks_of, fill
+from lightning_video.engine.mechanics import Buffers, Read, Sizes, Trainee, blocks_of, fill
 from lightning_video.engine.optim import stepping_only
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingMechanics
@@ -82,15 +82,16 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         return f"deepspeed stage {self.stage} on {ranks} ranks"
 
     def shares(self, devices: int, nodes: int) -> dict[str, float]:
-        """Gradients and the optimizer's states are counted with the `buffers`."""
-        split = ("frozen", "trained", "averages") if self.stage == 3 else ()
-        return dict.fromkeys(split, 1 / (devices * nodes)) | {"gradients": int(self.stage == 1), "optimizer": 0}
+        split = ["optimizer", *["gradients"] * (self.stage > 1), *["frozen", "trained", "averages"] * (self.stage > 2)]
+        moved = {"optimizer", "gradients"}.intersection(split) if self.arguments["offload"] else ()
+        return dict.fromkeys(split, 1 / (devices * nodes)) | dict.fromkeys(moved, 0)
 
-    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
+        """The optimizer steps a copy of this rank's part of the weights, with a flat copy of its gradient."""
         part = sum(network.whole.trained for network in networks) / (devices * nodes)
-        zero = self.config["zero_optimization"]
-        bucket = 4 * zero["reduce_bucket_size"]
-        return (bucket, 4 * part) if "offload_optimizer" in zero else (bucket + 4 * part, 0)
+        bucket = 4 * self.config["zero_optimization"]["reduce_bucket_size"]
+        passing = bucket + 2 * max(sum(network.layer) for network in networks) * (self.stage == 3)
+        return Buffers(passing=passing, host=5 * part) if self.arguments["offload"] else Buffers(2 * part, passing)
 
     @property
     def writers(self) -> int:

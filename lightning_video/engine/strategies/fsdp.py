@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_video.core.checkpoint_file import Piece, converted, whole
 from lightning_video.core.option import Positive, described
-from lightning_video.engine.mechanics import Read, Sizes, blocks_of
+from lightning_video.engine.mechanics import Buffers, Read, Sizes, blocks_of
 from lightning_video.engine.strategies.sharded import ShardingMechanics
 
 
@@ -52,9 +52,9 @@ class FSDP(ShardingMechanics, ModelParallelStrategy):
         ranks = devices if self.hybrid else devices * nodes
         return dict.fromkeys(("frozen", "trained", "gradients", "optimizer", "averages"), 1 / ranks)
 
-    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> tuple[float, float]:
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
         """What lies outside the blocks, a block and the next are gathered; gradients are whole until scattered."""
-        return max(n.rest.all + 2 * n.block.all + n.rest.trained + 2 * n.block.trained for n in networks), 0
+        return Buffers(passing=max(sum(network.rest) + 2 * sum(network.block) for network in networks))
 
     def place(self, network: nn.Module, read: Read) -> None:
         for unit in (*blocks_of(network).values(), network):
