@@ -1,7 +1,9 @@
 """What the regimes that denoise latent chunks from text and history share in training: checks, rollouts and scores."""
 
 import dataclasses
+import inspect
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -15,8 +17,9 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.clips import ClipData
+from lightning_video.engine.collapse import collapses
 from lightning_video.engine.role import Role
-from lightning_video.metrics import FollowsPrompt, StartSpread
+from lightning_video.metrics import ColourSaturation, Diversity, FollowsPrompt, MotionMagnitude, Sharpness, StartSpread
 from lightning_video.models.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
 from lightning_video.models.helios import PATCH, Denoiser
 from lightning_video.models.provenance import check_encoders, warn_of_changes
@@ -27,10 +30,15 @@ from lightning_video.ops.corruption import Corruption, Saturation
 from lightning_video.ops.few_step import FewStepSampler
 from lightning_video.ops.history import Denoise, HistoryDropout, HistoryWindow
 from lightning_video.ops.rollout import rollout
-from lightning_video.ops.samplers import Sampler, StagedSampler
+from lightning_video.ops.samplers import FlowSampler, Sampler, StagedSampler
 from lightning_video.regimes.base import Regime
+from lightning_video.regimes.pretrained import settings_of
 
 SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
+COMPARED = 24  # so many of the first held-out prompts give the samples that are compared with a teacher's
+LEAST_COMPARED = 6  # samples; a few prompts are each given more seeds
+
+log = logging.getLogger(__name__)
 
 
 class ChunkRegime(Regime):
@@ -57,6 +65,19 @@ class ChunkRegime(Regime):
         self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
         self.judged = False
 
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+        """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
+        takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
+        found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
+        sampler = takes["sampler"].default if "sampler" in takes else None
+        trained = settings_of(product.weights or "", "sampler", ("steps", "guidance"))
+        if isinstance(sampler, FlowSampler) and isinstance(trained.get("steps"), int):
+            found["sampler"] = dataclasses.replace(sampler, **trained)
+        if "critic" in takes and isinstance(teacher := given.get("teacher"), Role):
+            found["critic"] = Role(weights=teacher.weights, lora=product.lora, optim=product.optim)
+        return {name: value for name, value in found.items() if name in takes}
+
     def leave_history_out(self, **unused: Any) -> None:
         """Be a plain Wan model. `unused` are the subclass's settings that only act on history."""
         self.history = False
@@ -82,6 +103,8 @@ class ChunkRegime(Regime):
         """The data has been encoded by now, and the transformer is still to be placed."""
         super().setup(stage)
         self.text.unload()
+        if stage == "validate":  # the data may be other than that of training
+            self.scores.teacher = {}
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -173,18 +196,54 @@ class ChunkRegime(Regime):
         chunks = rollout(self.sampling(role), sampler, window, history, text, negative, draws, opening)
         return itertools.islice(chunks, None if self.history else 1)
 
-    def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
-        """Sample from the batch's prompts alone: all of them where a judge can score them, else the preview's."""
-        self.scores.mean("calls", sampler.calls, subject)
-        if not (self.judged or self.scores.wants_clips):
-            return
-        draws = Draws((self.seed, "samples"), batch.place.tolist(), self.device)
+    def remedies(self) -> dict[str, str]:
+        """What to try against each collapse, and under "" the rest. With any, samples are compared with a teacher's."""
+        return {}
+
+    def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
+        draws = Draws((self.seed, "samples", *key), batch.place.tolist(), self.device)
         chunks = self.chunks(
             role, sampler, self.window.empty(batch.chunks[0].latents), batch.text, batch.negative, draws
         )
-        pixels = torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, SCORED_CHUNKS)], 2)
+        return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
+
+    def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
+        """Sample from the batch's prompts alone: all of them where a judge can score them, else only the first."""
+        self.scores.mean("calls", sampler.calls, subject)
+        rows = batch.real & (batch.place < COMPARED)
+        compared = bool(self.remedies()) and self.on_any_rank(rows.any()[None])[0]
+        if not (self.judged or self.scores.wants_clips or compared):
+            return
+        pixels = self._sampled(role, sampler, batch, SCORED_CHUNKS)
         self.scores.show(pixels, batch.captions, subject)
         if self.judged:
             captions = list(itertools.compress(batch.captions, batch.real))
             self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
             self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
+        if compared:
+            places = list(map(str, batch.place[rows].tolist()))
+            self._score_traits(pixels[rows], places, subject)
+            for seed in range(1, self._seeds()):
+                self._score_traits(self._sampled(role, sampler, batch, 1, seed)[rows], places, subject)
+
+    def _seeds(self) -> int:
+        """For each compared prompt. Only a second seed shows that a student has come to ignore its noise."""
+        held_out = len(self._checked.splits.validation) if isinstance(self._checked, ClipData) else COMPARED
+        return max(math.ceil(LEAST_COMPARED / held_out), 2)
+
+    def _score_traits(self, pixels: Tensor, places: list[str], subject: str) -> None:
+        trait = partial(self.scores.trait, subject=subject)
+        trait("motion", partial(MotionMagnitude, self.clip_format.fps)).update(pixels)
+        trait("saturation", ColourSaturation).update(pixels)
+        trait("sharpness", Sharpness).update(pixels)
+        trait("diversity", Diversity).update(pixels[:, :, : pixel_frames(self.window.chunk)], places)
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        if self.trainer.sanity_checking:
+            if math.isfinite(self.trainer.num_sanity_val_steps):  # the teacher may have seen only some prompts
+                self.scores.teacher = {}
+        elif self.remedies() and self.trainer.is_global_zero:
+            when = f"At step {self.global_step}" if self.trainer.state.fn == "fit" else "On this data"
+            for collapse in collapses(self.scores.values, self.remedies()):
+                log.warning("%s, %s", when, collapse)
