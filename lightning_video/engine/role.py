@@ -10,9 +10,12 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
 from lightning_video.models.architecture import Architecture, Stock, class_of
+from lightning_video.models.helios import HELIOS
 from lightning_video.models.helios_files import read_helios_checkpoint
 from lightning_video.models.history_attention import HistoryAttention
+from lightning_video.models.lean import Plan
 from lightning_video.models.lora import Lora
+from lightning_video.models.recompute import Budget, Recompute
 from lightning_video.models.stored import Stored, canonical, open_start, read_config
 
 
@@ -47,7 +50,8 @@ class Role:
     lora: Lora | None = None  # train an adapter instead of the weights
     optim: Optim | None = None  # frozen if absent
     ema: Ema | None = None
-    recompute: bool = False  # gradient checkpointing, block by block
+    recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
+    compile: bool = False  # run a Helios transformer's blocks through torch.compile
     # Of weights that do not train; the others are fp32. float8 is for the blocks' linear layers, beside bfloat16.
     frozen_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
@@ -66,10 +70,12 @@ class Role:
             raise UserError("checkpoint_path holds only what training changed; give its base as weights")
         if self.optim is None and self.attention is not None and self.attention.trained:
             raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
-        if self.offload and not (self.shares_base and (self.optim is None or self.recompute)):
+        if self.offload and not (self.shares_base and (self.optim is None or self.recompute is True)):
             raise UserError("offload needs a frozen role, or a lora with recompute=true; set those, or remove it")
-        if self.frozen_dtype == "float8" and self.lora and not self.recompute:
+        if self.frozen_dtype == "float8" and self.lora and self.recompute is not True:
             raise UserError("frozen_dtype=float8 saves nothing while a graph keeps widened copies; set recompute=true")
+        if self.frozen_dtype == "float8" and self.compile:
+            raise UserError("compiled blocks cannot widen float8 weights; remove compile, or set frozen_dtype=bfloat16")
         if self.attention_backend is not None:
             _check_backend(self.attention_backend)
         if not self.shares_base and self.frozen_dtype != "float32":
@@ -99,6 +105,10 @@ class Role:
             return Role(weights=weights, frozen_dtype="bfloat16", offload=True)
         return Role(weights=weights, frozen_dtype=self.frozen_dtype, offload=self.offload)
 
+    def plan(self) -> Plan:
+        """How it runs the blocks of a Helios transformer."""
+        return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
+
     def start(self, part: str) -> Stored:
         assert self.weights is not None
         return open_start(self.weights, part, self.checkpoint_path)
@@ -106,6 +116,8 @@ class Role:
     def architecture(self, part: str) -> Architecture:
         """Reads configs only. `part` is the component's name in a diffusers folder."""
         plain = self._plain(part)
+        if (self.compile or isinstance(self.recompute, Recompute)) and plain.config().get("_class_name") != HELIOS:
+            raise UserError("compile and recompute.keep_gb are for Helios transformers; remove them")
         if self.checkpoint_path is None and self.attention is None:
             return plain
         if part != "transformer":
