@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"HF_HUB_OFFLINE": "1", "THP_MEM_ALLOC_ENABLE": "1"}  # huge pages make it cheap to give memory back
 
 import torch
 from lightning import Callback
@@ -150,7 +150,7 @@ def sizes(folder: Path) -> Iterator[bool]:
     yield compare(folder, "Width 512, 4 blocks, DMD with a GAN, batch 2", dmd(folder, (4, 1376, 4)), 2)
     full = history(folder, (6, 2048, 8), recompute=True, ema=o.Ema())
     yield compare(folder, "Width 768, 8 blocks, trained in full, recomputed", full, 1)
-    for dtype in ("bfloat16", "float8"):
+    for dtype in ("bfloat16", "float8")[:int(os.environ.get("BIG",2))]:
         regime = history(folder, wan, lora=adapter, recompute=True, frozen_dtype=dtype)
         yield compare(folder, f"Wan 1.3B's shape, LoRA on {dtype}, recomputed", regime, 1, precision="bf16-mixed")
 
@@ -230,7 +230,7 @@ def main(mode: str = "sizes", *names: str) -> None:
         folder = Path(os.environ.setdefault(SHARED, own))
         if mode == "table":
             return table(folder, list(names))
-        LIBC.mallopt(M_MMAP_THRESHOLD, 2**16)  # freed tensors go back to the system at once
+        LIBC.mallopt(M_MMAP_THRESHOLD, 2**18)  # freed tensors go back to the system at once
         if folder == Path(own):
             print("| Run | Parameters | Predicted | Measured | Error |\n|---|--:|--:|--:|--:|")
         if not all(list({"sizes": sizes, "ranks": ranks}[mode](folder))):

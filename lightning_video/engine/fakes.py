@@ -6,6 +6,8 @@ call, which makes identical blocks cheap.
 """
 
 import functools
+import itertools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -226,7 +228,7 @@ class Ledger(TorchDispatchMode):
         tensors: list[Tensor] = []
         key = func, _described(args, tensors), *kwargs, _described(tuple(kwargs.values()), tensors)
         if not any(type(x) is Fake for x in tensors):
-            small = tensors and all(x.is_meta or x.numel() <= MOST_REAL for x in tensors)
+            small = tensors and _is_small_call(func, tensors)
             made = not tensors and (func in _UNTOUCHED or _is_small(args) or kwargs.get("device") == _META)
             if small or made or func.is_view or kwargs.get("device") == _META:
                 return self._computed(func, args, kwargs)
@@ -241,6 +243,16 @@ class Ledger(TorchDispatchMode):
         if type(results) is Result:
             return self._made(results, tensors)
         return _converted(results, lambda result: self._made(result, tensors), Result)
+
+
+def _is_small_call(func: Any, tensors: list[Tensor]) -> bool:
+    """Of a call on real tensors. Broadcasting can make a large result of small ones."""
+    if any(x.is_meta for x in tensors):
+        return True
+    if torch.Tag.pointwise in func.tags and len(tensors) > 1:
+        sides = itertools.zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
+        return bool(math.prod(map(max, sides)) <= MOST_REAL)
+    return all(x.numel() <= MOST_REAL for x in tensors)
 
 
 def _is_small(args: Any) -> bool:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
+from lightning_video.core.padding import padded_from
 from lightning_video.core.phyworld import PhysicsBatch, truth_of
 from lightning_video.data.clips import ClipData
 from lightning_video.data.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
@@ -23,6 +25,14 @@ class Examples(NamedTuple):
 
     training: Any
     validation: Any
+
+
+def batch_of(sample: Any, size: int) -> Any:
+    """Its captions are as long as they may be."""
+    batch = default_collate([sample] * size)._replace(place=torch.arange(size))
+    for text in (batch.text, batch.negative) if isinstance(batch, LatentBatch) else ():
+        padded_from(text, text.shape[1])
+    return batch
 
 
 @singledispatch
@@ -51,7 +61,7 @@ def _clips(data: ClipData, regime: Any) -> Examples:
     if needs.encoding is not None:
         codec, text, window, picks, _ = needs.encoding
         chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
-        caption: Any = "a caption with no padding"
+        caption: Any = "a caption"
         rows = torch.ones(text.length, text.width)
         sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
     return Examples(sample, sample)

@@ -15,8 +15,8 @@ from diffusers.models.attention import AttentionModuleMixin
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
+from lightning_video.core.batches import slice_batch
 from lightning_video.core.errors import UserError
 from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
 from lightning_video.data.base import RegimeData
@@ -26,7 +26,7 @@ from lightning_video.engine.scores import Scores
 from lightning_video.models.architecture import _CLASSES, Stock, hollow
 from lightning_video.models.condition import RemovalCondition
 from lightning_video.regimes import Regime
-from lightning_video.training.examples import examples
+from lightning_video.training.examples import batch_of, examples
 
 
 class Plan(NamedTuple):
@@ -175,10 +175,6 @@ def _staged(plan: Plan, stage: _Stage) -> tuple[Regime, RegimeData]:
     return regime, data
 
 
-def _batch(sample: Any, size: int) -> Any:
-    return default_collate([sample] * size)._replace(place=torch.arange(size))
-
-
 def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
     with torch.no_grad(), stage.precision_plugin.val_step_context(), regime._validating:
         with stage.ledger.counting("averages"):
@@ -188,7 +184,9 @@ def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
 
 
 def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None:
-    """A step for each extreme of the choices that it makes."""
+    """A step for each extreme of the choices that it makes. Batches after the second of an update add nothing."""
+    size, regime.accumulate = len(batch.place) // regime.accumulate, min(regime.accumulate, 2)
+    batch = slice_batch(batch, slice(size * regime.accumulate))
     regime.train()
     choices.asked.clear()
     for highs in ((), ("chance",), ("pick",), ("chance", "pick")):
@@ -216,12 +214,12 @@ def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
         ledger.restart()
         peaks, unvalidated = {}, None
         try:
-            _validate(regime, stage, _batch(samples.validation, data.validation_batch_size))
+            _validate(regime, stage, batch_of(samples.validation, data.validation_batch_size))
             peaks["validation"] = ledger.peak, ledger.at_peak
         except Exception as error:
             unvalidated = _reason(error)
         ledger.restart()
-        _train(regime, stage, _batch(samples.training, data.batch_size * regime.accumulate), choices)
+        _train(regime, stage, batch_of(samples.training, data.batch_size * regime.accumulate), choices)
         peaks["training"] = ledger.peak, ledger.at_peak
     where = max(peaks, key=lambda name: peaks[name][0])
     parts = {kind: size * ledger.shares.get(kind, 1) for kind, size in peaks[where][1].items()}
