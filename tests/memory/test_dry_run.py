@@ -69,7 +69,7 @@ def test_every_experiment_has_a_prediction(experiment, predicted, tmp_path, monk
     prediction = predicted(f"+experiment={experiment}", *PROFILES[experiment].dry_run)
     assert prediction.peak > 4 * prediction.trainable > 0
     assert not list(tmp_path.iterdir())
-    if limit := {"history_24gb_14b": 24e9, "dmd_80gb_14b": 80e9}.get(experiment):
+    if limit := {"history_14b_24gb": 24e9, "dmd_14b_80gb": 80e9}.get(experiment):
         assert prediction.parameters > 14e9
         assert prediction.peak < dry_run.USABLE * limit
 
@@ -144,6 +144,7 @@ def test_a_step_that_hangs_on_values_gets_no_prediction(monkeypatch, caplog):
     assert "Predicted" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_dearest_of_a_step_s_random_choices_counts(predicted):
     line = overrides("history", *ONE_BLOCK, "data.batch_size=64")
     seldom, always, never = (predicted(*line, f"regime.bare={bare}").peak for bare in (0.999, 0, 1))

@@ -60,6 +60,7 @@ def test_offloading_changes_no_value_and_leaves_nothing_to_move(dtype):
     assert all(".lora_" in name for name in networks.network("own").blocks.state_dict())
 
 
+@pytest.mark.slow
 def test_a_float8_run_resumes_exactly_and_its_adapter_is_not_rounded_away(tmp_path):
     settings = (*FLOAT8, "regime.sampler.steps=1")
     whole, parts = train("history", tmp_path / "a", *settings), train("history", tmp_path / "b", *settings, "steps=1")
@@ -87,5 +88,6 @@ def test_float8_is_refused_where_it_cannot_work(experiment, settings, words, ref
 
 @pytest.mark.parametrize("setting", ["frozen_dtype=float8", "offload=true"])
 def test_a_network_without_blocks_refuses_both(setting, refusal):
-    line = overrides("removal_image", "teacher=starter:removal_image", f"+regime.teacher.{setting}", "dry_run=true")
+    adapted = ["weights=starter:removal_image", "lora={rank:2}", "++regime.student.recompute=true"]
+    line = overrides("removal_image", *adapted, f"++regime.student.{setting}", "dry_run=true")
     assert "acts on a transformer's blocks" in refusal("run", *line)
