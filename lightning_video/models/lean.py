@@ -122,7 +122,8 @@ def _patches(network: Any, target: Tensor, history: dict[str, Tensor]) -> dict[s
     for tier in _TIERS:
         if (latents := history.get(f"latents_history_{tier}")) is not None:
             layer = getattr(network, f"patch_{tier}")
-            patches[tier] = layer(latents if tier == "short" else pad_for_3d_conv(latents, layer.kernel_size))
+            kernel = getattr(layer, "base_layer", layer).kernel_size
+            patches[tier] = layer(latents if tier == "short" else pad_for_3d_conv(latents, kernel))
     return patches | {"target": network.patch_embedding(target)}
 
 
