@@ -1,10 +1,9 @@
 # @package _global_
-# history_14b for one 24 GB GPU: a float8 base and a smaller LoRA.
+# history_14b for one 24 GB GPU: the frozen blocks stay in host memory.
 defaults: [history_14b, _self_]
 
 name: history_14b_24gb
-lora: {rank: 16}
 data: {batch_size: 1}
 regime:
-  transformer: {frozen_dtype: float8}
+  transformer: {offload: true}
   accumulate: 2

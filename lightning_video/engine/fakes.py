@@ -211,7 +211,8 @@ class Ledger(TorchDispatchMode):
 
     def _made(self, result: Result, tensors: list[Tensor]) -> Tensor:
         if result.source is None:
-            return Fake.of(result.layout, Memory(self, result.size, self.kind))
+            narrowed = result.layout.dtype == torch.float8_e4m3fn  # a weight, after its layer's call
+            return Fake.of(result.layout, Memory(self, result.size, "frozen" if narrowed else self.kind))
         source = tensors[result.source]
         if not result.same:
             return Fake.of(result.layout, self.memory_of(source))
