@@ -150,7 +150,7 @@ def sizes(folder: Path) -> Iterator[bool]:
     yield compare(folder, "Width 512, 4 blocks, DMD with a GAN, batch 2", dmd(folder, (4, 1376, 4)), 2)
     full = history(folder, (6, 2048, 8), recompute=True, ema=o.Ema())
     yield compare(folder, "Width 768, 8 blocks, trained in full, recomputed", full, 1)
-    for dtype in ("bfloat16", "float8")[:int(os.environ.get("BIG",2))]:
+    for dtype in ("bfloat16", "float8")[: int(os.environ.get("BIG", 2))]:
         regime = history(folder, wan, lora=adapter, recompute=True, frozen_dtype=dtype)
         yield compare(folder, f"Wan 1.3B's shape, LoRA on {dtype}, recomputed", regime, 1, precision="bf16-mixed")
 

@@ -155,6 +155,8 @@ def report_memory(regime: Regime, data: RegimeData, launch: Launch) -> None:
         log.info("There is no prediction of this run's memory: %s.", error)
         return
     log.info("%s", _describe(prediction, launch.ranks))
+    if hasattr(data, "cache"):
+        log.info("Encoding the data, before the first step, is not in this figure.")
     if (capacity := _capacity(launch)) is None:
         log.info("Add device_memory=<GB> to see whether that fits a device.")
         return

@@ -1,33 +1,35 @@
-"""For each kind of data, samples of the largest shape that it gives a regime. Nothing is decoded or encoded."""
+"""For each kind of data, batches of the largest shape that it gives a regime. Nothing is decoded or encoded."""
 
 from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
+from lightning_video.core.errors import UserError
 from lightning_video.core.padding import padded_from
 from lightning_video.core.phyworld import PhysicsBatch, truth_of
-from lightning_video.data.clips import ClipData
+from lightning_video.data.base import RegimeData
+from lightning_video.data.clips import ClipData, Splits
 from lightning_video.data.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.data.physics import PhysicsData
 from lightning_video.data.stills import StillBatch, StillData
 from lightning_video.models.codec import pixel_frames
 from lightning_video.ops.holes import MASK_CHANNELS
+from lightning_video.regimes.chunks import LEAST_COMPARED
 
 _WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
 
 
 class Examples(NamedTuple):
-    """One sample of each, without a batch axis."""
+    training: list[Any]  # each holds a whole step
+    validation: list[Any]
+    unvalidated: str | None = None  # why there are none for validation
 
-    training: Any
-    validation: Any
 
-
-def batch_of(sample: Any, size: int) -> Any:
+def _batch(sample: Any, size: int) -> Any:
     """Its captions are as long as they may be."""
     batch = default_collate([sample] * size)._replace(place=torch.arange(size))
     for text in (batch.text, batch.negative) if isinstance(batch, LatentBatch) else ():
@@ -35,9 +37,16 @@ def batch_of(sample: Any, size: int) -> Any:
     return batch
 
 
+def _batches(data: RegimeData, regime: Any, training: Any, validation: Any) -> Examples:
+    return Examples(
+        [_batch(training, data.batch_size * regime.accumulate)], [_batch(validation, data.validation_batch_size)]
+    )
+
+
 @singledispatch
-def examples(data: Any, regime: Any) -> Examples | None:
-    return None
+def examples(data: Any, regime: Any) -> Examples:
+    """`data` and `regime` are the rehearsal's own copies."""
+    raise UserError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
 
 
 def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
@@ -57,6 +66,7 @@ def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
 @examples.register
 def _clips(data: ClipData, regime: Any) -> Examples:
     needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
+    data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
     sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
     if needs.encoding is not None:
         codec, text, window, picks, _ = needs.encoding
@@ -64,7 +74,7 @@ def _clips(data: ClipData, regime: Any) -> Examples:
         caption: Any = "a caption"
         rows = torch.ones(text.length, text.width)
         sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
-    return Examples(sample, sample)
+    return _batches(data, regime, sample, sample)
 
 
 @examples.register
@@ -73,17 +83,17 @@ def _masked_clips(data: MaskedClipData, regime: Any) -> Examples:
     chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
     condition = torch.ones(MASK_CHANNELS + codec.channels, *chunk.latents.shape[1:])
     pair = PairBatch(*_pictures(SCORED_CHUNKS * pixel_frames(window.chunk), height, width), *_WHERE)
-    return Examples(RemovalBatch(chunk, condition, torch.tensor(False), *_WHERE), pair)
+    return _batches(data, regime, RemovalBatch(chunk, condition, torch.tensor(False), *_WHERE), pair)
 
 
 @examples.register
 def _stills(data: StillData, regime: Any) -> Examples:
     sample = StillBatch(*_pictures(*regime.clip_format[:2]), torch.tensor(False), *_WHERE)
-    return Examples(sample, sample)
+    return _batches(data, regime, sample, sample)
 
 
 @examples.register
 def _physics(data: PhysicsData, regime: Any) -> Examples:
     truth = truth_of("uniform", [1.0, 1.0], torch.ones(regime.length, 2))
     sample = PhysicsBatch(_pictures(regime.length, data.size, data.size)[0], truth, torch.tensor(True), *_WHERE)
-    return Examples(sample, sample)
+    return _batches(data, regime, sample, sample)

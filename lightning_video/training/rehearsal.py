@@ -26,7 +26,7 @@ from lightning_video.engine.scores import Scores
 from lightning_video.models.architecture import _CLASSES, Stock, hollow
 from lightning_video.models.condition import RemovalCondition
 from lightning_video.regimes import Regime
-from lightning_video.training.examples import batch_of, examples
+from lightning_video.training.examples import examples
 
 
 class Plan(NamedTuple):
@@ -108,6 +108,8 @@ class _NoScores(Scores):
     def metric(self, *args: Any, **kwargs: Any) -> Any:
         return _Ignored()
 
+    trait = metric
+
 
 @cache
 def _hollow_state(config: str) -> dict[str, Tensor]:
@@ -129,7 +131,7 @@ def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callab
 
 @contextmanager
 def _rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
-    """The real regime has given its warnings already. Garbage is collected by no chance that a peak could hang on."""
+    """The real regime has given its warnings already. No garbage is collected, so that the peak is repeatable."""
     with ExitStack() as held:
         token = REHEARSAL.set(Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders")))
         held.callback(REHEARSAL.reset, token)
@@ -185,8 +187,8 @@ def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
 
 def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None:
     """A step for each extreme of the choices that it makes. Batches after the second of an update add nothing."""
-    size, regime.accumulate = len(batch.place) // regime.accumulate, min(regime.accumulate, 2)
-    batch = slice_batch(batch, slice(size * regime.accumulate))
+    size, regime.accumulate = len(batch.place) // regime.arguments.get("accumulate", 1), min(regime.accumulate, 2)
+    batch = slice_batch(batch, slice(0, size * regime.accumulate))
     regime.train()
     choices.asked.clear()
     for highs in ((), ("chance",), ("pick",), ("chance", "pick")):
@@ -203,23 +205,23 @@ def _reason(error: Exception) -> str:
 
 def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
     regime, data = _staged(plan, stage := _Stage(ledger, plan.mechanics))
-    if (samples := examples(data, regime)) is None:
-        raise NeedsValuesError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
     buffers = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
     stage.passing = round(buffers.passing)
     ledger.add("buffers", round(buffers.kept) + stage.passing)
     with ledger:
         for trainee in regime.networks.trainees():  # for the optimizers' states
             stage.update(regime, trainee, 0.0, counted=False)
+        (training, validation, unvalidated), peaks = examples(data, regime), {}
         ledger.restart()
-        peaks, unvalidated = {}, None
         try:
-            _validate(regime, stage, batch_of(samples.validation, data.validation_batch_size))
+            while validation:
+                _validate(regime, stage, validation.pop())
             peaks["validation"] = ledger.peak, ledger.at_peak
         except Exception as error:
             unvalidated = _reason(error)
         ledger.restart()
-        _train(regime, stage, batch_of(samples.training, data.batch_size * regime.accumulate), choices)
+        for batch in training:
+            _train(regime, stage, batch, choices)
         peaks["training"] = ledger.peak, ledger.at_peak
     where = max(peaks, key=lambda name: peaks[name][0])
     parts = {kind: size * ledger.shares.get(kind, 1) for kind, size in peaks[where][1].items()}
