@@ -125,10 +125,8 @@ def compare(folder: Path, label: str, regime: regimes.Regime, batch: int, **sett
     clips = data.DemoWorld(
         clips=2, chunks=1, validation_clips=1, batch_size=batch, validation_batch_size=1, cache=str(folder)
     )
-    strategy, trainer = (
-        settings.pop("strategy", "auto"),
-        {"accelerator": "cpu", "enable_progress_bar": False, **settings},
-    )
+    strategy = settings.pop("strategy", "auto")
+    trainer = {"accelerator": "cpu", "enable_progress_bar": False, **settings}
     run = folder / re.sub(r"\W", "_", f"run {label}")
     lv.fit(regime, clips, steps=2, output_dir=run, strategy=strategy, callbacks=[meter := Meter()], **trainer)
     if not label or not regime.trainer.is_global_zero:
@@ -137,22 +135,22 @@ def compare(folder: Path, label: str, regime: regimes.Regime, batch: int, **sett
     found = predict(plan_of(regime, clips, Launch(RunSettings(steps=2, strategy=strategy, trainer=trainer))))
     print({k: round(v / 1e6) for k, v in found.parts.items()})  # DBG
     error = (predicted := found.peak + found.host) / meter.peak - 1
-    print(
-        f"| {label} | {found.parameters / 1e6:,.0f} M | {predicted / 1e6:,.0f} MB | {meter.peak / 1e6:,.0f} MB | {error:+.1%} |"
-    )
+    figures = f"{found.parameters / 1e6:,.0f} M | {predicted / 1e6:,.0f} MB | {meter.peak / 1e6:,.0f} MB"
+    print(f"| {label} | {figures} | {error:+.1%} |", flush=True)
     return abs(error) <= TOLERANCE
 
 
 def sizes(folder: Path) -> Iterator[bool]:
-    adapter, wan = o.Lora(rank=16), (12, 8960, 30)
+    adapter = o.Lora(rank=16)
     compare(folder, "", history(folder, (1, 64, 1), lora=adapter, frozen_dtype="bfloat16"), 1)  # loads the libraries
     yield compare(folder, "Width 384, 4 blocks, LoRA, batch 8", history(folder, (3, 1040, 4), lora=adapter), 8)
     yield compare(folder, "Width 512, 4 blocks, DMD with a GAN, batch 2", dmd(folder, (4, 1376, 4)), 2)
     full = history(folder, (6, 2048, 8), recompute=True, ema=o.Ema())
     yield compare(folder, "Width 768, 8 blocks, trained in full, recomputed", full, 1)
-    for dtype in ("bfloat16", "float8")[: int(os.environ.get("BIG", 2))]:
-        regime = history(folder, wan, lora=adapter, recompute=True, frozen_dtype=dtype)
-        yield compare(folder, f"Wan 1.3B's shape, LoRA on {dtype}, recomputed", regime, 1, precision="bf16-mixed")
+    narrow = history(folder, (12, 8960, 8), BRIEF, lora=adapter, recompute=True, frozen_dtype="float8")
+    yield compare(folder, "Width 1536, 8 blocks, LoRA on float8, recomputed", narrow, 1, precision="bf16-mixed")
+    wan = history(folder, (12, 8960, 30), lora=adapter, recompute=True, frozen_dtype="bfloat16")
+    yield compare(folder, "Wan 1.3B's shape, LoRA on bfloat16, recomputed", wan, 1, precision="bf16-mixed")
 
 
 def ranks(folder: Path) -> Iterator[bool]:
@@ -210,9 +208,7 @@ def peak_in(report: str) -> str:
 
 def table(folder: Path, names: list[str]) -> None:
     needs = stand_ins(folder)
-    print(
-        "| Experiment | Parameters | Trained | Predicted, one device | Predicted, each of 8 with FSDP |\n|---|--:|--:|--:|--:|"
-    )
+    print("| Experiment | Parameters | Trained | Predicted peak | On each of 8, with FSDP |\n|---|--:|--:|--:|--:|")
     for name in names or sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")):
         own = next(overrides for pattern, overrides in needs.items() if re.fullmatch(pattern, name))
         report = dry_run(name, own)
