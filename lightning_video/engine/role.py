@@ -105,6 +105,10 @@ class Role:
             return Role(weights=weights, frozen_dtype="bfloat16", offload=True)
         return Role(weights=weights, frozen_dtype=self.frozen_dtype, offload=self.offload)
 
+    def trains(self, name: str) -> bool:
+        """Whether this tensor of a network without an adapter trains. Checkpoints hold the others too."""
+        return True
+
     def plan(self) -> Plan:
         """How it runs the blocks of a Helios transformer."""
         return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
