@@ -17,6 +17,7 @@ _CLASSES = {
     "predictor": ["lightning_video.models.ldr.LDRModel"],
     "token_transformer": ["lightning_video.models.token_transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
+    "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],
 }

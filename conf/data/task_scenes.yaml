@@ -1,0 +1,43 @@
+_target_: lightning_video.data.TaskMix
+tasks:  # turn one off with data.tasks.<name>=null
+  video_cls:
+    kind: classification
+    scenes: {label: [shape, motion], validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 3
+  places:  # where the shape starts and ends; without this task, the encoder takes far longer to tell left from right
+    kind: classification
+    scenes: {label: [start, end], validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 2
+  image_cls:
+    kind: classification
+    scenes: {label: [colour, shape], validation: 512}
+    mixup: {probability: 0.25}
+    sampling_weight: 1
+  retrieval:
+    kind: retrieval
+    scenes: {validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 2.5
+    loss_weight: 0.5
+  caption:
+    kind: caption
+    scenes: {validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 1.5
+  vqa:
+    kind: vqa
+    scenes: {validation: 512}
+    video: {count: 3, stride: 7}
+    sampling_weight: 1.5
+  mlm:
+    kind: masked_lm
+    scenes: {validation: 512}
+    length: 13
+    sampling_weight: 0.3
+    loss_weight: 0.5
+mix: weighted
+batch_size: 64
+validation_batch_size: 128
+workers: 0
