@@ -133,7 +133,6 @@ def compare(folder: Path, label: str, regime: regimes.Regime, batch: int, **sett
         return True
     shutil.rmtree(run)
     found = predict(plan_of(regime, clips, Launch(RunSettings(steps=2, strategy=strategy, trainer=trainer))))
-    print({k: round(v / 1e6) for k, v in found.parts.items()})  # DBG
     error = (predicted := found.peak + found.host) / meter.peak - 1
     figures = f"{found.parameters / 1e6:,.0f} M | {predicted / 1e6:,.0f} MB | {meter.peak / 1e6:,.0f} MB"
     print(f"| {label} | {figures} | {error:+.1%} |", flush=True)

@@ -100,7 +100,7 @@ class Networks(nn.Module):
         users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
         architecture = role.architecture(part)
         self.configs |= dict.fromkeys(users, architecture.config())
-        if role.weights is None:
+        if role.weights is None or REHEARSAL.get():
             tensors = _fresh(architecture.build, seed, base)
         else:
             stored = role.start(part)

@@ -43,11 +43,14 @@ def _size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB"
 
 
+def _given(plan: Plan) -> list[tuple[str, Role]]:
+    """The roles as the user describes them, which a regime's own may be made from."""
+    return [(name, role) for name, role in plan.regime.arguments.items() if isinstance(role, Role)]
+
+
 def _roles(plan: Plan, field: str, value: Any, typed: str, chosen: Callable[[Role], Any]) -> Change:
     """Roles change together, so that those which share their weights still do."""
-    roles = {
-        name: dataclasses.replace(role, **{field: value}) for name, role in plan.regime.roles.items() if chosen(role)
-    }
+    roles = {name: dataclasses.replace(role, **{field: value}) for name, role in _given(plan) if chosen(role)}
     return [f"++regime.{name}.{field}={typed}" for name in roles], plan._replace(regime=rebuilt(plan.regime, **roles))
 
 
@@ -77,7 +80,7 @@ def _small_adapter(plan: Plan) -> Change:
     """In place of full training, or of a larger adapter."""
     roles = {
         name: dataclasses.replace(role, lora=dataclasses.replace(role.lora or Lora(), rank=SMALL_RANK))
-        for name, role in plan.regime.roles.items()
+        for name, role in _given(plan)
         if role.optim and role.weights and (role.lora is None or role.lora.rank > SMALL_RANK)
     }
     typed = [f"++regime.{name}.lora.rank={SMALL_RANK}" for name in roles]

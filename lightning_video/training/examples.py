@@ -1,14 +1,16 @@
-"""For each kind of data, batches of the largest shape that it gives a regime. Nothing is decoded or encoded."""
+"""For each kind of data, batches of the largest shape that it gives a regime. Nothing is encoded."""
 
+import itertools
 from functools import singledispatch
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import UserError, about
 from lightning_video.core.padding import padded_from
 from lightning_video.core.phyworld import PhysicsBatch, truth_of
 from lightning_video.data.base import RegimeData
@@ -16,6 +18,9 @@ from lightning_video.data.clips import ClipData, Splits
 from lightning_video.data.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.data.physics import PhysicsData
 from lightning_video.data.stills import StillBatch, StillData
+from lightning_video.data.task_mix import Batches, TaskData
+from lightning_video.data.task_order import Order, Turn
+from lightning_video.data.token_rows import TokenBatch, TokenRows
 from lightning_video.models.codec import pixel_frames
 from lightning_video.ops.holes import MASK_CHANNELS
 from lightning_video.regimes.chunks import LEAST_COMPARED
@@ -63,10 +68,34 @@ def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
     return picture, picture, torch.ones(shape, dtype=torch.bool)
 
 
+@examples.register(TokenRows)
+def _rows(data: RegimeData, regime: Any) -> Examples:
+    """With a text of full length."""
+    form = regime.row_format()
+    word = next(token for token in itertools.count(form.codes) if token not in (form.pad, form.sep, form.boi))
+    row = F.pad(torch.full((form.text_length,), word), (0, form.width - form.text_length))
+    batch = _batch(TokenBatch(row, torch.empty(0), *_WHERE), data.batch_size * regime.accumulate)
+    return Examples([batch], [], "it samples one token after another")
+
+
+@examples.register
+def _tasks(data: TaskData, regime: Any) -> Examples:
+    """The lengths of texts are known only from the texts, so the first batch of each task is read."""
+    batches, found = Batches(data.trained, data.items, data.size, regime.seed), []
+    for index, (name, task) in enumerate(data.trained.items()):
+        turn = Turn(index, range(task.batch_size or data.batch_size), (index,))
+        with about(f"data.tasks.{name}"):
+            batch = batches[Order([turn], range(data.batch_size * regime.accumulate), training=True)]
+        found.append(batch._replace(parts=batch.parts * regime.accumulate))
+    return Examples(found, [], "it decodes captions word by word")
+
+
 @examples.register
 def _clips(data: ClipData, regime: Any) -> Examples:
     needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
     data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
+    if needs.cutter is not None:
+        return _rows(data, regime)
     sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
     if needs.encoding is not None:
         codec, text, window, picks, _ = needs.encoding

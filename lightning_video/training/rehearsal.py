@@ -122,7 +122,7 @@ def _hollow_state(config: str) -> dict[str, Tensor]:
 
 
 def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
-    """Those of a role are never read, so what is read belongs to a codec."""
+    """Of what is frozen beside the roles, such as a codec."""
     if "_class_name" not in config:
         return {}
     state = _hollow_state(json.dumps(config))
@@ -130,28 +130,41 @@ def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callab
 
 
 @contextmanager
+def _quietly() -> Iterator[None]:
+    """The real regime has given its warnings already."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
 def _rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
-    """The real regime has given its warnings already. No garbage is collected, so that the peak is repeatable."""
-    with ExitStack() as held:
-        token = REHEARSAL.set(Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders")))
-        held.callback(REHEARSAL.reset, token)
-        held.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
-        held.enter_context(warnings.catch_warnings(action="ignore"))
-        held.enter_context(torch.random.fork_rng(devices=[]))
-        held.enter_context(torch.compiler.set_stance("force_eager"))
+    """No garbage is collected, so that the peak is repeatable."""
+    rehearsal = Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders"))
+    with ExitStack() as held, torch.compiler.set_stance("force_eager"):
+        held.callback(REHEARSAL.reset, REHEARSAL.set(rehearsal))
         if gc.isenabled():
             held.callback(gc.enable)
             gc.disable()
         yield
 
 
-def _staged(plan: Plan, stage: _Stage) -> tuple[Regime, RegimeData]:
-    """A twin of the regime with fake weights, at the last step in which every role is due."""
-    regime, data, ledger = rebuilt(plan.regime), copy.copy(plan.data), stage.ledger
+def _twins(plan: Plan) -> Plan:
+    """With copies of the regime and the data, which neither write to the cache nor compute metrics."""
+    regime, data = rebuilt(plan.regime), copy.copy(plan.data)
     vars(data)["cache"] = _Ignored()
     regime.check_once(data)
     regime.scores = _NoScores()
+    return plan._replace(regime=regime, data=data)
+
+
+def _set_up(plan: Plan, stage: _Stage) -> None:
+    """Give the regime fake weights, and put it at the last step in which every role is due."""
+    regime, data, ledger = plan.regime, plan.data, stage.ledger
     if plan.devices * plan.nodes * data.batch_size > 1:  # some sample may need each kind of call
         vars(regime)["on_any_rank"] = lambda flags: [True] * len(flags)
     precision: Any = "32-true" if plan.precision == "32-true" else "bf16-mixed"  # fp16 is as large
@@ -159,6 +172,7 @@ def _staged(plan: Plan, stage: _Stage) -> tuple[Regime, RegimeData]:
     stage.connect(regime)
     regime.trainer = trainer
     Regime.configure_model(regime)
+    regime.networks.fingerprints = dict.fromkeys(regime.roles, "")
     stage.setup_optimizers(trainer)
     trained = [name for name, role in regime.roles.items() if role.optim]
     step = next(n for n in range(max(plan.steps - 1, 0), -1, -1) if not any(n % regime.period(r) for r in trained))
@@ -174,7 +188,6 @@ def _staged(plan: Plan, stage: _Stage) -> tuple[Regime, RegimeData]:
             for value in vars(layer).values():
                 if isinstance(value, Fake):
                     ledger.relabel(value, "offloaded")
-    return regime, data
 
 
 def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
@@ -204,7 +217,8 @@ def _reason(error: Exception) -> str:
 
 
 def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
-    regime, data = _staged(plan, stage := _Stage(ledger, plan.mechanics))
+    regime, data = plan.regime, plan.data
+    _set_up(plan, stage := _Stage(ledger, plan.mechanics))
     buffers = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
     stage.passing = round(buffers.passing)
     ledger.add("buffers", round(buffers.kept) + stage.passing)
@@ -233,7 +247,9 @@ def predict(plan: Plan) -> Prediction:
     """No weights are read and nothing is written. The plan's own regime and data are left as they are."""
     ledger, choices = Ledger({"offloaded": 0, **plan.mechanics.shares(plan.devices, plan.nodes)}), Extremes()
     try:
-        with _rehearsing(ledger, choices):
-            return _rehearsed(plan, ledger, choices)
+        with _quietly():
+            twins = _twins(plan)
+            with _rehearsing(ledger, choices):
+                return _rehearsed(twins, ledger, choices)
     except Exception as error:  # a regime may hold any code
         raise UnpredictableError(_reason(error)) from error

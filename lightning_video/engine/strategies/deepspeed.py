@@ -92,11 +92,13 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         return dict.fromkeys(split, 1 / (devices * nodes)) | dict.fromkeys(moved, 0)
 
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
-        """The optimizer steps a copy of this rank's part of the weights, with a flat copy of its gradient."""
+        """The optimizer steps a copy of this rank's part of the weights. Stage 2 also copies that part's gradient."""
         part = sum(network.whole.trained for network in networks) / (devices * nodes)
         bucket = 4 * self.config["zero_optimization"]["reduce_bucket_size"]
         passing = bucket + 2 * max(sum(network.layer) for network in networks) * (self.stage == 3)
-        return Buffers(passing=passing, host=5 * part) if self.arguments["offload"] else Buffers(2 * part, passing)
+        if self.arguments["offload"]:  # the copy, its gradient and Adam's two moments
+            return Buffers(passing=passing, host=4 * part)
+        return Buffers(part * (2 if self.stage == 2 else 1), passing)
 
     @property
     def writers(self) -> int:
