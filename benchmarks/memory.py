@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-os.environ |= {"HF_HUB_OFFLINE": "1", "THP_MEM_ALLOC_ENABLE": "1"}  # huge pages make it cheap to give memory back
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # huge pages make it cheap to give memory back
 
 import torch
 from lightning import Callback
@@ -35,7 +36,7 @@ from lightning_video.core.run_dir import STARTERS
 from lightning_video.core.video_out import write_video
 from lightning_video.models.architecture import hollow
 from lightning_video.models.published import published_config
-from lightning_video.training.dry_run import plan_of
+from lightning_video.training.dry_run import USABLE, plan_of
 from lightning_video.training.launch import Launch
 from lightning_video.training.rehearsal import predict
 from lightning_video.training.settings import RunSettings
@@ -45,6 +46,10 @@ WINDOW = o.HistoryWindow(chunk=9, long=16, mid=2, short=1)  # with this codec, 9
 BRIEF = o.HistoryWindow(chunk=1, long=4, mid=2, short=1)  # so that what strategies split is most of the peak
 ONE_STEP = o.FlowSampler(steps=1, guidance=1)
 SHARED = "LIGHTNING_VIDEO_BENCHMARK"  # tells further ranks the folder
+NO_SAMPLES = [
+    "moments",
+    *(f"{a}_{b}" for a in ("yfcc", "cc12m", "cc3m", "vg", "sbu") for b in ("caption", "retrieval")),
+]
 LIBC = ctypes.CDLL(None)
 M_MMAP_THRESHOLD = -3
 
@@ -187,7 +192,9 @@ def stand_ins(folder: Path) -> dict[str, list[str]]:
         "removal_wan": [clips, f"weights={folder}/wan"],
         "removal_image_226m": [f"data.path={folder}/pictures", f"codec.weights={folder}/kl"],
         "ode_14b|wan_dmd": [prompts],
+        "tokens_9b": [clips, "regime.random_backbone=true"],
         r"wan|.*_(14b|1_3b).*": [clips],
+        "perceiver_base": [f"datasets={CONF.parent}/tests/tasks", *(f"data.tasks.{name}=null" for name in NO_SAMPLES)],
         ".*": [],
     }
 
@@ -213,8 +220,10 @@ def table(folder: Path, names: list[str]) -> None:
         report = dry_run(name, own)
         counts = re.search(r"Parameters: ([\d,]+), .*\((.*)\)", report)
         size = f"{int(counts[1].replace(',', '')) / 1e6:,.1f} M | {counts[2]}" if counts else " | "
-        split = peak_in(dry_run(name, [*own, "strategy=fsdp", "trainer.devices=8"])) if name.endswith("_14b") else ""
-        print(f"| `{name}` | {size} | {peak_in(report)} | {split} |", flush=True)
+        large = re.fullmatch(r"([\d.]+) GB\*?", peak := peak_in(report))
+        too_large = large is not None and float(large[1]) > USABLE * 80
+        split = peak_in(dry_run(name, [*own, "strategy=fsdp", "trainer.devices=8"])) if too_large else ""
+        print(f"| `{name}` | {size} | {peak} | {split} |", flush=True)
 
 
 def main(mode: str = "sizes", *names: str) -> None:
