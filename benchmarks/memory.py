@@ -6,8 +6,9 @@ Measuring needs Linux and glibc. All weights are random, and nothing is fetched.
 
 import ctypes
 import gc
+import io
 import json
-import logging.handlers
+import logging
 import math
 import os
 import re
@@ -200,11 +201,11 @@ def stand_ins(folder: Path) -> dict[str, list[str]]:
 
 
 def dry_run(experiment: str, overrides: list[str]) -> str:
-    logging.getLogger("lightning_video").addHandler(kept := logging.handlers.BufferingHandler(1000))
+    logging.getLogger("lightning_video").addHandler(kept := logging.StreamHandler(text := io.StringIO()))
     sys.argv = ["run", f"+experiment={experiment}", "dry_run=true", "trainer.accelerator=cpu", *overrides]
     runpy.run_module("lightning_video.run", run_name="__main__")
     logging.getLogger("lightning_video").removeHandler(kept)
-    return "\n".join(record.getMessage() for record in kept.buffer)
+    return text.getvalue()
 
 
 def peak_in(report: str) -> str:
