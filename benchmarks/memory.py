@@ -190,7 +190,7 @@ def stand_ins(folder: Path) -> dict[str, list[str]]:
         (folder / name / "config.json").write_text(json.dumps(config))
     clips, prompts = f"data.path={folder}/clips", f"data.path={folder}/clips/a.txt"
     return {
-        "removal_wan": [clips, f"weights={folder}/wan"],
+        "removal_wan": [clips, f"weights={folder}/wan", f"codec.weights={folder}/wan"],
         "removal_image_226m": [f"data.path={folder}/pictures", f"codec.weights={folder}/kl"],
         "ode_14b|wan_dmd": [prompts],
         "tokens_9b": [clips, "regime.random_backbone=true"],
