@@ -14,6 +14,7 @@ from lightning_video.training import dry_run
 from tests.tiny import EXPERIMENTS, PROFILES, command, overrides, train
 
 BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]
+NEED_THE_HUB = {"removal_image_226m", "perceiver_base"}  # for a whole VAE config, and for a tokenizer
 ONE_BLOCK = ["weights=null", "model.num_layers=1", *BRIEF]
 
 
@@ -63,7 +64,7 @@ def test_the_prediction_is_what_a_run_allocates(experiment, extra, predicted, mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("experiment", sorted(set(EXPERIMENTS) - {"removal_image_226m"}))  # its codec is a mere stub
+@pytest.mark.parametrize("experiment", sorted(set(EXPERIMENTS) - NEED_THE_HUB))
 def test_every_experiment_has_a_prediction(experiment, predicted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prediction = predicted(f"+experiment={experiment}", *PROFILES[experiment].dry_run)
