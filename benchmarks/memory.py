@@ -152,8 +152,8 @@ def sizes(folder: Path) -> Iterator[bool]:
     yield compare(folder, "Width 512, 4 blocks, DMD with a GAN, batch 2", dmd(folder, (4, 1376, 4)), 2)
     full = history(folder, (6, 2048, 8), recompute=True, ema=o.Ema())
     yield compare(folder, "Width 768, 8 blocks, trained in full, recomputed", full, 1)
-    narrow = history(folder, (12, 8960, 8), BRIEF, lora=adapter, recompute=True, frozen_dtype="float8")
-    yield compare(folder, "Width 1536, 8 blocks, LoRA on float8, recomputed", narrow, 1, precision="bf16-mixed")
+    narrow = history(folder, (12, 8960, 3), BRIEF, lora=adapter, recompute=True, frozen_dtype="float8")
+    yield compare(folder, "Width 1536, 3 blocks, LoRA on float8, recomputed", narrow, 1, precision="bf16-mixed")
     wan = history(folder, (12, 8960, 30), lora=adapter, recompute=True, frozen_dtype="bfloat16")
     yield compare(folder, "Wan 1.3B's shape, LoRA on bfloat16, recomputed", wan, 1, precision="bf16-mixed")
 

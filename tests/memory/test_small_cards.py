@@ -6,8 +6,10 @@ from diffusers.hooks import apply_layerwise_casting
 
 import lightning_video as lv
 from lightning_video import options as o
+from lightning_video.core.errors import UserError
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
+from lightning_video.engine.offload import check_blocks
 from lightning_video.models.architecture import Stock
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
@@ -86,8 +88,7 @@ def test_float8_is_refused_where_it_cannot_work(experiment, settings, words, ref
     assert words in refusal("run", *overrides(experiment, *settings, "dry_run=true"))
 
 
-@pytest.mark.parametrize("setting", ["frozen_dtype=float8", "offload=true"])
-def test_a_network_without_blocks_refuses_both(setting, refusal):
-    adapted = ["weights=starter:removal_image", "lora={rank:2}", "++regime.student.recompute=true"]
-    line = overrides("removal_image", *adapted, f"++regime.student.{setting}", "dry_run=true")
-    assert "acts on a transformer's blocks" in refusal("run", *line)
+@pytest.mark.parametrize("setting", [{"frozen_dtype": "float8"}, {"offload": True}])
+def test_a_network_without_blocks_refuses_both(setting):
+    with pytest.raises(UserError, match="acts on a transformer's blocks"):
+        check_blocks("teacher", o.Role(weights="starter:history", **setting), torch.nn.Linear(1, 1))
