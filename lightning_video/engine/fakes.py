@@ -293,4 +293,4 @@ def replay_without_gradient(network: nn.Module, ledger: Ledger) -> None:
             seen[key] = rise, _converted(outputs, lambda x: x.to(_META), Tensor)
         return outputs
 
-    network.forward = replaying
+    network.forward = functools.update_wrapper(replaying, forward)

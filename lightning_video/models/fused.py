@@ -122,7 +122,7 @@ class _RmsNormed(torch.autograd.Function):
 def rms_normed(layer: nn.RMSNorm, x: Tensor) -> Tensor:
     """The layer's own result. torch has a fused kernel for it on GPUs alone."""
     if torch.compiler.is_compiling() or x.device.type != "cpu":
-        return nn.RMSNorm.forward(layer, x)
+        return nn.RMSNorm.forward(layer, x).to(x.dtype)  # a GPU's autocast gives fp32, which attention would round
     return torch.as_tensor(_RmsNormed.apply(x, layer.weight, layer.eps))
 
 

@@ -4,6 +4,7 @@ Modulation is two rows for each sample instead of one for each token. The text's
 counts as many. The last block updates the target alone. Several texts for one input share the first self-attention.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -224,4 +225,5 @@ def make_lean(network: nn.Module) -> bool:
 
 
 def is_lean(network: nn.Module) -> bool:
-    return getattr(network.forward, "__func__", None) is _forward
+    """Also where its `forward` has since been wrapped."""
+    return getattr(inspect.unwrap(network.forward), "__func__", None) is _forward

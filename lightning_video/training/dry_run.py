@@ -76,6 +76,10 @@ def _mixed_precision(plan: Plan) -> Change:
     return ["trainer.precision=bf16-mixed"] * (plan.precision == "32-true"), plan._replace(precision="bf16-mixed")
 
 
+def _typed(value: Any) -> str:
+    return f"[{','.join(value)}]" if isinstance(value, tuple) else str(value)
+
+
 def _small_adapter(plan: Plan) -> Change:
     """In place of full training, or of a larger adapter."""
     roles = {
@@ -83,8 +87,15 @@ def _small_adapter(plan: Plan) -> Change:
         for name, role in _given(plan)
         if role.optim and role.weights and (role.lora is None or role.lora.rank > SMALL_RANK)
     }
-    typed = [f"++regime.{name}.lora.rank={SMALL_RANK}" for name in roles]
-    return typed, plan._replace(regime=rebuilt(plan.regime, **roles))
+    # A role's `lora` may be a reference to the root key, which an override replaces whole.
+    typed = [
+        f"++regime.{name}.lora.{key}={_typed(value)}"
+        for name, role in (dict(_given(plan)) | roles).items()
+        if role.lora is not None
+        for key, value in dataclasses.asdict(role.lora).items()
+        if key == "rank" or value != getattr(Lora(), key)
+    ]
+    return [*typed, "++lora=null"] * bool(roles), plan._replace(regime=rebuilt(plan.regime, **roles))
 
 
 def _bfloat16(plan: Plan) -> Change:
@@ -146,7 +157,7 @@ def _describe(prediction: Prediction, ranks: int) -> str:
 def _capacity(launch: Launch) -> float | None:
     if launch.settings.device_memory is not None:
         return launch.settings.device_memory * 1e9
-    if launch.arguments["accelerator"] != "cpu" and torch.cuda.is_available():
+    if launch.settings.trainer.get("accelerator") != "cpu" and torch.cuda.is_available():
         return float(torch.cuda.get_device_properties().total_memory)
     return None
 
@@ -159,7 +170,10 @@ def report_memory(regime: Regime, data: RegimeData, launch: Launch) -> None:
         return
     log.info("%s", _describe(prediction, launch.ranks))
     if hasattr(data, "cache"):
-        log.info("Encoding the data, before the first step, is not in this figure.")
+        log.info(
+            "Encoding the data, before the first step, is not in this figure. If the encoders do not fit the device, "
+            "fill the cache first: prepare, with these settings and trainer.accelerator=cpu."
+        )
     if (capacity := _capacity(launch)) is None:
         log.info("Add device_memory=<GB> to see whether that fits a device.")
         return

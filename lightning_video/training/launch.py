@@ -20,6 +20,7 @@ from lightning_video.engine import DDP, DeepSpeed
 from lightning_video.engine.checkpoint_io import OneFile
 from lightning_video.engine.mechanics import Mechanics, on_rank_zero
 from lightning_video.engine.progress import StepBar
+from lightning_video.training.messages import log
 from lightning_video.training.settings import RunSettings
 
 T = TypeVar("T")
@@ -86,6 +87,10 @@ class Launch:
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings, self.arguments = settings, _arguments(settings.trainer)
+        devices, on_gpu = self.arguments["devices"], self.arguments["accelerator"] in ("cuda", "gpu")
+        if settings.dry_run and on_gpu and isinstance(devices, int) and devices > (count := torch.cuda.device_count()):
+            log.warning("This machine has %d GPUs, and could not make this run on %d.", count, devices)
+            self.arguments["accelerator"] = "cpu"  # a plan for another machine is checked all the same
         timeout = getattr(settings.strategy, "arguments", {}).get("timeout")
         self._group = DDP() if timeout is None else DDP(timeout=timeout)
         placement = {name: self.arguments[name] for name in _PLACEMENT}

@@ -14,6 +14,7 @@ from lightning_video.training import dry_run
 from tests.tiny import EXPERIMENTS, PROFILES, command, overrides, train
 
 BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]
+PEAK_IN_VALIDATION = ["steps=1", "data.batch_size=1", "data.validation_clips=8", "data.validation_batch_size=8"]
 NEED_THE_HUB = {"removal_image_226m", "perceiver_base"}  # for a whole VAE config, and for a tokenizer
 ONE_BLOCK = ["weights=null", "model.num_layers=1", *BRIEF]
 
@@ -50,6 +51,7 @@ def slow(*values):
     ("experiment", "extra"),
     [
         ("history", [*BRIEF, "data.batch_size=12", "lora={rank:4}"]),
+        ("history", [*ONE_BLOCK[:2], "model.ffn_dim=8192", "regime.sampler.steps=2", *PEAK_IN_VALIDATION]),
         *(
             slow(name, ["data.batch_size=8", "data.validation_batch_size=1", *["regime.ratio=1"] * (name == "dmd")])
             for name, profile in PROFILES.items()
@@ -124,6 +126,23 @@ def test_the_named_settings_make_it_fit(predicted, caplog):
     assert predicted(*line, *named).peak < 0.9 * 24e6 < before
     assert "It fits in 22 MB" in caplog.text
     assert f"Predicted peak memory: {last}" in caplog.text
+
+
+def test_the_named_adapter_is_the_one_that_was_predicted(monkeypatch):
+    plans = []
+    monkeypatch.setattr(
+        "lightning_video.training.run.report_memory", lambda *given: plans.append(dry_run.plan_of(*given))
+    )
+    line = overrides("dmd", "lora={rank:32,alpha:8,targets:[to_q,patch_mid]}", "dry_run=true")
+    command("run", *line)
+    typed, smaller = dry_run._small_adapter(plans[0])
+    command("run", *line, *typed)
+    assert plans[1].regime.roles == smaller.regime.roles != plans[0].regime.roles
+
+
+def test_a_run_for_more_gpus_than_there_are_is_predicted(predicted, caplog):
+    assert predicted(*overrides("history", *ONE_BLOCK, "trainer.accelerator=cuda", "trainer.devices=64")).peak > 0
+    assert "could not make this run on 64" in caplog.text
 
 
 def test_it_says_when_nothing_is_enough_and_refuses_a_bad_size(caplog, refusal):
