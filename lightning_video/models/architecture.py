@@ -18,6 +18,7 @@ _CLASSES = {
     "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
     "token_transformer": ["lightning_video.models.token_transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
+    "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": ["lightning_video.models.unets.MoebiusModel", "lightning_video.models.unets.TokenUNetModel"],
 }

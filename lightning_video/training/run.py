@@ -21,11 +21,13 @@ from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
 from lightning_video.engine.report import Report, refresh_report, score_table, write_results
 from lightning_video.engine.signals import StopSignals
+from lightning_video.engine.speed import Speed
 from lightning_video.engine.trackers import Place, tracking
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
 from lightning_video.training.directory import Start
+from lightning_video.training.dry_run import report_memory
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages, plainly
 from lightning_video.training.settings import RunSettings, describe_run
@@ -55,7 +57,7 @@ def _check_objective(objective: str | None, scores: Iterable[str]) -> None:
 
 def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: Path | None) -> int:
     settings, run, signals = launch.settings, start.run, StopSignals()
-    metrics = MetricsFile(run.metrics_file)
+    metrics, timings = MetricsFile(run.metrics_file), MetricsFile(run.path / "speed.csv")
     loggers: list[Logger] = [metrics, *settings.loggers]
     place = Place(run.path, settings.name, sweep, None if start.checkpoint is None else start.step)
     checkpoints = Checkpoints(run, settings.checkpoint_every, settings.keep_last, settings.keep_best, signals)
@@ -70,13 +72,15 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: 
             metrics.resume(
                 start.step, None if start.step % launch.arguments["log_every_n_steps"] else regime.stepper.latest
             )
+            timings.resume(start.step, None)
         for logger in loggers:
             logger.log_hyperparams(description)
 
     if settings.profile:
         schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
         launch.arguments["profiler"] = PyTorchProfiler(run.path / "profile", "profile", schedule=schedule)
-    trainer = launch.trainer([checkpoints, Report(run), LambdaCallback(on_train_start=begin)], loggers)
+    speed = Speed([timings, *settings.loggers])
+    trainer = launch.trainer([checkpoints, speed, Report(run), LambdaCallback(on_train_start=begin)], loggers)
     where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
     where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
     span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.ranks
@@ -130,6 +134,7 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
             log.info(
                 "The settings are sound, for %d samples a step. No weights were loaded and nothing was written.", batch
             )
+            report_memory(regime, data, launch)
             return path
 
         launch.join()

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import Logger
 from pydantic import BeforeValidator
 
 from lightning_video import config
-from lightning_video.core.option import Count, Location, Whole, option
+from lightning_video.core.option import Count, Location, Positive, Whole, option
 from lightning_video.data.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed, TensorBoardLogger, WandbLogger
 from lightning_video.engine.checkpoints import KeepBest
@@ -55,6 +55,7 @@ class RunSettings:
     output_dir: Location | None = None
     resume: Location | None = None
     dry_run: bool = False
+    device_memory: Positive | None = None  # GB that a dry run has to fit; by default the GPU's
     profile: bool = False  # trace three steps into <run>/profile
     tf32: bool = False  # let a GPU round the inputs of fp32 matrix products
     strategy: Annotated[Literal["auto", "single"] | DDP | FSDP | DeepSpeed, BeforeValidator(_strategy)] = "auto"
