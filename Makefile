@@ -46,8 +46,6 @@ starters: $(READY)
 	$(STARTER) removal_image runs/starters/removal_image
 	$(RUN) +experiment=ldr output_dir=runs/starters/ldr
 	$(STARTER) ldr runs/starters/ldr
-	$(RUN) +experiment=perceiver output_dir=runs/starters/perceiver
-	$(STARTER) perceiver runs/starters/perceiver
 	$(RUN) +experiment=tokens_tokenizer output_dir=runs/starters/tokens_tokenizer
 	$(STARTER) tokens_tokenizer runs/starters/tokens_tokenizer
 	$(RUN) +experiment=tokens_image output_dir=runs/starters/tokens_image

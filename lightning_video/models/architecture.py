@@ -15,7 +15,6 @@ from lightning_video.models.restricted import restrict, restriction
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
     "predictor": ["lightning_video.models.ldr.LDRModel"],
-    "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
     "token_transformer": ["lightning_video.models.token_transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
     "perceiver": ["lightning_video.models.perceiver.PerceiverModel"],
