@@ -66,7 +66,7 @@ class Fake(Tensor):
 
     @staticmethod
     def of(layout: Layout, memory: Memory) -> "Fake":
-        fake: Fake = Tensor._make_wrapper_subclass(Fake, layout.shape, layout.stride, dtype=layout.dtype)  # type: ignore[assignment]
+        fake: Fake = Tensor._make_wrapper_subclass(Fake, layout.shape, layout.stride, dtype=layout.dtype)
         fake.memory, fake.layout_key = memory, layout
         return fake
 
@@ -163,7 +163,7 @@ class Ledger(TorchDispatchMode):
     """
 
     def __init__(self, shares: Mapping[str, float]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.shares, self.live, self.total = shares, Counter[str](), 0.0
         self.kind: Kind = "activations"  # of new tensors
         self._real: dict[int, tuple[Memory, Any]] = {}  # by storage

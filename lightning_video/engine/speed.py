@@ -65,7 +65,7 @@ class Speed(Checkpoint):
         self._saving_from = self._settle(pl_module.device)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        due = trainer.global_step % trainer.log_every_n_steps == 0 or trainer.should_stop
+        due = trainer.global_step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
         ended = self._saving_from or (self._settle(pl_module.device) if due else perf_counter())
         for span in (self.window, self.whole):
             span.steps += 1

@@ -116,7 +116,7 @@ def _hollow_state(config: str) -> dict[str, Tensor]:
     values = json.loads(config)
     if values["_class_name"] == RemovalCondition.__name__:
         with torch.device("meta"):
-            return dict(RemovalCondition.from_config(values).state_dict())  # type: ignore[union-attr]
+            return dict(RemovalCondition.from_config(values).state_dict())
     part = next(part for part, paths in _CLASSES.items() if any(p.endswith(f".{values['_class_name']}") for p in paths))
     return dict(hollow(Stock(values, part)).state_dict())
 

@@ -67,7 +67,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
             "zero_optimization": zero | ({"offload_optimizer": {"device": "cpu"}} if offload else {}),
         }
         super().__init__(config=config, timeout=timedelta(seconds=timeout), logging_level=logging.ERROR)
-        self.stage = stage
+        self.stage, self.offload = stage, offload
         self.scale, self.good_steps = 2.0**16, 0  # of fp16 losses
 
     def check(self, roles: Mapping[str, Role]) -> None:
@@ -88,7 +88,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
 
     def shares(self, devices: int, nodes: int) -> dict[str, float]:
         split = ["optimizer", *["gradients"] * (self.stage > 1), *["frozen", "trained", "averages"] * (self.stage > 2)]
-        moved = {"optimizer", "gradients"}.intersection(split) if self.arguments["offload"] else ()
+        moved = {"optimizer", "gradients"}.intersection(split) if self.offload else ()
         return dict.fromkeys(split, 1 / (devices * nodes)) | dict.fromkeys(moved, 0)
 
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
@@ -96,7 +96,7 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         part = sum(network.whole.trained for network in networks) / (devices * nodes)
         bucket = 4 * self.config["zero_optimization"]["reduce_bucket_size"]
         passing = bucket + 2 * max(sum(network.layer) for network in networks) * (self.stage == 3)
-        if self.arguments["offload"]:  # the copy, its gradient and Adam's two moments
+        if self.offload:  # the copy, its gradient and Adam's two moments
             return Buffers(passing=passing, host=4 * part)
         return Buffers(part * (2 if self.stage == 2 else 1), passing)
 
