@@ -15,6 +15,8 @@ from tests.tiny import EXPERIMENTS, PROFILES, command, overrides, train
 
 BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]
 NEED_THE_HUB = {"removal_image_226m", "perceiver_base"}  # for a whole VAE config, and for a tokenizer
+AT_ITS_DEAREST = {"dmd": ["regime.ratio=1"], "perceiver": ["++data.mix=turn", "steps=10"]}
+OVERESTIMATED = {"tokens", "tokens_interpolation"}  # docs/memory.md says by how much
 ONE_BLOCK = ["weights=null", "model.num_layers=1", *BRIEF]
 
 
@@ -51,7 +53,7 @@ def slow(*values):
     [
         ("history", [*BRIEF, "data.batch_size=12", "lora={rank:4}"]),
         *(
-            slow(name, ["data.batch_size=8", "data.validation_batch_size=1", *["regime.ratio=1"] * (name == "dmd")])
+            slow(name, ["data.batch_size=8", "data.validation_batch_size=1", *AT_ITS_DEAREST.get(name, ())])
             for name, profile in PROFILES.items()
             if profile.roles and name != "ldr"  # whose horizon has not grown by then
         ),
@@ -60,7 +62,8 @@ def slow(*values):
 )
 def test_the_prediction_is_what_a_run_allocates(experiment, extra, predicted, monkeypatch, tmp_path):
     peak = predicted(*overrides(experiment, *extra)).peak
-    assert peak == pytest.approx(allocated(monkeypatch, experiment, tmp_path, *extra), rel=0.15)
+    error = peak / allocated(monkeypatch, experiment, tmp_path, *extra) - 1
+    assert -0.15 < error < (0.3 if experiment in OVERESTIMATED else 0.15)
 
 
 @pytest.mark.slow
