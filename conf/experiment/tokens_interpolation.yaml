@@ -14,4 +14,3 @@ regime:
   transformer:
     optim:
       decay: {start: 400, end: 1800}
-  sampler: {top_k: 1, text_boost: 0.0}

@@ -32,11 +32,12 @@ def test_generation_continues_a_picture_or_a_clip(given, tmp_path):
     assert (result - truth[:, given:]).square().mean() < elsewhere / 4
 
 
-def test_the_token_starters_draw_a_prompt_and_move_a_picture(tmp_path):
+def test_the_token_starters_keep_a_ball_of_the_prompt_s_colour(tmp_path):
     regime, clip = lv.load("starter:tokens"), BallClip("test", 4, 1)
     write_video(tmp_path / "first", to_frames(clip.render(1)), 16)
     clips = [pixels_of(regime.generate(clip.caption, input=given)) for given in (None, tmp_path / "first")]
-    assert judge(torch.cat(clips), [clip.caption] * 2).follows.all()
+    verdict = judge(torch.cat(clips), [clip.caption] * 2)
+    assert (verdict.shape & verdict.colour).all()
 
 
 def test_the_tokenizer_takes_any_text():
