@@ -132,10 +132,11 @@ class TokenStage(Regime):
 
     def check_weights(self, role: str, source: str | None, config: Mapping[str, Any]) -> None:
         """Refuse weights that belong to other tokenizers."""
+        codes = self.codec.codes  # first, since it refuses a codec of another kind
         check_tokenizers(role, source, self.words)
-        if config.get("codes", self.codec.codes) != self.codec.codes:
+        if config.get("codes", codes) != codes:
             raise UserError(
-                f"codec.weights has {self.codec.codes} codes, but the {role} has {config['codes']}; give its own codec"
+                f"codec.weights has {codes} codes, but the {role} has {config['codes']}; give its own codec"
             )
         if config.get("vocabulary", needed := self.words.vocabulary) < needed:
             raise UserError(
