@@ -54,6 +54,8 @@ starters: $(READY)
 	$(STARTER) tokens_interpolation runs/starters/tokens_interpolation
 	$(RUN) +experiment=tokens output_dir=runs/starters/tokens
 	$(STARTER) tokens runs/starters/tokens
+	$(RUN) +experiment=perceiver output_dir=runs/starters/perceiver
+	$(STARTER) perceiver runs/starters/perceiver
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; run make PYTHON=python3.11")'

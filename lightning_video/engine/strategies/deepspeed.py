@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, described
-from lightning_video.engine.mechanics import Read, Trainee, blocks_of, fill
+from lightning_video.engine.mechanics import Buffers, Read, Sizes, Trainee, blocks_of, fill
 from lightning_video.engine.optim import fused, stepping_only
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingMechanics
@@ -85,6 +85,20 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
 
     def layout(self, ranks: int) -> str:
         return f"deepspeed stage {self.stage} on {ranks} ranks"
+
+    def shares(self, devices: int, nodes: int) -> dict[str, float]:
+        split = ["optimizer", *["gradients"] * (self.stage > 1), *["frozen", "trained", "averages"] * (self.stage > 2)]
+        moved = {"optimizer", "gradients"}.intersection(split) if self.arguments["offload"] else ()
+        return dict.fromkeys(split, 1 / (devices * nodes)) | dict.fromkeys(moved, 0)
+
+    def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
+        """The optimizer steps a copy of this rank's part of the weights. Stage 2 also copies that part's gradient."""
+        part = sum(network.whole.trained for network in networks) / (devices * nodes)
+        bucket = 4 * self.config["zero_optimization"]["reduce_bucket_size"]
+        passing = bucket + 2 * max(sum(network.layer) for network in networks) * (self.stage == 3)
+        if self.arguments["offload"]:  # the copy, its gradient and Adam's two moments
+            return Buffers(passing=passing, host=4 * part)
+        return Buffers(part * (2 if self.stage == 2 else 1), passing)
 
     @property
     def writers(self) -> int:
@@ -176,7 +190,8 @@ class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
         zero = self.model.optimizer
         zero.clip_grad = trainee.optim.clip or 0.0
         for group in zero.optimizer.param_groups:
-            group.update(lr=rate, active=group["role"] == trainee.name and module.global_step >= group["start"])
+            group["lr"] = rate * group.get("lr_factor", 1)
+            group["active"] = group["role"] == trainee.name and module.global_step >= group["start"]
         self._step(module, module.optimizers(), counted)
         if self._scales:
             self._rescale(zero.overflow)

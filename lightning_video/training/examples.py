@@ -1,0 +1,128 @@
+"""For each kind of data, batches of the largest shape that it gives a regime. Nothing is encoded."""
+
+import itertools
+from functools import singledispatch
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import default_collate
+
+from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.padding import padded_from
+from lightning_video.core.phyworld import PhysicsBatch, truth_of
+from lightning_video.data.base import RegimeData
+from lightning_video.data.clips import ClipData, Splits
+from lightning_video.data.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
+from lightning_video.data.physics import PhysicsData
+from lightning_video.data.stills import StillBatch, StillData
+from lightning_video.data.task_mix import Batches, TaskData
+from lightning_video.data.task_order import Order, Turn
+from lightning_video.data.token_rows import TokenBatch, TokenRows
+from lightning_video.models.codec import pixel_frames
+from lightning_video.ops.holes import MASK_CHANNELS
+from lightning_video.regimes.chunks import LEAST_COMPARED
+
+_WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
+
+
+class Examples(NamedTuple):
+    training: list[Any]  # each holds a whole step
+    validation: list[Any]
+    unvalidated: str | None = None  # why there are none for validation
+
+
+def _batch(sample: Any, size: int) -> Any:
+    """Its captions are as long as they may be."""
+    batch = default_collate([sample] * size)._replace(place=torch.arange(size))
+    for text in (batch.text, batch.negative) if isinstance(batch, LatentBatch) else ():
+        padded_from(text, text.shape[1])
+    return batch
+
+
+def _batches(data: RegimeData, regime: Any, training: Any, validation: Any) -> Examples:
+    return Examples(
+        [_batch(training, data.batch_size * regime.accumulate)], [_batch(validation, data.validation_batch_size)]
+    )
+
+
+@singledispatch
+def examples(data: Any, regime: Any) -> Examples:
+    """`data` and `regime` are the rehearsal's own copies."""
+    raise UserError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
+
+
+def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
+    """With all of its history."""
+    latents, history = window.cut(
+        torch.ones(1, channels, (window.reach + 1) * window.chunk, height, width), window.reach
+    )
+    return Chunk(latents[0], History(history.frames[0], history.present[0]))
+
+
+def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A source, a target and a mask."""
+    picture = torch.empty(*shape, 3, dtype=torch.uint8)
+    return picture, picture, torch.ones(shape, dtype=torch.bool)
+
+
+@examples.register(TokenRows)
+def _rows(data: RegimeData, regime: Any) -> Examples:
+    """With a text of full length."""
+    form = regime.row_format()
+    word = next(token for token in itertools.count(form.codes) if token not in (form.pad, form.sep, form.boi))
+    row = F.pad(torch.full((form.text_length,), word), (0, form.width - form.text_length))
+    batch = _batch(TokenBatch(row, torch.empty(0), *_WHERE), data.batch_size * regime.accumulate)
+    return Examples([batch], [], "it samples one token after another")
+
+
+@examples.register
+def _tasks(data: TaskData, regime: Any) -> Examples:
+    """The lengths of texts are known only from the texts, so the first batch of each task is read."""
+    batches, found = Batches(data.trained, data.items, data.size, regime.seed), []
+    for index, (name, task) in enumerate(data.trained.items()):
+        turn = Turn(index, range(task.batch_size or data.batch_size), (index,))
+        with about(f"data.tasks.{name}"):
+            batch = batches[Order([turn], range(data.batch_size * regime.accumulate), training=True)]
+        found.append(batch._replace(parts=batch.parts * regime.accumulate))
+    return Examples(found, [], "it decodes captions word by word")
+
+
+@examples.register
+def _clips(data: ClipData, regime: Any) -> Examples:
+    needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
+    data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
+    if needs.cutter is not None:
+        return _rows(data, regime)
+    sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
+    if needs.encoding is not None:
+        codec, text, window, picks, _ = needs.encoding
+        chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
+        caption: Any = "a caption"
+        rows = torch.ones(text.length, text.width)
+        sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
+    return _batches(data, regime, sample, sample)
+
+
+@examples.register
+def _masked_clips(data: MaskedClipData, regime: Any) -> Examples:
+    (height, width, _), codec, window = regime.clip_format, regime.codec, regime.window
+    chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
+    condition = torch.ones(MASK_CHANNELS + codec.channels, *chunk.latents.shape[1:])
+    pair = PairBatch(*_pictures(SCORED_CHUNKS * pixel_frames(window.chunk), height, width), *_WHERE)
+    return _batches(data, regime, RemovalBatch(chunk, condition, torch.tensor(False), *_WHERE), pair)
+
+
+@examples.register
+def _stills(data: StillData, regime: Any) -> Examples:
+    sample = StillBatch(*_pictures(*regime.clip_format[:2]), torch.tensor(False), *_WHERE)
+    return _batches(data, regime, sample, sample)
+
+
+@examples.register
+def _physics(data: PhysicsData, regime: Any) -> Examples:
+    truth = truth_of("uniform", [1.0, 1.0], torch.ones(regime.length, 2))
+    sample = PhysicsBatch(_pictures(regime.length, data.size, data.size)[0], truth, torch.tensor(True), *_WHERE)
+    return _batches(data, regime, sample, sample)

@@ -1,0 +1,255 @@
+"""Predicting a run's memory, by taking the regime's own steps on fake tensors."""
+
+import copy
+import gc
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from lightning import LightningModule, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor, nn
+
+from lightning_video.core.batches import slice_batch
+from lightning_video.core.errors import UserError
+from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
+from lightning_video.data.base import RegimeData
+from lightning_video.engine.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
+from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee
+from lightning_video.engine.scores import Scores
+from lightning_video.models.architecture import _CLASSES, Stock, hollow
+from lightning_video.models.condition import RemovalCondition
+from lightning_video.regimes import Regime
+from lightning_video.training.examples import examples
+
+
+class Plan(NamedTuple):
+    """All that a run's memory depends on."""
+
+    regime: Regime
+    data: RegimeData
+    mechanics: Mechanics
+    devices: int
+    nodes: int
+    precision: str
+    steps: int
+
+
+class Prediction(NamedTuple):
+    """Bytes are those of one device."""
+
+    parameters: int
+    trainable: int
+    parts: dict[str, float]  # what is held at the peak
+    host: float  # what is offloaded
+    in_validation: bool  # whether that is where the peak lies
+    unvalidated: str | None  # why validation is left out
+
+    @property
+    def peak(self) -> float:
+        return sum(self.parts.values())
+
+
+class UnpredictableError(Exception):
+    """Its message says why."""
+
+
+def rebuilt(regime: Regime, **changes: Any) -> Regime:
+    twin = type(regime)(**regime.arguments | changes)
+    twin.seed = regime.seed
+    return twin
+
+
+class _Stage(Mechanics, SingleDeviceStrategy):
+    """One device, on which every weight is fake."""
+
+    def __init__(self, ledger: Ledger, planned: Mechanics) -> None:
+        super().__init__()
+        self.ledger, self.phase = ledger, planned.phase  # type: ignore[method-assign]
+        self.placed: list[nn.Module] = []
+        self.sizes: list[Sizes] = []
+        self.parameters = self.trainable = self.passing = 0
+
+    def place(self, network: nn.Module, read: Read) -> None:
+        self.placed.append(network)
+        self.sizes.append(Sizes.of(network))
+        for name, like in list(network.named_parameters()):
+            owner, _, attribute = name.rpartition(".")
+            fake = self.ledger.fake(like, "trained" if like.requires_grad else "frozen")
+            setattr(network.get_submodule(owner), attribute, parameter := nn.Parameter(fake, like.requires_grad))
+            self.parameters += like.numel()
+            if like.requires_grad:
+                self.trainable += like.numel()
+                parameter.register_post_accumulate_grad_hook(lambda p: self.ledger.relabel(p.grad, "gradients"))
+
+    def update(self, module: LightningModule, trainee: Trainee, *args: Any, **kwargs: Any) -> Any:
+        self.ledger.add("buffers", -self.passing)
+        with self.ledger.counting("optimizer"):
+            norm = super().update(module, trainee, *args, **kwargs)
+        module.zero_grad()
+        self.ledger.add("buffers", self.passing)
+        return norm
+
+
+class _Ignored:
+    """In place of the cache and of metrics: it takes everything, and has nothing."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
+
+
+class _NoScores(Scores):
+    def metric(self, *args: Any, **kwargs: Any) -> Any:
+        return _Ignored()
+
+    trait = metric
+
+
+@cache
+def _hollow_state(config: str) -> dict[str, Tensor]:
+    values = json.loads(config)
+    if values["_class_name"] == RemovalCondition.__name__:
+        with torch.device("meta"):
+            return dict(RemovalCondition.from_config(values).state_dict())  # type: ignore[union-attr]
+    part = next(part for part, paths in _CLASSES.items() if any(p.endswith(f".{values['_class_name']}") for p in paths))
+    return dict(hollow(Stock(values, part)).state_dict())
+
+
+def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
+    """Of what is frozen beside the roles, such as a codec."""
+    if "_class_name" not in config:
+        return {}
+    state = _hollow_state(json.dumps(config))
+    return {name: partial(ledger.fake, like, "encoders") for name, like in state.items()}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The real regime has given its warnings already."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
+def _rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
+    """No garbage is collected, so that the peak is repeatable."""
+    rehearsal = Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders"))
+    with ExitStack() as held, torch.compiler.set_stance("force_eager"):
+        held.callback(REHEARSAL.reset, REHEARSAL.set(rehearsal))
+        if gc.isenabled():
+            held.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+def _twins(plan: Plan) -> Plan:
+    """With copies of the regime and the data, which neither write to the cache nor compute metrics."""
+    regime, data = rebuilt(plan.regime), copy.copy(plan.data)
+    vars(data)["cache"] = _Ignored()
+    regime.check_once(data)
+    regime.scores = _NoScores()
+    return plan._replace(regime=regime, data=data)
+
+
+def _set_up(plan: Plan, stage: _Stage) -> None:
+    """Give the regime fake weights, and put it at the last step in which every role is due."""
+    regime, data, ledger = plan.regime, plan.data, stage.ledger
+    if plan.devices * plan.nodes * data.batch_size > 1:  # some sample may need each kind of call
+        vars(regime)["on_any_rank"] = lambda flags: [True] * len(flags)
+    precision: Any = "32-true" if plan.precision == "32-true" else "bf16-mixed"  # fp16 is as large
+    trainer = Trainer(accelerator="cpu", strategy=stage, precision=precision, barebones=True)
+    stage.connect(regime)
+    regime.trainer = trainer
+    Regime.configure_model(regime)
+    regime.networks.fingerprints = dict.fromkeys(regime.roles, "")
+    stage.setup_optimizers(trainer)
+    trained = [name for name, role in regime.roles.items() if role.optim]
+    step = next(n for n in range(max(plan.steps - 1, 0), -1, -1) if not any(n % regime.period(r) for r in trained))
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+
+    for average in regime.networks.averages.buffers():
+        ledger.relabel(average, "averages")
+    for network in stage.placed:
+        replay_without_gradient(network, ledger)
+        for layer in network.modules():
+            if isinstance(layer, AttentionModuleMixin):
+                layer.set_attention_backend("native")  # the others need a GPU, and none keeps the scores either
+            for value in vars(layer).values():
+                if isinstance(value, Fake):
+                    ledger.relabel(value, "offloaded")
+
+
+def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
+    with torch.no_grad(), stage.precision_plugin.val_step_context(), regime._validating:
+        with stage.ledger.counting("averages"):
+            regime.eval().on_validation_epoch_start()
+        regime.scores.at_start = True  # which also samples from a teacher
+        regime.validation_step(batch, 0)
+
+
+def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None:
+    """A step for each extreme of the choices that it makes. Batches after the second of an update add nothing."""
+    size, regime.accumulate = len(batch.place) // regime.arguments.get("accumulate", 1), min(regime.accumulate, 2)
+    batch = slice_batch(batch, slice(0, size * regime.accumulate))
+    regime.train()
+    choices.asked.clear()
+    for highs in ((), ("chance",), ("pick",), ("chance", "pick")):
+        if choices.asked.issuperset(highs):
+            choices.high = dict.fromkeys(highs, True)
+            with stage.precision_plugin.train_step_context():
+                regime.stepper.iterate(regime, batch)
+
+
+def _reason(error: Exception) -> str:
+    known = isinstance(error, NeedsValuesError | UserError)
+    return str(error) if known else f"it does not run on fake tensors ({type(error).__name__}: {error})".split("\n")[0]
+
+
+def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
+    regime, data = plan.regime, plan.data
+    _set_up(plan, stage := _Stage(ledger, plan.mechanics))
+    buffers = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
+    stage.passing = round(buffers.passing)
+    ledger.add("buffers", round(buffers.kept) + stage.passing)
+    with ledger:
+        for trainee in regime.networks.trainees():  # for the optimizers' states
+            stage.update(regime, trainee, 0.0, counted=False)
+        (training, validation, unvalidated), peaks = examples(data, regime), {}
+        ledger.restart()
+        try:
+            while validation:
+                _validate(regime, stage, validation.pop())
+            peaks["validation"] = ledger.peak, ledger.at_peak
+        except Exception as error:
+            unvalidated = _reason(error)
+        ledger.restart()
+        for batch in training:
+            _train(regime, stage, batch, choices)
+        peaks["training"] = ledger.peak, ledger.at_peak
+    where = max(peaks, key=lambda name: peaks[name][0])
+    parts = {kind: size * ledger.shares.get(kind, 1) for kind, size in peaks[where][1].items()}
+    host = buffers.host + ledger.live["offloaded"]
+    return Prediction(stage.parameters, stage.trainable, parts, host, where == "validation", unvalidated)
+
+
+def predict(plan: Plan) -> Prediction:
+    """No weights are read and nothing is written. The plan's own regime and data are left as they are."""
+    ledger, choices = Ledger({"offloaded": 0, **plan.mechanics.shares(plan.devices, plan.nodes)}), Extremes()
+    try:
+        with _quietly():
+            twins = _twins(plan)
+            with _rehearsing(ledger, choices):
+                return _rehearsed(twins, ledger, choices)
+    except Exception as error:  # a regime may hold any code
+        raise UnpredictableError(_reason(error)) from error
