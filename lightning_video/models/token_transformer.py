@@ -34,7 +34,7 @@ def is_temporal(name: str) -> bool:
 
 def layout_of(config: Mapping[str, Any]) -> Layout:
     rows, columns = config["grid"]
-    return Layout(**{name: config[name] for name in Layout._fields} | {"grid": (rows, columns)})
+    return Layout._make(config[name] for name in Layout._fields)._replace(grid=(rows, columns))
 
 
 def temporal_start(config: Mapping[str, Any], backbone: Readers, seed: int) -> Readers:

@@ -164,7 +164,8 @@ class TokenStage(Regime):
         changes = {"codes": self.codec.codes, "vocabulary": own.get("vocabulary", self.words.vocabulary), "grid": grid}
         changes |= {"stage": self.stage, "frames": self.length, "window": self.window, "durations": [*self.durations]}
         self.roles[PRODUCT] = StagedRole.of(self.given_role, changes, self.seed)
-        self.clip_format = ClipFormat(*(side * self.codec.stride for side in grid), self.output_rate() or DEFAULT_FPS)
+        height, width = (side * self.codec.stride for side in grid)
+        self.clip_format = ClipFormat(height, width, self.output_rate() or DEFAULT_FPS)
         self.judged = isinstance(data, ClipData) and data.is_demo_world
         if isinstance(data, TokenRows):
             asked = self.durations if self.stage != IMAGE else ()

@@ -101,7 +101,11 @@ class TokenImageRegime(TokenStage):
         check_output(output, picture=request.frames in (None, 1))
 
     def write(self, request: TokenRequest, output: Path) -> None:
-        write_picture(output, *self.frames(request)) if is_picture(output) else super().write(request, output)
+        if is_picture(output):
+            (picture,) = self.frames(request)
+            write_picture(output, picture)
+        else:
+            super().write(request, output)
 
     def stream(self, request: TokenRequest) -> Iterator[Tensor]:
         """Each frame is another picture of the prompt."""
