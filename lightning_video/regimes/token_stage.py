@@ -132,10 +132,11 @@ class TokenStage(Regime):
 
     def check_weights(self, role: str, source: str | None, config: Mapping[str, Any]) -> None:
         """Refuse weights that belong to other tokenizers."""
+        codes = self.codec.codes  # first, since it refuses a codec of another kind
         check_tokenizers(role, source, self.words)
-        if config.get("codes", self.codec.codes) != self.codec.codes:
+        if config.get("codes", codes) != codes:
             raise UserError(
-                f"codec.weights has {self.codec.codes} codes, but the {role} has {config['codes']}; give its own codec"
+                f"codec.weights has {codes} codes, but the {role} has {config['codes']}; give its own codec"
             )
         if config.get("vocabulary", needed := self.words.vocabulary) < needed:
             raise UserError(
@@ -163,7 +164,8 @@ class TokenStage(Regime):
         changes = {"codes": self.codec.codes, "vocabulary": own.get("vocabulary", self.words.vocabulary), "grid": grid}
         changes |= {"stage": self.stage, "frames": self.length, "window": self.window, "durations": [*self.durations]}
         self.roles[PRODUCT] = StagedRole.of(self.given_role, changes, self.seed)
-        self.clip_format = ClipFormat(*(side * self.codec.stride for side in grid), self.output_rate() or DEFAULT_FPS)
+        height, width = (side * self.codec.stride for side in grid)
+        self.clip_format = ClipFormat(height, width, self.output_rate() or DEFAULT_FPS)
         self.judged = isinstance(data, ClipData) and data.is_demo_world
         if isinstance(data, TokenRows):
             asked = self.durations if self.stage != IMAGE else ()

@@ -16,6 +16,8 @@ from tests.tiny import EXPERIMENTS, PROFILES, command, overrides, train
 BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]
 PEAK_IN_VALIDATION = ["steps=1", "data.batch_size=1", "data.validation_clips=8", "data.validation_batch_size=8"]
 NEED_THE_HUB = {"removal_image_226m", "perceiver_base"}  # for a whole VAE config, and for a tokenizer
+AT_ITS_DEAREST = {"dmd": ["regime.ratio=1"], "perceiver": ["++data.mix=turn", "steps=10"]}
+OVERESTIMATED = {"tokens", "tokens_interpolation"}  # docs/memory.md says by how much
 ONE_BLOCK = ["weights=null", "model.num_layers=1", *BRIEF]
 
 
@@ -53,7 +55,7 @@ def slow(*values):
         ("history", [*BRIEF, "data.batch_size=12", "lora={rank:4}"]),
         ("history", [*ONE_BLOCK[:2], "model.ffn_dim=8192", "regime.sampler.steps=2", *PEAK_IN_VALIDATION]),
         *(
-            slow(name, ["data.batch_size=8", "data.validation_batch_size=1", *["regime.ratio=1"] * (name == "dmd")])
+            slow(name, ["data.batch_size=8", "data.validation_batch_size=1", *AT_ITS_DEAREST.get(name, ())])
             for name, profile in PROFILES.items()
             if profile.roles and name != "ldr"  # whose horizon has not grown by then
         ),
@@ -62,7 +64,8 @@ def slow(*values):
 )
 def test_the_prediction_is_what_a_run_allocates(experiment, extra, predicted, monkeypatch, tmp_path):
     peak = predicted(*overrides(experiment, *extra)).peak
-    assert peak == pytest.approx(allocated(monkeypatch, experiment, tmp_path, *extra), rel=0.15)
+    error = peak / allocated(monkeypatch, experiment, tmp_path, *extra) - 1
+    assert -0.15 < error < (0.3 if experiment in OVERESTIMATED else 0.15)
 
 
 @pytest.mark.slow
