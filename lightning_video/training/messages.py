@@ -14,7 +14,6 @@ _ADVICE = (
     "in eval mode at the start",
     "not resumable",
     "sync_dist=True",
-    "overridden `transfer_batch_to_device`",
     "`broadcast_buffers` is deprecated",
 )
 
