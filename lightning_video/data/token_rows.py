@@ -1,5 +1,6 @@
 """Rows of text ids and frame codes, from a row file or cut from clips."""
 
+import hashlib
 import itertools
 import logging
 import random
@@ -106,6 +107,14 @@ class TokenRows(RegimeData):
             log.warning("No row is held out, so there will be no validation and no samples.")
         return FileRows(self.file, training, regime.seed), FileRows(self.file, held_out, None)
 
+    def state_dict(self) -> dict[str, Any]:
+        some = self.file.read(np.linspace(0, self.file.count - 1, GLANCED).astype(int)).numpy()
+        return {"rows": [self.file.count, self.first_held_out, hashlib.sha256(some.tobytes()).hexdigest()]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict != self.state_dict():
+            log.warning("%s has changed since the checkpoint; training goes on with its new rows.", self.file.path)
+
 
 class Pace(NamedTuple):
     """One duration of a row."""
@@ -195,6 +204,8 @@ class RowCutter(NamedTuple):
                 yield training.rows(item, pace, training.starts(item, pace))
             yield from (held_out[place].rows[None] for place in range(len(held_out)))
 
+        if (folder / FILE_NAME).exists():
+            log.warning("%s is replaced with the rows of these settings.", folder / FILE_NAME)
         try:
             count = write_rows(folder / FILE_NAME, blocks(), self.form, len(held_out))
         except OSError as error:

@@ -1,9 +1,10 @@
 """Defaults that follow from `weights`: a model brings its codec, text encoder and window with it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.checkpoint_file import RECORD, check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.models.codec import TIME_STRIDE
@@ -11,6 +12,7 @@ from lightning_video.models.provenance import regime_of
 from lightning_video.models.published import published_config
 from lightning_video.models.stored import is_hub_id, repository_of, root_of
 
+TOKEN_TEXT = "text.json"  # in the export of a token stage: how its texts are written
 _PUBLISHED: dict[str, Any] = {"max_sequence_length": 512, "num_latent_frames_per_chunk": 9, "history_sizes": [16, 2, 1]}
 
 
@@ -26,13 +28,19 @@ def _of_run(source: str, key: str) -> Any:
     return RunDir.open(source).needed(value) if key.endswith(".weights") and value is not None else value
 
 
+def _of_token_export(source: str, root: Path, key: str) -> Any:
+    text = json.loads((root / TOKEN_TEXT).read_bytes()) if (root / TOKEN_TEXT).exists() else {"format": 1}
+    check_format(text.pop("format", None), 1, root / TOKEN_TEXT)
+    own = {f"text.{name}": value for name, value in text.items()}
+    return (own | {"codec.weights": source, "text.weights": source}).get(key)
+
+
 def _of_pipeline(source: str, key: str) -> Any:
     sampling = dict(_PUBLISHED)
     if published_config(repository_of(source), "vae") is not None:
         source = repository_of(source) + "".join(source.partition("@")[1:])
     elif not ((root := root_of(source, ["model_index.json", "sampling.json"])) / "model_index.json").exists():
-        brought = key in ("codec.weights", "text.weights") and (root / "token_transformer").is_dir()
-        return source if brought else None
+        return _of_token_export(source, root, key) if (root / "token_transformer").is_dir() else None
     elif (root / "sampling.json").exists():
         own = json.loads((root / "sampling.json").read_bytes())
         sampling |= {"num_latent_frames_per_chunk": own.get("num_frames", 33) // TIME_STRIDE + 1} | own

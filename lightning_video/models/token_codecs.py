@@ -157,7 +157,10 @@ def check_tokenizers(role: str, source: str | None, words: Words) -> None:
         return
     if record_of(source) is not None:
         check_encoders(role, source, words.fingerprints())
-    elif (root_of(source) / "vae").is_dir():
+        return
+    if (root := root_of(source)).name in ("token_transformer", "interpolator") and (root.parent / "vae").is_dir():
+        source = str(root := root.parent)
+    if (root / "vae").is_dir():
         own = Words(dataclasses.replace(words.text, weights=source), FrameTokenizer(source)).fingerprints()
         for part, fingerprint in words.fingerprints().items():
             if own[part] != fingerprint:

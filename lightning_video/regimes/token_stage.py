@@ -1,7 +1,8 @@
 """What the three stages of a token transformer share: their checks, rows, loss, sampling and export."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -14,6 +15,7 @@ from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, Positive, option
 from lightning_video.core.pictures import DEFAULT_FPS
 from lightning_video.core.request import Request
@@ -27,6 +29,7 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.engine.token_role import StagedRole
 from lightning_video.models.codec import Codec
+from lightning_video.models.inherited import TOKEN_TEXT
 from lightning_video.models.token_codecs import FrameTokenizer, TokenText, Words, check_tokenizers
 from lightning_video.models.token_transformer import PART, layout_of
 from lightning_video.ops.token_layout import IMAGE, Layout, frame_losses, inputs_of, slot_losses, split_rows, split_text
@@ -37,6 +40,8 @@ from lightning_video.regimes.pretrained import settings_of
 PRODUCT = "transformer"
 STARTER_CODEC = Codec(weights="starter:tokens_tokenizer")
 MOST_CACHED = 2**28  # keys and values that the sequences of one sampling batch may hold
+
+log = logging.getLogger(__name__)
 
 Durations = Annotated[tuple[Positive, ...], Field(min_length=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
@@ -290,6 +295,18 @@ class TokenStage(Regime):
     def prompt_ids(self, request: TokenRequest) -> list[int]:
         return self.words.encode(request.prompt or "") or self.words.encode(self.words.text.generic)
 
+    def warn_if_cut(self, request: TokenRequest) -> None:
+        before = 0 if self.stage == IMAGE else max(len(self.words.duration(each)) for each in self.durations)
+        ids = self.prompt_ids(request) + self.words.encode(self.sampler.suffix)
+        if len(ids) > (room := self.layout().text_length - before):
+            kept = self.words.decode(ids[:room])
+            log.warning("The prompt has %d tokens, and is cut to the model's %d: '%s'.", len(ids), room, kept)
+
+    def frames(self, request: Any) -> Iterator[Tensor]:
+        self._check_built()
+        self.warn_if_cut(request)
+        return super().frames(request)
+
     def require_prompt(self, request: TokenRequest) -> None:
         if not (request.prompt or "").strip():
             raise UserError('prompt is missing; add prompt="what the result should show"')
@@ -300,6 +317,8 @@ class TokenStage(Regime):
         super().save(folder / PART)
         self.codec.vae.save_pretrained(folder / "vae")
         self.words.tokenizer.save_pretrained(folder / "tokenizer")
+        text = {name: value for name, value in dataclasses.asdict(self.words.text).items() if name != "weights"}
+        write_json(folder / TOKEN_TEXT, {"format": 1, **text})
 
     def export_notes(self, format: str) -> list[str]:
         text, ids = self.words.text, self.words.ids

@@ -1,5 +1,6 @@
 """Token-autoregressive video (CogVideo, Hong et al., 2022): an image model, key frames, and interpolation."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,12 +11,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from lightning_video.core.batches import Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Positive, Probability, described, option
 from lightning_video.core.video_out import check_output, is_picture, to_frames, write_picture
+from lightning_video.data.clips import ClipData
 from lightning_video.data.demo_world import FPS
-from lightning_video.data.token_rows import TokenBatch
+from lightning_video.data.token_rows import TokenBatch, offsets_of
 from lightning_video.engine.role import Role
 from lightning_video.metrics.ball import FollowsPrompt, StartSpread, judge
 from lightning_video.models.architecture import Stock
@@ -40,6 +43,8 @@ HELPER = "interpolator"
 FIRST_FRAME = TokenSampler(top_k=16, temperature=1.0)
 BARE = 0.5  # the share of the image stage's texts that have no duration, as when a first frame is drawn
 PICTURES_AT_ONCE = 16
+
+log = logging.getLogger(__name__)
 
 
 class TokenImageRegime(TokenStage):
@@ -316,6 +321,18 @@ class TokenInterpolationRegime(VideoStage):
 
     def trained_on(self) -> tuple[int, Sequence[float]]:
         return self.length // 2, self.durations
+
+    def needs(self, data: ClipData) -> Needs:
+        fps = data.check().fps
+        for duration in self.durations:
+            at = offsets_of(duration, self.length, fps)
+            if any(at[n - 1] + at[n + 1] != 2 * at[n] for n in range(1, self.length, 2)):
+                log.warning(
+                    "At %g fps, a row of %g s has the frames %s, whose odd ones are not midway, which teaches judder. "
+                    "Change data.fps or regime.durations so that its steps are whole frames.",
+                    *(fps, duration, at),
+                )
+        return super().needs(data)
 
     def validate_samples(self, texts: list[list[int]], codes: Tensor, batch: TokenBatch, draws: Draws) -> None:
         """The baselines are made from the true neighbours. A row file has only its codes to stand for those."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import lightning_video as lv
+from lightning_video import data, regimes
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import DemoWorld, read_video
 from lightning_video.data.demo_world import BallClip
@@ -159,3 +160,26 @@ def test_a_plain_trainer(micro):
 )
 def test_settings_that_do_not_fit_are_refused(experiment, settings, cause, refusal):
     assert cause in refusal("run", f"+experiment={experiment}", *settings, "dry_run=true")
+
+
+def test_a_prompt_that_is_cut_says_so(caplog):
+    regime = lv.load("starter:tokens_image")
+    regime.generate("a red ball")
+    assert "is cut" not in caplog.text
+    regime.generate("cinematic slow motion footage of a red ball")
+    assert "is cut to the model's 32: 'cinematic" in caplog.text
+
+
+def test_an_export_passes_on_how_its_texts_are_written(tmp_path):
+    run = train("tokens_image", tmp_path / "run", "text.unit=sec", "steps=0", "+trainer.limit_val_batches=0")
+    regime = regimes.TokenInterpolationRegime.from_pretrained(lv.load(run).export())
+    assert regime.words.text.unit == "sec"
+
+
+@pytest.mark.parametrize(("fps", "warns"), [(16, False), (24, True)])
+def test_rows_whose_odd_frames_are_not_midway_are_named(fps, warns, caplog):
+    clips = data.Clips([(torch.zeros(30, 64, 64, 3, dtype=torch.uint8), "dark")], fps=fps)
+    regime = regimes.TokenInterpolationRegime.from_pretrained("starter:tokens_interpolation")
+    regime.check(clips)
+    regime.needs(clips)
+    assert ("not midway" in caplog.text) == warns
