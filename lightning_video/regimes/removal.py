@@ -19,6 +19,7 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, NonNegative, Positive, described
+from lightning_video.core.padding import padded_from
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.edit import RemovalRequest
@@ -203,7 +204,7 @@ class RemovalRegime(RemovingRegime):
         network, (patches, tokens) = self.networks.network(role), self.condition(role)(condition, foreground)
         denoiser, order = Denoiser(partial(self.networks.call, role), network, self.window), sorted(set(blocks))
         with conditions.added_to_patches(network, patches):
-            velocity, taps = denoiser.tapped(noisy, sigma, tokens, history, order)
+            velocity, taps = denoiser.tapped(noisy, sigma, padded_from(tokens, tokens.shape[1]), history, order)
         return velocity, [taps[order.index(block)] for block in blocks]
 
     def _history(self, history: History, draws: Draws) -> History | None:
