@@ -1,6 +1,7 @@
 """Score a run or any videos: `python -m lightning_video.evaluate run=<dir>`, or `videos=<folder>`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from omegaconf import DictConfig
@@ -9,11 +10,27 @@ from lightning_video.cli.command import main, plain
 from lightning_video.core.errors import UserError, about
 
 
+def _from_folder(source: str) -> Any:
+    """An exported understanding encoder, or else a CLIP-class model."""
+    import torch
+
+    from lightning_video.metrics import ClipJudge
+    from lightning_video.models.perceiver_options import PART
+    from lightning_video.models.stored import read_config
+    from lightning_video.models.understanding import stored_reader
+
+    kind = None
+    with suppress(UserError):  # ClipJudge says what is wrong
+        kind = read_config(source, PART).get("_class_name")
+    if kind != "PerceiverModel":
+        return ClipJudge(source)
+    return stored_reader(source, torch.device("cuda" if torch.cuda.is_available() else "cpu")).similarity
+
+
 def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
     """What loads the judge. A run that cannot be one is refused at once."""
     from lightning_video import api
     from lightning_video.core.run_dir import RunDir, locate
-    from lightning_video.metrics import ClipJudge
 
     with about("judge"):
         is_run = source is not None and RunDir(locate(source)).exists()
@@ -27,7 +44,7 @@ def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
         if source is None:
             return None
         with about("judge"):
-            return api.load(source, trust=trust).similarity if is_run else ClipJudge(source)
+            return api.load(source, trust=trust).similarity if is_run else _from_folder(source)
 
     return load
 

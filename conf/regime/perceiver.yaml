@@ -6,6 +6,7 @@ encoder:
   prompts: null
   size: ${oc.select:data.size,null}
   frames: null
+  window: null
   optim:
     kind: adamw
     lr: 1e-3

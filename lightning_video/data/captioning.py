@@ -5,15 +5,16 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import check_writable
+from lightning_video.data import manifests
 from lightning_video.data.cache import Cache
 from lightning_video.data.file_clip import printable
-from lightning_video.data.listing import Sample, Uncaptioned, listed
+from lightning_video.data.inventory import Entry, Inventory
+from lightning_video.data.listing import Folder, Sample, Uncaptioned
 from lightning_video.data.task_visuals import OnDisk
 
 CAPTION_FORMAT = 1
@@ -40,17 +41,33 @@ def _write_new(path: Path, records: Iterable[dict[str, Any]]) -> None:
         raise UserError(f"{printable(path)} cannot be written ({error.strerror}); give {_FIX} elsewhere") from error
 
 
-def _sidecar(sample: Sample) -> Path:
-    """A `.txt` file that is written later wins over it."""
-    return sample.path.with_name(f"{sample.path.name}.json")
+def _mark(model: str) -> dict[str, Any]:
+    return {"labels": manifests.MODEL_LABELLED, "labelled_by": model, "format": CAPTION_FORMAT}
 
 
-def _mark(sample: Sample) -> dict[str, Any]:
-    """That of a caption which an earlier call wrote beside the clip, so that a manifest keeps it."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if (record := json.loads(_sidecar(sample).read_bytes()))["caption"] == sample.caption:
-            return {key: record[key] for key in ("labels", "labelled_by", "format")}
-    return {}
+def _check_place(output: Path, path: Path, entries: list[Entry]) -> None:
+    """A manifest speaks for the folder that it lies in."""
+    folder = output.parent.resolve()
+    clips = (item.path for item, _ in entries if item.path.suffix.lower() in manifests.MEDIA_SUFFIXES)
+    if folder.is_relative_to(path.resolve()) or folder in map(Path.resolve, {clip.parent for clip in clips}):
+        raise UserError(
+            f"output: {output} lies among the clips, where it would change how their folder is read; "
+            "give a file outside that folder"
+        )
+    if os.access(folder, os.R_OK) and (others := Folder(folder).manifests()):
+        log.warning("%s holds %s too, so give data.path the manifest, and not that folder.", folder, others[0].name)
+
+
+def _record(entry: Entry, folder: Path) -> dict[str, Any] | None:
+    """As a row of a manifest in `folder`. A row keeps all its columns, even if it cannot be used as it is."""
+    item, row = entry
+    path = os.path.relpath(item.path, folder)
+    if row is not None:
+        elsewhere = ":" in row.name and not os.path.lexists(item.path)  # a URL, or a drive of another machine
+        return None if row.fault else manifests.moved(row, row.name if elsewhere else path)
+    if isinstance(item, Sample):
+        return {"path": path, "caption": item.caption, **(_mark(item.labelled_by) if item.labelled_by else {})}
+    return None
 
 
 class Captioning:
@@ -63,48 +80,58 @@ class Captioning:
             with about("output"):
                 check_writable(output)
         with about("path"):
-            self.kept, self.skipped = listed(path)
-        if not self.kept and not self.skipped:
+            self.entries, self.output = (inventory := Inventory(path)).entries, output
+            inventory.check_tables([item.path for item, _ in self.entries if isinstance(item, Uncaptioned)])
+        if not self.entries:
             raise UserError(f"path: '{printable(path)}' holds no clips; give a folder of clips or a manifest")
-        self.output = output
+        if output is not None:
+            _check_place(output, path, self.entries)
 
-    def _wanted(self) -> Iterator[Sample]:
-        for item in self.skipped:
+    def _wanted(self) -> Iterator[tuple[int, Sample]]:
+        for number, (item, _) in enumerate(self.entries):
+            if isinstance(item, Sample):
+                continue
             try:
                 if not isinstance(item, Uncaptioned):
                     raise UserError(item.reason)
                 if self.output is None and not item.takes_sidecar:
                     raise UserError(f"{item.reason}, or have it captioned with {_FIX}")
                 OnDisk(item.sample, Cache(None)).span()
-                yield item.sample
+                yield number, item.sample
             except UserError as error:
                 log.warning("Skipped %s: %s", printable(item.path), printable(error))
 
-    def _row(self, sample: Sample, mark: dict[str, Any]) -> dict[str, Any]:
-        assert self.output is not None
-        part = {key: value for key, value in (("cut", sample.cut), ("crop", sample.crop)) if value}
-        return {"path": os.path.relpath(sample.path, self.output.parent), "caption": sample.caption, **part, **mark}
+    def _records(self, folder: Path, done: dict[int, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for number, entry in enumerate(self.entries):
+            record = _record(entry, folder)
+            if number in done:
+                record = record or {"path": os.path.relpath(entry.item.path, folder)}
+                yield manifests.with_columns(record, done[number])
+            elif record is not None:
+                yield record
+            else:
+                log.warning("Not in the new manifest: %s", printable(entry.row.where if entry.row else entry.item.path))
 
     def run(self, captioner: Captioner, model: str, dry: bool) -> None:
-        mark = {"labels": "model-labelled", "labelled_by": model, "format": CAPTION_FORMAT}
-        wanted, done = list(self._wanted()), []
-        for sample, caption in zip(wanted, captioner(wanted), strict=True):
+        wanted, done = dict(self._wanted()), {}
+        for (number, sample), caption in zip(wanted.items(), captioner(wanted.values()), strict=True):
             if not caption:
                 log.warning("Skipped %s: the model's caption is empty", printable(sample.path))
                 continue
             log.info("%s: %s", printable(sample.path), caption)
-            done.append(sample._replace(caption=caption))
+            done[number] = {"caption": caption, **_mark(model)}
             if self.output is None and not dry:
-                _write_new(_sidecar(sample), [{"caption": caption, **mark}])
-        if self.output is not None and not dry:
-            rows = [self._row(sample, _mark(sample)) for sample in self.kept]
-            _write_new(self.output, rows + [self._row(sample, mark) for sample in done])
-            log.info("Manifest: %s", self.output)
-        verb, left = "Would write" if dry else "Wrote", len(self.skipped) - len(done)
+                _write_new(sample.path.with_name(f"{sample.path.name}.json"), [done[number]])
+        if self.output is not None:
+            records = list(self._records(self.output.parent, done))
+            if not dry:
+                _write_new(self.output, records)
+                log.info("Manifest: %s", self.output)
+        kept = sum(isinstance(item, Sample) for item, _ in self.entries)
         log.info(
             "%s %d model-labelled captions; %d were there already, and %d files are skipped.",
-            verb,
+            "Would write" if dry else "Wrote",
             len(done),
-            len(self.kept),
-            left,
+            kept,
+            len(self.entries) - kept - len(done),
         )

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ from lightning_video.data.text_files import read_text
 _SIDECARS = (".txt", ".caption", ".txt.txt", ".json")  # Windows hides the first .txt from whoever adds a second
 _INSIDE = ("caption", "prompt")  # a frame folder's caption may lie in it, under these names
 _TABLES = (*manifests.TABLE_SUFFIXES, *manifests.JSON_SUFFIXES, ".xlsx", ".xls", ".ods", ".parquet")
+UNREAD = "it is not read as a manifest; save it as .csv or .jsonl, with the columns path and caption"
 
 
 class Sample(NamedTuple):
@@ -25,6 +27,7 @@ class Sample(NamedTuple):
     caption: str
     cut: tuple[int, ...] | None = None  # frames [first, end)
     crop: tuple[int, ...] | None = None  # x0, x1, y0, y1
+    labelled_by: str = ""  # the model that wrote the caption, if it is marked as model-labelled
 
 
 class Skipped(NamedTuple):
@@ -82,23 +85,36 @@ def _from_row(row: Row, manifest: Path, locator: Locator) -> Sample | Skipped:
             raise UserError(f"the file was not found; correct the path in {row.where}")
         path = found
         cut, crop = _ranges(row.cut, "cut", "first, end"), _ranges(row.crop, "crop", "x0, x1, y0, y1")
-        return _captioned(Sample(path, row.caption, cut, crop), row.where)
+        return _captioned(Sample(path, row.caption, cut, crop, row.labelled_by), row.where)
     except UserError as error:
         return Skipped(path, str(error))
 
 
-def _from_manifest(manifest: Path) -> list[Sample | Skipped]:
+def rows_of(manifest: Path) -> list[tuple[Row, Sample | Skipped]]:
+    """Each row, with what it gives."""
     try:
         rows, locator = manifests.read_rows(manifest), Locator(manifest.parent)
     except OSError as error:
         raise UserError(f"{manifest} cannot be read ({error.strerror}); correct its permissions") from error
     forks = ("._", ".DS_Store")  # which a script on a Mac lists; any other name is meant
-    return [
-        _from_row(row, manifest, locator) for row in rows if not locator.written(row.name or "-").name.startswith(forks)
-    ]
+    meant = (row for row in rows if not locator.written(row.name or "-").name.startswith(forks))
+    return [(row, _from_row(row, manifest, locator)) for row in meant]
 
 
-class _Folder:
+def _is_marked(sidecar: Path) -> bool:
+    with suppress(OSError, ValueError):
+        if sidecar.suffix.lower() == ".json" and isinstance(record := json.loads(manifests.start_of(sidecar)), dict):
+            return bool(manifests.labeller_in(record))
+    return False
+
+
+def _preferred(sidecars: Iterable[Path | None]) -> Path | None:
+    """The first, but one that a model wrote comes last."""
+    found = list(dict.fromkeys(filter(None, sidecars)))
+    return min(found, key=_is_marked) if len(found) > 1 else next(iter(found), None)
+
+
+class Folder:
     """What one folder holds, without clutter and in natural order."""
 
     def __init__(self, path: Path) -> None:
@@ -114,14 +130,21 @@ class _Folder:
     def sidecar(self, *names: str) -> Path | None:
         """The exact name wins over one in another case."""
         wanted = [name + suffix for suffix in _SIDECARS for name in names]
-        found = (self._named.get(f"/{name}") or self._named.get(folded(name)) for name in wanted)
-        return next(filter(None, found), None)
+        return _preferred(self._named.get(f"/{name}") or self._named.get(folded(name)) for name in wanted)
 
-    def manifests(self) -> list[Path]:
+    def _general(self) -> list[Path]:
         """A file named after one clip, such as a downloader's `clip.info.json`, is about that clip alone."""
         stems = {folded(file.stem) for file in self.media}
         named = {file for file in self.files if stems & {folded(file.stem), folded(Path(file.stem).stem)}}
-        others = [file for file in self.files if file not in named or file.suffix.lower() not in _SIDECARS]
+        return [file for file in self.files if file not in named or file.suffix.lower() not in _SIDECARS]
+
+    def tables(self) -> list[Path]:
+        """Files of a kind that could hold the captions of many clips."""
+        own = {self.sidecar(inner.name) for inner in self.folders}
+        return [file for file in self._general() if file.suffix.lower() in _TABLES and file not in own]
+
+    def manifests(self) -> list[Path]:
+        others = self._general()
         return [*filter(manifests.looks_like_manifest, others), *(manifests.paired_lists(others) or ())[:1]]
 
     def is_frames(self, captioned: bool) -> bool:
@@ -143,17 +166,18 @@ def _with_sidecar(path: Path, sidecar: Path | None) -> Sample | Skipped:
             reason = f"{kind} has no caption; write one in {name}.txt beside it"
             return Uncaptioned.of(Sample(path, ""), reason, takes_sidecar=True)
         limits.check_bytes(sidecar, limits.LARGEST_CAPTION, "keep only the caption in it")
-        text = read_text(sidecar)
+        text, model = read_text(sidecar), ""
         if sidecar.suffix.lower() == ".json":
-            text = manifests.caption_in(record) if isinstance(record := json.loads(text), dict) else ""
-        return _captioned(Sample(path, text), sidecar.name)
+            record = value if isinstance(value := json.loads(text), dict) else {}
+            text, model = manifests.caption_in(record), manifests.labeller_in(record)
+        return _captioned(Sample(path, text, labelled_by=model), sidecar.name)
     except json.JSONDecodeError as error:
         return Skipped(path, f"its caption file is not valid JSON ({error.msg}); correct it")
     except (UserError, OSError) as error:
         return Skipped(path, str(error))
 
 
-def _from_sidecars(folder: _Folder) -> Found:
+def _from_sidecars(folder: Folder) -> Found:
     sidecars = {file: folder.sidecar(file.name, file.stem) for file in folder.media}
     clips = {sidecar: file for file, sidecar in sidecars.items() if sidecar and file.suffix.lower() in VIDEO_SUFFIXES}
     for file, sidecar in sidecars.items():
@@ -168,41 +192,47 @@ def _from_sidecars(folder: _Folder) -> Found:
             yield Skipped(file, f"'{file.suffix}' is no known kind of video or picture; convert it to .mp4 or .png")
 
 
-class _Walk:
+class Walk:
     """A manifest speaks for its folder and all below it."""
 
     def __init__(self) -> None:
         self.seen: set[Path] = set()
         self.tables: list[Path] = []  # that are not manifests
 
-    def below(self, folder: _Folder) -> Iterator[_Folder | Skipped]:
+    def below(self, folder: Folder) -> Iterator[Folder | Skipped]:
         self.seen.add(folder.path.resolve())
         for path in folder.folders:
             try:
                 if path.resolve() not in self.seen:
-                    yield _Folder(path)
+                    yield Folder(path)
             except OSError as error:
                 yield Skipped(path, f"the folder cannot be read ({error.strerror}); correct its permissions")
 
-    def unlisted(self, folder: _Folder, listed: set[Path], manifest: Path) -> Found:
+    def unlisted(self, folder: Folder, listed: set[Path], manifest: Path) -> Found:
         reason = f"it is not listed in {manifest.name}; add it there"
         if folder.path.resolve() not in listed:
             files = (file for file in folder.media if file.resolve() not in listed)
-            yield from (Uncaptioned.of(Sample(file, ""), reason) for file in files)
+            yield from (Skipped(file, reason) for file in files)
         for inner in self.below(folder):
             yield from [inner] if isinstance(inner, Skipped) else self.unlisted(inner, listed, manifest)
 
-    def found(self, folder: _Folder, caption: Path | None) -> Found:
+    def found(self, folder: Folder, caption: Path | None) -> Found:
         """`caption` is the sidecar of the folder itself."""
         if len(lists := folder.manifests()) > 1:
             names = ", ".join(path.name for path in lists)
             raise UserError(f"'{folder.path}' holds the manifests {names}; give the one to use")
-        if lists:
-            yield from (rows := _from_manifest(lists[0]))
-            yield from self.unlisted(folder, {Path(os.path.realpath(row.path)) for row in rows}, lists[0])
-            return
-        self.tables += [file for file in folder.files if file.suffix.lower() in _TABLES]
-        caption = caption or folder.sidecar(*_INSIDE)
+        yield from self.with_manifest(folder, caption, lists[0]) if lists else self.without_manifest(folder, caption)
+
+    def with_manifest(self, folder: Folder, caption: Path | None, manifest: Path) -> Found:
+        yield from (items := self.rows(manifest))
+        yield from self.unlisted(folder, {Path(os.path.realpath(item.path)) for item in items}, manifest)
+
+    def rows(self, manifest: Path) -> list[Sample | Skipped]:
+        return [item for _, item in rows_of(manifest)]
+
+    def without_manifest(self, folder: Folder, caption: Path | None) -> Found:
+        self.tables += folder.tables()
+        caption = _preferred([caption, folder.sidecar(*_INSIDE)])
         if folder.is_frames(caption is not None):
             yield _with_sidecar(folder.path, caption)
         else:
@@ -216,35 +246,34 @@ class _Walk:
 
 def _beside(path: Path, *names: str) -> Path | None:
     try:
-        return _Folder(path.absolute().parent).sidecar(*names)
+        return Folder(path.absolute().parent).sidecar(*names)
     except PermissionError:
         return None
 
 
-def _from_folder(path: Path) -> list[Sample | Skipped]:
+def _from_folder(path: Path, walk: Walk) -> list[Sample | Skipped]:
     try:
-        folder, walk = _Folder(path), _Walk()
+        folder = Folder(path)
     except OSError as error:
         raise UserError(f"'{path}' cannot be read ({error.strerror}); correct its permissions") from error
-    found = list(walk.found(folder, _beside(path, path.absolute().name)))
-    if any(isinstance(item, Skipped) and "has no caption" in item.reason for item in found):
-        stems = {item.path.with_suffix("") for item in found if item.path.name}
-        reason = "it is not read as a manifest; save it as .csv or .jsonl, with the columns path and caption"
-        found += [Skipped(table, reason) for table in walk.tables if table.with_suffix("") not in stems]
-    return found
+    return list(walk.found(folder, _beside(path, path.absolute().name)))
+
+
+def walked(path: Path, walk: Walk) -> list[Sample | Skipped]:
+    if not path.exists():
+        raise UserError(f"'{path}' does not exist; give a folder of clips or a manifest")
+    if path.is_dir():
+        return _from_folder(path, walk)
+    if path.suffix.lower() in MEDIA_SUFFIXES:
+        return [_with_sidecar(path, _beside(path, path.name, path.stem))]
+    return walk.rows(path)
 
 
 def listed(path: str | Path) -> Scan:
     """What a folder, a manifest or a single clip offers. No clip is opened."""
-    path = Path(path).expanduser()
-    if not path.exists():
-        raise UserError(f"'{path}' does not exist; give a folder of clips or a manifest")
-    if path.is_dir():
-        found = _from_folder(path)
-    elif path.suffix.lower() in MEDIA_SUFFIXES:
-        found = [_with_sidecar(path, _beside(path, path.name, path.stem))]
-    else:
-        found = _from_manifest(path)
+    found = walked(Path(path).expanduser(), walk := Walk())
+    if any(isinstance(item, Skipped) and "has no caption" in item.reason for item in found):
+        found += [Skipped(table, UNREAD) for table in walk.tables]
     return Scan([item for item in found if isinstance(item, Sample)], [s for s in found if isinstance(s, Skipped)])
 
 

@@ -23,13 +23,15 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # Column names without case, spaces or punctuation, the likeliest first.
 _KINDS = ("video", "clip", "media", "", "file", "image", "img", "frames", "relative")
 _PATHS = [kind + end for kind in _KINDS for end in ("path", "filepath", "file", "filename", "", "s") if kind + end]
-_PATHS = [*(name for name in _PATHS if name not in ("s", "frames")), "videoname", "clipname", "name", "videoid", "id"]
+_IDS = ("videoname", "clipname", "name", "videoid", "id")
+_PATHS = [*(name for name in _PATHS if name not in ("s", "frames")), *_IDS]
 _TEXTS = ("caption", "prompt", "cap", "text", "description")
 _CAPTIONS = [kind + text + end for kind in ("", "video", "clip", "text") for text in _TEXTS for end in ("", "s")]
 _PATH_LISTS = ("videos", "video", "clips", "paths", "videopaths", "files", "images")
 _SEPARATORS = ("\t", ",", ";", "|")
 _TITLE_ROWS = 20  # that may stand above a header
 _SNIFFED = 2**20
+MODEL_LABELLED = "model-labelled"  # under "labels", it marks a caption that a model wrote
 
 
 class Row(NamedTuple):
@@ -39,6 +41,8 @@ class Row(NamedTuple):
     cut: Any = None
     crop: Any = None
     fault: str = ""
+    labelled_by: str = ""
+    record: Mapping[str, Any] = {}  # every column, as it is written
 
 
 def _plain(name: str) -> str:
@@ -54,17 +58,25 @@ def _names_columns(names: Any) -> bool:
     return not plain.isdisjoint(_PATHS) and not plain.isdisjoint(_CAPTIONS)
 
 
-def caption_in(record: Mapping[str, Any]) -> str:
-    """Of a list of captions, the first."""
-    fields = {_plain(key): value for key, value in record.items()}
-    value = next((fields[key] for key in _CAPTIONS if key in fields), None)
+def _first_text(value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(
         r"""\[['"].*['"]\]""", value.strip(), re.DOTALL
     ):  # as pandas writes a list
         with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value.strip())
-    value = value[0] if isinstance(value, list) and value else value
-    return value if isinstance(value, str) else ""
+    values = value if isinstance(value, list) else [value]
+    return next((text for text in values if isinstance(text, str) and text.strip()), "")
+
+
+def caption_in(record: Mapping[str, Any]) -> str:
+    """Of several columns or a list of captions, the first that is not empty."""
+    fields = {_plain(key): value for key, value in record.items()}
+    return next(filter(None, (_first_text(fields[key]) for key in _CAPTIONS if key in fields)), "")
+
+
+def labeller_in(record: Mapping[str, Any]) -> str:
+    """The model that wrote the caption. It is empty for a caption that has no mark."""
+    return str(record.get("labelled_by") or "a model") if record.get("labels") == MODEL_LABELLED else ""
 
 
 def _row(record: Any, where: str) -> Row:
@@ -73,7 +85,21 @@ def _row(record: Any, where: str) -> Row:
     if not names:
         return Row(where, fault=f'{where} has no "path"; add one')
     name = next(filter(is_media, names), names[0])
-    return Row(where, name, caption_in(record), fields.get("cut"), fields.get("crop"))
+    return Row(where, name, caption_in(record), fields.get("cut"), fields.get("crop"), "", labeller_in(record), record)
+
+
+def moved(row: Row, path: str) -> dict[str, Any]:
+    """The row's columns, for a manifest from which its file is at `path`."""
+    named = [key for key, value in row.record.items() if _plain(key) in _PATHS and str(value) == row.name]
+    record = {"path": path} | {key: v for key, v in row.record.items() if key not in named or _plain(key) in _IDS}
+    return record if _row(record, "").name == path else {**row.record, **dict.fromkeys(named, path)}
+
+
+def with_columns(record: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that one of them would replace is kept as `original_<column>`."""
+    taken = [key for key in record if _plain(key) in map(_plain, new)]
+    kept = {f"original_{key}": record[key] for key in taken if record[key] and str(record[key]).strip()}
+    return {key: value for key, value in record.items() if key not in taken} | kept | dict(new)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -184,7 +210,7 @@ def paired_lists(files: list[Path]) -> tuple[Path, Path] | None:
     """Among one folder's files, a list of paths and its list of prompts."""
     texts = {_plain(file.stem): file for file in files if file.suffix.lower() == ".txt"}
     paths, prompts = (next((texts[n] for n in names if n in texts), None) for names in (_PATH_LISTS, _CAPTIONS))
-    return (paths, prompts) if paths and prompts and is_media(lines_of(_start(paths).strip())[0]) else None
+    return (paths, prompts) if paths and prompts and is_media(lines_of(start_of(paths).strip())[0]) else None
 
 
 def _pairs(paths: Path, prompts: Path) -> Iterator[Row]:
@@ -199,7 +225,7 @@ def _pairs(paths: Path, prompts: Path) -> Iterator[Row]:
             )
         written = [captions[number - 1] for number, _ in numbered]
     for (number, name), caption in zip(numbered, written, strict=True):
-        yield Row(f"line {number} of {paths.name} and {prompts.name}", name, caption)
+        yield Row(f"line {number} of {paths.name} and {prompts.name}", name, caption, record={"caption": caption})
 
 
 def _text(path: Path) -> str:
@@ -207,10 +233,10 @@ def _text(path: Path) -> str:
     return read_text(path)
 
 
-def _start(path: Path) -> str:
+def start_of(path: Path, size: int = _SNIFFED) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(_SNIFFED)
+            raw = file.read(size)
     except OSError:
         return ""
     return io.TextIOWrapper(io.BytesIO(raw), encoding_of(raw), "replace").read()
@@ -227,10 +253,10 @@ def _names_a_file(entry: Any, stems: Callable[[], set[str]]) -> bool:
 def looks_like_manifest(path: Path) -> bool:
     """By its start, so that a manifest with a mistake further on is reported and not passed over."""
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return _layout(_start(path)) is not None
+        return _layout(start_of(path)) is not None
     if path.suffix.lower() not in JSON_SUFFIXES:
         return False
-    if '"kept": [' in (start := _start(path))[:80]:  # a report of prepare, which lists clips that are elsewhere
+    if '"kept": [' in (start := start_of(path))[:80]:  # a report of prepare, which lists clips that are elsewhere
         return False
     stems = cache(lambda: {file.stem for file in path.parent.rglob("*.*") if is_media(file.name)})
     with suppress(ValueError, RecursionError):

@@ -1,5 +1,6 @@
 """The annotation files of the understanding tasks. Files are only named here; they are opened when they are used."""
 
+import functools
 import json
 import logging
 from collections import defaultdict
@@ -24,6 +25,7 @@ from lightning_video.data.text_files import lines_of, read_text
 ZOOM = (256 / 224, 320 / 224)
 JOINED_WORDS = 512  # a run of a corpus's lines ends once it has so many
 VALIDATED_WORDS = 128  # and in validation, the next begins after so many
+SUBSETS = ("training", "validation", "testing")  # of which the last is not used
 Zoom = Annotated[float, Field(ge=1)]
 Targets = list[list[str]]
 
@@ -82,18 +84,36 @@ def _numbered(path: Path, count: int | None, layout: str) -> Iterator[tuple[str,
 class _Media:
     """Finds the files that one annotation file names, and leaves out with a warning those that are not there."""
 
-    def __init__(self, root: Path, listing: Path) -> None:
-        self.locator, self.listing, self.cache = Locator(root), listing, Cache(None)
+    def __init__(self, root: Path, listing: Path, key: str = "root_path") -> None:
+        self.locator, self.listing, self.key, self.cache = Locator(root), listing, key, Cache(None)
 
     def items(self, named: Sequence[tuple[str, Item]]) -> list[Item]:
         paths = {name: self.locator.find(name) for name, _ in named}
         if missing := [name for name, path in paths.items() if path is None]:
             where = f"{len(missing)} of the {len(paths)} files in {self.listing}, such as {missing[0]}, are not in"
             if len(missing) == len(paths):
-                raise UserError(f"{where} {self.locator.folder}; set root_path to their folder")
+                raise UserError(f"{where} {self.locator.folder}; set {self.key} to their folder")
             log.warning("%s %s. They are left out.", where, self.locator.folder)
         found = {name: OnDisk(Sample(path, ""), self.cache) for name, path in paths.items() if path is not None}
         return [item._replace(visual=found[name]) for name, item in named if name in found]
+
+
+def _warn_of_overlap(training: Sequence[Item], validation: Sequence[Item], listing: Path) -> None:
+    real = functools.cache(Path.resolve)
+
+    def files(items: Sequence[Item]) -> set[Path]:
+        paths = (item.visual.sample.path for item in items if isinstance(item.visual, OnDisk))
+        return {path.resolve() if path.is_symlink() else real(path.parent) / path.name for path in paths}
+
+    if (held_out := files(validation)) and (both := held_out & files(training)):
+        log.warning(
+            "%d of the %d held-out files in %s, such as %s, are also trained on. If the held-out ones are in another "
+            "folder, set files.validation_root_path.",
+            len(both),
+            len(held_out),
+            listing,
+            min(both),
+        )
 
 
 def _image_classes(path: Path, count: int) -> list[tuple[str, Item]]:
@@ -114,6 +134,8 @@ def _video_classes(path: Path, classes: dict[str, int], subset: str, root: Path)
     layout, named = '{"database": {name: {"subset": "training", "annotations": {"label": class}}}}', []
     with _json(path, layout) as value:
         for name, entry in value["database"].items():
+            if entry["subset"] not in SUBSETS:
+                raise UserError(f"{path} puts {name} in the subset '{entry['subset']}'; write {' or '.join(SUBSETS)}")
             if entry["subset"] == subset and name not in left_out:
                 if (label := (written := entry["annotations"]["label"]).replace(" ", "_")) not in classes:
                     raise UserError(f"{path} gives {name} the class '{written}'; {suggestion(label, classes)}")
@@ -160,14 +182,19 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
 
 
 def _labelled_texts(path: Path, targets: Targets) -> list[Item]:
-    labels = {str(n): n for n in range(len(targets))} | {name: n for n, names in enumerate(targets) for name in names}
+    """A label is a name or an index, but never an index where that could be another class's name."""
+    labels = {name: n for n, names in enumerate(targets) for name in names}
+    indices = {str(n): n for n in range(len(targets))}
+    if all(labels.get(index, n) == n for index, n in indices.items()):
+        labels |= indices
     items: list[Item] = []
     for number, line in _lines(path):
         *texts, label = (cell.strip() for cell in line.rstrip().split("\t"))
         if not texts or (items and len(texts) != len(items[0].texts)):
             raise UserError(f"line {number} of {path} must have its texts and then its label, with tabs between")
         if label not in labels:
-            raise UserError(f"line {number} of {path} has the label '{label}'; {suggestion(label, labels)}")
+            fix = "the targets' names are numbers, so write names" if label in indices else suggestion(label, labels)
+            raise UserError(f"line {number} of {path} has the label '{label}'; {fix}")
         items.append(Item(None, tuple(texts), {labels[label]: 1.0}))
     return items
 
@@ -203,6 +230,7 @@ class TaskFiles:
     path: Location | None = None  # the training annotations; for classes of videos, annotation.json with both subsets
     validation_path: Location | None = None  # the held-out ones
     root_path: Location | None = None  # the folder of the pictures or clips; by default that of the annotations
+    validation_root_path: Location | None = None  # that of the held-out ones, if it is another
     targets_path: Location | None = None  # JSON: the names of the classes or answers, or lists of their synonyms
     answers_path: Location | None = None  # for vqa: the answers to `path`
     validation_answers_path: Location | None = None  # and to `validation_path`
@@ -222,6 +250,9 @@ class TaskFiles:
         }
         allowed = needed | {"root_path": kind not in TEXT_KINDS, "validation_path": not video_classes}
         allowed["targets_path"] |= video_classes
+        allowed["validation_root_path"] = kind not in TEXT_KINDS and self.validation_path is not None
+        if kind in TEXT_KINDS and (self.zoom != ZOOM or not self.flip):
+            raise UserError(f"files.{'zoom' if self.flip else 'flip'} has no effect on text; remove it")
         if self.names != ("{}", "{}") and kind != "vqa":
             raise UserError("files.names is for vqa; remove it")
         for name, may in allowed.items():
@@ -238,7 +269,9 @@ class TaskFiles:
             named = _questions(path, answers, len(targets), self.names[not training])
         else:
             named = _image_classes(path, len(targets)) if kind == "classification" else _captions(path)
-        return _Media(absolute(self.root_path or path.parent), path).items(named)
+        root = self.root_path if training else self.validation_root_path or self.root_path
+        key = "root_path" if training else "validation_root_path"
+        return _Media(absolute(root or path.parent), path, key).items(named)
 
     def _videos(self, path: Path, targets: Targets) -> Items:
         classes, root = _categories(path.with_name("category_mapping.txt")), absolute(self.root_path or path.parent)
@@ -250,6 +283,8 @@ class TaskFiles:
             _Media(root, path).items(_video_classes(path, classes, subset, root))
             for subset in ("training", "validation")
         )
+        if not held_out:
+            log.warning("%s has no clip in the subset validation, so its task is not validated.", path)
         names = [[name.replace("_", " ")] for name in sorted(classes, key=classes.__getitem__)]
         return Items(training, held_out, targets or names, self.zoom, self.flip)
 
@@ -264,4 +299,6 @@ class TaskFiles:
             splits.append([] if path is None else self._split(kind, absolute(path), training, targets))
             if path is not None and not splits[-1]:
                 raise UserError(f"{path} lists no example; add some, or remove that setting")
+        if kind not in TEXT_KINDS and self.validation_path is not None:
+            _warn_of_overlap(splits[0], splits[1], absolute(self.validation_path))
         return Items(splits[0], splits[1], targets, self.zoom, self.flip and kind != "vqa")

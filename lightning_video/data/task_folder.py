@@ -1,6 +1,7 @@
 """Retrieval and captioning on a folder of captioned clips."""
 
 import logging
+import statistics
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
@@ -35,7 +36,7 @@ class TaskFolder(TaskData):
         size: The side that frames are seen at, which must be the encoder's. The command resizes the encoder to it.
         frames: Frames in a view; by default as many as the encoder takes.
         fps: The rate at which they are taken.
-        validation: The share of files that is held out.
+        validation: The chance that a file is held out, which its content decides.
         mix: How a batch gets its task, as in `TaskMix`.
         cache: Where the length of each clip is remembered.
     """
@@ -65,7 +66,7 @@ class TaskFolder(TaskData):
         if self._wanted not in (None, size):
             raise UserError(f"data.size={self._wanted}, but the encoder's is {size}; set regime.encoder.size too")
         super().fit(size, frames)
-        video = Frames(count=self._frames or frames, stride=round(30 / self._fps))
+        self._video = video = Frames(count=self._frames or frames, stride=round(30 / self._fps))
         self.tasks = {
             "retrieval": Task(kind="retrieval", video=video, loss_weight=0.5),
             "caption": Task(kind="caption", video=video),
@@ -89,6 +90,7 @@ class TaskFolder(TaskData):
             facts_of(sample.path, self.cache)
         return super().datasets(regime)
 
+    @cached_property
     def _usable(self) -> list[Sample]:
         samples, skipped, usable = self._listed.samples, list(self._listed.skipped), []
         for sample in progress(samples, "Reading clips"):
@@ -108,13 +110,53 @@ class TaskFolder(TaskData):
     @cached_property
     def items(self) -> dict[str, Items]:
         """Files are held out whole, with their copies. Rows that name the same frames are one item's captions."""
+        files: dict[str, list[Sample]] = {}
+        for sample in self._usable:
+            files.setdefault(facts_of(sample.path, self.cache).content, []).append(sample)
+        held_out = _held_out(files, self.validation)
+        training = [sample for content, own in files.items() if content not in held_out for sample in own]
+        references = [sample for content in held_out for sample in _references(files[content])]
+        if marked := sum(bool(sample.labelled_by) for sample in references):
+            log.warning(
+                "%d of the %d held-out captions are model-labelled, so their scores measure agreement with that "
+                "model. Caption some clips yourself.",
+                marked,
+                len(references),
+            )
+        items = Items(self._grouped(training), self._grouped(references))
+        return {name: task.prepared(items) for name, task in self.tasks.items()}
+
+    def _grouped(self, samples: list[Sample]) -> list[Item]:
         captions: dict[Sample, list[str]] = {}
-        for sample in self._usable():
-            captions.setdefault(sample._replace(caption=""), []).append(sample.caption)
-        contents = {sample: facts_of(sample.path, self.cache).content for sample in captions}
-        files = sorted(set(contents.values()))
-        count = min(max(round(self.validation * len(files)), 1), len(files) - 1) if self.validation else 0
-        held_out, splits = set(files[:count]), (list[Item](), list[Item]())
-        for sample, own in captions.items():
-            splits[contents[sample] in held_out].append(Item(OnDisk(sample, self.cache), tuple(own)))
-        return {name: task.prepared(Items(*splits)) for name, task in self.tasks.items()}
+        for sample in samples:
+            captions.setdefault(sample._replace(caption="", labelled_by=""), []).append(sample.caption)
+        return [Item(OnDisk(sample, self.cache), tuple(own)) for sample, own in captions.items()]
+
+    def gap(self) -> float | None:
+        spans = [OnDisk(sample, self.cache).span() for sample in self._usable]
+        rates = [rate for frames, rate in spans if frames > 1]
+        return self._video.gap(statistics.median(rates)) if rates else None
+
+
+def _references(samples: list[Sample]) -> list[Sample]:
+    return [sample for sample in samples if not sample.labelled_by] or samples
+
+
+def _held_out(files: dict[str, list[Sample]], share: float) -> list[str]:
+    """The hashes below a threshold, so that a file stays on its side as others are added.
+
+    The next lowest are added until two differ in their captions, and one file is left to train on. Files that only a
+    model has captioned come last.
+    """
+    marked = {content: all(sample.labelled_by for sample in own) for content, own in files.items()}
+    *order, _ = sorted(files, key=lambda content: (marked[content], content))
+    if not share or not order:
+        return []
+
+    def said(content: str) -> frozenset[str]:
+        return frozenset(sample.caption.casefold() for sample in _references(files[content]))
+
+    first = order[0]
+    below = [each for each in order if marked[each] == marked[first] and int(each, 16) < share * 16 ** len(each)]
+    differing = next((each for each in order if said(each) != said(first)), first)
+    return list(dict.fromkeys([first, *below, differing]))

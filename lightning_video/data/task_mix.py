@@ -23,6 +23,7 @@ from lightning_video.data.order import Deck, validation_places
 from lightning_video.data.task_items import Item, Items
 from lightning_video.data.task_order import Mix, Order, TaskOrder, TrainingOrders, Turn
 from lightning_video.data.tasks import Task
+from lightning_video.models.vocabulary import normalised
 from lightning_video.ops.views import as_image, random_square, squares
 
 MOST_TRIES = 10  # unreadable training files in a row before the run stops
@@ -128,13 +129,27 @@ class TaskData(RegimeData):
         """The classes or answers of the tasks that have some. This reads, and so checks, the annotation files."""
         return {name: items.targets for name, items in self.items.items() if items.targets}
 
+    def gap(self) -> float | None:
+        """How many of a usual clip's frames lie from one frame of a view to the next, if all tasks share that."""
+        return None
+
     def check(self) -> ClipFormat:
         return ClipFormat(self.size, self.size, DEFAULT_FPS)
 
     def _sizes(self) -> list[int]:
         return [task.batch_size or self.batch_size for task in self.trained.values()]
 
+    def _warn_of_missing_scores(self) -> None:
+        if not any(items.validation for items in self.items.values()):
+            log.warning("Nothing is held out, so nothing is validated.")
+        for name, task in self.tasks.items():
+            if task.kind == "retrieval" and (held_out := self.items[name].validation):
+                captions = (set(map(normalised, item.texts)) for item in held_out)
+                if (first := next(captions)) and all(each == first for each in captions):
+                    log.warning("Task %s gets no recall, which needs two held-out items with different captions.", name)
+
     def datasets(self, regime: Any) -> tuple[Batches, Batches]:
+        self._warn_of_missing_scores()
         trainer, weights = regime.trainer, [task.sampling_weight for task in self.trained.values()]
         self.order = TaskOrder(
             self.mix, weights, self._sizes(), regime.seed, trainer.world_size, regime.accumulate, trainer.num_devices
@@ -162,9 +177,9 @@ class TaskData(RegimeData):
         """The preview comes from the first batch, so captioning goes first, and text last."""
         trainer, tasks, orders = self.trainer, list(self.tasks.items()), []
         assert trainer is not None
-        for index, (name, _) in sorted(enumerate(tasks), key=lambda each: _interest(each[1][1])):
-            count = len(self.items[name].validation)
-            for places in validation_places(count, self.validation_batch_size, trainer.global_rank, trainer.world_size):
+        for index, (name, task) in sorted(enumerate(tasks), key=lambda each: _interest(each[1][1])):
+            count, size = len(self.items[name].validation), task.validation_batch_size or self.validation_batch_size
+            for places in validation_places(count, size, trainer.global_rank, trainer.world_size):
                 orders.append(Order([Turn(index, range(places[0], places[-1] + 1))], places, training=False))
         return self._loader(self._validation, orders)
 

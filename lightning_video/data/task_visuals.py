@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import UserError, about
 from lightning_video.core.pictures import Shown
 from lightning_video.core.video_in import DEFAULT_FPS, shown_frames
 from lightning_video.data.cache import Cache
 from lightning_video.data.file_clip import OVERSAMPLING, printable
 from lightning_video.data.listing import Sample
-from lightning_video.data.survey import facts_of, usual_rate
+from lightning_video.data.survey import cropped_size, facts_of, usual_rate
 from lightning_video.ops.views import spaced_frames, squares, with_short_side
 
 MOST_WINDOWS = 16  # of a clip that is captioned
@@ -31,6 +31,8 @@ class OnDisk(NamedTuple):
         times: list[float] = facts.times[slice(*self.sample.cut or (None,))].tolist()
         if not times:
             raise UserError(f"{printable(self.sample.path)}: {facts.fault or 'its cut holds no frame; correct it'}")
+        with about(printable(self.sample.path)):
+            cropped_size(self.sample, facts.height, facts.width)
         return times
 
     def span(self) -> tuple[int, float]:

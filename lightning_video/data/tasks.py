@@ -41,6 +41,7 @@ class Task:
     sampling_weight: NonNegative = 1.0  # its share of the batches is in proportion; with 0 it is only validated
     loss_weight: Positive = 1.0  # times its loss
     batch_size: Count | None = None  # on each rank; by default the data's
+    validation_batch_size: Count | None = None  # the same in validation
     temperature: Temperature | None = None  # the one that it uses; by default that of its kind
     smoothing: Probability | None = None  # of labels; by default 0.1 for classification and retrieval, else 0
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the training examples that is used

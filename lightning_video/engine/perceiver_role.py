@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 
@@ -96,6 +97,8 @@ class PerceiverRole(Role):
     size: Count | None = None  # another side of a frame
     positions: Literal["scaled", "bilinear"] = "scaled"  # how the spatial table follows `size`
     frames: Count | None = None  # another length of the temporal table
+    # the most frames in a part of a clip that `similarity` and its kin read; with a folder, by default a view's span
+    window: Annotated[int, Field(ge=2)] | None = None
     reset_temperatures: bool = False  # start them anew, and not from `weights`
     mae_path: Location | None = None  # a masked autoencoder's checkpoint, from which a new model's blocks start
 
@@ -129,6 +132,7 @@ class PerceiverRole(Role):
     def architecture(self, part: str) -> Architecture:
         config = with_own_tokenizer(self._plain(part).config(), self.weights)
         config |= self._resized(config) | {"frames": self.frames or config["frames"]}
+        config["window"] = self.window or config["window"]
         if self.prompts is not None:
             if config["prompts"] not in (None, prompts := dataclasses.asdict(self.prompts)):
                 raise UserError(f"{self.weights} has other prompts already; give the weights that it was tuned from")

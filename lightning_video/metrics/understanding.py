@@ -29,7 +29,8 @@ def _recalls(scores: Tensor, right: Tensor, name: str) -> dict[str, Tensor]:
 class Recall(Metric):
     """Recall in per cent, from pictures or clips to texts and back, and the cosines' typical value and spread.
 
-    Equal captions are one candidate, which is right for every item that has it.
+    Equal captions are one candidate, which is right for every item that has it. Where no candidate is wrong, any
+    model would score 100, so there are no scores.
     """
 
     full_state_update = False
@@ -60,5 +61,7 @@ class Recall(Metric):
         scores = cosines(visual, text[first])
         right = torch.zeros_like(scores, dtype=torch.bool)
         right[torch.repeat_interleave(counts), column] = True
+        if right.all():
+            return {}
         standard = {"cosine_typical": scores[right].mean(), "cosine_spread": scores.std(correction=0)}
         return _recalls(scores, right, "to_text") | _recalls(scores.T, right.T, "from_text") | standard

@@ -210,7 +210,12 @@ class Encoded(NamedTuple):
 
 
 class PerceiverModel(ModelMixin, ConfigMixin):
-    """`options.Perceiver` explains the arguments."""
+    """`options.Perceiver` explains the arguments, but for two that training fills in.
+
+    Args:
+        class_names: The synonyms of each class that label or fc prompts were tuned for.
+        picture_kinds: The kinds of task that were trained on pictures, and not only on video.
+    """
 
     _supports_gradient_checkpointing = True
     _repeated_blocks = ("Block",)
@@ -243,6 +248,8 @@ class PerceiverModel(ModelMixin, ConfigMixin):
         learn_temperature: bool = True,
         experts: dict[str, Any] | None = None,
         prompts: dict[str, Any] | None = None,
+        class_names: Sequence[Sequence[str]] = (),
+        picture_kinds: Sequence[str] = (),
         format: int = 1,
     ) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Using the understanding encoder: comparing clips with texts, captioning them, and rewarding a generator."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,21 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.option import Location, Positive, option
 from lightning_video.core.tasks import ANSWER, VOCABULARY
 from lightning_video.models.architecture import Stock
 from lightning_video.models.perceiver import Encoded
 from lightning_video.models.perceiver_options import PART
 from lightning_video.models.stored import open_weights, read_config, record_of
-from lightning_video.models.vocabulary import Vocabulary, padded, with_own_tokenizer
+from lightning_video.models.vocabulary import Vocabulary, normalised, padded, with_own_tokenizer
 from lightning_video.ops.beam import BeamSearch
 from lightning_video.ops.packing import Memory, Tokens
-from lightning_video.ops.views import spaced_frames, squares
+from lightning_video.ops.views import as_image, spaced_frames, squares
 
 QUESTION = "{0}" + ANSWER  # the template of VQA
 MOST_AT_ONCE = 4096  # members of a target set in one call without gradient
 MOST_VIEWS = 64  # of clips, likewise
+
+log = logging.getLogger(__name__)
 
 
 class Reader:
@@ -102,15 +105,50 @@ class Reader:
     def fitted(self, frames: Tensor) -> Tensor:
         return squares(frames.to(self.device()).float(), self.config["size"])[0]
 
+    def routed(self, kind: str, views: Tensor) -> tuple[str, Tensor]:
+        """The route and pixels of views `[..., C, T, H, W]`. A still is seen as this kind of task was trained on it."""
+        if views.shape[-3] > 1:
+            return f"video_{kind}", views
+        if kind in self.config["picture_kinds"]:
+            return f"image_{kind}", as_image(views)
+        return f"video_{kind}", views.repeat_interleave(self.config["frames"], -3)
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        """Where each name stands among the targets. Label and fc prompts know their classes by place."""
+        classes, tuned = (self.config["prompts"] or {}).get("classes"), self.config["class_names"]
+        if isinstance(names, str) or not names or classes not in (None, len(names)):
+            raise UserError(f"names must be a list of {'texts' if classes is None else f'the {classes} tuned classes'}")
+        if not tuned:
+            if classes is not None:
+                log.warning("This run has not kept the names of its classes, so names must be in the tuned order.")
+            return list(range(len(names)))
+        free, found = {n: set(map(normalised, synonyms)) for n, synonyms in enumerate(tuned)}, []
+        for name in names:
+            wanted = normalised(name)
+            if (place := next((n for n, synonyms in free.items() if wanted in synonyms), None)) is None:
+                left = suggestion(name, [tuned[n][0] for n in free])
+                raise UserError(f"names must have each tuned class once, unlike '{name}'; {left}")
+            found.append(place)
+            del free[place]
+        return found
+
     @torch.no_grad()
     def similarity(self, videos: Tensor, captions: Sequence[str]) -> Tensor:
         """The retrieval cosine of each clip with its caption, averaged over the clip's windows."""
-        views, route = self.views(videos), "video_retrieval"
+        route, views = self.routed("retrieval", self.views(videos))
         if isinstance(captions, str) or len(captions) != len(videos):
             raise UserError(f"there are {len(videos)} videos, so give a list of {len(videos)} captions")
         seen = torch.cat([self.features(Tokens(route, part)) for part in views.flatten(0, 1).split(MOST_VIEWS)])
         said = self.features(self.targets(route, captions))
         return F.cosine_similarity(seen.unflatten(0, views.shape[:2]), said[:, None], dim=-1).mean(1).to(videos.device)
+
+
+def stored_reader(weights: str, device: torch.device) -> Reader:
+    """The frozen encoder of a run or an export."""
+    stored = open_weights(weights, PART)
+    model: Any = (stock := Stock(stored.config, PART)).filled(stored.tensors).to(device)
+    model.keep_merged_experts()
+    return Reader(model, with_own_tokenizer(stock.config(), weights), lambda: model.device)
 
 
 @option
@@ -133,14 +171,15 @@ class PerceiverReward:
             if given is None and not keys:
                 raise UserError(f"{self.weights} has validated no video retrieval; set typical and spread")
             found.append(scores[keys[0]] if given is None else given)
+        if not found[1] > 0:
+            raise UserError(
+                f"{self.weights} has a cosine_spread of {found[1]}, from too few held-out clips; set spread"
+            )
         return found
 
     @cached_property
     def _reader(self) -> Reader:
-        stored = open_weights(self.weights, PART)
-        model: Any = Stock(stored.config, PART).filled(stored.tensors)
-        model.keep_merged_experts()
-        return Reader(model, with_own_tokenizer(stored.config, self.weights), lambda: model.device)
+        return stored_reader(self.weights, torch.device("cpu"))
 
     def __call__(self, videos: Tensor, prompts: Sequence[str]) -> Mapping[str, Tensor]:
         model: Any = self._reader.call

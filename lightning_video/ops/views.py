@@ -30,8 +30,12 @@ class Frames:
         if self.views > self.stride:
             raise UserError(f"views={self.views} would repeat frames at stride={self.stride}; lower views")
 
+    def gap(self, fps: float) -> float:
+        """The stride in frames of a clip at this rate."""
+        return self.stride * fps / _RATE
+
     def drawn(self, total: int, fps: float, stream: random.Random) -> list[int]:
-        gap = self.stride * fps / _RATE
+        gap = self.gap(fps)
         start = stream.uniform(0, max(total - gap * (self.count - 1), 0))
         return [int(start + j * gap) % total for j in range(self.count)]
 

@@ -117,6 +117,21 @@ class PerceiverRegime(Regime):
 
     # Training.
 
+    def on_fit_start(self) -> None:
+        """The encoder's config keeps what its use must know of the data."""
+        super().on_fit_start()
+        data, role, config = self.tasks.data, self.roles["encoder"], self.networks.configs["encoder"]
+        on_video = {task.kind for task in self.tasks.trained if task.video}
+        on_pictures = {task.kind for task in self.tasks.trained if task.route.startswith("image")}
+        known: dict[str, Any] = {"picture_kinds": sorted(set(config["picture_kinds"]) - on_video | on_pictures)}
+        if (config["prompts"] or {}).get("classes") is not None:
+            known["class_names"] = [list(synonyms) for synonyms in next(iter(self.tasks.sets.values()))]
+        if PerceiverRole.of(role).window is None and (gap := data.gap()) is not None:
+            known["window"] = max(round(config["frames"] * gap), config["frames"], 2)
+        network: Any = self.networks.network("encoder")
+        network.register_to_config(**known)
+        self.reader.config = self.networks.configs["encoder"] = config | known
+
     def _gathered(self, features: Tensor) -> Tensor:
         """`[ranks, rows, width]`. Each rank's gradient flows back to the rank that made the rows."""
         gathered: Any = self.all_gather(features.float(), sync_grads=True)
@@ -240,8 +255,9 @@ class PerceiverRegime(Regime):
             words = reader.encoded_set(reader.words, reader.vocabulary.size)
             for windows in clips:
                 found = list[str]()
-                for part in windows.to(self.device).split(MOST_VIEWS):
-                    ids, _ = reader.decoded(Tokens("video_caption", part), words, "caption", self.search)
+                route, windows = reader.routed("caption", windows.to(self.device))
+                for part in windows.split(MOST_VIEWS):
+                    ids, _ = reader.decoded(Tokens(route, part), words, "caption", self.search)
                     found += map(reader.vocabulary.decode, ids.tolist())
                 yield max(found, key=found.count)
 
@@ -249,12 +265,10 @@ class PerceiverRegime(Regime):
     def classify(self, videos: Tensor, names: Sequence[str], question: str | None = None) -> Tensor:
         """The probability `[B, names]` of each class name, or with a `question` of each answer."""
         self._check_built()
-        reader, views = self.reader, self.reader.views(videos)
-        route, scale = ("video_classification", "video_cls") if question is None else ("video_vqa", "downstream")
-        classes = (reader.config["prompts"] or {}).get("classes")
-        if isinstance(names, str) or not names or classes not in (None, len(names)):
-            raise UserError(f"names must be a list of {'texts' if classes is None else f'the {classes} tuned classes'}")
-        found = []
+        reader, places = self.reader, self.reader.places(names)
+        route, views = reader.routed("classification" if question is None else "vqa", reader.views(videos))
+        scale = {"video_classification": "video_cls", "image_classification": "img_cls"}.get(route, "downstream")
+        names, found = [name for _, name in sorted(zip(places, names, strict=True))], []
         with self.networks.averaged():
             targets = reader.features(reader.targets(route, names, classes=True, first=0))
             for part in views.flatten(0, 1).split(MOST_VIEWS):
@@ -265,7 +279,7 @@ class PerceiverRegime(Regime):
                     )
                 encoded = self._encode(batches=[tokens])
                 found.append(encoded.logits(encoded.features[0], targets, scale).softmax(-1))
-        return torch.cat(found).unflatten(0, views.shape[:2]).mean(1).to(videos.device)
+        return torch.cat(found).unflatten(0, views.shape[:2]).mean(1)[:, places].to(videos.device)
 
     def check_request(self, request: Request) -> None:
         if request.source is None:

@@ -29,7 +29,7 @@ class TaskTokens:
     def __init__(self, reader: Reader, data: TaskData) -> None:
         self.reader, self.tasks, self.trained = reader, data.tasks, list(data.trained.values())
         self.sets, self._name_ids = data.targets(), functools.cache(reader.vocabulary.encode)
-        self._warned: set[str] = set()
+        self.data, self._warned = data, set[str]()
         config = reader.config
         for name, task in self.tasks.items():
             if task.video is not None and task.video.count > config["frames"]:

@@ -1,0 +1,120 @@
+"""Every caption that clips have anywhere, even where training would not read it, so that a model adds no second."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_video.core.errors import UserError
+from lightning_video.data.listing import UNREAD, Folder, Found, Sample, Skipped, Uncaptioned, Walk, rows_of, walked
+from lightning_video.data.locating import folded
+from lightning_video.data.manifests import JSON_SUFFIXES, MEDIA_SUFFIXES, TABLE_SUFFIXES, Row, start_of
+
+PARENTS = 3  # folders above the path, in which manifests and tables are looked for
+_SEARCHED = 2**26  # bytes of an unread table, in which the names of clips are looked for
+
+
+class Entry(NamedTuple):
+    item: Sample | Skipped
+    row: Row | None = None  # that it comes from
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _doubt(manifest: Path, rows: list[tuple[Row, Sample | Skipped]]) -> str:
+    """A row that leads to no file may be meant for any that is not listed."""
+    lost = (row.where for row, item in rows if row.fault or not os.path.exists(item.path))  # noqa: PTH110 (any name)
+    return next((f"it is not listed in {manifest.name}, but {row} may mean it; correct that row" for row in lost), "")
+
+
+class _WholeWalk(Walk):
+    """Takes the files that a manifest leaves out as if there were no manifest."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: list[Entry] = []  # of manifests
+
+    def rows(self, manifest: Path) -> list[Sample | Skipped]:
+        self.entries += [Entry(item, row) for row, item in rows_of(manifest)]
+        return []
+
+    def with_manifest(self, folder: Folder, caption: Path | None, manifest: Path) -> Found:
+        rows = rows_of(manifest)
+        self.entries += [Entry(item, row) for row, item in rows]
+        listed, doubt = {_real(item.path) for row, item in rows if not row.fault}, _doubt(manifest, rows)
+        holders = {path.parent for path in listed}
+        for item in self.without_manifest(folder, caption):
+            if (path := _real(item.path)) in listed or path.parent in listed:
+                continue
+            if path in holders and (isinstance(item, Sample | Uncaptioned)):  # not frames, for some are listed
+                rest = (file for file in Folder(item.path).media if _real(file) not in listed)
+                items: list[Sample | Skipped] = [Uncaptioned.of(Sample(file, ""), "") for file in rest]
+            else:
+                items = [item]
+            for each in items:
+                if isinstance(each, Uncaptioned):
+                    reason = f"it is not listed in {manifest.name}; add it there"
+                    each = Skipped(each.path, doubt) if doubt else Uncaptioned.of(each.sample, reason)
+                yield each
+        self.tables = [table for table in self.tables if table != manifest]
+
+
+def _cells(table: Path) -> set[str]:
+    text = re.sub(r"\\u([0-9a-f]{4})", lambda escape: chr(int(escape[1], 16)), start_of(table, _SEARCHED))
+    return {cell.strip() for cell in re.split(r'[\\/",;|\t\r\n]', folded(text))}
+
+
+class Inventory:
+    """`entries` has the rows of the manifests in `path`, and then the other files."""
+
+    def __init__(self, path: Path) -> None:
+        others = walked(path, walk := _WholeWalk())
+        self._inside, self._above = walk.tables, list[Path]()
+        self._rows: dict[Path, list[Entry]] = {}  # of manifests above, with a caption that no model wrote
+        self._doubts: dict[Path, str] = {}
+        if path.is_dir() or path.suffix.lower() in MEDIA_SUFFIXES:
+            for parent in path.parents[:PARENTS]:
+                if os.access(parent, os.R_OK):
+                    self._read_above(Folder(parent), _real(path if path.is_dir() else path.parent), others)
+        self.entries = [*walk.entries, *(entry for item in others for entry in self._completed(item))]
+
+    def _read_above(self, folder: Folder, ours: Path, others: list[Sample | Skipped]) -> None:
+        read = set()
+        for manifest in folder.manifests():
+            try:
+                rows = rows_of(manifest)
+            except UserError:
+                self._above.append(manifest)
+                continue
+            read.add(manifest)
+            listed = [_real(item.path) for _, item in rows]
+            for path, (row, item) in zip(listed, rows, strict=True):
+                if row.caption and not row.labelled_by:
+                    self._rows.setdefault(path, []).append(Entry(item, row))
+            if any(path.is_relative_to(ours) for path in listed) and (doubt := _doubt(manifest, rows)):
+                self._doubts |= dict.fromkeys({_real(item.path) for item in others} - set(listed), doubt)
+        self._above += [table for table in folder.tables() if table not in read]
+
+    def _completed(self, item: Sample | Skipped) -> Iterator[Entry]:
+        lacks = isinstance(item, Uncaptioned) or (isinstance(item, Sample) and item.labelled_by)
+        if lacks and (rows := self._rows.get(_real(item.path))):
+            yield from rows
+        elif isinstance(item, Uncaptioned) and (doubt := self._doubts.get(_real(item.path))):
+            yield Entry(Skipped(item.path, doubt))
+        else:
+            yield Entry(item)
+
+    def check_tables(self, clips: list[Path]) -> None:
+        """Refuse a table that went unread, and may hold the captions of these clips."""
+        names, stems = {folded(clip.name) for clip in clips}, {folded(clip.stem) for clip in clips}
+        for table in (*self._inside, *self._above) if clips else ():
+            suffix, inside = table.suffix.lower(), table in self._inside
+            if suffix in JSON_SUFFIXES or (not inside and suffix in (*TABLE_SUFFIXES, ".txt")):
+                suspect = not _cells(table).isdisjoint(names | stems if inside else names)
+            else:
+                suspect = inside or bool(re.search("caption|metadata", folded(table.stem)))
+            if suspect:
+                raise UserError(f"{table} may hold captions already, but {UNREAD}, or move it away")
