@@ -9,7 +9,7 @@ from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.perceiver_role import LayerwiseOptim, PerceiverRole
 from lightning_video.engine.role import Ema, Role
-from lightning_video.models.codec import Codec, WanVae
+from lightning_video.models.codec import Codec, VqVae, WanVae
 from lightning_video.models.helios import Helios
 from lightning_video.models.history_attention import HistoryAttention
 from lightning_video.models.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
@@ -18,6 +18,8 @@ from lightning_video.models.lora import Lora
 from lightning_video.models.perceiver_options import Perceiver, PromptTuning
 from lightning_video.models.recompute import Recompute
 from lightning_video.models.text import TextEncoder
+from lightning_video.models.token_codecs import TokenText
+from lightning_video.models.token_transformer import TokenTransformer
 from lightning_video.models.understanding import PerceiverReward
 from lightning_video.models.unets import Moebius, StockUNet
 from lightning_video.ops.beam import BeamSearch
@@ -41,6 +43,7 @@ from lightning_video.ops.routing import Capacity, Experts
 from lightning_video.ops.samplers import FlowSampler, PyramidSampler, ZeroStar
 from lightning_video.ops.self_rollout import ChunkRange, SelfRollout
 from lightning_video.ops.teaching import Distillation, FeatureTaps, Perceptual
+from lightning_video.ops.token_sampling import Clusters, TokenSampler
 from lightning_video.ops.views import Frames
 
 __all__ = [
@@ -50,6 +53,7 @@ __all__ = [
     "Blur",
     "Capacity",
     "ChunkRange",
+    "Clusters",
     "Codec",
     "Consistency",
     "Corruption",
@@ -113,7 +117,11 @@ __all__ = [
     "TaskFiles",
     "TaskScenes",
     "TextEncoder",
+    "TokenSampler",
+    "TokenText",
+    "TokenTransformer",
     "VggPyramid",
+    "VqVae",
     "WanVae",
     "ZeroStar",
     "described",

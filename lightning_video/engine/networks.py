@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
-from lightning_video.engine.offload import offload_blocks
+from lightning_video.engine.offload import narrow, stow
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
 from lightning_video.models.codec import split_forward
@@ -35,7 +36,7 @@ def _seeded(*key: int | str) -> Iterator[None]:
 
 
 def _fresh(build: Callable[[], nn.Module], *key: int | str) -> Readers:
-    with _seeded(*key):
+    with _seeded(*key), init_empty_weights(include_buffers=False) if REHEARSAL.get() else nullcontext():
         return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
 
 
@@ -99,7 +100,7 @@ class Networks(nn.Module):
         users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
         architecture = role.architecture(part)
         self.configs |= dict.fromkeys(users, architecture.config())
-        if role.weights is None:
+        if role.weights is None or REHEARSAL.get():
             tensors = _fresh(architecture.build, seed, base)
         else:
             stored = role.start(part)
@@ -117,7 +118,9 @@ class Networks(nn.Module):
             adapts = bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
             parameter.requires_grad = adapts if role.shares_base else role.trains(name)
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
-                parameter.data = parameter.data.to(getattr(torch, role.frozen_dtype))
+                parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
+        if role.frozen_dtype == "float8":
+            narrow(network)
         if part == "vae":
             split_forward(network)
         if make_lean(network):
@@ -143,8 +146,7 @@ class Networks(nn.Module):
         for name, buffer in self.statistics[base].buffers().items():
             buffer.copy_(read(name, buffer.shape))
         self.mechanics.place(network, read)
-        if role.offload:
-            offload_blocks(network)
+        stow(network, role.offload)
 
     def add_frozen(self, other: "Networks") -> None:
         """Take over the roles of `other`, none of which trains."""
