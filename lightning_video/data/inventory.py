@@ -1,5 +1,6 @@
 """Every caption that clips have anywhere, even where training would not read it, so that a model adds no second."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from lightning_video.core.errors import UserError
 from lightning_video.data.listing import UNREAD, Folder, Found, Sample, Skipped, Uncaptioned, Walk, rows_of, walked
 from lightning_video.data.locating import folded
-from lightning_video.data.manifests import JSON_SUFFIXES, MEDIA_SUFFIXES, TABLE_SUFFIXES, Row, start_of
+from lightning_video.data.manifests import JSON_SUFFIXES, MEDIA_SUFFIXES, TABLE_SUFFIXES, Row, start_of, worded_column
 
 PARENTS = 3  # folders above the path, in which manifests and tables are looked for
 _SEARCHED = 2**26  # bytes of an unread table, in which the names of clips are looked for
@@ -36,6 +37,7 @@ class _WholeWalk(Walk):
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[Entry] = []  # of manifests
+        self.read: set[Path] = set()
 
     def rows(self, manifest: Path) -> list[Sample | Skipped]:
         self.entries += [Entry(item, row) for row, item in rows_of(manifest)]
@@ -59,7 +61,32 @@ class _WholeWalk(Walk):
                     reason = f"it is not listed in {manifest.name}; add it there"
                     each = Skipped(each.path, doubt) if doubt else Uncaptioned.of(each.sample, reason)
                 yield each
-        self.tables = [table for table in self.tables if table != manifest]
+        self.read.add(manifest)
+
+
+def _checked(rows: list[Entry]) -> Iterator[Entry]:
+    """An empty row is not to be filled if its clip has a caption in another column, row or file."""
+    folder_at = functools.cache(Folder)
+    captioned = {(item.path, item.cut, item.crop) for item, _ in rows if isinstance(item, Sample)}
+
+    def elsewhere(sample: Sample, row: Row) -> str:
+        if column := worded_column(row.record):
+            return f"the column '{column}'"
+        if (sample.path, sample.cut, sample.crop) in captioned:
+            return "another row"
+        if sample.cut or sample.crop:  # a sidecar is about the whole clip
+            return ""
+        try:
+            own = folder_at(sample.path.parent).captioned(sample.path)
+        except OSError as error:
+            raise UserError(f"'{error.filename}' cannot be read ({error.strerror}); correct its permissions") from error
+        lacks = isinstance(own, Uncaptioned) or (isinstance(own, Sample) and own.labelled_by)
+        return "" if lacks else "its sidecar"
+
+    for item, row in rows:
+        if isinstance(item, Uncaptioned) and row is not None and (place := elsewhere(item.sample, row)):
+            item = Skipped(item.path, f"{row.where} gives no caption, but {place} has one; copy it there")
+        yield Entry(item, row)
 
 
 def _cells(table: Path) -> set[str]:
@@ -72,14 +99,15 @@ class Inventory:
 
     def __init__(self, path: Path) -> None:
         others = walked(path, walk := _WholeWalk())
-        self._inside, self._above = walk.tables, list[Path]()
+        self._inside = [table for folder in walk.folders for table in folder.tables() if table not in walk.read]
+        self._above: list[Path] = []
         self._rows: dict[Path, list[Entry]] = {}  # of manifests above, with a caption that no model wrote
         self._doubts: dict[Path, str] = {}
         if path.is_dir() or path.suffix.lower() in MEDIA_SUFFIXES:
             for parent in path.parents[:PARENTS]:
                 if os.access(parent, os.R_OK):
                     self._read_above(Folder(parent), _real(path if path.is_dir() else path.parent), others)
-        self.entries = [*walk.entries, *(entry for item in others for entry in self._completed(item))]
+        self.entries = [*_checked(walk.entries), *(entry for item in others for entry in self._completed(item))]
 
     def _read_above(self, folder: Folder, ours: Path, others: list[Sample | Skipped]) -> None:
         read = set()

@@ -132,6 +132,12 @@ class Folder:
         wanted = [name + suffix for suffix in _SIDECARS for name in names]
         return _preferred(self._named.get(f"/{name}") or self._named.get(folded(name)) for name in wanted)
 
+    def captioned(self, clip: Path) -> Sample | Skipped:
+        """One of its files or folders, by its sidecar alone."""
+        if not clip.is_dir():
+            return _with_sidecar(clip, self.sidecar(clip.name, clip.stem))
+        return _with_sidecar(clip, _preferred([self.sidecar(clip.name), Folder(clip).sidecar(*_INSIDE)]))
+
     def _general(self) -> list[Path]:
         """A file named after one clip, such as a downloader's `clip.info.json`, is about that clip alone."""
         stems = {folded(file.stem) for file in self.media}
@@ -139,9 +145,9 @@ class Folder:
         return [file for file in self.files if file not in named or file.suffix.lower() not in _SIDECARS]
 
     def tables(self) -> list[Path]:
-        """Files of a kind that could hold the captions of many clips."""
-        own = {self.sidecar(inner.name) for inner in self.folders}
-        return [file for file in self._general() if file.suffix.lower() in _TABLES and file not in own]
+        """Files of a kind that could hold the captions of many clips, and that are not named after one."""
+        own = {folded(file.stem) for file in self.media}
+        return [file for file in self._general() if file.suffix.lower() in _TABLES and folded(file.stem) not in own]
 
     def manifests(self) -> list[Path]:
         others = self._general()
@@ -151,7 +157,8 @@ class Folder:
         """Numbered pictures with no captions of their own, which have one for them all or are named alike."""
         if not self.media or any(f.suffix.lower() not in IMAGE_SUFFIXES for f in self.media):
             return False
-        if any(self.sidecar(file.name, file.stem) for file in self.media):
+        own = filter(None, (self.sidecar(file.name, file.stem) for file in self.media))
+        if any(not (captioned and _is_marked(sidecar)) for sidecar in own):
             return False
         if len(self.media) > 1 and not all(re.search(r"\d", file.stem) for file in self.media):
             return False
@@ -197,7 +204,7 @@ class Walk:
 
     def __init__(self) -> None:
         self.seen: set[Path] = set()
-        self.tables: list[Path] = []  # that are not manifests
+        self.folders: list[Folder] = []  # that were read by their sidecars
 
     def below(self, folder: Folder) -> Iterator[Folder | Skipped]:
         self.seen.add(folder.path.resolve())
@@ -231,7 +238,7 @@ class Walk:
         return [item for _, item in rows_of(manifest)]
 
     def without_manifest(self, folder: Folder, caption: Path | None) -> Found:
-        self.tables += folder.tables()
+        self.folders.append(folder)
         caption = _preferred([caption, folder.sidecar(*_INSIDE)])
         if folder.is_frames(caption is not None):
             yield _with_sidecar(folder.path, caption)
@@ -273,7 +280,9 @@ def listed(path: str | Path) -> Scan:
     """What a folder, a manifest or a single clip offers. No clip is opened."""
     found = walked(Path(path).expanduser(), walk := Walk())
     if any(isinstance(item, Skipped) and "has no caption" in item.reason for item in found):
-        found += [Skipped(table, UNREAD) for table in walk.tables]
+        stems = {stem for item in found if item.path.name for stem in (item.path, item.path.with_suffix(""))}
+        tables = (file for folder in walk.folders for file in folder.files if file.suffix.lower() in _TABLES)
+        found += [Skipped(table, UNREAD) for table in tables if table.with_suffix("") not in stems]
     return Scan([item for item in found if isinstance(item, Sample)], [s for s in found if isinstance(s, Skipped)])
 
 

@@ -58,20 +58,23 @@ def _names_columns(names: Any) -> bool:
     return not plain.isdisjoint(_PATHS) and not plain.isdisjoint(_CAPTIONS)
 
 
-def _first_text(value: Any) -> str:
+def caption_in(record: Mapping[str, Any]) -> str:
+    """Of a list of captions, the first."""
+    fields = {_plain(key): value for key, value in record.items()}
+    value = next((fields[key] for key in _CAPTIONS if key in fields), None)
     if isinstance(value, str) and re.fullmatch(
         r"""\[['"].*['"]\]""", value.strip(), re.DOTALL
     ):  # as pandas writes a list
         with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value.strip())
-    values = value if isinstance(value, list) else [value]
-    return next((text for text in values if isinstance(text, str) and text.strip()), "")
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, str) else ""
 
 
-def caption_in(record: Mapping[str, Any]) -> str:
-    """Of several columns or a list of captions, the first that is not empty."""
-    fields = {_plain(key): value for key, value in record.items()}
-    return next(filter(None, (_first_text(fields[key]) for key in _CAPTIONS if key in fields)), "")
+def worded_column(record: Mapping[str, Any]) -> str | None:
+    """A caption column that holds words in any form, whether or not `caption_in` reads them."""
+    columns = (key for key, value in record.items() if _plain(key) in _CAPTIONS and isinstance(value, str | list))
+    return next((key for key in columns if re.search(r"[^\W\d_]", str(record[key]))), None)
 
 
 def labeller_in(record: Mapping[str, Any]) -> str:
