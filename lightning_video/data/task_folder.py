@@ -115,14 +115,9 @@ class TaskFolder(TaskData):
             files.setdefault(facts_of(sample.path, self.cache).content, []).append(sample)
         held_out = _held_out(files, self.validation)
         training = [sample for content, own in files.items() if content not in held_out for sample in own]
-        references = [sample for content in held_out for sample in _references(files[content])]
-        if marked := sum(bool(sample.labelled_by) for sample in references):
-            log.warning(
-                "%d of the %d held-out captions are model-labelled, so their scores measure agreement with that "
-                "model. Caption some clips yourself.",
-                marked,
-                len(references),
-            )
+        references = [sample for own in held_out.values() for sample in own]
+        if self.validation and all(sample.labelled_by for sample in self._usable):
+            log.warning("Every caption is model-labelled, and so no reference; caption some clips yourself.")
         items = Items(self._grouped(training), self._grouped(references))
         return {name: task.prepared(items) for name, task in self.tasks.items()}
 
@@ -138,25 +133,20 @@ class TaskFolder(TaskData):
         return self._video.gap(statistics.median(rates)) if rates else None
 
 
-def _references(samples: list[Sample]) -> list[Sample]:
-    return [sample for sample in samples if not sample.labelled_by] or samples
+def _held_out(files: dict[str, list[Sample]], share: float) -> dict[str, list[Sample]]:
+    """The references of the hashes below a threshold, so that a file stays on its side as others are added.
 
-
-def _held_out(files: dict[str, list[Sample]], share: float) -> list[str]:
-    """The hashes below a threshold, so that a file stays on its side as others are added.
-
-    The next lowest are added until two differ in their captions, and one file is left to train on. Files that only a
-    model has captioned come last.
+    The next lowest are added until two differ in their captions, and one file is left to train on. A model-labelled
+    caption is no reference.
     """
-    marked = {content: all(sample.labelled_by for sample in own) for content, own in files.items()}
-    *order, _ = sorted(files, key=lambda content: (marked[content], content))
+    references = {content: [sample for sample in own if not sample.labelled_by] for content, own in files.items()}
+    order = sorted(content for content, own in references.items() if own)[: len(files) - 1]
     if not share or not order:
-        return []
+        return {}
 
-    def said(content: str) -> frozenset[str]:
-        return frozenset(sample.caption.casefold() for sample in _references(files[content]))
+    def said(content: str) -> set[str]:
+        return {sample.caption.casefold() for sample in references[content]}
 
-    first = order[0]
-    below = [each for each in order if marked[each] == marked[first] and int(each, 16) < share * 16 ** len(each)]
-    differing = next((each for each in order if said(each) != said(first)), first)
-    return list(dict.fromkeys([first, *below, differing]))
+    below = [each for each in order if int(each, 16) < share * 16 ** len(each)]
+    differing = next((each for each in order if said(each) != said(order[0])), order[0])
+    return {content: references[content] for content in (order[0], *below, differing)}

@@ -23,7 +23,6 @@ from lightning_video.data.order import Deck, validation_places
 from lightning_video.data.task_items import Item, Items
 from lightning_video.data.task_order import Mix, Order, TaskOrder, TrainingOrders, Turn
 from lightning_video.data.tasks import Task
-from lightning_video.models.vocabulary import normalised
 from lightning_video.ops.views import as_image, random_square, squares
 
 MOST_TRIES = 10  # unreadable training files in a row before the run stops
@@ -139,17 +138,9 @@ class TaskData(RegimeData):
     def _sizes(self) -> list[int]:
         return [task.batch_size or self.batch_size for task in self.trained.values()]
 
-    def _warn_of_missing_scores(self) -> None:
+    def datasets(self, regime: Any) -> tuple[Batches, Batches]:
         if not any(items.validation for items in self.items.values()):
             log.warning("Nothing is held out, so nothing is validated.")
-        for name, task in self.tasks.items():
-            if task.kind == "retrieval" and (held_out := self.items[name].validation):
-                captions = (set(map(normalised, item.texts)) for item in held_out)
-                if (first := next(captions)) and all(each == first for each in captions):
-                    log.warning("Task %s gets no recall, which needs two held-out items with different captions.", name)
-
-    def datasets(self, regime: Any) -> tuple[Batches, Batches]:
-        self._warn_of_missing_scores()
         trainer, weights = regime.trainer, [task.sampling_weight for task in self.trained.values()]
         self.order = TaskOrder(
             self.mix, weights, self._sizes(), regime.seed, trainer.world_size, regime.accumulate, trainer.num_devices

@@ -97,8 +97,7 @@ class PerceiverRole(Role):
     size: Count | None = None  # another side of a frame
     positions: Literal["scaled", "bilinear"] = "scaled"  # how the spatial table follows `size`
     frames: Count | None = None  # another length of the temporal table
-    # the most frames in a part of a clip that `similarity` and its kin read; with a folder, by default a view's span
-    window: Annotated[int, Field(ge=2)] | None = None
+    window: Annotated[int, Field(ge=2)] | None = None  # replaces the model's; on a folder, by default a view's span
     reset_temperatures: bool = False  # start them anew, and not from `weights`
     mae_path: Location | None = None  # a masked autoencoder's checkpoint, from which a new model's blocks start
 

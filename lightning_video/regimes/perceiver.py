@@ -128,8 +128,6 @@ class PerceiverRegime(Regime):
             known["class_names"] = [list(synonyms) for synonyms in next(iter(self.tasks.sets.values()))]
         if PerceiverRole.of(role).window is None and (gap := data.gap()) is not None:
             known["window"] = max(round(config["frames"] * gap), config["frames"], 2)
-        network: Any = self.networks.network("encoder")
-        network.register_to_config(**known)
         self.reader.config = self.networks.configs["encoder"] = config | known
 
     def _gathered(self, features: Tensor) -> Tensor:

@@ -114,6 +114,8 @@ class TaskScores:
 
     def finish(self) -> None:
         for name, recall in self.recalls.items():
-            for key, value in recall.compute().items():
+            if not (found := recall.compute()):
+                self.tasks.warn_once("Task %s gets no recall; hold out two or more items whose captions differ.", name)
+            for key, value in found.items():
                 if self.tasks[name].video or not key.startswith("cosine"):  # those standardise a reward for video
                     self._update(f"{name}_{key}", MeanMetric, value[None].to(self.reader.device()))

@@ -29,7 +29,7 @@ class TaskTokens:
     def __init__(self, reader: Reader, data: TaskData) -> None:
         self.reader, self.tasks, self.trained = reader, data.tasks, list(data.trained.values())
         self.sets, self._name_ids = data.targets(), functools.cache(reader.vocabulary.encode)
-        self.data, self._warned = data, set[str]()
+        self.data, self._warned = data, set[tuple[str, str]]()
         config = reader.config
         for name, task in self.tasks.items():
             if task.video is not None and task.video.count > config["frames"]:
@@ -47,6 +47,11 @@ class TaskTokens:
 
     def __getitem__(self, name: str) -> Task:
         return self.tasks[name]
+
+    def warn_once(self, message: str, name: str, *values: object) -> None:
+        if (message, name) not in self._warned:
+            self._warned.add((message, name))
+            log.warning(message, name, *values)
 
     def set_of(self, name: str) -> str | None:
         """The key of a task's shared target set. Retrieval has none."""
@@ -69,9 +74,8 @@ class TaskTokens:
     def _encoded(self, name: str, texts: Sequence[str]) -> list[list[int]]:
         length = self._length(name)
         rows = [self.reader.vocabulary.encode(text, length + 1) for text in texts]
-        if name not in self._warned and (cut := [t for t, row in zip(texts, rows, strict=True) if len(row) > length]):
-            self._warned.add(name)
-            log.warning("Task %s cuts captions to %d tokens, such as: %s", name, length, cut[0])
+        if cut := [text for text, row in zip(texts, rows, strict=True) if len(row) > length]:
+            self.warn_once("Task %s cuts captions to %d tokens, such as: %s", name, length, cut[0])
         return [[*row[:-1][: length - 1], row[-1]] for row in rows]
 
     def captions(self, name: str, texts: Sequence[str]) -> Tokens:

@@ -130,6 +130,8 @@ class Evaluator:
             self._check_run(regime, run)
         elif settings.judge is not None and not any(sample.caption for sample in self.videos.samples):
             raise UserError("judge compares videos with their captions, and these have none; add a .txt beside each")
+        if settings.judge is not None and (marked := sum(bool(sample.labelled_by) for sample in self.videos.samples)):
+            log.warning("%d captions are model-labelled, so their similarity shows agreement between models.", marked)
 
     def _listed(self, key: str) -> Scan:
         with about(key):

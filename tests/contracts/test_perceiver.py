@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import lightning
 import pytest
@@ -18,13 +19,14 @@ from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data.demo_world import BallClip
 from lightning_video.models.stored import open_weights
 from tests.distributed.launching import logged
-from tests.profiles.perceiver import only
+from tests.profiles.perceiver import SMALL, only
 from tests.tiny import command, overrides, state, summary, train
 from tests.unit.test_task_data import file_tasks
 
 SIZES = {"layers": 1, "width": 8, "heads": 2, "size": 16, "patch": 8, "frames": 2, "text_positions": 32}
 OPPOSITE = {"left": "right", "right": "left", "up": "down", "down": "up"}
 BALLS = [BallClip("test", n, 1) for n in range(24)]
+FOLDER = ("+experiment=perceiver", "data=folder", *SMALL, "steps=1", "data.batch_size=2")
 
 
 @pytest.fixture(scope="module")
@@ -140,9 +142,63 @@ def test_retrieval_and_captions_from_a_folder(folder, tmp_path):
     for clip in BALLS[:3]:
         (folder / f"{clip.number}.txt").write_text(clip.caption)
     line = ("+experiment=perceiver", "data=folder", f"data.path={folder}", "weights=starter:perceiver", "steps=2")
-    command("run", *line, "data.batch_size=2", "data.size=48", f"output_dir={tmp_path / 'run'}")
+    command("run", *line, "data.batch_size=2", "data.size=48", "data.fps=2", f"output_dir={tmp_path / 'run'}")
     assert {"val/caption_bleu4", "val/retrieval_to_text_r1"} <= set(summary(tmp_path / "run"))
-    assert lv.load(tmp_path / "run").reader.config["size"] == 48
+    config = lv.load(tmp_path / "run").reader.config
+    assert (config["size"], config["window"]) == (48, 24)  # three frames, each 8 from the last
+
+
+def test_a_folder_with_too_few_references_gives_no_recall_and_no_reward(folder, tmp_path, caplog):
+    command("caption", "run=starter:perceiver", f"path={folder}")
+    command("run", *FOLDER, f"data.path={folder}", "regime.encoder.window=5", f"output_dir={(run := tmp_path / 'run')}")
+    assert "gets no recall" in caplog.text
+    assert not [name for name in summary(run) if "val/retrieval" in name]
+    assert lv.load(run).reader.config["window"] == 5
+    with pytest.raises(UserError, match="set typical and spread"):
+        o.PerceiverReward(weights=run).check()
+    (folder / "0.mp4").unlink()
+    command("run", *FOLDER, f"data.path={folder}", f"output_dir={tmp_path / 'none'}")
+    assert "val/caption_exact" not in summary(tmp_path / "none")
+    assert "Every caption is model-labelled" in caplog.text
+
+
+def test_a_spread_of_0_is_refused():
+    record = {"scores": {"values": {"val/a_cosine_typical": 0.3, "val/a_cosine_spread": 0.0}}}
+    with mock.patch("lightning_video.models.understanding.record_of", return_value=record):
+        with pytest.raises(UserError, match="set spread"):
+            o.PerceiverReward().check()
+        o.PerceiverReward(spread=0.2).check()
+
+
+def test_a_run_and_its_export_judge_in_evaluate(starter, folder, tmp_path, caplog):
+    (folder / "0.txt").write_text(BALLS[0].caption)
+    (folder / "1.json").write_text(json.dumps({"caption": BALLS[1].caption, "labels": "model-labelled"}))
+    clips = torch.stack([data.read_video(folder / f"{n}.mp4").frames for n in range(2)]).movedim(-1, 1) / 127.5 - 1
+    expected = starter.similarity(clips, [clip.caption for clip in BALLS[:2]]).mean().item()
+    for name, judge in {"run": "starter:perceiver", "exported": starter.export(tmp_path / "export")}.items():
+        command("evaluate", f"videos={folder}", f"judge={judge}", f"output_dir={tmp_path / name}")
+        scores = json.loads((tmp_path / name / "scores.json").read_text())["scores"]
+        assert scores["text_similarity"] == pytest.approx(expected, abs=1e-3)
+    assert "1 captions are model-labelled" in caplog.text
+
+
+def test_the_starter_sees_a_still_as_a_clip_that_stays_still(starter):
+    stills = videos(1)[:6]
+    assert starter.caption(stills) == [f"a {clip.caption.split()[1]} ball stays still" for clip in BALLS[:6]]
+    captions = ["a red ball stays still"] * 6
+    held = stills.repeat(1, 1, 3, 1, 1)
+    torch.testing.assert_close(starter.similarity(stills, captions), starter.similarity(held, captions))
+
+
+def test_a_run_that_trained_on_pictures_sees_a_still_as_one(tmp_path):
+    regime = regimes.PerceiverRegime(encoder=o.Role(model=o.Perceiver(**SIZES), optim=o.Optim()))
+    tasks = {"tell": file_tasks()["tell"]}
+    run = lv.fit(regime, data.TaskMix(tasks=tasks, batch_size=2), steps=1, output_dir=tmp_path / "run")
+    still = torch.zeros(1, 3, 1, 16, 16)
+    for model in (regime, lv.load(run)):
+        route, pixels = model.reader.routed("caption", still)
+        assert (route, pixels[0, 0, 0, 0, 0].item()) == ("image_caption", pytest.approx((0.5 - 0.485) / 0.229))
+        assert model.reader.routed("retrieval", still)[0] == "video_retrieval"
 
 
 def test_prompt_tuning_changes_only_prompts_and_norms(tmp_path):
@@ -151,7 +207,13 @@ def test_prompt_tuning_changes_only_prompts_and_norms(tmp_path):
     old, new = weights("starter:perceiver"), weights(run)
     assert all("prompt" in name and new[name].any() for name in new.keys() - old.keys())
     assert {name for name in old if not torch.equal(old[name], new[name])} == {name for name in old if "ln" in name}
-    assert lv.load(run).classify(videos(), ["small", "large"]).shape == (24, 2)
+    tuned = lv.load(run)
+    found = tuned.classify(videos(), ["small", "large"])
+    assert found.shape == (24, 2)
+    torch.testing.assert_close(tuned.classify(videos(), ["Large", "small"]), found.flip(1), atol=0, rtol=0)
+    for names in (["small", "big"], ["small", "small"]):
+        with pytest.raises(UserError, match="each tuned class once"):
+            tuned.classify(videos(), names)
 
 
 def test_every_kind_of_file_task_under_a_plain_trainer():

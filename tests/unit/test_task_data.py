@@ -4,10 +4,13 @@ import itertools
 import json
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
+from lightning_video import data
 from lightning_video import options as o
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
@@ -118,6 +121,7 @@ def test_annotation_files():
         ("pictures", "imagenet/classes.json", '{"a": 1, "b": 2}', "a list of names"),
         ("videos", "kinetics/category_mapping.txt", "moving left\t1\nmoving right\t2", "from 0"),
         ("videos", "kinetics/category_mapping.txt", "moving lift\t0\nmoving right\t1", "did you mean 'moving_lift'"),
+        ("videos", "kinetics/annotation.json", '{"database": {"one": {"subset": "val"}}}', "the subset 'val'; write"),
         ("find", "coco/train.json", '{"images": [', "not valid JSON"),
         ("find", "coco/train.json", '{"images": []}', "lacks 'annotations'"),
         ("ask", "coco/answers.json", "[]", "no answer to question 1"),
@@ -130,6 +134,78 @@ def test_bad_annotations_are_refused(task, file, text, message, tmp_path):
     (shutil.copytree(DATASETS, tmp_path / "sets") / file).write_text(text)
     with pytest.raises(UserError, match=message):
         file_tasks(tmp_path / "sets")[task].items()
+
+
+def test_a_label_is_never_read_as_another_class_s_index(tmp_path):
+    (tmp_path / "stars.json").write_text('["1", "2", "3"]')
+    files = o.TaskFiles(path=tmp_path / "a.tsv", targets_path=tmp_path / "stars.json")
+    (tmp_path / "a.tsv").write_text("bad\t1\ngood\t3\n")
+    assert [item.scores for item in files.items("text_classification", False).training] == [{0: 1}, {2: 1}]
+    (tmp_path / "a.tsv").write_text("bad\t0\ngood\t2\n")
+    with pytest.raises(UserError, match="so write names"):
+        files.items("text_classification", False)
+
+
+@pytest.mark.parametrize("setting", [{"flip": False}, {"zoom": (1, 1)}, {"validation_root_path": "."}])
+def test_settings_for_pictures_are_refused_on_text(setting):
+    with pytest.raises(UserError, match=f"files.{next(iter(setting))} has no effect"):
+        o.TaskFiles(path=DATASETS / "text/train.txt", **setting).items("masked_lm", False)
+
+
+def test_held_out_files_have_their_own_folder_or_a_warning(tmp_path, caplog):
+    paths = {"path": DATASETS / "coco/train.json", "validation_path": DATASETS / "coco/val.json"}
+    other = shutil.copytree(DATASETS / "coco", tmp_path / "val")
+    items = o.TaskFiles(**paths, validation_root_path=other).items("caption", False)
+    assert [split[0].visual.sample.path.parent for split in items[:2]] == [DATASETS / "coco", other]
+    assert not caplog.text
+    o.TaskFiles(**paths).items("caption", False)
+    assert "2 of the 2 held-out files" in caplog.text
+
+
+def test_a_task_has_its_own_validation_batch_size():
+    scenes = o.TaskScenes(count=4, validation=6)
+    tasks = {
+        "a": o.Task(kind="caption", scenes=scenes),
+        "b": o.Task(kind="vqa", scenes=scenes, validation_batch_size=2),
+    }
+    mix = data.TaskMix(tasks=tasks, validation_batch_size=3)
+    mix.trainer, mix._validation = SimpleNamespace(global_rank=0, world_size=1), []
+    assert [len(order.places) for order in mix.val_dataloader().sampler] == [3, 3, 2, 2, 2]
+
+
+def folder_split(folder, **settings):
+    """The captions that are trained on, and those that are held out."""
+    source = data.TaskFolder(folder, **settings)
+    source.fit(8, 2)
+    return [{text for item in split for text in item.texts} for split in source.items["caption"][:2]]
+
+
+def add_stills(folder, numbers, **marks):
+    for number in numbers:
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(folder / f"{number}.png")
+        (folder / f"{number}.json").write_text(json.dumps({"caption": f"clip {number}", **marks}))
+
+
+def test_a_folder_s_files_stay_on_their_side_as_others_are_added(tmp_path):
+    add_stills(tmp_path, range(30))
+    training, held_out = folder_split(tmp_path, validation=0.3)
+    assert len(training | held_out) == len(training) + len(held_out) == 30
+    assert 3 <= len(held_out) <= 16
+    add_stills(tmp_path, range(30, 60))
+    for number in range(30):
+        shutil.copy(tmp_path / f"{number}.png", tmp_path / f"copy{number}.png")
+        (tmp_path / f"copy{number}.txt").write_text(f"clip {number}")
+    more_training, more_held_out = folder_split(tmp_path, validation=0.3)
+    assert training < more_training and held_out < more_held_out
+    assert not more_training & more_held_out
+    assert not folder_split(tmp_path, validation=0)[1]
+
+
+def test_a_small_folder_holds_out_two_captions_and_none_that_a_model_wrote(tmp_path):
+    add_stills(tmp_path, range(3))
+    assert list(map(len, folder_split(tmp_path, validation=0.001))) == [1, 2]
+    add_stills(tmp_path, range(1, 9), labels="model-labelled")
+    assert folder_split(tmp_path, validation=0.5)[1] == {"clip 0"}
 
 
 def test_evaluation_views_hold_the_right_frames_and_pictures_are_normalised():
