@@ -3,6 +3,8 @@
 import functools
 import json
 import logging
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +65,17 @@ def _said(value: Any) -> str:
     return text
 
 
+def _cell(text: str) -> str:
+    """Without the quotes that a spreadsheet puts round a whole cell. Any others are part of the text."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', text := text.strip())
+    return quoted[1].replace('""', '"') if quoted else text
+
+
+def _class_key(name: str) -> str:
+    """The same for any kind of space and either form of an accent."""
+    return "_".join(unicodedata.normalize("NFC", name).split())
+
+
 def read_targets(path: Path) -> Targets:
     with _json(path, 'a list of names, or of lists of synonyms: ["cat", ["dog", "hound"]]') as names:
         if not isinstance(names, list) or len(names) < 2 or not all(isinstance(n, str | list) and n for n in names):
@@ -73,7 +86,7 @@ def read_targets(path: Path) -> Targets:
 def _numbered(path: Path, count: int | None, layout: str) -> Iterator[tuple[str, int]]:
     """Lines that end in a class's index."""
     for number, line in _lines(path):
-        *name, index = line.strip().rsplit(maxsplit=1)
+        *name, index = map(_cell, line.strip().rsplit(maxsplit=1))
         if not name or not index.isdecimal():
             raise UserError(f"line {number} of {path} is {line[:80]!r}; write {layout}")
         if count is not None and int(index) >= count:
@@ -122,7 +135,7 @@ def _image_classes(path: Path, count: int) -> list[tuple[str, Item]]:
 
 def _categories(path: Path) -> dict[str, int]:
     rows = list(_numbered(path, None, "a class, a tab and its index"))
-    indices = {name.replace(" ", "_"): index for name, index in rows}
+    indices = {_class_key(name): index for name, index in rows}
     if sorted(indices.values()) != list(range(len(rows))) or len(rows) < 2:
         raise UserError(f"{path} must number two or more different classes from 0, with no gap or repeat")
     return indices
@@ -137,7 +150,7 @@ def _video_classes(path: Path, classes: dict[str, int], subset: str, root: Path)
             if entry["subset"] not in SUBSETS:
                 raise UserError(f"{path} puts {name} in the subset '{entry['subset']}'; write {' or '.join(SUBSETS)}")
             if entry["subset"] == subset and name not in left_out:
-                if (label := (written := entry["annotations"]["label"]).replace(" ", "_")) not in classes:
+                if (label := _class_key(written := entry["annotations"]["label"])) not in classes:
                     raise UserError(f"{path} gives {name} the class '{written}'; {suggestion(label, classes)}")
                 folder = label if (root / subset / label).is_dir() else written
                 named.append((f"{subset}/{folder}/{name}", Item(None, (), {classes[label]: 1.0})))
@@ -183,19 +196,19 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
 
 def _labelled_texts(path: Path, targets: Targets) -> list[Item]:
     """A label is a name or an index, but never an index where that could be another class's name."""
-    labels = {name: n for n, names in enumerate(targets) for name in names}
+    labels = {_class_key(name): n for n, names in enumerate(targets) for name in names}
     indices = {str(n): n for n in range(len(targets))}
     if all(labels.get(index, n) == n for index, n in indices.items()):
         labels |= indices
     items: list[Item] = []
     for number, line in _lines(path):
-        *texts, label = (cell.strip() for cell in line.rstrip().split("\t"))
+        *texts, label = map(_cell, line.rstrip().split("\t"))
         if not texts or (items and len(texts) != len(items[0].texts)):
             raise UserError(f"line {number} of {path} must have its texts and then its label, with tabs between")
-        if label not in labels:
+        if (key := _class_key(label)) not in labels:
             fix = "the targets' names are numbers, so write names" if label in indices else suggestion(label, labels)
             raise UserError(f"line {number} of {path} has the label '{label}'; {fix}")
-        items.append(Item(None, tuple(texts), {labels[label]: 1.0}))
+        items.append(Item(None, tuple(texts), {labels[key]: 1.0}))
     return items
 
 

@@ -136,6 +136,14 @@ def test_bad_annotations_are_refused(task, file, text, message, tmp_path):
         file_tasks(tmp_path / "sets")[task].items()
 
 
+def test_annotations_as_a_spreadsheet_saves_them(tmp_path):
+    sets = shutil.copytree(DATASETS, tmp_path / "sets")
+    (sets / "kinetics/category_mapping.txt").write_text('"moving\xa0right"\t"1"\nmoving left\t0\n', encoding="utf-8")
+    (sets / "text/pairs.tsv").write_text('"a ""red"" ball"\t"it" is "red"\t"yes"\n')
+    assert file_tasks(sets)["videos"].items().targets == [["moving left"], ["moving right"]]
+    assert file_tasks(sets)["pairs"].items().training == [Item(None, ('a "red" ball', '"it" is "red"'), {1: 1})]
+
+
 def test_a_label_is_never_read_as_another_class_s_index(tmp_path):
     (tmp_path / "stars.json").write_text('["1", "2", "3"]')
     files = o.TaskFiles(path=tmp_path / "a.tsv", targets_path=tmp_path / "stars.json")
