@@ -128,6 +128,10 @@ class TaskData(RegimeData):
         """The classes or answers of the tasks that have some. This reads, and so checks, the annotation files."""
         return {name: items.targets for name, items in self.items.items() if items.targets}
 
+    def gap(self) -> float | None:
+        """How many of a usual clip's frames lie from one frame of a view to the next, if all tasks share that."""
+        return None
+
     def check(self) -> ClipFormat:
         return ClipFormat(self.size, self.size, DEFAULT_FPS)
 
@@ -135,6 +139,8 @@ class TaskData(RegimeData):
         return [task.batch_size or self.batch_size for task in self.trained.values()]
 
     def datasets(self, regime: Any) -> tuple[Batches, Batches]:
+        if not any(items.validation for items in self.items.values()):
+            log.warning("Nothing is held out, so nothing is validated.")
         trainer, weights = regime.trainer, [task.sampling_weight for task in self.trained.values()]
         self.order = TaskOrder(
             self.mix, weights, self._sizes(), regime.seed, trainer.world_size, regime.accumulate, trainer.num_devices
@@ -162,9 +168,9 @@ class TaskData(RegimeData):
         """The preview comes from the first batch, so captioning goes first, and text last."""
         trainer, tasks, orders = self.trainer, list(self.tasks.items()), []
         assert trainer is not None
-        for index, (name, _) in sorted(enumerate(tasks), key=lambda each: _interest(each[1][1])):
-            count = len(self.items[name].validation)
-            for places in validation_places(count, self.validation_batch_size, trainer.global_rank, trainer.world_size):
+        for index, (name, task) in sorted(enumerate(tasks), key=lambda each: _interest(each[1][1])):
+            count, size = len(self.items[name].validation), task.validation_batch_size or self.validation_batch_size
+            for places in validation_places(count, size, trainer.global_rank, trainer.world_size):
                 orders.append(Order([Turn(index, range(places[0], places[-1] + 1))], places, training=False))
         return self._loader(self._validation, orders)
 
