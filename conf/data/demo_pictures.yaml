@@ -4,5 +4,5 @@ defaults:
   - _self_
 
 clips: 2400
-batch_size: 48
+batch_size: 24
 validation_batch_size: 48

@@ -3,7 +3,7 @@ defaults:
   - demo
   - _self_
 
-clips: 600
+clips: 1200
 chunks: 2
-batch_size: 16
+batch_size: 8
 validation_batch_size: 48

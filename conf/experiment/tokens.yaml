@@ -8,13 +8,16 @@ defaults:
   - override /data: demo_rows
 
 name: tokens
-steps: 1400
+steps: 3200
 weights: starter:tokens_image
 regime:
+  frames: 3
+  durations: [0.5]
   transformer:
     optim:
-      decay: {start: 300, end: 1400}
+      adamw_lr_factor: 0.4
+      decay: {start: 1000, end: 3200}
   # A model this small is best taken at its word, and is thrown by a boost that it never trained with.
   first_frame: {temperature: 0.8, text_boost: 0.0}
-  sampler: {temperature: 0.3, text_boost: 0.0}
+  sampler: {top_k: 1, text_boost: 0.0}
   interpolation: {top_k: 1, text_boost: 0.0}

@@ -8,9 +8,11 @@ defaults:
   - override /data: demo_pictures
 
 name: tokens_image
-steps: 1000
+steps: 1200
 weights: null
 regime:
+  durations: [0.5, 0.25, 0.125]
   transformer:
     optim:
-      decay: {start: 250, end: 1000}
+      adamw_lr_factor: 0.4
+      decay: {start: 400, end: 1200}

@@ -11,6 +11,11 @@ name: tokens_interpolation
 steps: 1800
 weights: starter:tokens_image
 regime:
+  frames: 3
+  durations: [0.25, 0.125]
+  window: null  # the ball wraps round the edges, and windows do not
+  sampler: {top_k: 1, text_boost: 0.0}
   transformer:
     optim:
-      decay: {start: 400, end: 1800}
+      adamw_lr_factor: 0.4
+      decay: {start: 600, end: 1800}

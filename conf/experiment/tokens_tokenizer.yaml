@@ -6,14 +6,15 @@ defaults:
   - override /data: demo_frames
 
 name: tokens_tokenizer
-steps: 1800
+steps: 600
 weights: null
 lora: null
 regime:
   frames: 1
   crop: null
   commit_weight: 0.05
-  code_warmup: 600
-  latent_noise: 0.1
+  plain_weight: 0.02
+  code_warmup: 200
+  latent_noise: 0.0
   vae:
-    optim: {decay: {start: 600, end: 1800}}
+    optim: {decay: {start: 200, end: 600}}

@@ -1,5 +1,5 @@
 _target_: lightning_video.options.TokenTransformer
-layers: 4
+layers: 3
 width: 96
 heads: 4
 text_length: 32

@@ -16,6 +16,7 @@ frames: 9
 crop: 32
 kl_weight: 1e-6
 commit_weight: 1.0
+plain_weight: 0.0
 code_warmup: 0
 latent_noise: 0.1
 accumulate: 1

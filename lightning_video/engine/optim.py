@@ -153,6 +153,7 @@ class Optim:
     warmup: Whole = 0  # updates over which the rate rises
     decay: Decay | None = None
     schedule: Schedule | None = None  # in place of `decay`
+    adamw_lr_factor: Positive = 1.0  # times the rate, for what Muon leaves to AdamW: tables, biases and norms
     scale_by_batch: bool = False  # multiply the rate by the size of the global batch
     prodigy: Prodigy | None = None
 
@@ -163,6 +164,8 @@ class Optim:
             raise UserError(f"schedule.steps={self.schedule.steps} must exceed warmup={self.warmup}")
         if self.schedule and self.schedule.kind == "polynomial" and self.lr <= 1e-7:
             raise UserError(f"a polynomial schedule falls to 1e-7, and lr={self.lr} is not above that; raise it")
+        if self.adamw_lr_factor != 1 and not self.kind.startswith("muon"):
+            raise UserError(f"adamw_lr_factor has no effect on kind={self.kind}; set kind=muon, or remove it")
         if self.prodigy and self.kind != "prodigy":
             raise UserError(f"prodigy has no effect on kind={self.kind}; set kind=prodigy, or remove it")
         if (
@@ -189,10 +192,11 @@ class Optim:
         if self.kind == "muon_moebius":
             matrix = {name: p.ndim >= 2 and _ENDS.isdisjoint(name.split(".")) for name, p in parameters.items()}
             settings["unflattened"] = True
-        return [
+        rest, matrices = (
             {"params": [p for name, p in parameters.items() if matrix[name] == muon], "muon": muon, **settings}
             for muon in (False, True)
-        ]
+        )
+        return [rest | {"lr_factor": self.adamw_lr_factor}, matrices]
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if self.kind not in _LIBRARIES:

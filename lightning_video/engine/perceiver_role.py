@@ -80,6 +80,7 @@ class LayerwiseOptim(Optim):
             muon = (
                 self.kind == "muon" and ndim == 2 and name.endswith(".weight") and not re.search("_gate|_prompt", name)
             )
+            factor *= 1 if muon else self.adamw_lr_factor
             alike[max(factor, self.min_lr / self.lr), decay, muon].append(parameter)
         shared = {"betas": self.betas, "eps": self.eps}
         return [

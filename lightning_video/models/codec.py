@@ -85,6 +85,9 @@ class VqVae:
         vae: Any = Stock(self.config(), "vae").build()
         # diffusers starts every code next to zero, where a few take all latents and the rest are never used.
         nn.init.uniform_(vae.quantize.embedding.weight, -0.5, 0.5)
+        for name, parameter in vae.named_parameters():
+            if ".conv2." in name:  # each residual block starts as the identity, which trains several times faster
+                nn.init.zeros_(parameter)
         return cast(nn.Module, vae)
 
 

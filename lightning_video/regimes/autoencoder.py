@@ -25,6 +25,12 @@ from lightning_video.regimes.base import Losses, Regime
 KL_WEIGHT, COMMIT_WEIGHT = 1e-6, 1.0
 
 
+def _from_median(latents: Tensor) -> Tensor:
+    """The mean distance of `[N, C, H, W]` latents from the median of their frame."""
+    latents = latents.flatten(2)
+    return torch.as_tensor(torch.linalg.vector_norm(latents - latents.quantile(0.5, 2, keepdim=True), dim=1).mean())
+
+
 class AutoencoderRegime(Regime):
     """Squared reconstruction error with a KL term, or for a VQ model its commitment loss.
 
@@ -36,6 +42,8 @@ class AutoencoderRegime(Regime):
         crop: Train on random square windows of this side, which is faster.
         kl_weight: For a Wan VAE, the weight of the mean KL divergence from a standard normal.
         commit_weight: For a VQ model, the weight of the distance between latents and their codes.
+        plain_weight: For a VQ model, the weight of each latent's distance from its frame's median. It gives a plain
+            background one code, which leaves a token model less to learn.
         code_warmup: For a VQ model, the steps over which the decoder's input moves from the latents to their codes.
             Rounding to codes from the start erases what the encoder does not yet stress, such as colour.
         latent_noise: Noise added before decoding, as a share of the latents' spread. It makes the decoder forgive
@@ -55,6 +63,7 @@ class AutoencoderRegime(Regime):
         crop: Count | None = None,
         kl_weight: NonNegative = KL_WEIGHT,
         commit_weight: NonNegative = COMMIT_WEIGHT,
+        plain_weight: NonNegative = 0.0,
         code_warmup: Whole = 0,
         latent_noise: NonNegative = 0.0,
         accumulate: Count = 1,
@@ -65,7 +74,7 @@ class AutoencoderRegime(Regime):
         if vae.recompute:
             raise UserError("vae.recompute is not possible: diffusers offers no gradient checkpointing for this model")
         self.length, self.crop, self.kl_weight, self.latent_noise = frames, crop, kl_weight, latent_noise
-        self.commit_weight, self.code_warmup = commit_weight, code_warmup
+        self.commit_weight, self.plain_weight, self.code_warmup = commit_weight, plain_weight, code_warmup
 
     @cached_property
     def quantised(self) -> bool:
@@ -79,8 +88,10 @@ class AutoencoderRegime(Regime):
         data.unit = stride = stride_of(self.config_of("vae"))
         if self.quantised and self.kl_weight != KL_WEIGHT:
             raise UserError("regime.kl_weight has no effect on a VQ model; remove it, or set regime.commit_weight")
-        if not self.quantised and (self.commit_weight != COMMIT_WEIGHT or self.code_warmup):
-            raise UserError("regime.commit_weight and regime.code_warmup have no effect on a Wan VAE; remove them")
+        if not self.quantised and (self.commit_weight != COMMIT_WEIGHT or self.plain_weight or self.code_warmup):
+            raise UserError(
+                "regime.commit_weight, plain_weight and code_warmup have no effect on a Wan VAE; remove them"
+            )
         super().check(data)
         for height, width in data.sizes():
             if height % stride or width % stride:
@@ -97,16 +108,18 @@ class AutoencoderRegime(Regime):
     def _decode(self, latents: Tensor) -> Tensor:
         return torch.as_tensor(self.networks.call("vae", latents=latents)).float()
 
-    def _through_codes(self, pixels: Tensor, draws: Draws | None = None) -> tuple[Tensor, Tensor]:
-        """A VQ model's reconstruction of each frame, and its commitment loss. `draws` are given in training."""
+    def _through_codes(self, pixels: Tensor, draws: Draws | None = None) -> tuple[Tensor, Losses]:
+        """A VQ model's reconstruction of each frame, and the losses of its latents. `draws` are given in training."""
         latents = self.networks.call("vae", pixels=pixels.transpose(1, 2).flatten(0, 1)).float()
+        losses: dict[str, Any] = {"plain": self.plain_weight * _from_median(latents)} if self.plain_weight else {}
         latents, share = latents.unflatten(0, (len(pixels), -1)), 1.0
         if draws is not None:
             share = min((self.global_step + 1) / (self.code_warmup + 1), 1.0) ** 2
             spread = latents.detach().var((3, 4), correction=0).mean((1, 2)).sqrt().view(-1, 1, 1, 1, 1)
             latents = latents + self.latent_noise * spread * draws.like(latents)
         frames, commitment = self.networks.call("vae", latents=latents.flatten(0, 1), share=share)
-        return frames.float().unflatten(0, (len(pixels), -1)).transpose(1, 2), commitment.float()
+        losses["commitment"] = self.commit_weight * commitment.float()
+        return frames.float().unflatten(0, (len(pixels), -1)).transpose(1, 2), losses
 
     def _reconstruct(self, pixels: Tensor, draws: Draws) -> Tensor:
         if self.quantised:
@@ -122,8 +135,8 @@ class AutoencoderRegime(Regime):
                 [x[..., t : t + side, c : c + side] for x, t, c in zip(pixels, tops, lefts, strict=True)]
             )
         if self.quantised:
-            result, commitment = self._through_codes(pixels, draws)
-            return {"reconstruction": ((result - pixels) ** 2).mean(), "commitment": self.commit_weight * commitment}
+            result, of_latents = self._through_codes(pixels, draws)
+            return {"reconstruction": ((result - pixels) ** 2).mean(), **of_latents}
         posterior = self._posterior(pixels)
         mean, logvar = posterior.mean, posterior.logvar
         spread = sample_mean(mean.detach() ** 2).sqrt().view(-1, 1, 1, 1, 1)

@@ -1,7 +1,7 @@
 format: 1
 name: tokens_image
 seed: 0
-steps: 1000
+steps: 1200
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
@@ -21,7 +21,7 @@ regime:
     _target_: lightning_video.options.Role
     model:
       _target_: lightning_video.options.TokenTransformer
-      layers: 4
+      layers: 3
       width: 96
       heads: 4
       text_length: 32
@@ -43,14 +43,16 @@ regime:
       warmup: 30
       decay:
         _target_: lightning_video.options.Decay
-        start: 250
-        end: 1000
+        start: 400
+        end: 1200
         floor: 0.02
       schedule: null
+      adamw_lr_factor: 0.4
       scale_by_batch: false
       prodigy: null
     ema: null
     recompute: false
+    compile: false
     frozen_dtype: float32
     checkpoint_path: null
     attention: null
@@ -67,9 +69,9 @@ regime:
     specials: null
   frames: 1
   durations:
-  - 1.0
   - 0.5
   - 0.25
+  - 0.125
   sampler:
     _target_: lightning_video.options.TokenSampler
     top_k: 16
@@ -87,7 +89,7 @@ data:
   chunks: 4
   validation_clips: 96
   varied: 0.0
-  batch_size: 48
+  batch_size: 24
   validation_batch_size: 48
   workers: 0
   cache: null

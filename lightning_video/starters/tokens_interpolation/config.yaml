@@ -35,14 +35,16 @@ regime:
       warmup: 30
       decay:
         _target_: lightning_video.options.Decay
-        start: 400
+        start: 600
         end: 1800
         floor: 0.02
       schedule: null
+      adamw_lr_factor: 0.4
       scale_by_batch: false
       prodigy: null
     ema: null
     recompute: false
+    compile: false
     frozen_dtype: float32
     checkpoint_path: null
     attention: null
@@ -57,18 +59,18 @@ regime:
     unit: s
     generic: video
     specials: null
-  frames: 5
+  frames: 3
   durations:
-  - 0.5
   - 0.25
-  window: 2
+  - 0.125
+  window: null
   sampler:
     _target_: lightning_video.options.TokenSampler
-    top_k: 12
+    top_k: 1
     temperature: 1.05
     clusters: null
     guidance: null
-    text_boost: 1.4
+    text_boost: 0.0
     suffix: ''
   caption_dropout: 0.5
   dropout: 0.0
@@ -76,11 +78,11 @@ regime:
   accumulate: 1
 data:
   _target_: lightning_video.data.DemoWorld
-  clips: 600
+  clips: 1200
   chunks: 2
   validation_clips: 96
   varied: 0.0
-  batch_size: 16
+  batch_size: 8
   validation_batch_size: 48
   workers: 0
   cache: null

@@ -1,7 +1,7 @@
 format: 1
 name: tokens_tokenizer
 seed: 0
-steps: 1800
+steps: 600
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
@@ -26,10 +26,9 @@ regime:
       - 8
       - 16
       - 32
-      - 48
       layers_per_block: 1
-      latent_channels: 4
-      num_vq_embeddings: 256
+      latent_channels: 3
+      num_vq_embeddings: 32
       norm_num_groups: 2
       mid_block_add_attention: false
     weights: null
@@ -47,14 +46,16 @@ regime:
       warmup: 50
       decay:
         _target_: lightning_video.options.Decay
-        start: 600
-        end: 1800
+        start: 200
+        end: 600
         floor: 0.02
       schedule: null
+      adamw_lr_factor: 1.0
       scale_by_batch: false
       prodigy: null
     ema: null
     recompute: false
+    compile: false
     frozen_dtype: float32
     checkpoint_path: null
     attention: null
@@ -64,8 +65,9 @@ regime:
   crop: null
   kl_weight: 1.0e-06
   commit_weight: 0.05
-  code_warmup: 600
-  latent_noise: 0.1
+  plain_weight: 0.02
+  code_warmup: 200
+  latent_noise: 0.0
   accumulate: 1
 data:
   _target_: lightning_video.data.DemoWorld
