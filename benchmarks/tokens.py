@@ -36,7 +36,7 @@ def timed(work: Callable[[], Tensor]) -> tuple[float, Tensor]:
 def cache(clips: int) -> None:
     regime = lv.load("starter:tokens").cpu()
     network, words = regime.networks.network("transformer"), regime.words
-    texts = [words.duration(1.0) + words.encode(caption) for caption in islice(cycle(CAPTIONS), clips)]
+    texts = [words.duration(regime.durations[0]) + words.encode(caption) for caption in islice(cycle(CAPTIONS), clips)]
     decoder = Decoder(network, network.layout, words.ids)
     first = decoder.frames(texts, torch.empty(clips, 0, network.layout.area, dtype=torch.long), greedy([]))
     cached, codes = timed(lambda: decoder.frames(texts, first, greedy([])))

@@ -15,9 +15,10 @@ regime:
   durations: [0.5]
   transformer:
     optim:
-      adamw_lr_factor: 0.4
+      lr: 7e-3
+      adamw_lr_factor: 0.6
       decay: {start: 1000, end: 3200}
   # A model this small is best taken at its word, and is thrown by a boost that it never trained with.
-  first_frame: {temperature: 0.8, text_boost: 0.0}
+  first_frame: {text_boost: 0.0}
   sampler: {top_k: 1, text_boost: 0.0}
   interpolation: {top_k: 1, text_boost: 0.0}

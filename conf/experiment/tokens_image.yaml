@@ -14,5 +14,5 @@ regime:
   durations: [0.5, 0.25, 0.125]
   transformer:
     optim:
-      adamw_lr_factor: 0.4
+      lr: 3e-3
       decay: {start: 400, end: 1200}

@@ -8,7 +8,7 @@ defaults:
   - override /data: demo_rows
 
 name: tokens_interpolation
-steps: 1800
+steps: 3000
 weights: starter:tokens_image
 regime:
   frames: 3
@@ -17,5 +17,6 @@ regime:
   sampler: {top_k: 1, text_boost: 0.0}
   transformer:
     optim:
+      lr: 6e-3
       adamw_lr_factor: 0.4
-      decay: {start: 600, end: 1800}
+      decay: {start: 600, end: 3000}

@@ -13,7 +13,8 @@ regime:
   frames: 1
   crop: null
   commit_weight: 0.05
-  plain_weight: 0.02
+  plain_weight: 0.01
+  roll: true
   code_warmup: 200
   latent_noise: 0.0
   vae:

@@ -17,6 +17,7 @@ crop: 32
 kl_weight: 1e-6
 commit_weight: 1.0
 plain_weight: 0.0
+roll: false
 code_warmup: 0
 latent_noise: 0.1
 accumulate: 1

@@ -22,7 +22,7 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     listed = list(rows)
     columns = list(dict.fromkeys(name for row in listed for name in row))
     with publishing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig", errors="replace") as file:
-        lines = [columns, *([row.get(name) for name in columns] for row in listed)]
+        lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in listed)]
         csv.writer(file).writerows(map(_as_text, line) for line in lines)
 
 

@@ -47,7 +47,7 @@ class RowFormat(NamedTuple):
 
 
 _RECORDED = [name for name in RowFormat._fields if name != "vocabulary"]
-_SETTINGS = {"text_length": "model.text_length", "frames": "regime.frames", "grid": "model.grid"}
+_SETTINGS = {name: f"model.{name} of the image model" for name in ("text_length", "grid")} | {"frames": "regime.frames"}
 _SETTINGS |= dict.fromkeys(("codes", "codec"), "codec.weights") | {"text": "text.weights and text.unit"}
 
 

@@ -165,7 +165,7 @@ class Optim:
         if self.schedule and self.schedule.kind == "polynomial" and self.lr <= 1e-7:
             raise UserError(f"a polynomial schedule falls to 1e-7, and lr={self.lr} is not above that; raise it")
         if self.adamw_lr_factor != 1 and not self.kind.startswith("muon"):
-            raise UserError(f"adamw_lr_factor has no effect on kind={self.kind}; set kind=muon, or remove it")
+            raise UserError(f"adamw_lr_factor has no effect on kind={self.kind}; set adamw_lr_factor=1")
         if self.prodigy and self.kind != "prodigy":
             raise UserError(f"prodigy has no effect on kind={self.kind}; set kind=prodigy, or remove it")
         if (

@@ -103,7 +103,7 @@ class _AgainstTarget(ClipMetric):
     def of_frames(self, frames: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def update(self, video: Tensor, target: Tensor) -> None:  # type: ignore[override]
+    def update(self, video: Tensor, target: Tensor) -> None:
         super().update(video, target)
 
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:

@@ -97,7 +97,7 @@ class TextSimilarity(ClipMetric):
         super().__init__()
         self.judge = _Shared(judge)
 
-    def update(self, video: Tensor, captions: Sequence[str]) -> None:  # type: ignore[override]
+    def update(self, video: Tensor, captions: Sequence[str]) -> None:
         super().update(video, captions)
 
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:

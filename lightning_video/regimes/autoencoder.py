@@ -26,9 +26,14 @@ KL_WEIGHT, COMMIT_WEIGHT = 1e-6, 1.0
 
 
 def _from_median(latents: Tensor) -> Tensor:
-    """The mean distance of `[N, C, H, W]` latents from the median of their frame."""
-    latents = latents.flatten(2)
+    """The mean distance of `[B, T, C, rows, columns]` latents from the median of their frame."""
+    latents = latents.flatten(3).flatten(0, 1)
     return torch.as_tensor(torch.linalg.vector_norm(latents - latents.quantile(0.5, 2, keepdim=True), dim=1).mean())
+
+
+def _rolled(batch: Tensor, shifts: Tensor) -> Tensor:
+    """Each sample moved down and right by its own `shifts`, round the edges."""
+    return torch.stack([x.roll(shift, (-2, -1)) for x, shift in zip(batch, shifts.tolist(), strict=True)])
 
 
 class AutoencoderRegime(Regime):
@@ -44,6 +49,8 @@ class AutoencoderRegime(Regime):
         commit_weight: For a VQ model, the weight of the distance between latents and their codes.
         plain_weight: For a VQ model, the weight of each latent's distance from its frame's median. It gives a plain
             background one code, which leaves a token model less to learn.
+        roll: For a VQ model, roll the codes and their target round the frame by a random number of cells. Codes then
+            mean the same wherever they stand, so that a token model can move a thing by copying its codes.
         code_warmup: For a VQ model, the steps over which the decoder's input moves from the latents to their codes.
             Rounding to codes from the start erases what the encoder does not yet stress, such as colour.
         latent_noise: Noise added before decoding, as a share of the latents' spread. It makes the decoder forgive
@@ -64,6 +71,7 @@ class AutoencoderRegime(Regime):
         kl_weight: NonNegative = KL_WEIGHT,
         commit_weight: NonNegative = COMMIT_WEIGHT,
         plain_weight: NonNegative = 0.0,
+        roll: bool = False,
         code_warmup: Whole = 0,
         latent_noise: NonNegative = 0.0,
         accumulate: Count = 1,
@@ -74,7 +82,8 @@ class AutoencoderRegime(Regime):
         if vae.recompute:
             raise UserError("vae.recompute is not possible: diffusers offers no gradient checkpointing for this model")
         self.length, self.crop, self.kl_weight, self.latent_noise = frames, crop, kl_weight, latent_noise
-        self.commit_weight, self.plain_weight, self.code_warmup = commit_weight, plain_weight, code_warmup
+        self.commit_weight, self.plain_weight = commit_weight, plain_weight
+        self.roll, self.code_warmup = roll, code_warmup
 
     @cached_property
     def quantised(self) -> bool:
@@ -88,10 +97,11 @@ class AutoencoderRegime(Regime):
         data.unit = stride = stride_of(self.config_of("vae"))
         if self.quantised and self.kl_weight != KL_WEIGHT:
             raise UserError("regime.kl_weight has no effect on a VQ model; remove it, or set regime.commit_weight")
-        if not self.quantised and (self.commit_weight != COMMIT_WEIGHT or self.plain_weight or self.code_warmup):
-            raise UserError(
-                "regime.commit_weight, plain_weight and code_warmup have no effect on a Wan VAE; remove them"
-            )
+        of_vq = {"commit_weight": self.commit_weight != COMMIT_WEIGHT}
+        of_vq |= {"plain_weight": self.plain_weight > 0, "roll": self.roll, "code_warmup": self.code_warmup > 0}
+        for name, is_set in of_vq.items():
+            if is_set and not self.quantised:
+                raise UserError(f"regime.{name} has no effect on a Wan VAE; remove it")
         super().check(data)
         for height, width in data.sizes():
             if height % stride or width % stride:
@@ -108,22 +118,32 @@ class AutoencoderRegime(Regime):
     def _decode(self, latents: Tensor) -> Tensor:
         return torch.as_tensor(self.networks.call("vae", latents=latents)).float()
 
-    def _through_codes(self, pixels: Tensor, draws: Draws | None = None) -> tuple[Tensor, Losses]:
-        """A VQ model's reconstruction of each frame, and the losses of its latents. `draws` are given in training."""
-        latents = self.networks.call("vae", pixels=pixels.transpose(1, 2).flatten(0, 1)).float()
-        losses: dict[str, Any] = {"plain": self.plain_weight * _from_median(latents)} if self.plain_weight else {}
-        latents, share = latents.unflatten(0, (len(pixels), -1)), 1.0
-        if draws is not None:
-            share = min((self.global_step + 1) / (self.code_warmup + 1), 1.0) ** 2
-            spread = latents.detach().var((3, 4), correction=0).mean((1, 2)).sqrt().view(-1, 1, 1, 1, 1)
-            latents = latents + self.latent_noise * spread * draws.like(latents)
+    def _frame_latents(self, pixels: Tensor) -> Tensor:
+        """A VQ model's, before they are rounded to codes: `[B, T, C, rows, columns]`."""
+        latents: Tensor = self.networks.call("vae", pixels=pixels.transpose(1, 2).flatten(0, 1))
+        return latents.float().unflatten(0, (len(pixels), -1))
+
+    def _through_codes(self, latents: Tensor, share: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The frames, and the commitment loss."""
         frames, commitment = self.networks.call("vae", latents=latents.flatten(0, 1), share=share)
-        losses["commitment"] = self.commit_weight * commitment.float()
-        return frames.float().unflatten(0, (len(pixels), -1)).transpose(1, 2), losses
+        return frames.float().unflatten(0, (len(latents), -1)).transpose(1, 2), commitment.float()
+
+    def _vq_losses(self, pixels: Tensor, draws: Draws) -> Losses:
+        latents = self._frame_latents(pixels)
+        plain = {"plain": self.plain_weight * _from_median(latents)} if self.plain_weight else {}
+        spread = latents.detach().var((3, 4), correction=0).mean((1, 2)).sqrt().view(-1, 1, 1, 1, 1)
+        latents = latents + self.latent_noise * spread * draws.like(latents)
+        if self.roll:
+            cells = torch.stack([draws.integers(side) for side in latents.shape[-2:]], 1)
+            latents, pixels = _rolled(latents, cells), _rolled(pixels, cells * (pixels.shape[-1] // latents.shape[-1]))
+        share = min((self.global_step + 1) / (self.code_warmup + 1), 1.0) ** 2
+        result, commitment = self._through_codes(latents, share)
+        error = ((result - pixels) ** 2).mean()
+        return {"reconstruction": error, "commitment": self.commit_weight * commitment, **plain}
 
     def _reconstruct(self, pixels: Tensor, draws: Draws) -> Tensor:
         if self.quantised:
-            return self._through_codes(pixels)[0]
+            return self._through_codes(self._frame_latents(pixels))[0]
         posterior = self._posterior(pixels)
         return self._decode(posterior.mean + posterior.std * draws.like(posterior.mean))
 
@@ -135,8 +155,7 @@ class AutoencoderRegime(Regime):
                 [x[..., t : t + side, c : c + side] for x, t, c in zip(pixels, tops, lefts, strict=True)]
             )
         if self.quantised:
-            result, of_latents = self._through_codes(pixels, draws)
-            return {"reconstruction": ((result - pixels) ** 2).mean(), **of_latents}
+            return self._vq_losses(pixels, draws)
         posterior = self._posterior(pixels)
         mean, logvar = posterior.mean, posterior.logvar
         spread = sample_mean(mean.detach() ** 2).sqrt().view(-1, 1, 1, 1, 1)

@@ -145,8 +145,8 @@ class TokenStage(Regime):
             )
         if config.get("vocabulary", needed := self.words.vocabulary) < needed:
             raise UserError(
-                f"the {role} has vocabulary={config['vocabulary']}, but the tokenizers need {needed} ids; raise "
-                "model.vocabulary, or give the text.weights that it was trained with"
+                f"the {role} has vocabulary={config['vocabulary']}, but the tokenizers need {needed} ids; give the "
+                "text.weights that it was trained with, or train the image model with a larger model.vocabulary"
             )
 
     def check(self, data: Any) -> None:

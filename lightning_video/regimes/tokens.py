@@ -1,5 +1,6 @@
 """Token-autoregressive video (CogVideo, Hong et al., 2022): an image model, key frames, and interpolation."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -136,6 +137,7 @@ class TokenRegime(VideoStage):
         text: The text tokenizer, and the special ids.
         frames: In a row.
         durations: In seconds, from a row's first frame to its last. Generation takes the first.
+        sets: Of key frames in a generated clip, also in validation. Each starts from the last frame of the one before.
         window: The side of the temporal channel's windows, in codes. Without it, a slot sees all earlier ones.
         first_frame: How the first frame is drawn.
         sampler: How the other key frames are drawn.
@@ -158,6 +160,7 @@ class TokenRegime(VideoStage):
         text: TokenText = TokenText(),
         frames: Annotated[int, Field(ge=2)] = 5,
         durations: Durations = (1.0,),
+        sets: Count = 1,
         window: Window | None = None,
         first_frame: TokenSampler = FIRST_FRAME,
         sampler: TokenSampler = TokenSampler(),
@@ -176,7 +179,7 @@ class TokenRegime(VideoStage):
             roles, codec, text, frames=frames, durations=durations, window=window, sampler=sampler, **shared
         )
         self.interpolator = None if interpolator is None else HELPER
-        self.first_frame, self.interpolation = first_frame, interpolation
+        self.first_frame, self.interpolation, self.sets = first_frame, interpolation, sets
 
     @cached_property
     def _helper(self) -> dict[str, Any]:
@@ -234,7 +237,8 @@ class TokenRegime(VideoStage):
         judged = self.judged and math.isclose(self.clip_format.fps, FPS)  # the judge knows the speed at that rate
         if judged or self.scores.wants_clips:
             ids, captions = self.captions(texts)
-            clips = self.pixels(next(self._clips(KeyFrameRequest(), ids, None, draws)))
+            first, *later = itertools.islice(self._clips(KeyFrameRequest(), ids, None, draws), self.sets)
+            clips = self.pixels(torch.cat([first, *(each[:, 1:] for each in later)], 1))
             self.scores.show(clips, captions)
             if judged:
                 real = [caption for caption, is_real in zip(captions, batch.real, strict=True) if is_real]
@@ -259,7 +263,7 @@ class TokenRegime(VideoStage):
         draws, made = Draws((request.seed, "generate"), [0], self.device), len(given)
         yield from (to_frames(frame)[0, 0] for frame in given)
         clips = self._clips(request, [self.prompt_ids(request)], self.codes_of(iter(given)) if given else None, draws)
-        wanted = request.frames or (self.length - 1) * 2 ** len(self.spans_of(request)) + 1
+        wanted = request.frames or self.sets * (self.length - 1) * 2 ** len(self.spans_of(request)) + 1
         while made < wanted:
             new = next(clips)[:, min(made, 1) :][:, : wanted - made]
             made += new.shape[1]

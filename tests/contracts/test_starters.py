@@ -8,6 +8,8 @@ from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data.demo_world import BallClip
 from lightning_video.metrics.ball import judge
 from lightning_video.models.text import FrozenText
+from lightning_video.models.token_codecs import FrameTokenizer
+from lightning_video.ops.flow import psnr
 from lightning_video.options import TextEncoder
 
 
@@ -32,12 +34,20 @@ def test_generation_continues_a_picture_or_a_clip(given, tmp_path):
     assert (result - truth[:, given:]).square().mean() < elsewhere / 4
 
 
-def test_the_token_starters_keep_a_ball_of_the_prompt_s_colour(tmp_path):
-    regime, clip = lv.load("starter:tokens"), BallClip("test", 4, 1)
-    write_video(tmp_path / "first", to_frames(clip.render(1)), 16)
-    clips = [pixels_of(regime.generate(clip.caption, input=given)) for given in (None, tmp_path / "first")]
-    verdict = judge(torch.cat(clips), [clip.caption] * 2)
-    assert (verdict.shape & verdict.colour).all()
+def test_the_token_starters_follow_a_prompt_and_a_first_frame(tmp_path):
+    regime, clips, made = lv.load("starter:tokens"), [BallClip("test", n, 1) for n in (0, 4, 8, 9, 1, 5)], []
+    for seed, clip in enumerate(clips):
+        write_video(tmp_path / str(seed), to_frames(clip.render(1)), 16)
+        given = tmp_path / str(seed) if seed % 2 else None
+        made.append(pixels_of(regime.generate(clip.caption, input=given, seed=seed)))
+    assert judge(torch.cat(made), [clip.caption for clip in clips]).follows.sum() >= 4
+
+
+def test_the_starter_s_codes_can_be_moved():
+    codec = FrameTokenizer("starter:tokens_tokenizer")
+    frames = torch.stack([BallClip("test", n, 1).render(1) for n in range(12)])
+    moved = codec.encode(frames)[:, 0].roll((3, 5), (-2, -1)).flatten(2).long()
+    assert psnr(codec.decode(moved, (8, 8)), frames.roll((24, 40), (-2, -1))).mean() > 31
 
 
 def test_the_tokenizer_takes_any_text():

@@ -9,17 +9,19 @@ import torch
 
 import lightning_video as lv
 from lightning_video import data, regimes
+from lightning_video.core.draws import Draws
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import DemoWorld, read_video
 from lightning_video.data.demo_world import BallClip
 from lightning_video.models.stored import open_weights
 from lightning_video.models.token_codecs import FrameTokenizer
 from lightning_video.models.token_transformer import PART, is_temporal
+from lightning_video.ops.token_sampling import Decoder, TokenSampler
 from lightning_video.regimes import TokenRegime
-from tests.profiles.tokens import image_model_beside, interpolator_beside, tokenizer_beside
+from tests.profiles.tokens import FIVE_FRAMES, image_model_beside, interpolator_beside, tokenizer_beside
 from tests.tiny import FOOTAGE, assert_same_weights, command, overrides, summary, train
 
-FULL = ["regime.frames=5", "regime.durations=[1.0]"]
+FULL = ["regime.frames=5", "regime.durations=[1.0]", "regime.sets=1"]
 FOLDER = ["data=folder", f"data.path={FOOTAGE / 'captions'}"]
 
 
@@ -57,6 +59,12 @@ def test_only_the_temporal_channel_trains_and_it_is_copied_once(micro, line, run
     assert summary(run)["val/loss"] == pytest.approx(np.mean([summary(run)[f"val/AR_f{f}_loss"] for f in (1, 2, 3, 4)]))
 
 
+def test_what_muon_leaves_to_adamw_has_its_own_rate(line, tmp_path):
+    optim = [f"regime.transformer.optim.{each}" for each in ("lr=0.1", "adamw_lr_factor=0.25", "warmup=0")]
+    stepped = tensors(train("tokens", tmp_path / "run", *line, *optim, "steps=1", "+trainer.limit_val_batches=0"))
+    assert stepped["blocks.2.mix"].abs().max() == pytest.approx(0.025, rel=0.01)  # Adam's first step is its rate
+
+
 def test_prepare_writes_the_rows_of_a_clip(micro, line, tmp_path):
     clip = BallClip("test", 1, 1)
     (tmp_path / "clips").mkdir()
@@ -89,7 +97,7 @@ def test_prepare_writes_the_rows_of_a_clip(micro, line, tmp_path):
 @pytest.mark.slow
 def test_a_run_on_rows_with_dropout_resumes_exactly(line, tmp_path, refusal):
     command("prepare", *overrides("tokens", *line), f"output_dir={tmp_path}")
-    settings = ["+experiment=tokens_interpolation", line[0], "regime.window=2", "regime.transformer.recompute=true"]
+    settings = ["+experiment=tokens_interpolation", line[0], *FIVE_FRAMES, "regime.transformer.recompute=true"]
     settings += ["data=rows", f"data.path={tmp_path}/rows.bin", "trainer.accelerator=cpu"]
     for name, steps, dropout in (("whole", 2, 0.3), ("parts", 1, 0.3), ("plain", 2, 0)):
         command("run", *settings, f"steps={steps}", f"regime.dropout={dropout}", f"output_dir={tmp_path / name}")
@@ -123,6 +131,33 @@ def test_generation(run, tmp_path):
     assert read_video(tmp_path / "quick.mp4").times.tolist() == pytest.approx([n / 16 for n in range(13)])
 
 
+def test_what_each_stage_of_generation_is_told(run, monkeypatch):
+    regime, told, frames = lv.load(run), [], Decoder.frames
+
+    def listening(self, texts, given, choose, **settings):
+        told.append((texts[0], len(texts), settings["text_boost"]))
+        return frames(self, texts, given, choose, **settings)
+
+    monkeypatch.setattr(Decoder, "frames", listening)
+    regime.sampler, regime.sets = TokenSampler(suffix=" fast", text_boost=0.7), 2
+    assert len(regime.generate("a ball").frames) == 33
+    words, prompt = regime.words, regime.words.encode("a ball")
+    one_set = [
+        (words.duration(1.0) + words.encode("a ball fast"), 1, 0.7),
+        (words.duration(0.5) + prompt, 2, 0),
+        (words.duration(0.25) + prompt, 4, 0),
+    ]
+    assert told == [(prompt, 1, 0), *one_set, *one_set]
+
+
+def test_a_dropped_caption_keeps_its_duration(run):
+    regime = lv.load(run)
+    regime.caption_dropout, words = 0.25, regime.words
+    text, generic = (words.duration(1.0) + words.encode(each) for each in ("a ball", "video"))
+    varied = regime.varied([text] * 400, Draws((0,), range(400), regime.device))
+    assert varied.count(generic) == 400 - varied.count(text) == pytest.approx(100, abs=30)
+
+
 @pytest.mark.slow
 def test_an_export_is_the_next_run_s_weights(run, line, tmp_path, refusal):
     folder = lv.load(run).export(tmp_path / "export")
@@ -147,13 +182,15 @@ def test_a_plain_trainer(micro):
         ("tokens", ["weights=null"], "never trained"),
         ("tokens", ["codec.weights=starter:autoencoder"], "holds no VQModel"),
         ("tokens", ["regime.interpolator.weights=starter:tokens_image"], "not of stage 2"),
-        ("tokens", ["regime.durations=[2.0]"], "needs 1"),
+        ("tokens", ["regime.frames=3", "regime.durations=[2.0]"], "needs 1"),
         ("tokens", ["text.unit=sec"], "another text"),
         ("tokens", [*FOLDER, "data.size=128"], "data.size=[64, 64]"),
         ("tokens", ["data=physics"], "cannot train on SimulatedPhysics"),
         ("tokens_interpolation", ["regime.window=3"], "must divide"),
         ("tokens_interpolation", [*FOLDER, "data.fps=12"], "data.fps=16"),
         ("tokens_image", ["weights=starter:tokens"], "would be lost"),
+        ("autoencoder", ["regime.roll=true"], "regime.roll has no effect"),
+        ("tokens", ["regime.transformer.optim.kind=adamw"], "adamw_lr_factor=1"),
         ("tokens_tokenizer", ["regime.kl_weight=1"], "no effect"),
         ("history", ["codec.weights=starter:tokens_tokenizer"], "a Wan VAE is needed"),
     ],

@@ -21,20 +21,17 @@ def test_the_image_stage(tmp_path):
     assert run("tokens_image", tmp_path)["shows_prompt"] >= 0.9
 
 
-@pytest.mark.xfail(strict=True, reason="stage 1 does not learn the direction in its default run")
 def test_generated_clips_follow_their_prompts(tmp_path):
     scores = run("tokens", tmp_path)
     assert scores["follows_prompt"] >= 0.8 > 0.2 > scores["follows_prompt_before"]
     assert scores["start_spread"] >= 0.1
 
 
-@pytest.mark.xfail(strict=True, reason="stage 2 is under blending after its default run")
 def test_interpolation_beats_repeating_and_blending(tmp_path):
     scores = run("tokens_interpolation", tmp_path)
     assert scores["psnr"] > max(scores["psnr_repeat"], scores["psnr_blend"], scores["psnr_before"])
 
 
-@pytest.mark.xfail(reason="the starter is under blending")
 @pytest.mark.parametrize("step", [2, 4])
 def test_the_starter_raises_the_rate_of_a_video_file(step, tmp_path):
     """Without a prompt, and by one round and two."""

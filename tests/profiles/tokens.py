@@ -2,9 +2,10 @@ from tests.profiles import FOOTAGE, Profile
 from tests.profiles.helios import DEMO_DATA
 
 _CLIP = {"input": FOOTAGE / "clips" / "plain_bt709.mp4", "frames": 5}
-KEY_FRAMES = [*DEMO_DATA, "regime.frames=3", "regime.durations=[0.25]"]
+KEY_FRAMES = [*DEMO_DATA, "regime.frames=3", "regime.durations=[0.25]", "regime.sets=1"]
+FIVE_FRAMES = ["regime.frames=5", "regime.durations=[0.5,0.25]", "regime.window=2"]
 # A 2x2 grid, since every slot is a network call, which is slow under sharding. Odd sizes do not split evenly.
-_TOKENIZER = ["model.block_out_channels=[2,2,2,4,4,6]", "model.num_vq_embeddings=11", "model.latent_channels=3"]
+_TOKENIZER = ["model.block_out_channels=[2,2,2,4,4,6]", "model.num_vq_embeddings=11", "model.latent_channels=1"]
 MODEL = ["model.layers=3", "model.width=9", "model.heads=3", "model.text_length=15", "model.position_offset=17"]
 
 
@@ -24,7 +25,7 @@ def image_model_beside(micro):
 
 
 def interpolator_beside(micro):
-    return _made(micro, "tokens_interpolation", f"weights={image_model_beside(micro)}", "regime.window=2")
+    return _made(micro, "tokens_interpolation", f"weights={image_model_beside(micro)}", *FIVE_FRAMES)
 
 
 def _sharded(role, weights, *extra):
@@ -33,7 +34,8 @@ def _sharded(role, weights, *extra):
 
 
 def _stage(micro, *extra):
-    own = ["regime.transformer.recompute=true", "regime.caption_dropout=0.5", "regime.sampler.guidance=2"]
+    own = ["++regime.transformer.optim.adamw_lr_factor=1", "regime.transformer.recompute=true"]
+    own += ["regime.caption_dropout=0.5", "regime.sampler.guidance=2"]
     return _sharded("transformer", image_model_beside(micro), *own, *extra)
 
 
@@ -65,10 +67,10 @@ PROFILES = {
     "tokens_interpolation": Profile(
         DEMO_DATA,
         ["transformer"],
-        lambda micro: _stage(micro, "regime.window=2"),
+        lambda micro: _stage(micro, *FIVE_FRAMES),
         request=_CLIP,
         generated=(5, 64, 64, 3),
-        shown=5,
+        shown=3,
     ),
     "tokens_9b": Profile(None, dry_run=[f"data.path={FOOTAGE / 'captions'}", "regime.random_backbone=true"]),
 }

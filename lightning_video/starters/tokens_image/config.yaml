@@ -32,7 +32,7 @@ regime:
     lora: null
     optim:
       _target_: lightning_video.options.Optim
-      lr: 0.005
+      lr: 0.003
       kind: muon
       betas:
       - 0.9
@@ -47,7 +47,7 @@ regime:
         end: 1200
         floor: 0.02
       schedule: null
-      adamw_lr_factor: 0.4
+      adamw_lr_factor: 1.0
       scale_by_batch: false
       prodigy: null
     ema: null

@@ -24,7 +24,7 @@ regime:
     lora: null
     optim:
       _target_: lightning_video.options.Optim
-      lr: 0.005
+      lr: 0.007
       kind: muon
       betas:
       - 0.9
@@ -39,7 +39,7 @@ regime:
         end: 1800
         floor: 0.02
       schedule: null
-      adamw_lr_factor: 0.4
+      adamw_lr_factor: 0.6
       scale_by_batch: false
       prodigy: null
     ema: null

@@ -27,8 +27,8 @@ regime:
       - 16
       - 32
       layers_per_block: 1
-      latent_channels: 3
-      num_vq_embeddings: 32
+      latent_channels: 4
+      num_vq_embeddings: 64
       norm_num_groups: 2
       mid_block_add_attention: false
     weights: null
@@ -65,7 +65,8 @@ regime:
   crop: null
   kl_weight: 1.0e-06
   commit_weight: 0.05
-  plain_weight: 0.02
+  plain_weight: 0.01
+  roll: true
   code_warmup: 200
   latent_noise: 0.0
   accumulate: 1
