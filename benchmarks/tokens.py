@@ -33,7 +33,7 @@ def timed(work: Callable[[], Tensor]) -> tuple[float, Tensor]:
 
 
 @torch.no_grad()
-def cache(clips: int) -> None:
+def cache(clips: int) -> float:
     regime = lv.load("starter:tokens").cpu()
     network, words = regime.networks.network("transformer"), regime.words
     texts = [words.duration(regime.durations[0]) + words.encode(caption) for caption in islice(cycle(CAPTIONS), clips)]
@@ -43,6 +43,7 @@ def cache(clips: int) -> None:
     plain, same = timed(lambda: without_cache(network, words.ids, texts, first, greedy([])))
     assert torch.equal(codes, same)
     print(f"Batch {clips}: {plain / cached:.1f} times as fast with the cache ({cached:.2f} s, {plain:.2f}).")
+    return plain / cached
 
 
 def held(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
@@ -60,7 +61,7 @@ def held(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
     return sum(storages.values()) / 2**20
 
 
-def windows(layer: int, dropout: float) -> None:
+def windows(layer: int, dropout: float) -> float:
     frames, text = tuple(range(PUBLISHED.frames)), torch.ones(1, PUBLISHED.text_length, dtype=torch.bool)
     slots, project = PUBLISHED.slots(frames), torch.nn.Linear(HEADS * HEAD_WIDTH, 1)
     cells = PUBLISHED.cells(slots, layer)
@@ -76,11 +77,11 @@ def windows(layer: int, dropout: float) -> None:
         f"{('Plain', 'Shifted')[layer]} windows, dropout {dropout}: {ours / theirs:.2f} times the memory of a dense "
         f"mask ({ours:.0f} MiB, {theirs:.0f} MiB)."
     )
+    return ours / theirs
 
 
 if __name__ == "__main__":
-    for clips in (1, 12):
-        cache(clips)
-    for dropout in (0.1, 0.0):
-        for layer in (0, 1):
-            windows(layer, dropout)
+    speeds = [cache(clips) for clips in (1, 12)]
+    shares = [windows(layer, dropout) for dropout in (0.1, 0.0) for layer in (0, 1)]
+    if min(speeds) < 3 or max(shares) >= 1:
+        sys.exit("The cache is under 3 times as fast, or windows take no less memory than a dense mask.")

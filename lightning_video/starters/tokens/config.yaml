@@ -1,7 +1,7 @@
 format: 1
 name: tokens
 seed: 0
-steps: 1400
+steps: 3200
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
@@ -24,7 +24,7 @@ regime:
     lora: null
     optim:
       _target_: lightning_video.options.Optim
-      lr: 0.005
+      lr: 0.007
       kind: muon
       betas:
       - 0.9
@@ -35,10 +35,11 @@ regime:
       warmup: 30
       decay:
         _target_: lightning_video.options.Decay
-        start: 300
-        end: 1400
+        start: 800
+        end: 3200
         floor: 0.02
       schedule: null
+      adamw_lr_factor: 0.6
       scale_by_batch: false
       prodigy: null
     ema: null
@@ -72,22 +73,23 @@ regime:
     unit: s
     generic: video
     specials: null
-  frames: 5
+  frames: 2
   durations:
-  - 1.0
+  - 0.25
+  sets: 2
   window: null
   first_frame:
     _target_: lightning_video.options.TokenSampler
     top_k: 16
-    temperature: 0.8
+    temperature: 0.9
     clusters: null
     guidance: null
     text_boost: 0.0
     suffix: ''
   sampler:
     _target_: lightning_video.options.TokenSampler
-    top_k: 12
-    temperature: 0.3
+    top_k: 1
+    temperature: 1.05
     clusters: null
     guidance: null
     text_boost: 0.0
@@ -106,11 +108,11 @@ regime:
   accumulate: 1
 data:
   _target_: lightning_video.data.DemoWorld
-  clips: 600
-  chunks: 2
+  clips: 1200
+  chunks: 4
   validation_clips: 96
   varied: 0.0
-  batch_size: 16
+  batch_size: 12
   validation_batch_size: 48
   workers: 0
   cache: null

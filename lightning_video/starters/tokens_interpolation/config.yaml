@@ -1,7 +1,7 @@
 format: 1
 name: tokens_interpolation
 seed: 0
-steps: 1800
+steps: 3000
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
@@ -24,7 +24,7 @@ regime:
     lora: null
     optim:
       _target_: lightning_video.options.Optim
-      lr: 0.007
+      lr: 0.006
       kind: muon
       betas:
       - 0.9
@@ -36,10 +36,10 @@ regime:
       decay:
         _target_: lightning_video.options.Decay
         start: 600
-        end: 1800
+        end: 3000
         floor: 0.02
       schedule: null
-      adamw_lr_factor: 0.6
+      adamw_lr_factor: 0.4
       scale_by_batch: false
       prodigy: null
     ema: null
