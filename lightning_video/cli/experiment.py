@@ -113,7 +113,6 @@ def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: Path
     if values["resume"] is not None:
         return _resume(values, typed, sweep)
     if values["regime"] is None:
-        names = ", ".join(sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")))
-        raise UserError(f"no experiment is chosen; add +experiment=<name>, with one of: {names}")
+        raise UserError("no experiment is chosen; add one, such as +experiment=dmd; --help lists them all")
     settings = _settings(values | ({} if job_dir is None else {"output_dir": job_dir}))
     return train(*_objects(values), settings, sweep)
