@@ -135,7 +135,7 @@ def test_the_published_size_and_its_cost(monkeypatch):
         regime.distance.network = VggFeatures().requires_grad_(False)
     frames = torch.empty(1, 32, 128, 128, 3, dtype=torch.uint8, device="meta")
     with FlopCounterMode(display=False) as training:
-        sum(regime.losses(batch_of(frames), "predictor", None).values()).backward()
+        sum(filter(torch.is_tensor, regime.losses(batch_of(frames), "predictor", None).values())).backward()
     with FlopCounterMode(display=False) as inference:
         regime.networks.call("predictor", pixels=to_pixels(frames[:, :3]), horizon=29)
     counts = [counter.get_total_flops() / 1e9 for counter in (training, inference)]
