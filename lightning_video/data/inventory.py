@@ -25,6 +25,10 @@ def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def _lacks_human_caption(item: Sample | Skipped) -> bool:
+    return isinstance(item, Uncaptioned) or (isinstance(item, Sample) and bool(item.labelled_by))
+
+
 def _doubt(manifest: Path, rows: list[tuple[Row, Sample | Skipped]]) -> str:
     """A row that leads to no file may be meant for any that is not listed."""
     lost = (row.where for row, item in rows if row.fault or not os.path.exists(item.path))  # noqa: PTH110 (any name)
@@ -80,8 +84,7 @@ def _checked(rows: list[Entry]) -> Iterator[Entry]:
             own = folder_at(sample.path.parent).captioned(sample.path)
         except OSError as error:
             raise UserError(f"'{error.filename}' cannot be read ({error.strerror}); correct its permissions") from error
-        lacks = isinstance(own, Uncaptioned) or (isinstance(own, Sample) and own.labelled_by)
-        return "" if lacks else "its sidecar"
+        return "" if _lacks_human_caption(own) else "its sidecar"
 
     for item, row in rows:
         if isinstance(item, Uncaptioned) and row is not None and (place := elsewhere(item.sample, row)):
@@ -127,8 +130,7 @@ class Inventory:
         self._above += [table for table in folder.tables() if table not in read]
 
     def _completed(self, item: Sample | Skipped) -> Iterator[Entry]:
-        lacks = isinstance(item, Uncaptioned) or (isinstance(item, Sample) and item.labelled_by)
-        if lacks and (rows := self._rows.get(_real(item.path))):
+        if _lacks_human_caption(item) and (rows := self._rows.get(_real(item.path))):
             yield from rows
         elif isinstance(item, Uncaptioned) and (doubt := self._doubts.get(_real(item.path))):
             yield Entry(Skipped(item.path, doubt))
