@@ -11,13 +11,17 @@ from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data.base import RegimeData
 from lightning_video.data.in_memory import Clips
+from lightning_video.engine.checkpoints import KeepBest
+from lightning_video.engine.collapse import GAP
 from lightning_video.regimes import Regime
+from lightning_video.regimes.chunks import ChunkRegime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.score import validated
 from lightning_video.training.settings import RunSettings
 
 _TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
+_WATCHED = {"validate_every": 200, "keep_best": KeepBest(metric=GAP)}  # a distillation's defaults
 
 
 def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path:
@@ -25,6 +29,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
 
     `steps`, `seed`, `name`, `output_dir`, `resume`, `logger` and the other root keys of the `run` command mean the same
     here; every other keyword goes to Lightning's `Trainer`. With `resume`, whatever is left out is the run's own.
+    A distillation is by default validated every 200 steps, and keeps the checkpoint with the lowest `val/teacher_gap`.
 
     The same call can be made twice. It trains anew from the starting weights, into a new directory; or, if `output_dir`
     holds a run with the same settings, it goes on with that run.
@@ -46,7 +51,8 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     elif regime is None or data is None:
         raise UserError("fit needs a regime and its data; pass both, or resume=<a run directory>")
     else:
-        chosen = config.build({"trainer": trainer, **settings}, "", trust=True, kind=RunSettings)
+        watched = _WATCHED if isinstance(regime, ChunkRegime) and regime.remedies() else {}
+        chosen = config.build({"trainer": trainer, **watched, **settings}, "", trust=True, kind=RunSettings)
     assert regime is not None
     if chosen.dry_run:
         return train(type(regime)(**regime.arguments) if hasattr(regime, "networks") else regime, data, chosen)

@@ -59,8 +59,9 @@ def weights_in(node: Any) -> Iterator[str]:
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        for name in old:  # a setting that an older release did not write has had its default all along
-            yield from differences(old[name], new.get(name), joined(key, name))
+        # A class's setting that an older release did not write has had its default all along.
+        for name in old if TARGET in old else {**old, **new}:
+            yield from differences(old.get(name), new.get(name), joined(key, name))
     elif old != new:
         shown = ["set" if isinstance(value, Mapping) else "null" if value is None else value for value in (old, new)]
         yield f"{key} was {shown[0]} and is now {shown[1]}"

@@ -2,7 +2,9 @@
 
 import gc
 import json
+import math
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -20,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightning_video.cli.command import SWEEP_JOB, explained, fail, literal, quoted
 from lightning_video.cli.job_process import is_leader, needs_own_process, run_in_own_process, shares_ranks
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import Stopped, UserError
 from lightning_video.core.files import absolute, is_taken
 from lightning_video.core.sweep_dir import Job, SweepDir
 
@@ -77,8 +79,15 @@ def _objective(config: DictConfig, run: Path) -> float | None:
         return None
     scores = json.loads((run / "summary.json").read_bytes())
     if config.objective not in scores:
-        raise UserError(f"objective={config.objective} was not scored; train for a step or more")
+        raise UserError(f"objective={config.objective} was not scored at the end; see the run's log, or train longer")
+    if not math.isfinite(scores[config.objective]):  # Optuna would end its search
+        raise UserError(f"objective={config.objective} is not finite; the run has diverged, so lower its learning rate")
     return float(scores[config.objective])
+
+
+def _masked(override: str) -> str:
+    """A logger's arguments may hold a key, and a sweep's report is made to be shared."""
+    return re.sub(r"(?s)^(\+*logger(?:\.[^=]+(?<!_target_)=|=(?=\{))).*", r"\1<not recorded>", override)
 
 
 def _cause(error: Exception) -> str:
@@ -116,17 +125,24 @@ def run_job(config: DictConfig) -> float | None:
     sweep = SweepDir(absolute(Path(hydra.runtime.cwd, hydra.sweep.dir)))
     run, leads = absolute(config.resume or hydra.runtime.output_dir), is_leader()
     place = run.relative_to(sweep.path) if run.is_relative_to(sweep.path) else run
-    job, ends_all = Job(int(hydra.job.num), list(hydra.overrides.task), str(place), objective=config.objective), False
+    typed, ends_all = list(hydra.overrides.task), False
+    job = Job(int(hydra.job.num), list(map(_masked, typed)), str(place), objective=config.objective)
     if leads:
+        if job.overrides != typed:
+            (sweep.path / "multirun.yaml").unlink(missing_ok=True)  # Hydra's copy of them
         sweep.record(job)
         print(f"\nJob {job.number}: {' '.join(job.overrides)}", flush=True)
     try:
         if needs_own_process(config):
-            run_in_own_process(sweep, job)
+            run_in_own_process(sweep, job._replace(overrides=typed))
         else:
             _train(config, run, sweep.path)
         score = _objective(config, run) if leads else None
         job = job._replace(status="done")
+    except Stopped:
+        if leads and (run / "summary.json").exists():
+            sweep.record(job._replace(status="done"))
+        raise
     except Exception as error:  # not handed to Hydra, whose copy of it would keep the job's tensors alive
         job = job._replace(status="failed", error=_cause(error))
         ends_all = shares_ranks() and not isinstance(error, UserError)  # the other ranks may be waiting for this one

@@ -100,3 +100,4 @@ class Checkpoints(Checkpoint):
         if self.saved_step != trainer.global_step:
             self._save(trainer)
             self._rank(trainer, pl_module.scores.values)
+        self.signals.agreed(trainer.strategy)  # one may have come in the last step, validation or save

@@ -66,7 +66,7 @@ class Report(Callback):
     """Writes a video at every validation, logs the start's scores as step 0, and keeps the report up to date."""
 
     def __init__(self, run: RunDir) -> None:
-        self.run, self._stale = run, False
+        self.run, self._stale, self._began = run, False, False
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
@@ -76,7 +76,7 @@ class Report(Callback):
         if not trainer.is_global_zero:
             return
         _write_index(self.run, pl_module)
-        self._stale = not trainer.sanity_checking
+        self._stale = True
         if pl_module.scores.clips:
             write_comparison(video := self.run.sample_dir / f"step_{trainer.global_step:08d}.mp4", pl_module)
             for logger in trainer.loggers:
@@ -85,6 +85,11 @@ class Report(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         """Lightning logs a validation's scores only after its last hook."""
+        self._began = True
         if self._stale:
             refresh_report(self.run)
             self._stale = False
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if self._began and trainer.is_global_zero:
+            refresh_report(self.run)

@@ -103,7 +103,7 @@ class WandbLogger(Tracker, loggers.WandbLogger):
         if self.no_login:
             log.info("There is no W&B login, so this run is logged offline; upload it later with `wandb sync`.")
         file, given = place.folder / "wandb" / "run.json", self.arguments  # type: ignore[attr-defined]
-        if place.resumed_at is not None and file.exists():
+        if file.exists():
             own = json.loads(file.read_bytes())
             check_format(own.pop("format", None), WANDB_FORMAT, file)
         else:

@@ -308,8 +308,14 @@ class Regime(LightningModule):
 
     def frames(self, request: Request) -> Iterator[Tensor]:
         self._check_built()
-        with torch.no_grad(), self.networks.averaged():
-            yield from self.stream(request)
+        training = [module for module in self.modules() if module.training]
+        self.eval()
+        try:
+            with torch.no_grad(), self.networks.averaged():
+                yield from self.stream(request)
+        finally:
+            for module in training:
+                module.training = True
 
     def _check_built(self) -> None:
         if not hasattr(self, "networks"):

@@ -189,8 +189,8 @@ def write(start: Start, description: dict[str, Any]) -> None:
         remove(run.summary_file)
         write_json(run.environment_file, _environment())
         if not start.resumed:
-            discard(run.path / "starters")
-            discard(run.path / _ANNOTATIONS)
+            for left in ("starters", _ANNOTATIONS, "wandb/run.json", run.sample_dir, run.log_file, run.report_file):
+                discard(run.path / left)  # by an attempt that ended before its first checkpoint
             for copy, file in _annotations(run, description["data"]).items():
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)

@@ -184,13 +184,15 @@ class Evaluator:
         return made
 
     def _add_held_out_clips(self, scorer: VideoScores, regime: Regime) -> None:
-        """They are the reference of a run, unless another is given."""
+        """They are the reference of a run, unless another is given. They are too short to compare its drift with."""
         if self.settings.reference is None and isinstance(self.data, _WITH_PIXELS):
             length = regime.needs(self.data).frames  # type: ignore[operator]
             for item in progress(self.data.splits.validation, "Scoring references"):
                 chunks = itertools.islice(item.clip.chunks(length), item.chunks.start, item.chunks.stop)
                 pixels = shrunk(torch.cat(list(chunks), 1)[:, : self.settings.frames], self.settings.size or _SIDE)
-                scorer.add(pixels[None], self.data.check().fps, item.clip.caption, reference=True)
+                scores = scorer.add(pixels[None], self.data.check().fps, item.clip.caption, reference=True)
+                for name in [name for name in scores if name.endswith("_drift")]:
+                    del scores[name]
 
     def _paired(self, sample: Sample, name: str, targets: dict[str, list[Sample]]) -> dict[str, float]:
         """PSNR and SSIM against the reference of the same name, whatever its suffix."""

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from lightning import Trainer
@@ -55,8 +56,18 @@ def _check_objective(objective: str | None, scores: Iterable[str]) -> None:
         raise UserError(f"objective={objective} is not a score of this run; {hint}")
 
 
-def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: Path | None) -> int:
-    settings, run, signals = launch.settings, start.run, StopSignals()
+def _stop(launch: Launch, signals: StopSignals, outcome: str) -> NoReturn:
+    log.info(message := f"{signal.Signals(signals.stopped_by).name} {outcome}")
+    signals.hand_on()
+    if not launch.is_leader:  # a launcher kills the other ranks as soon as one fails
+        raise SystemExit(0)
+    raise Stopped(message, 128 + signals.stopped_by)
+
+
+def _fit(
+    regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: Path | None, signals: StopSignals
+) -> int:
+    settings, run = launch.settings, start.run
     metrics, timings = MetricsFile(run.metrics_file), MetricsFile(run.path / "speed.csv")
     loggers: list[Logger] = [metrics, *settings.loggers]
     place = Place(run.path, settings.name, sweep, None if start.checkpoint is None else start.step)
@@ -93,15 +104,11 @@ def _fit(regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: 
                 raise
             log.info(message := f"Stopped before training began; go on with resume={run.path}")
             raise Stopped(message, 128 + signal.SIGINT) from None
-    if signals.stopped_by:
-        name = signal.Signals(signals.stopped_by).name
-        message = f"{name} stopped the run at step {trainer.global_step}. It is saved; go on with resume={run.path}"
-        log.info(message)
-        signals.hand_on()
-        if not launch.is_leader:  # a launcher kills the other ranks as soon as one fails
-            raise SystemExit(0)
-        refresh_report(run)
-        raise Stopped(message, 128 + signals.stopped_by)
+    if signals.stopped_by and trainer.global_step < settings.steps:
+        if launch.is_leader:
+            refresh_report(run)
+        outcome = f"stopped the run at step {trainer.global_step}. It is saved; go on with resume={run.path}"
+        _stop(launch, signals, outcome)
     return trainer.global_step
 
 
@@ -147,7 +154,7 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
             launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
         if launch.is_leader:
             kept.setTarget(plainly(logging.FileHandler(start.run.log_file, encoding="utf-8")))
-        regime.run_dir = start.run.path
+        regime.run_dir, signals = start.run.path, StopSignals()
 
         if start.checkpoint is not None and start.step == settings.steps:
             log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
@@ -158,6 +165,8 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
             _check_objective(settings.objective, regime.scores.values)
             step = start.step
         else:
-            step = _fit(regime, data, launch, start, sweep)
+            step = _fit(regime, data, launch, start, sweep, signals)
         launch.led(lambda: _report(regime, start, step))
+        if signals.stopped_by in (signal.SIGINT, signal.SIGTERM):  # so that a sweep or a loop does not go on
+            _stop(launch, signals, f"came after the last step. The run is complete, in {start.run.path}")
         return start.run.path

@@ -1,6 +1,7 @@
 """What a notebook does: from_pretrained, fit, load, and a plain Trainer."""
 
 import base64
+import logging
 import os
 import re
 import signal
@@ -108,6 +109,52 @@ def test_an_interrupted_cell_goes_on_in_the_notebook_and_in_the_shell(micro, tmp
     lv.fit(resume=run, steps=5)
     whole = lv.fit(tuned(micro), world(), steps=5, seed=3, output_dir=tmp_path / "whole", **UNSCORED)
     assert_same_weights(run, whole)
+
+
+def test_an_interrupt_in_the_last_validation_completes_the_run_and_ends_the_cell(micro, tmp_path):
+    def interrupt(trainer, _):
+        if not trainer.sanity_checking:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    stop = [LambdaCallback(on_validation_start=interrupt)]
+    with pytest.raises(Stopped, match="The run is complete"):
+        lv.fit(tuned(micro), world(), steps=1, output_dir=tmp_path, callbacks=stop, **QUIET)
+    assert summary(tmp_path)["val/loss"] > 0
+
+
+def test_a_crash_leaves_a_report_and_the_next_attempt_shows_none_of_it(micro, tmp_path):
+    def crash(trainer, *_):
+        assert "<video" in report.read_text()  # as a kill would leave it
+        if trainer.global_step == 3:
+            logging.getLogger("lightning_video").warning("about to crash")
+            raise MemoryError
+
+    report, crashing = RunDir(tmp_path).report_file, [LambdaCallback(on_train_batch_end=crash)]
+    with pytest.raises(MemoryError):
+        lv.fit(tuned(micro), world(), steps=9, validate_every=2, output_dir=tmp_path, callbacks=crashing, **QUIET)
+    assert all(text in report.read_text() for text in ("about to crash", "Step 2"))
+    lv.fit(tuned(micro), world(), steps=1, output_dir=tmp_path, **QUIET)
+    assert not any(text in report.read_text() for text in ("about to crash", "Step 2"))
+
+
+def test_generating_after_fit_leaves_dropout_out(micro, tmp_path):
+    regime = regimes.HistoryRegime.from_pretrained(micro, lora=o.Lora(rank=2, dropout=0.5), optim=o.Optim(lr=0.1))
+    lv.fit(regime, world(), steps=2, output_dir=tmp_path, **UNSCORED)
+    modes = [module.training for module in regime.modules()]
+    assert torch.equal(*(regime.generate("a ball", frames=2).frames for _ in range(2)))
+    assert [module.training for module in regime.modules()] == modes
+
+
+def test_a_distillation_keeps_its_best_checkpoint_and_a_new_loss_term_is_a_change(micro, tmp_path):
+    def distilling(**terms):
+        sampler = {"sampler": o.FewStepSampler(steps=(1, 1, 1)), "teacher_sampler": o.FlowSampler(steps=1)}
+        return regimes.DMDRegime.from_pretrained(micro, teacher=micro, regularizers=terms, **sampler)
+
+    lv.fit(distilling(), world(), steps=1, output_dir=tmp_path, **QUIET)
+    assert RunDir(tmp_path).best()["metric"] == "val/teacher_gap"
+    assert RunDir(tmp_path).read_config()["validate_every"] == 200
+    with pytest.raises(UserError, match=r"regularizers\.edges was null and is now set"):
+        lv.fit(distilling(edges=edges), world(), steps=2, output_dir=tmp_path, **QUIET)
 
 
 def test_an_interrupt_before_the_first_step_does_not_end_the_process(micro, tmp_path):

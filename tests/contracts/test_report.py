@@ -56,7 +56,7 @@ def test_it_shows_an_evaluation(micro, tmp_path):
     assert {"Evaluation at step 1", "motion", "0.125"} <= set(Page(write_run_report(run)).texts)
 
 
-def test_a_killed_run_has_one_too(micro, tmp_path):
+def test_it_is_made_from_the_torn_files_of_a_killed_run(micro, tmp_path):
     run = with_captions(micro, tmp_path / "run")
     run.summary_file.unlink()
     run.metrics_file.write_text(run.metrics_file.read_text() + "2,0.")

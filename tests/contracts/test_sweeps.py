@@ -5,7 +5,10 @@ import os
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
+from lightning_video.cli import sweep
+from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from tests.tiny import command, overrides, summary
 
@@ -99,6 +102,27 @@ def test_wandb_holds_config_scalars_and_videos_and_keeps_its_run_and_group(micro
         assert all(text in held for text in (b"HistoryRegime", b"train/loss", b"val/loss", b"video-file"))
         assert f"{tmp_path.parent.name}/{tmp_path.name}".encode() in held
         assert list(record.parent.glob("files/media/videos/*.mp4"))
+
+
+def test_a_run_that_only_began_keeps_its_wandb_run(micro, tmp_path, no_login):
+    command("run", *small(micro, "logger=wandb", "steps=0"), f"output_dir={tmp_path}")
+    first = (tmp_path / "wandb" / "run.json").read_text()
+    command("run", f"resume={tmp_path}", "steps=1")
+    assert (tmp_path / "wandb" / "run.json").read_text() == first
+
+
+def test_a_sweep_records_no_argument_of_a_logger(micro, tmp_path, capsys):
+    other = ["+logger.other._target_=lightning.pytorch.loggers.CSVLogger", f"+logger.other.save_dir={tmp_path}/hush"]
+    command("run", "-m", *small(micro, *other, "+trainer.limit_val_batches=0"), f"output_dir={tmp_path}/sweep")
+    assert list(tmp_path.glob("hush/*/*/metrics.csv"))
+    assert "hush" not in capsys.readouterr().out
+    assert not [file for file in tmp_path.glob("sweep/**/*.*") if file.is_file() and b"hush" in file.read_bytes()]
+
+
+def test_an_objective_that_is_not_finite_fails_its_job(tmp_path):
+    (tmp_path / "summary.json").write_text('{"val/teacher_gap": NaN}')
+    with pytest.raises(UserError, match="is not finite"):
+        sweep._objective(OmegaConf.create({"objective": "val/teacher_gap", "dry_run": False}), tmp_path)
 
 
 def test_wandb_is_offline_without_a_login_and_only_for_itself(no_login, monkeypatch):
