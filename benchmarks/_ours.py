@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import logging
@@ -98,7 +99,7 @@ class Turns(Callback):
     """In each round the regime takes `length` steps under each of `ours`, and then each of `others` runs once.
 
     A turn of ours lasts from the end of one call of this callback to the start of another, so it holds all that
-    Lightning does. The first round warms up and counts operations; compiled variants do their twins' work.
+    Lightning does. The first round warms up and counts operations; compiled variants are given their twins' count.
     """
 
     def __init__(self, ours: Mapping[str, Settings], others: Mapping[str, Callable[[], None]], length: int = 1) -> None:
@@ -153,6 +154,7 @@ class Overhead(Callback):
     def _timed(self, owner: Any, name: str) -> None:
         work = getattr(owner, name)
 
+        @functools.wraps(work)  # a network whose pass is hidden would be given its text in full
         def timed(*args: Any, **kwargs: Any) -> Any:
             start, result = now(), work(*args, **kwargs)
             self._work += now() - start

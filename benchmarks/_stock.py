@@ -1,6 +1,7 @@
 """The baselines: hand-written loops over diffusers' Helios transformer, with peft LoRA and per-block checkpointing."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,12 @@ def frozen(weights: Path) -> Any:
     return HeliosTransformer3DModel.from_pretrained(weights).requires_grad_(False).to(DEVICE)
 
 
-def velocity(network: nn.Module, noisy: Tensor, time: Tensor, text: Tensor, history: Tensor) -> Tensor:
+def velocity(
+    network: nn.Module, noisy: Tensor, time: Tensor, text: Tensor, history: Tensor, fp32: bool = False
+) -> Tensor:
     anchor, long, mid, last = history.split([1, 16, 2, 1], 2)
     frames = torch.arange(w.HISTORY + w.FRAMES)[None]
-    with autocast():
+    with nullcontext() if fp32 else autocast():
         return network(
             hidden_states=noisy,
             timestep=1000 * time.float().flatten(),

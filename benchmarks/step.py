@@ -20,11 +20,11 @@ import _ours
 import _stock
 import _workload as w
 import torch
-from _measure import DEVICE, PRECISION, autocast, matmul_rate, peak_mb, seconds, weights_mb
+from _measure import DEVICE, PRECISION, matmul_rate, peak_mb, seconds, weights_mb
 
 from lightning_video import options as o
 
-ROUNDS = {"history": 7, "compiled": 3, "wide": 1, "pyramid": 3, "dmd": 1, "sampling": 3, "overhead": 7}
+ROUNDS = {"history": 7, "compiled": 3, "wide": 1, "pyramid": 3, "dmd": 3, "sampling": 3, "overhead": 7}
 MEMORY_STEPS = 2  # the second holds the optimizer's state
 
 
@@ -108,8 +108,9 @@ def overhead(shape: w.Shape, weights: Path, rounds: int) -> float:
     return median(watch.shares[1:])
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def agreement(shape: w.Shape, weights: Path) -> tuple[float, float]:
-    """The largest difference from stock, of the output and of any gradient, over that tensor's largest value."""
+    """In fp32, the largest difference from stock of the output and of any gradient, over its largest value."""
     learner, regime, batch = _stock.Learner(weights), _ours.history(weights), shape.data()
     regime.configure_model()
     ours = regime.to(DEVICE).networks.product("transformer")
@@ -122,9 +123,8 @@ def agreement(shape: w.Shape, weights: Path) -> tuple[float, float]:
     def results(velocity: torch.Tensor, parameters: list[Any]) -> list[torch.Tensor]:
         return [velocity.detach(), *torch.autograd.grad((velocity - latents).square().mean(), parameters)]
 
-    expected = results(_stock.velocity(learner.network, latents, time, text, frames), theirs)
-    with autocast():
-        velocity = regime.denoiser("transformer")(latents, time, text, history._replace(frames=frames))
+    expected = results(_stock.velocity(learner.network, latents, time, text, frames, fp32=True), theirs)
+    velocity = regime.denoiser("transformer")(latents, time, text, history._replace(frames=frames))
     pairs = zip(results(velocity, list(ours.values())), expected, strict=True)
     output, *gradients = (float((found - wanted).abs().max() / wanted.abs().max()) for found, wanted in pairs)
     return output, max(gradients)
@@ -148,7 +148,9 @@ def show(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
 def report(section: str, weights: Path, rounds: int) -> None:
     shape = w.SHAPES["wide" if section == "wide" else "small"]
     if section == "history":
-        show(f"A history step: {shape}", history("small", weights, rounds, tuple(settings_of(shape))))
+        show(f"A history step: {shape}", rows := history("small", weights, rounds, tuple(settings_of(shape))))
+        if rows["same_memory"]["peak_mb"] > rows["stock"]["peak_mb"]:
+            print("  same_memory is over stock's peak on this device; lower keep_gb in _workload.py")
         print(
             "  Relative to stock, the output differs by {:.0e} and gradients by {:.0e}".format(
                 *agreement(shape, weights)

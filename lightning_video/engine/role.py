@@ -79,7 +79,7 @@ class Role:
         if self.attention_backend is not None:
             _check_backend(self.attention_backend)
         if not self.shares_base and self.frozen_dtype != "float32":
-            raise UserError("frozen_dtype has no effect when every weight trains; add a lora, or remove it")
+            raise UserError("frozen_dtype is for a frozen role or the base of a lora, and this is neither; remove it")
 
     @property
     def shares_base(self) -> bool:

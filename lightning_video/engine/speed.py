@@ -49,7 +49,8 @@ class Speed(Checkpoint):
             torch.cuda.synchronize(device)
         return perf_counter()
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """By now the text encoder has left the device."""
         if (device := trainer.strategy.root_device).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 

@@ -102,12 +102,21 @@ def _bfloat16(plan: Plan) -> Change:
     return _roles(plan, "frozen_dtype", "bfloat16", "bfloat16", lambda r: r.shares_base and r.frozen_dtype == "float32")
 
 
+def _with_recompute(plan: Plan, *change: Any) -> Change:
+    """An adapter's base can be narrowed or offloaded only then, even where recomputing alone would not help."""
+    needed, plan = _roles(plan, "recompute", True, "true", lambda role: role.lora and role.recompute is not True)
+    typed, plan = _roles(plan, *change)
+    return typed and needed + typed, plan
+
+
 def _float8(plan: Plan) -> Change:
-    return _roles(plan, "frozen_dtype", "float8", "float8", lambda r: r.shares_base and r.frozen_dtype != "float8")
+    return _with_recompute(
+        plan, "frozen_dtype", "float8", "float8", lambda role: role.shares_base and role.frozen_dtype != "float8"
+    )
 
 
 def _offload(plan: Plan) -> Change:
-    return _roles(plan, "offload", True, "true", lambda role: role.shares_base and not role.offload)
+    return _with_recompute(plan, "offload", True, "true", lambda role: role.shares_base and not role.offload)
 
 
 def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Plan, float] | None:
@@ -122,7 +131,7 @@ def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Pla
 
 def remedies(plan: Plan, peak: float, limit: float, has_host: bool) -> Iterator[tuple[list[str], float]]:
     """Overrides that add up until the run fits, each with the peak so far. Those that change the result come last."""
-    exact = [_recompute, _one_sample, _sharded]
+    exact = [_recompute, _one_sample, _recompute, _sharded]  # it shows no gain while validation is the peak
     frozen = [_bfloat16, _float8, *[_offload] * has_host]
     for remedy in (*exact, _mixed_precision, *frozen, _small_adapter, *frozen):
         if peak <= limit:

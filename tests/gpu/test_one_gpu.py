@@ -1,5 +1,6 @@
 """What only a GPU can show. Run with `pytest -m gpu`."""
 
+import gc
 import math
 import sys
 
@@ -14,7 +15,7 @@ from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.models.helios import Denoiser
 from tests.distributed.launching import STRATEGIES, logged, settings, started
-from tests.tiny import assert_same_weights, command, summary
+from tests.tiny import PROFILES, assert_same_weights, command, summary, train
 from tests.unit.test_dmd import QUIET
 from tests.unit.test_engine import data, regime
 
@@ -47,6 +48,12 @@ def test_each_strategy_and_precision_trains_as_the_cpu_does(strategy, precision,
     assert lv.load(run).generate("a red ball moves left", frames=9).frames.shape == (9, 64, 64, 3)
 
 
+@pytest.mark.parametrize("experiment", [name for name, profile in PROFILES.items() if profile.roles])
+def test_each_regime_trains_and_generates(experiment, tmp_path):
+    run, profile = train(experiment, tmp_path, f"trainer.accelerator={DEVICE}"), PROFILES[experiment]
+    assert lv.load(run).generate(**profile.request).frames.shape == profile.generated
+
+
 def test_a_resume_draws_the_same_noise(tmp_path):
     """CUDA kernels may add in another order, so this is close and not bit-identical."""
     command("run", *line(), f"output_dir={tmp_path / 'whole'}")
@@ -65,6 +72,7 @@ def test_recomputation_saves_memory_on_a_block_of_the_published_size():
         pytest.skip("a 14B block at 384x640 needs a card of 40 GB")
 
     def peak(recompute):
+        gc.collect()  # a lean network refers to itself
         role = o.Role(model=o.Helios(num_layers=2), optim=o.Optim(), recompute=recompute)
         network = Networks({"net": role}, "transformer", Mechanics(), 0, {}).cuda().network("net")
         noisy, text = torch.randn(1, 16, 9, 48, 80).cuda(), torch.randn(1, 512, 4096).cuda()

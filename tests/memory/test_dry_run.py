@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +34,16 @@ def predicted(monkeypatch):
         return found[0]
 
     return run
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """What a dry run with these arguments would predict."""
+    plans = []
+    monkeypatch.setattr(
+        "lightning_video.training.run.report_memory", lambda *given: plans.append(dry_run.plan_of(*given))
+    )
+    return lambda *arguments: (command("run", *arguments, "dry_run=true"), plans.pop())[1]
 
 
 def allocated(monkeypatch, experiment, folder, *extra):
@@ -131,16 +142,28 @@ def test_the_named_settings_make_it_fit(predicted, caplog):
     assert f"Predicted peak memory: {last}" in caplog.text
 
 
-def test_the_named_adapter_is_the_one_that_was_predicted(monkeypatch):
-    plans = []
-    monkeypatch.setattr(
-        "lightning_video.training.run.report_memory", lambda *given: plans.append(dry_run.plan_of(*given))
-    )
-    line = overrides("dmd", "lora={rank:32,alpha:8,targets:[to_q,patch_mid]}", "dry_run=true")
-    command("run", *line)
-    typed, smaller = dry_run._small_adapter(plans[0])
-    command("run", *line, *typed)
-    assert plans[1].regime.roles == smaller.regime.roles != plans[0].regime.roles
+def test_recomputation_is_named_once_validation_is_no_longer_the_peak(planned, monkeypatch):
+    def predict(plan):
+        training = 5 if plan.regime.roles["transformer"].recompute else 20
+        return SimpleNamespace(peak=max(training, plan.data.validation_batch_size))
+
+    monkeypatch.setattr(dry_run, "predict", predict)
+    plan = planned(*overrides("history", "data.batch_size=1", "data.validation_batch_size=96"))
+    assert list(dry_run.remedies(plan, 96, 10, has_host=False)) == [
+        (["data.validation_batch_size=1"], 20),
+        (["++regime.transformer.recompute=true"], 5),
+    ]
+
+
+def test_offloading_an_adapter_s_base_brings_recomputation(planned):
+    typed, _ = dry_run._offload(planned(*overrides("history", "lora={rank:2}")))
+    assert typed == ["++regime.transformer.recompute=true", "++regime.transformer.offload=true"]
+
+
+def test_the_named_adapter_is_the_one_that_was_predicted(planned):
+    line = overrides("dmd", "lora={rank:32,alpha:8,targets:[to_q,patch_mid]}")
+    typed, smaller = dry_run._small_adapter(plan := planned(*line))
+    assert planned(*line, *typed).regime.roles == smaller.regime.roles != plan.regime.roles
 
 
 def test_a_run_for_more_gpus_than_there_are_is_predicted(predicted, caplog):

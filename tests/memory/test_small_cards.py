@@ -81,7 +81,7 @@ def test_a_float8_run_resumes_exactly_and_its_adapter_is_not_rounded_away(tmp_pa
         ("history", [*FLOAT8, "regime.transformer.recompute=false"], "set recompute=true"),
         ("history", [*FLOAT8, "+regime.transformer.compile=true"], "remove compile"),
         ("history", [*FLOAT8, "strategy=fsdp", "trainer.devices=2"], "float8 weights cannot be sharded"),
-        ("history", FLOAT8[1:], "add a lora"),
+        ("history", FLOAT8[1:], "the base of a lora"),
     ],
 )
 def test_float8_is_refused_where_it_cannot_work(experiment, settings, words, refusal):
