@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Callable
-from itertools import cycle, islice
+from functools import partial
+from itertools import accumulate, cycle, islice
 from pathlib import Path
 
 import torch
@@ -61,6 +62,16 @@ def held(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
     return sum(storages.values()) / 2**20
 
 
+def peak(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
+    """The most MiB that it holds at once, from its queries, keys and values to their gradient."""
+    length = PUBLISHED.text_length + PUBLISHED.frames * PUBLISHED.area
+    seed = torch.randn(1, 1, 3, HEADS, HEAD_WIDTH, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        attend(*seed.repeat(1, length, 1, 1, 1).unbind(2)).sum().backward()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return float(max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))) / 2**20)
+
+
 def windows(layer: int, dropout: float) -> float:
     frames, text = tuple(range(PUBLISHED.frames)), torch.ones(1, PUBLISHED.text_length, dtype=torch.bool)
     slots, project = PUBLISHED.slots(frames), torch.nn.Linear(HEADS * HEAD_WIDTH, 1)
@@ -72,12 +83,15 @@ def windows(layer: int, dropout: float) -> float:
         return project(F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2).flatten(2))
 
     attention = Pass(PUBLISHED, frames, text, dropout=dropout)
-    ours, theirs = held(lambda q, k, v: attention.slots(layer, TEMPORAL, q, k, v, project)), held(dense)
-    print(
-        f"{('Plain', 'Shifted')[layer]} windows, dropout {dropout}: {ours / theirs:.2f} times the memory of a dense "
-        f"mask ({ours:.0f} MiB, {theirs:.0f} MiB)."
-    )
-    return ours / theirs
+    windowed, shares = partial(attention.slots, layer, TEMPORAL, project=project), []
+    for name, measure in (("kept", held), ("at the peak", peak)):
+        ours, theirs = measure(windowed), measure(dense)
+        shares.append(ours / theirs)
+        print(
+            f"{('Plain', 'Shifted')[layer]} windows, dropout {dropout}, {name}: {shares[-1]:.2f} times the memory of "
+            f"a dense mask ({ours:.0f} MiB, {theirs:.0f} MiB)."
+        )
+    return max(shares)
 
 
 if __name__ == "__main__":

@@ -115,19 +115,25 @@ class ClipData(RegimeData):
                 f"data: the reduced {height}x{width} is no multiple of {self.unit}; change data.reductions or .smaller"
             )
 
+    def find_rate(self, ranks: Ranks) -> None:
+        """The rate that `check` gives is provisional until then."""
+
     def survey(self, needs: Needs, ranks: Ranks) -> None:
-        """Find out which clips can be used, without an encoder. `check` and `sizes` are provisional until then."""
+        """Find out which clips can be used, without an encoder. The sizes are provisional until then."""
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
         raise NotImplementedError
 
-    def settle(self, needs: Needs, ranks: Ranks, check: Callable[[Any], None]) -> None:
+    def settle(self, regime: Any, ranks: Ranks, check: Callable[[Any], None]) -> Needs:
         """Survey the clips, and have the regime check them again if they are not as they seemed."""
         before = self.check(), self.sizes()
+        self.find_rate(ranks)
+        needs: Needs = regime.needs(self)
         self.survey(needs, ranks)
         if (self.check(), self.sizes()) != before:
             check(self)
+        return needs
 
     def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
         codec = encoder.codec if (encoder := needs.encoding or needs.cutter) else None
@@ -174,8 +180,7 @@ class ClipData(RegimeData):
         return self._texts(items, needs.encoding, ranks) if needs.encoding else {}
 
     def datasets(self, regime: Any) -> tuple[Samples, Samples]:
-        needs, ranks = regime.needs(self), Ranks.of(regime.trainer.strategy)
-        self.settle(needs, ranks, regime.check)
+        needs = self.settle(regime, ranks := Ranks.of(regime.trainer.strategy), regime.check)
         texts, (training, held_out) = self.fill(needs, ranks), self.splits
         order = mixture(training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed)
         # The preview comes from the first batch, so the fullest bucket goes first.

@@ -112,6 +112,7 @@ class VideoFolder(ClipData):
         self.sources, self.weights = sources_of(path, sources)
         self.paths, self.reductions, self.lengths = list(self.sources.values()), reductions, lengths
         self.size, self.fps, self.validation = size, fps, validation
+        self._found_rate: float | None = None
         self.clips: list[FileClip] = []  # these three are filled by `survey`
         self.skipped: list[Skipped] = []
         self.notes: list[str] = []
@@ -165,8 +166,7 @@ class VideoFolder(ClipData):
         return sorted(filter(shares.get, shares), key=lambda size: -shares[size])
 
     def check(self) -> ClipFormat:
-        fps = self.clips[0].format.fps if self.clips else self._rate(seen.fps for seen in self._glanced)
-        return ClipFormat(*self.sizes()[0], fps)
+        return ClipFormat(*self.sizes()[0], self._found_rate or self._rate(seen.fps for seen in self._glanced))
 
     def _rates(self, ranks: Ranks) -> list[float | None]:
         """Of the usable samples. This is the pass that decodes each new file."""
@@ -186,6 +186,9 @@ class VideoFolder(ClipData):
         with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_READERS)) as pool:
             return [rate for each in progress(pool.map(rates, files), "Reading clips", len(files)) for rate in each]
 
+    def find_rate(self, ranks: Ranks) -> None:
+        self._found_rate = self._rate(self._rates(ranks))
+
     def _clip(self, source: int, sample: Sample, fps: float, needs: Needs) -> FileClip:
         state, facts = stamp(sample.path), facts_of(sample.path, self.cache)
         part = part_of(sample, facts)
@@ -202,7 +205,7 @@ class VideoFolder(ClipData):
     def survey(self, needs: Needs, ranks: Ranks) -> None:
         if self.reductions and not needs.shorter:
             raise UserError("data.reductions is for the history and pyramid experiments; remove it")
-        fps, clips = self._rate(self._rates(ranks)), list[FileClip]()
+        fps, clips = self.check().fps, list[FileClip]()
         self.skipped, self.notes = [], []
         for source, (key, found) in enumerate(zip(self.sources, self._listed, strict=True)):
             skipped, before = list(found.skipped), len(clips)

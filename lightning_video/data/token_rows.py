@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,9 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
 from lightning_video.data.base import RegimeData
+from lightning_video.data.cache import Clip
 from lightning_video.data.clips import Item, Splits
+from lightning_video.data.file_clip import FileClip
 from lightning_video.data.held_out import MOST_HELD_OUT
 from lightning_video.data.order import Mixture, item_at
 from lightning_video.data.token_file import RowFile, RowFormat, write_rows
@@ -192,7 +195,20 @@ class RowCutter(NamedTuple):
         if order is not None and (cut := [i.clip.name for i in items if len(samples.captions[i.clip.caption]) > room]):
             names = ", ".join(cut[:10]) + ", ..." * (len(cut) > 10)
             log.warning("%d captions are cut to the %d tokens that model.text_length leaves: %s", len(cut), room, names)
+        if order is not None and self.with_pixels and (uneven := [i.clip for i in items if self._is_uneven(i.clip)]):
+            log.warning(
+                "In %d clips, such as %s, a row's steps are no whole numbers of the file's own frames, which teaches "
+                "judder. Give regime.durations whose steps are.",
+                *(len(uneven), uneven[0].name),
+            )
         return samples
+
+    def _is_uneven(self, clip: Clip) -> bool:
+        """Whether resampling has moved its frames off their times."""
+        if not isinstance(clip, FileClip) or clip.own_fps is None:
+            return False
+        steps = [pace.offsets[1] * clip.own_fps / clip.format.fps for pace in self.paces]
+        return not all(math.isclose(step, round(step), rel_tol=0.01) for step in steps)
 
     def write(self, folder: Path, splits: Splits) -> None:
         """Every row that training could draw, and then the held-out ones."""
@@ -204,6 +220,8 @@ class RowCutter(NamedTuple):
                 yield training.rows(item, pace, training.starts(item, pace))
             yield from (held_out[place].rows[None] for place in range(len(held_out)))
 
+        if len({item.source for item in splits.training}) > 1:
+            log.warning("A row file holds each row once, so data=rows will not follow the weights of data.sources.")
         if (folder / FILE_NAME).exists():
             log.warning("%s is replaced with the rows of these settings.", folder / FILE_NAME)
         try:

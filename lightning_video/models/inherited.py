@@ -20,8 +20,10 @@ def _of_run(source: str, key: str) -> Any:
     if key.startswith("data."):  # the starters' size and rate say nothing of what suits your footage
         run = RunDir.open(source)
         data, record = run.read_config()["data"], run.checkpoint()[RECORD]
-        own = str(data.get("_target_")).endswith(".VideoFolder") and record["part"] == "transformer"
-        return {"data.size": data["size"], "data.fps": record["clip_format"][2]}[key] if own else None
+        # A token stage's own format has the rate of what it generates.
+        rates = {"transformer": record["clip_format"][2], "token_transformer": data.get("fps")}
+        own = str(data.get("_target_")).endswith(".VideoFolder") and record["part"] in rates
+        return {"data.size": data["size"], "data.fps": rates[record["part"]]}[key] if own else None
     value: Any = regime_of(source)
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None

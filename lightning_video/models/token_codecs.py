@@ -138,8 +138,10 @@ class Words:
     def fingerprints(self) -> dict[str, str]:
         return {"codec": self.frames.fingerprint, "text": self.fingerprint}
 
-    def encode(self, words: str) -> list[int]:
-        tokens = self.tokenizer(clean_caption(words), add_special_tokens=False, verbose=False).input_ids
+    def encode(self, words: str, follows: bool = False) -> list[int]:
+        """A text that `follows` another keeps its leading space."""
+        words = " " * (follows and words.startswith(" ")) + clean_caption(words)
+        tokens = self.tokenizer(words, add_special_tokens=False, verbose=False).input_ids
         return [shifted for token in tokens if (shifted := self.frames.codes + token) not in self.ids]
 
     def decode(self, ids: Sequence[int]) -> str:

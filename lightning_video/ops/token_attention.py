@@ -107,10 +107,12 @@ class Pass:
             count, size = members.shape
             text = torch.arange(length, device=q.device).expand(count, -1)
             keys = torch.cat([text, length + members], 1)
-            own = [
-                x.index_select(1, index.flatten()).view(batch * count, -1, *x.shape[2:])
-                for x, index in ((q, length + members), (k, keys), (v, keys))
-            ]
+            own = [q[:, length:], k, v]
+            if count > 1 or len(groups) > 1:
+                own = [
+                    x.index_select(1, index.flatten()).view(batch * count, -1, *x.shape[2:])
+                    for x, index in ((q, length + members), (k, keys), (v, keys))
+                ]
             bias = torch.cat([text_bias[:, None].expand(-1, size, -1), _bias(sees).expand(batch, -1, -1)], 2)
             context = _attend(own[0], own[1], own[2], bias.repeat_interleave(count, 0), self.dropout)
             results.append(project(context).view(batch, count * size, -1))

@@ -66,6 +66,10 @@ class TokenRequest(Request):
             changes |= {"guidance": None} if self.guidance == 1 else {"guidance": self.guidance, "text_boost": 0.0}
         return dataclasses.replace(own, **changes)
 
+    def check_temperature(self, *used: TokenSampler) -> None:
+        if self.temperature and all(each.top_k == 1 and not each.clusters for each in map(self.sampler, used)):
+            raise UserError("temperature has no effect, since top_k=1 takes the likeliest code; add top_k=12")
+
 
 class TokenStage(Regime):
     """Cross-entropy on the codes of the frames that the stage predicts. It trains on clips, or on a row file."""
@@ -131,7 +135,7 @@ class TokenStage(Regime):
         if fps < 0.99 * self.row_rate():  # 23.976 counts as 24
             raise UserError(
                 f"regime.durations: {self.length} frames in {min(self.durations)} s need {self.row_rate():g} fps, and "
-                f"the data has {fps:g}; give longer durations, or repeat frames with data.fps={self.row_rate():g}"
+                f"the data has {fps:g}; give longer durations, or a higher data.fps if the footage has it"
             )
         return grid
 
@@ -159,6 +163,9 @@ class TokenStage(Regime):
                 raise UserError("weights: these have a temporal channel, which would be lost; give an image model")
             if own["frames"] != self.length:
                 raise UserError(f"regime.frames={self.length}, but the weights have {own['frames']}; set it to that")
+            for name, now in (("stage", self.stage), ("window", self.window)):
+                if own[name] != now:
+                    log.warning("The weights were trained with %s=%s, and this run has %s.", name, own[name], now)
         if self.window is not None and any(side % self.window for side in grid):
             raise UserError(f"regime.window={self.window} must divide the {grid[0]}x{grid[1]} grid; change it")
         if (longest := max(len(self.words.duration(each)) for each in self.durations)) >= own["text_length"]:
@@ -226,8 +233,9 @@ class TokenStage(Regime):
     def losses(self, batch: TokenBatch, role: str, draws: Draws) -> Losses:
         texts, codes = split_rows(batch.rows, self.layout(), self.words.ids)
         # Dropout draws from torch's own generator. Seeded so, a resume repeats it; another split does not.
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(seed_of(*draws.key, draws.samples[0]))
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.dropout > 0):
+            if self.dropout:
+                torch.manual_seed(seed_of(*draws.key, draws.samples[0]))
             loss, by_frame = self._scored(self.varied(texts, draws), codes, self.dropout)
         return {"cross_entropy": loss.mean(), **{name: Figure(each.mean()) for name, each in by_frame.items()}}
 
@@ -266,7 +274,7 @@ class TokenStage(Regime):
         `durations` are the ids before each caption, and `uniform` is `[B, steps]`.
         """
         layout, config, words = self.layout(role), self.networks.configs[role], self.words
-        suffix, generic = words.encode(sampler.suffix), words.encode(words.text.generic)
+        suffix, generic = words.encode(sampler.suffix, follows=True), words.encode(words.text.generic)
         texts = [(a + b + suffix)[: layout.text_length] for a, b in zip(durations, captions, strict=True)]
         guides = [(duration + generic)[: layout.text_length] for duration in durations]
         labels = None if sampler.clusters is None else self.codec.clusters(sampler.clusters.count)
@@ -297,7 +305,7 @@ class TokenStage(Regime):
 
     def warn_if_cut(self, request: TokenRequest) -> None:
         before = 0 if self.stage == IMAGE else max(len(self.words.duration(each)) for each in self.durations)
-        ids = self.prompt_ids(request) + self.words.encode(self.sampler.suffix)
+        ids = self.prompt_ids(request) + self.words.encode(self.sampler.suffix, follows=True)
         if len(ids) > (room := self.layout().text_length - before):
             kept = self.words.decode(ids[:room])
             log.warning("The prompt has %d tokens, and is cut to the model's %d: '%s'.", len(ids), room, kept)

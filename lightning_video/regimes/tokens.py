@@ -99,6 +99,7 @@ class TokenImageRegime(TokenStage):
         if request.source is not None:
             raise UserError("input: an image model draws from a prompt alone; remove it, or use a run of tokens")
         self.require_prompt(request)
+        request.check_temperature(self.sampler)
 
     def output_suffix(self, request: TokenRequest) -> str:
         return ".png" if request.frames in (None, 1) else ".mp4"
@@ -145,6 +146,7 @@ class TokenRegime(VideoStage):
         caption_dropout: The share of samples that get the generic caption.
         dropout: Of embeddings, attention probabilities and each MLP's output.
         random_backbone: Allow an image model that was never trained to be frozen.
+        samples: Whether validation generates clips, which takes a network call for each code.
     """
 
     stage = KEY_FRAMES
@@ -168,6 +170,7 @@ class TokenRegime(VideoStage):
         caption_dropout: Probability = 0.1,
         dropout: Dropout = 0.0,
         random_backbone: bool = False,
+        samples: bool = True,
         accumulate: Count = 1,
     ) -> None:
         check_backbone(transformer, random_backbone)
@@ -179,7 +182,7 @@ class TokenRegime(VideoStage):
             roles, codec, text, frames=frames, durations=durations, window=window, sampler=sampler, **shared
         )
         self.interpolator = None if interpolator is None else HELPER
-        self.first_frame, self.interpolation, self.sets = first_frame, interpolation, sets
+        self.first_frame, self.interpolation, self.sets, self.samples = first_frame, interpolation, sets, samples
 
     @cached_property
     def _helper(self) -> dict[str, Any]:
@@ -235,7 +238,7 @@ class TokenRegime(VideoStage):
 
     def validate_samples(self, texts: list[list[int]], codes: Tensor, batch: TokenBatch, draws: Draws) -> None:
         judged = self.judged and math.isclose(self.clip_format.fps, FPS)  # the judge knows the speed at that rate
-        if judged or self.scores.wants_clips:
+        if self.samples and (judged or self.scores.wants_clips):
             ids, captions = self.captions(texts)
             first, *later = itertools.islice(self._clips(KeyFrameRequest(), ids, None, draws), self.sets)
             clips = self.pixels(torch.cat([first, *(each[:, 1:] for each in later)], 1))
@@ -253,6 +256,8 @@ class TokenRegime(VideoStage):
         if not is_clip(request):
             self.require_prompt(request)
         super().check_request(request)
+        keys = [self.sampler, *[self.first_frame] * (request.source is None)] * (not is_clip(request))
+        request.check_temperature(*keys, *[self.interpolation] * bool(self.spans_of(request)))
 
     def stream(self, request: KeyFrameRequest) -> Iterator[Tensor]:
         """From a prompt, and a first frame if the input is one. A clip as input has its rate raised."""
@@ -333,7 +338,7 @@ class TokenInterpolationRegime(VideoStage):
             if any(at[n - 1] + at[n + 1] != 2 * at[n] for n in range(1, self.length, 2)):
                 log.warning(
                     "At %g fps, a row of %g s has the frames %s, whose odd ones are not midway, which teaches judder. "
-                    "Change data.fps or regime.durations so that its steps are whole frames.",
+                    "Give regime.durations whose steps are whole frames.",
                     *(fps, duration, at),
                 )
         return super().needs(data)
@@ -356,6 +361,7 @@ class TokenInterpolationRegime(VideoStage):
         if not is_clip(request):
             raise UserError("an interpolator raises the frame rate of a clip; give input=<a clip or a frame folder>")
         super().check_request(request)
+        request.check_temperature(self.sampler)
 
     def stream(self, request: VideoRequest) -> Iterator[Tensor]:
         return self.raised(request)

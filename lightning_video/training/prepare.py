@@ -37,8 +37,7 @@ def prepare(regime: Any, data: RegimeData, settings: RunSettings, check: Callabl
         if not launch.is_leader:
             log.setLevel("ERROR")
         launch.led(lambda: check_folder(folder))
-        needs, ranks = regime.needs(data), launch.sharing()
-        data.settle(needs, ranks, check)
+        needs = data.settle(regime, ranks := launch.sharing(), check)
         if isinstance(data, VideoFolder):
             launch.led(lambda: write_report(folder, data))
         if settings.dry_run:

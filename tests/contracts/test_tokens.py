@@ -10,6 +10,8 @@ import torch
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import DemoWorld, read_video
 from lightning_video.data.demo_world import BallClip
@@ -18,8 +20,9 @@ from lightning_video.models.token_codecs import FrameTokenizer
 from lightning_video.models.token_transformer import PART, is_temporal
 from lightning_video.ops.token_sampling import Decoder, TokenSampler
 from lightning_video.regimes import TokenRegime
+from tests.made_footage import captioned
 from tests.profiles.tokens import FIVE_FRAMES, image_model_beside, interpolator_beside, tokenizer_beside
-from tests.tiny import FOOTAGE, assert_same_weights, command, overrides, summary, train
+from tests.tiny import FOOTAGE, PROFILES, assert_same_weights, command, overrides, summary, train
 
 FULL = ["regime.frames=5", "regime.durations=[1.0]", "regime.sets=1"]
 FOLDER = ["data=folder", f"data.path={FOOTAGE / 'captions'}"]
@@ -197,6 +200,41 @@ def test_a_plain_trainer(micro):
 )
 def test_settings_that_do_not_fit_are_refused(experiment, settings, cause, refusal):
     assert cause in refusal("run", f"+experiment={experiment}", *settings, "dry_run=true")
+
+
+def test_rows_are_cut_at_the_rate_of_all_clips_and_not_of_those_glanced_at(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("lightning_video.data.folder.GLANCED", 1)
+    for number, rate in enumerate((24, 32, 32)):
+        captioned(tmp_path / "clips" / f"{number}.mp4", 20, rate=rate)
+    line = ["+experiment=tokens_interpolation", "data=folder", f"data.path={tmp_path}/clips"]
+    command("prepare", *line, f"output_dir={tmp_path}/rows")
+    assert "at 32 fps" in caplog.text
+    assert "in chunks of 9 frames" in caplog.text
+    assert "not midway" not in caplog.text
+    assert "In 1 clips, such as 0.mp4" in caplog.text.replace(f"{tmp_path}/clips/", "")
+
+
+def test_a_run_passes_on_the_size_and_rate_of_its_footage(tmp_path):
+    captioned(tmp_path / "clips" / "a.mp4", 20, rate=32)
+    line = ["data=folder", f"data.path={tmp_path}/clips", "steps=0", "+trainer.limit_val_batches=0"]
+    command("run", "+experiment=tokens_image", *line, "data.size=32", "data.fps=16", f"output_dir={tmp_path}/a")
+    command("run", "+experiment=tokens_interpolation", *line, f"weights={tmp_path}/a", f"output_dir={tmp_path}/b")
+    assert RunDir(tmp_path / "b").read_config()["data"].items() >= {"size": 32, "fps": 16}.items()
+
+
+def test_a_temporal_channel_of_another_stage_is_named_and_validation_can_do_without_samples(tmp_path, caplog):
+    run = train("tokens", tmp_path, "weights=starter:tokens_interpolation", "regime.samples=false", "steps=1")
+    assert "trained with stage=2, and this run has 1" in caplog.text
+    assert "val/loss" in summary(run)
+    assert not list(run.glob("samples/*.mp4"))
+
+
+def test_a_temperature_that_would_do_nothing_is_refused():
+    regime, clip = lv.load("starter:tokens"), PROFILES["tokens_interpolation"].request["input"]
+    regime.request(prompt="a ball", temperature=2)
+    regime.request(input=clip, temperature=2, top_k=2)
+    with pytest.raises(UserError, match="temperature has no effect"):
+        regime.request(input=clip, temperature=2)
 
 
 def test_a_prompt_that_is_cut_says_so(caplog):

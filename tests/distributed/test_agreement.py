@@ -76,5 +76,5 @@ def test_sharded_runs_never_hold_a_whole_transformer_and_export(runs):
     for strategy in {"fsdp", "zero3"} & set(strategies):
         regime = lv.load(root / f"{modes[0]}_{strategy}")
         assert list(regime.export(root / f"export_{strategy}").rglob("*.safetensors"))
-        if regime.part == "transformer":
+        if regime.part.endswith("transformer"):
             assert all(rank[f"full_{strategy}"]["notes"]["most_held"] < 0.8 for rank in outcomes)
