@@ -91,7 +91,7 @@ def windows(layer: int, dropout: float) -> float:
             f"{('Plain', 'Shifted')[layer]} windows, dropout {dropout}, {name}: {shares[-1]:.2f} times the memory of "
             f"a dense mask ({ours:.0f} MiB, {theirs:.0f} MiB)."
         )
-    return max(shares)
+    return max(shares) if dropout else shares[0]  # a fused kernel holds no scores, so there the peaks are alike
 
 
 if __name__ == "__main__":
