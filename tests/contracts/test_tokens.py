@@ -190,7 +190,7 @@ def test_a_plain_trainer(micro):
         ("tokens", [*FOLDER, "data.size=128"], "data.size=[64, 64]"),
         ("tokens", ["data=physics"], "cannot train on SimulatedPhysics"),
         ("tokens_interpolation", ["regime.window=3"], "must divide"),
-        ("tokens_interpolation", [*FOLDER, "data.fps=12"], "data.fps=16"),
+        ("tokens_interpolation", [*FOLDER, "data.fps=12"], "give longer durations"),
         ("tokens_image", ["weights=starter:tokens"], "would be lost"),
         ("autoencoder", ["regime.roll=true"], "regime.roll has no effect"),
         ("tokens", ["regime.transformer.optim.kind=adamw"], "adamw_lr_factor=1"),
