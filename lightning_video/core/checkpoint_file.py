@@ -78,8 +78,10 @@ def write_file(value: Any, path: Path) -> None:
 
 
 def check_format(found: Any, newest: int, path: Path | str) -> None:
-    if not isinstance(found, int):
+    if found is None:
         raise UserError(f"{path} was not written by lightning_video: it has no format version")
+    if not isinstance(found, int):
+        raise UserError(f"{path} has format {found!r}; give a whole number, such as {newest}")
     if found > newest:
         raise UserError(f"{path} has format {found}, and this release reads up to {newest}; upgrade lightning_video")
 

@@ -65,7 +65,7 @@ def shortened(arguments):
         return arguments
     profile = PROFILES.get(typed["experiment"])
     fixed = ("model.",) * bool(typed.keys() & {"weights", "teacher"}) + ("data.",) * ("data" in typed)
-    tiny = [each for each in (profile and profile.tiny) or () if not each.startswith(fixed)]
+    tiny = [each for each in (profile and profile.tiny) or () if not each.lstrip("+").startswith(fixed)]
     tiny = [each for each in tiny if each.lstrip("+").partition("=")[0] not in typed]
     return [*kept, *tiny, "steps=2", *["hydra.sweeper.n_trials=2"] * ("search" in typed)]
 

@@ -6,7 +6,8 @@ KEY_FRAMES = [*DEMO_DATA, "regime.frames=3", "regime.durations=[0.25]", "regime.
 FIVE_FRAMES = ["regime.frames=5", "regime.durations=[0.5,0.25]", "regime.window=2"]
 # A 2x2 grid, since every slot is a network call, which is slow under sharding. Odd sizes do not split evenly.
 _TOKENIZER = ["model.block_out_channels=[2,2,2,4,4,6]", "model.num_vq_embeddings=501", "model.latent_channels=1"]
-MODEL = ["model.layers=3", "model.width=9", "model.heads=3", "model.text_length=15", "model.position_offset=17"]
+# ZeRO-3 reads the tables in one piece. In a narrower model they would be most of it.
+MODEL = ["model.layers=3", "model.width=21", "model.heads=3", "model.text_length=15", "model.position_offset=17"]
 
 
 def _made(beside, experiment, *extra):
