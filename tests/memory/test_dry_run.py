@@ -1,5 +1,6 @@
 """What a dry run predicts, against torch's own count of a real run's allocations."""
 
+import gc
 import itertools
 import re
 from types import SimpleNamespace
@@ -18,7 +19,6 @@ BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]
 PEAK_IN_VALIDATION = ["steps=1", "data.batch_size=1", "data.validation_clips=8", "data.validation_batch_size=8"]
 NEED_THE_HUB = {"removal_image_226m", "perceiver_base"}  # for a whole VAE config, and for a tokenizer
 AT_ITS_DEAREST = {"dmd": ["regime.ratio=1"], "perceiver": ["++data.mix=turn", "steps=10"]}
-OVERESTIMATED = {"tokens", "tokens_interpolation"}  # docs/memory.md says by how much
 ONE_BLOCK = ["weights=null", "model.num_layers=1", *BRIEF]
 
 
@@ -48,6 +48,7 @@ def planned(monkeypatch):
 
 def allocated(monkeypatch, experiment, folder, *extra):
     """The peak of what a real run allocates, from before it builds its networks."""
+    gc.collect()  # or an earlier run's tensors are freed during this one, and subtracted from it
     profiler = torch.profiler.profile(profile_memory=True)
     monkeypatch.setattr(Speed, "setup", lambda *args, **kwargs: profiler.start())
     monkeypatch.setattr(Speed, "on_train_end", lambda *args: profiler.stop())
@@ -76,7 +77,7 @@ def slow(*values):
 def test_the_prediction_is_what_a_run_allocates(experiment, extra, predicted, monkeypatch, tmp_path):
     peak = predicted(*overrides(experiment, *extra)).peak
     error = peak / allocated(monkeypatch, experiment, tmp_path, *extra) - 1
-    assert -0.15 < error < (0.3 if experiment in OVERESTIMATED else 0.15)
+    assert abs(error) < 0.15
 
 
 @pytest.mark.slow
