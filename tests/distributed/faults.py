@@ -207,5 +207,16 @@ def root_stays_gathered_while_frozen(rank):
     def shard(original, unit, **settings):
         return original(unit, **settings | {"reshard_after_forward": not hasattr(unit, "blocks")})
 
-    with around(fsdp, "fully_shard", shard), mock.patch.object(fsdp.FSDP, "phase", networks.Mechanics.phase):
+    def saved(original, self):
+        """Gathered weights cannot be saved, and the run must end for its weights to be compared."""
+        for module in self.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()
+        return original(self)
+
+    with (
+        around(fsdp, "fully_shard", shard),
+        around(networks.Networks, "saved", saved),
+        mock.patch.object(fsdp.FSDP, "phase", networks.Mechanics.phase),
+    ):
         yield

@@ -15,13 +15,17 @@ MISTAKES = {
     "recomputed_with_the_wrong_adapter": "ddp",
     "root_stays_gathered_while_frozen": "fsdp",
 }
+# On a shared base every update ends with a backward pass through the one root, which splits it again.
+NEEDS_SEPARATE_NETWORKS = {"root_stays_gathered_while_frozen"}
+ADAPTERS = {mistake: mistake not in NEEDS_SEPARATE_NETWORKS for mistake in MISTAKES}
 
 
 @pytest.fixture(scope="module")
 def root(micro, tmp_path_factory):
     root = tmp_path_factory.mktemp("mistakes")
-    command("run", *settings("dmd", micro, lora=True), f"output_dir={root / 'one'}")
-    lines = {fault: settings("dmd", micro, *on_two_ranks(strategy), lora=True) for fault, strategy in MISTAKES.items()}
+    for lora in (True, False):
+        command("run", *settings("dmd", micro, lora=lora), f"output_dir={root / f'lora_{lora}'}")
+    lines = {f: settings("dmd", micro, *on_two_ranks(strategy), lora=ADAPTERS[f]) for f, strategy in MISTAKES.items()}
     run_cases(
         root,
         {fault: {"arguments": [*line, f"output_dir={root / fault}"], "fault": fault} for fault, line in lines.items()},
@@ -33,4 +37,4 @@ def root(micro, tmp_path_factory):
 def test_the_mistake_shows(root, mistake):
     assert (root / mistake / "summary.json").exists()
     with pytest.raises(AssertionError):
-        assert_close_runs(root / mistake, root / "one")
+        assert_close_runs(root / mistake, root / f"lora_{ADAPTERS[mistake]}")
