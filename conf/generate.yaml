@@ -17,6 +17,10 @@ view: null    # for ldr: comparison gives truth | error | prediction
 keypoints: null  # for ldr: true draws them
 size: null    # for ldr: the side of the pictures that are written
 output: null  # a video file, or a folder for PNG frames; generated.mp4 by default
+device: null  # such as cpu or cuda:1; by default a GPU if there is one
+text:
+  dtype: null   # of the text encoder: float32 or bfloat16; by default the run's
+  device: null  # of the text encoder; by default the run's
 ema: null     # false takes the last trained weights; by default their moving average, if the run keeps one
 trust: false  # let the run's config name code from outside this package
 

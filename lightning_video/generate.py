@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from lightning_video.cli.command import main, plain
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, unused, write_text
-from lightning_video.core.option import Location, option
+from lightning_video.core.option import Location, explained, option
 
 
 @option
@@ -17,6 +17,8 @@ class Destination:
     run: Location
     prompts: Location | None
     output: Location | None
+    device: str | None
+    text: dict[str, Any]
     ema: bool | None
     trust: bool
 
@@ -42,6 +44,19 @@ def _jobs(where: Destination, path: str, settings: dict[str, Any]) -> dict[Path,
     return {output / f"{n:04d}.mp4": settings | {"prompt": prompt} for n, prompt in enumerate(prompts, 1)}
 
 
+def _change_text(regime: Any, changes: dict[str, Any]) -> None:
+    from lightning_video.models.text import FrozenText
+
+    if not changes:
+        return
+    if not isinstance(getattr(regime, "text", None), FrozenText):
+        raise UserError(f"text.{next(iter(changes))} has no effect, as this run has no text encoder; remove it")
+    for name in changes.keys() - {"dtype", "device"}:
+        raise UserError(f"text.{name} is the run's own; generate takes text.dtype and text.device")
+    with explained("text", changes):
+        regime.text = FrozenText(dataclasses.replace(regime.text.option, **changes))
+
+
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
     from lightning_video.core.video_out import is_picture
@@ -51,13 +66,14 @@ def task(composed: DictConfig) -> None:
     where: Destination = config.build(own, "", trust=False, kind=Destination)
     jobs = {} if where.prompts is None else _jobs(where, where.prompts, settings)
     regime, run = api.described_by(where.run, where.trust, where.ema)
+    _change_text(regime, {name: value for name, value in where.text.items() if value is not None})
     requests = {output: regime.request(**each) for output, each in jobs.items()}
     if where.prompts is None:
         request = regime.request(**settings)
         requests = {(output := _output(where.output, regime.output_suffix(request))): request}
         with about("output"):
             regime.check_output(request, output)
-    regime.restore(run).on_best_device()
+    regime.open(run, where.device, requests.values())
     for output, request in requests.items():
         regime.write(request, output)
         if where.prompts is not None:

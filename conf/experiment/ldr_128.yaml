@@ -11,5 +11,6 @@ checkpoint_every: 2000
 validate_every: 2000
 weights: null
 data: {size: 128, batch_size: 4, validation_batch_size: 4, workers: 2}
+trainer: {precision: bf16-mixed}
 regime:
   accumulate: 64  # for a global batch of 256: divide by the number of ranks

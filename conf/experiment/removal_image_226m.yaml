@@ -12,6 +12,7 @@ checkpoint_every: 3000
 validate_every: 3000
 trainer:
   precision: bf16-mixed
+  limit_val_batches: 64
 codec:
   weights: ${from_weights:codec.weights,hustvl/PixelHacker}
 data:

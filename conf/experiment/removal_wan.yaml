@@ -19,6 +19,7 @@ data:
   workers: 4
 trainer:
   precision: bf16-mixed
+  limit_val_batches: 8
 regime:
   transformer:
     model: null

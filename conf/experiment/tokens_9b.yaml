@@ -15,7 +15,8 @@ weights: null  # a run of tokens_image with model=tokens_9b; none is shipped
 # The size is 20 times the stride of the tokenizer, here that of the starter.
 data: {size: 160, batch_size: 4, validation_batch_size: 4, workers: 2}
 trainer:
-  precision: 16-mixed
+  precision: bf16-mixed
+  limit_val_batches: 16
 regime:
   transformer:
     optim:

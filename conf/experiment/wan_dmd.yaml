@@ -6,14 +6,21 @@ name: wan_dmd
 steps: 5000
 weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 teacher: ${weights}
-lora: {rank: 64}
-data: {size: [480, 832]}
+lora: {rank: 64, targets: [blocks]}
+trainer: {limit_val_batches: 4}  # the teacher samples from each held-out prompt
+data:
+  size: [480, 832]
+  fps: ${from_weights:data.fps,16}
 regime:
   history: false
   student: {optim: {lr: 1e-5, decay: null}, ema: {decay: 0.99, start: 200}, recompute: true, frozen_dtype: bfloat16}
   critic: {optim: {lr: 2e-6}, recompute: true, frozen_dtype: bfloat16}
   teacher: {frozen_dtype: bfloat16}
-  teacher_sampler: {steps: 30, guidance: 5.0}
+  teacher_sampler:
+    steps: 30
+    guidance: 5.0
+    solver: ${from_weights:scheduler.solver,unipc}
+    shift: ${from_weights:scheduler.shift,3.0}
   teacher_guidance: 3.0
   dropout: null
   corruption: null

@@ -3,6 +3,7 @@
 defaults: [helios, _self_]
 
 checkpoint_every: 250
+trainer: {limit_val_batches: 2}  # the teacher samples from each held-out prompt
 lora: {rank: 256, targets: [all-linear, patch_short, patch_mid, patch_long]}
 regime:
   student:

@@ -4,7 +4,11 @@ defaults:
 
 _target_: lightning_video.regimes.HistoryRegime
 schedule: {weighting: logit_normal, shift: 3.0}
-sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
+sampler:
+  steps: 20
+  guidance: 2.0
+  solver: ${from_weights:scheduler.solver,unipc}
+  shift: ${from_weights:scheduler.shift,3.0}
 bare: 0.08
 history: true
 recycling: null

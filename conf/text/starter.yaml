@@ -2,4 +2,5 @@ _target_: lightning_video.options.TextEncoder
 weights: ${from_weights:text.weights,starter:text}
 length: ${from_weights:text.length,16}
 negative: ${from_weights:text.negative,''}
+dropped: ''
 prefix: ${from_weights:text.prefix,''}

@@ -64,7 +64,14 @@ def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
     return default if value is None else value
 
 
+def _wan_negative() -> str:
+    from lightning_video.models.published import NEGATIVE_PROMPT
+
+    return NEGATIVE_PROMPT
+
+
 OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)
+OmegaConf.register_new_resolver("wan_negative", _wan_negative, replace=True)
 
 
 def literal(text: str) -> str:

@@ -12,12 +12,13 @@ from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
+from lightning_video.core.devices import HOST
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
-from lightning_video.engine.offload import narrow, stow
+from lightning_video.engine.offload import narrow, offloaded_names, stow
 from lightning_video.engine.role import Role
 from lightning_video.models.architecture import check_names, hollow
 from lightning_video.models.codec import split_forward
@@ -53,7 +54,10 @@ class Heads(NamedTuple):
 
 
 class Networks(nn.Module):
-    """The `seed` sets every random start, alike on all ranks."""
+    """The `seed` sets every random start, alike on all ranks and devices.
+
+    Weights are read or drawn on the host, and go to `device` one tensor at a time. Offloaded ones stay behind.
+    """
 
     def __init__(
         self,
@@ -62,6 +66,7 @@ class Networks(nn.Module):
         mechanics: Mechanics,
         seed: int,
         heads: Mapping[str, Heads],
+        device: torch.device = HOST,
     ) -> None:
         super().__init__()
         self.roles, self.mechanics = roles, mechanics
@@ -76,13 +81,13 @@ class Networks(nn.Module):
         self.base_of = {name: owners.setdefault(role.sharing or name, name) for name, role in roles.items()}
         for base in dict.fromkeys(self.base_of.values()):
             with about(f"regime.{base}"):
-                self._build(base, part, seed)
+                self._build(base, part, seed, device)
         self._kept = {name for name in heads if heads[name].kept}
         for name, (build, _, _) in heads.items():
             with init_empty_weights(include_buffers=False):
                 self.heads[name] = module = build()
             tensors = _fresh(build, seed, name, "heads")
-            mechanics.place(module, lambda key, shape, tensors=tensors: tensors[key]())  # type: ignore[misc]
+            mechanics.place(module, lambda key, shape, own=tensors: own[key]().to(device))  # type: ignore[misc]
         self._trained = {name: self._find_trained(name) for name in roles}
         self._trainees: list[Trainee] = []
         for name, role in roles.items():
@@ -95,7 +100,7 @@ class Networks(nn.Module):
                 for index, parameter in enumerate(self._result(name).values()):
                     self.averages[name].register_buffer(str(index), mechanics.local(parameter).float().clone())
 
-    def _build(self, base: str, part: str, seed: int) -> None:
+    def _build(self, base: str, part: str, seed: int, device: torch.device) -> None:
         role = self.roles[base]
         users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
         architecture = role.architecture(part)
@@ -145,7 +150,8 @@ class Networks(nn.Module):
         self.statistics[base] = BatchStatistics(network, not role.shares_base, self.mechanics)
         for name, buffer in self.statistics[base].buffers().items():
             buffer.copy_(read(name, buffer.shape))
-        self.mechanics.place(network, read)
+        hosted = offloaded_names(network) if role.offload else set()
+        self.mechanics.place(network, lambda name, shape: read(name, shape).to(HOST if name in hosted else device))
         stow(network, role.offload)
 
     def add_frozen(self, other: "Networks") -> None:

@@ -40,6 +40,12 @@ def narrow(network: nn.Module) -> None:
         apply_layerwise_casting_hook(layer, FLOAT8, torch.bfloat16, non_blocking=False)
 
 
+def offloaded_names(network: nn.Module) -> set[str]:
+    """Of the parameters that `stow` keeps in host memory."""
+    parameters = (each for prefix, block in blocks_of(network).items() for each in block.named_parameters(prefix))
+    return {name for name, parameter in parameters if not parameter.requires_grad}
+
+
 def _taken(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
     """Remove the frozen parameters, or those of one type, and return them."""
     frozen = []

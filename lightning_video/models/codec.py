@@ -5,9 +5,10 @@ import hashlib
 import types
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from lightning_video.core.draws import Draws
@@ -19,6 +20,8 @@ from lightning_video.models.stored import open_weights, read_config
 VQ = "VQModel"
 TIME_STRIDE = 4
 PIXELS_AT_ONCE = 2**21  # chunks are batched up to this many pixels
+# The largest frame that is not tiled, in tiles' areas. Encoding takes about half the memory of decoding.
+DECODED_WHOLE, ENCODED_WHOLE = 2, 4
 
 
 def pixel_frames(latent_frames: int) -> int:
@@ -121,13 +124,15 @@ class Codec:
     """The frozen Wan VAE that a transformer's latents belong to."""
 
     weights: Location = "starter:autoencoder"
+    # A frame of more than twice this side squared is decoded in tiles of this side; null never tiles.
+    tile: Annotated[int, Field(ge=64, multiple_of=64)] | None = 512
 
 
 class FrozenCodec:
     """A `Codec` at work. Its weights load on first use. Every chunk is encoded and decoded on its own, in fp32."""
 
     def __init__(self, codec: Codec) -> None:
-        self.source = codec.weights
+        self.source, self.tile = codec.weights, codec.tile
         self.device = torch.device("cpu")
 
     @cached_property
@@ -155,6 +160,16 @@ class FrozenCodec:
     def vae(self) -> Any:
         return Stock(self.config, "vae").filled(open_weights(self.source, "vae").tensors)
 
+    def tiling(self, height: int, width: int, most: int = DECODED_WHOLE) -> tuple[int, ...] | None:
+        """The arguments of diffusers' `enable_tiling` for a frame of more than `most` tiles' area."""
+        if self.tile is None or height * width <= most * self.tile**2:
+            return None
+        return self.tile, self.tile, self.tile * 3 // 4, self.tile * 3 // 4
+
+    def _placed(self, tiling: tuple[int, ...] | None) -> Any:
+        self.vae.enable_tiling(*tiling) if tiling else self.vae.disable_tiling()
+        return self.vae.to(self.device)
+
     def _statistics(self) -> tuple[Tensor, Tensor]:
         mean, std = (torch.tensor(self.config[f"latents_{name}"], device=self.device) for name in ("mean", "std"))
         return mean.view(-1, 1, 1, 1), std.view(-1, 1, 1, 1)
@@ -162,7 +177,7 @@ class FrozenCodec:
     @torch.no_grad()
     def encode(self, pixels: Tensor, draws: Draws | None) -> Tensor:
         """A sample of the posterior, or without draws its mode, for chunks of 4n + 1 frames."""
-        vae, (mean, std) = self.vae.to(self.device), self._statistics()
+        vae, (mean, std) = self._placed(self.tiling(*pixels.shape[-2:], most=ENCODED_WHOLE)), self._statistics()
         with torch.autocast(self.device.type, enabled=False):
             parts = [vae.encode(part.to(self.device)).latent_dist for part in _batches(pixels, pixels[0, 0].numel())]
         centre, spread = torch.cat([p.mean for p in parts]), torch.cat([p.std for p in parts])
@@ -170,7 +185,8 @@ class FrozenCodec:
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        vae, (mean, std) = self.vae.to(self.device), self._statistics()
+        height, width = (side * self.stride for side in latents.shape[-2:])
+        vae, (mean, std) = self._placed(self.tiling(height, width)), self._statistics()
         pixels = latents[0, 0].numel() * TIME_STRIDE * self.stride**2
         with torch.autocast(self.device.type, enabled=False):
             return torch.cat([vae.decode(part.to(std) * std + mean).sample for part in _batches(latents, pixels)])

@@ -104,7 +104,7 @@ class _FeaturePyramid(_Pyramid):
             try:
                 return root_of(self.weights, ["config.json", _SAFETENSORS])
             except UserError as error:
-                problem = f"is not here, and fetching it from the Hub failed ({type(error.__cause__).__name__})"
+                problem = f"is not here, and the Hub does not give it ({error})"
         elif (path := absolute(self.weights)).exists():
             return path
         else:

@@ -7,36 +7,25 @@ import functools
 import hashlib
 import json
 import logging
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from torch import Tensor
-
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
+from lightning_video.core.hub import SOURCES, HubId, UnreachableError, is_hub_id
 from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.core.run_dir import STARTER, RunDir, locate
-from lightning_video.models import unet_files
+from lightning_video.models import shards, unet_files
 from lightning_video.models.helios_files import read_helios_checkpoint
 from lightning_video.models.lora import merged
 from lightning_video.models.published import published_config
-from lightning_video.models.spaced import InFile, TensorFile, spaced_values
+from lightning_video.models.spaced import spaced_values
 from lightning_video.models.wan import WAN, Readers, helios_config, helios_tensors, modern_name
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w[\w.-]*))?(@(?P<revision>[\w./-]+))?")
-_SOURCES = "a run directory, a diffusers folder, a Hub id or starter:<name>"
-
 log = logging.getLogger(__name__)
-
-
-class HubError(UserError):
-    """The Hub could not be reached, or does not have what was asked for."""
 
 
 class Adapted(NamedTuple):
@@ -72,11 +61,6 @@ class Stored(NamedTuple):
         return Stored(self.config, merged(self.tensors, adapter, scale), unmerged, adapted)
 
 
-def is_hub_id(source: str) -> bool:
-    """`owner/name`, with any `/subfolder` and `@revision`, is a Hub id unless `owner` is a folder here."""
-    return bool(_HUB_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists()
-
-
 def canonical(source: str) -> str:
     """`source` in a form that means the same from any working directory."""
     return source if source.startswith(STARTER) or is_hub_id(source) else str(absolute(source))
@@ -84,21 +68,11 @@ def canonical(source: str) -> str:
 
 def root_of(source: str, files: Sequence[str] = ()) -> Path:
     """The local folder of `source`. From the Hub, only the files that match these patterns are fetched."""
-    if is_hub_id(source) and (hub := _HUB_ID.fullmatch(source)):
-        patterns = [f"{hub['folder']}/{Path(file).name}" if hub["folder"] else file for file in files]
-        try:
-            return Path(
-                snapshot_download(hub["repository"], revision=hub["revision"], allow_patterns=patterns),
-                hub["folder"] or "",
-            )
-        except Exception as error:  # the Hub client's errors have no common base
-            raise HubError(
-                f"'{source}' is no folder here, and fetching it from the Hub failed ({type(error).__name__}); "
-                f"give {_SOURCES}"
-            ) from error
+    if is_hub_id(source):
+        return HubId.of(source).fetch(files)
     root = locate(source)
     if not root.is_dir() and not (root.exists() and (RunDir(root).chosen or root.suffix == ".bin")):
-        raise UserError(f"'{source}' {'is not a folder' if root.exists() else 'does not exist'}; give {_SOURCES}")
+        raise UserError(f"'{source}' {'is not a folder' if root.exists() else 'does not exist'}; give {SOURCES}")
     return root
 
 
@@ -109,14 +83,20 @@ def record_of(source: str) -> dict[str, Any] | None:
     return dict(run.checkpoint()[RECORD])
 
 
-def _folder(source: str, part: str, files: str) -> Path:
-    root = root_of(source, [f"{part}/{files}", f"{part}/config.json", "config.json", "transformer_2/config.json"])
+def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:
+    root = root_of(source, [*files, f"{part}/config.json", "config.json", "transformer_2/config.json"])
     if part == "transformer" and (root / "transformer_2").is_dir():
         raise UserError(f"'{source}' has two transformers that share the noise levels; give a model with one")
     for folder in (root / part, root):
         if (folder / "config.json").is_file():
             return folder
-    raise UserError(f"'{source}' has no {part}/config.json; give {_SOURCES}")
+    raise UserError(f"'{source}' has no {part}/config.json; give {SOURCES}")
+
+
+def files_of(source: str, part: str) -> list[str]:
+    """Patterns for `root_of` that match a component's config and weights, and no stale shard."""
+    names = shards.wanted(_folder(source, part, [f"{part}/{shards.INDEX}"]))
+    return [f"{part}/{name}" for name in ("config.json", shards.INDEX, *names)]
 
 
 def _bare_file(source: str, part: str) -> Path | None:
@@ -131,14 +111,10 @@ def read_config(source: str, part: str) -> dict[str, Any]:
         return dict(record["config"])
     if _bare_file(source, part):
         return dict(unet_files.BARE_CONFIG)
-    config = _stored_config(source, part)
+    config = stored_config(source, part)
     if config.get("_class_name") == "WanModel":
         raise UserError(f"'{source}' is in Wan's original layout; give the same model's Diffusers version")
     return helios_config(config) if config.get("_class_name") == WAN else config
-
-
-def repository_of(source: str) -> str:
-    return "/".join(source.partition("@")[0].split("/")[:2])
 
 
 @functools.cache
@@ -148,11 +124,11 @@ def _warn_of_assumed_size(source: str) -> None:
     )
 
 
-def _stored_config(source: str, part: str) -> dict[str, Any]:
+def stored_config(source: str, part: str) -> dict[str, Any]:
     try:
-        path = _folder(source, part, "config.json") / "config.json"
-    except HubError:
-        if (known := published_config(repository_of(source), part)) is None:
+        path = _folder(source, part) / "config.json"
+    except UnreachableError:
+        if (known := published_config(source, part)) is None:
             raise
         _warn_of_assumed_size(source)
         return known
@@ -163,21 +139,13 @@ def _stored_config(source: str, part: str) -> dict[str, Any]:
     return unet_files.adopted_config(config)
 
 
-def _from_folder(folder: Path) -> Readers:
-    # Files with a further dot, like model.fp16.safetensors, are variants of the same tensors.
-    files = [path for path in sorted(folder.glob("*.safetensors")) if "." not in path.stem]
-    if not files and (folder / unet_files.STATE_DICT).is_file():
-        return unet_files.read_state_dict(folder / unet_files.STATE_DICT)
-    if not files:
+def _from_folder(source: str, part: str) -> Readers:
+    if readers := shards.read_folder(_folder(source, part, files_of(source, part))):
+        return readers
+    folder = _folder(source, part, [f"{part}/{unet_files.STATE_DICT}"])
+    if not (folder / unet_files.STATE_DICT).is_file():
         raise UserError(f"{folder} holds no .safetensors file; save the model there with save_pretrained")
-    readers: dict[str, Callable[[], Tensor]] = {}
-    for path in files:
-        try:
-            file = TensorFile(path)
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged ({error}); copy or download it again") from error
-        readers |= {name: InFile(file, name) for name in file.starts}
-    return readers
+    return unet_files.read_state_dict(folder / unet_files.STATE_DICT)
 
 
 def _from_run(run: RunDir) -> Stored:
@@ -207,11 +175,8 @@ def open_weights(source: str, part: str) -> Stored:
         return _from_run(RunDir.open(source))
     if file := _bare_file(source, part):
         return Stored(config, unet_files.read_state_dict(file))
-    folder = _folder(source, part, "*.safetensors")
-    if not any(folder.glob("*.safetensors")):
-        folder = _folder(source, part, unet_files.STATE_DICT)
-    tensors = unet_files.adopted_tensors(config, _from_folder(folder))
-    if _stored_config(source, part).get("_class_name") == WAN:
+    tensors = unet_files.adopted_tensors(config, _from_folder(source, part))
+    if stored_config(source, part).get("_class_name") == WAN:
         return Stored(config, helios_tensors(tensors), tensors)
     renamed = {modern_name(name): read for name, read in tensors.items()}
     return Stored(config, renamed if part == "transformer" else tensors)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import ftfy
 import torch
@@ -17,10 +17,11 @@ from torch.nn import functional as F
 from transformers import AutoTokenizer, UMT5EncoderModel
 from transformers.utils import logging as transformers_logging
 
-from lightning_video.core.errors import UserError
+from lightning_video.core.devices import HOST, device_named
+from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Location, option
 from lightning_video.core.rehearsal import REHEARSAL
-from lightning_video.models.stored import open_weights, read_config, root_of
+from lightning_video.models.stored import files_of, open_weights, read_config, root_of
 
 
 def clean_caption(caption: str) -> str:
@@ -44,6 +45,9 @@ class TextEncoder:
     length: Annotated[int, Field(ge=2)] = 16
     negative: str = ""  # the prompt that guidance steers away from
     prefix: str = ""  # put before every caption and prompt, such as an identifier token and a space
+    dropped: str | None = None  # what caption dropout puts in a caption's place; the negative prompt if absent
+    dtype: Literal["float32", "bfloat16"] | None = None  # by default bfloat16 on a GPU, and as stored on a CPU
+    device: str | None = None  # such as cpu or cuda:1; by default that of the transformer
 
 
 class FrozenText:
@@ -51,7 +55,17 @@ class FrozenText:
 
     def __init__(self, text: TextEncoder) -> None:
         self.source, self.length, self.negative = text.weights, text.length, text.negative
-        self.prefix, self.device = text.prefix, torch.device("cpu")
+        self.prefix, self.dropped = text.prefix, text.negative if text.dropped is None else text.dropped
+        self.option, self.device = text, HOST  # the regime's, which the option's own device overrules
+
+    @property
+    def place(self) -> torch.device:
+        with about("text.device"):
+            return self.device if self.option.device is None else device_named(self.option.device)
+
+    def dtype(self, on_gpu: bool) -> torch.dtype | None:
+        """None is as stored."""
+        return getattr(torch, self.option.dtype) if self.option.dtype else torch.bfloat16 if on_gpu else None
 
     @cached_property
     def width(self) -> int:
@@ -61,7 +75,7 @@ class FrozenText:
         return int(config["d_model"])
 
     def _folder(self, part: str) -> Path:
-        folder = root_of(self.source, [f"{part}/*"]) / part
+        folder = root_of(self.source, [f"{part}/*"] if part == "tokenizer" else files_of(self.source, part)) / part
         if not folder.is_dir():
             raise UserError(f"'{self.source}' has no {part} folder; give a Wan or Helios model, or starter:text")
         return folder
@@ -73,11 +87,11 @@ class FrozenText:
 
     @cached_property
     def model(self) -> Any:
-        folder = self._folder("text_encoder")
+        folder, dtype = self._folder("text_encoder"), self.dtype(self.place.type != "cpu") or "auto"
         shows_bars = transformers_logging.is_progress_bar_enabled()
         transformers_logging.disable_progress_bar()
         with _whole(folder):
-            model, report = UMT5EncoderModel.from_pretrained(folder, dtype="auto", output_loading_info=True)
+            model, report = UMT5EncoderModel.from_pretrained(folder, dtype=dtype, output_loading_info=True)
         if shows_bars:
             transformers_logging.enable_progress_bar()
         if report["missing_keys"]:
@@ -96,17 +110,14 @@ class FrozenText:
         """A row for each token that is kept, and the number of tokens that the whole caption has."""
         caption = clean_caption(caption)
         kept = self.tokenizer(caption, truncation=True, max_length=self.length, return_tensors="pt").input_ids
-        with torch.autocast(self.device.type, enabled=False):
-            rows = self.model.to(self.device)(kept.to(self.device)).last_hidden_state[0]
-        return rows.float(), len(self.tokenizer(caption, verbose=False).input_ids)
+        with torch.autocast((device := self.place).type, enabled=False):
+            rows = self.model.to(device)(kept.to(device)).last_hidden_state[0]
+        return rows.float().cpu(), len(self.tokenizer(caption, verbose=False).input_ids)
 
     def padded(self, rows: Tensor) -> Tensor:
         return F.pad(rows, (0, 0, 0, self.length - len(rows)))
 
     def unload(self) -> None:
-        vars(self).pop("model", None)
-
-    def park(self) -> None:
-        """Leave the device to the transformer until the next prompt."""
-        if "model" in vars(self):
-            self.model.cpu()
+        """Free its memory. It loads again for the next caption."""
+        if (model := vars(self).pop("model", None)) is not None:
+            model.to("meta")  # at once, whatever still refers to it

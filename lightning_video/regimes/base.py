@@ -1,7 +1,9 @@
 """What every regime shares: building its roles, one iteration of updates, validation scores and checkpoints."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
+from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
@@ -29,12 +32,15 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
 from lightning_video.models.architecture import Stock, hollow
+from lightning_video.models.bases import check_trainable, lacks_history
 from lightning_video.models.card import public_name, write_card
-from lightning_video.models.lora import Lora
+from lightning_video.models.lora import ALL_LINEAR, Lora, belongs
 from lightning_video.models.stored import Stored, open_weights
+from lightning_video.models.wan import HISTORY_PATCHES
 from lightning_video.regimes.pretrained import pretrained_arguments
 
 _NETWORKS = "networks."
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 Losses = Mapping[str, Tensor | Figure]
 
@@ -58,6 +64,7 @@ class Regime(LightningModule):
     arguments: dict[str, Any]
     run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     loaded = False  # whether `load` made it
+    precision: str = "32-true"  # that it was trained in, and generates in
     networks: Networks
     clip_format: ClipFormat
 
@@ -106,6 +113,11 @@ class Regime(LightningModule):
         """Named batch means, which are summed and logged. Yield them in parts to free each part's graph early."""
         raise NotImplementedError
 
+    @property
+    def uses_history(self) -> bool:
+        """Whether its transformers are given earlier frames."""
+        return False
+
     def period(self, role: str) -> int:
         """The role is updated at every step that is a multiple of this."""
         return 1
@@ -145,11 +157,21 @@ class Regime(LightningModule):
             if role.lora is not None:
                 role.lora.layers(network)
 
+    def check_bases(self) -> None:
+        """Refuse to begin a run on a model that it would train wrongly."""
+        for name, role in self.roles.items():
+            if role.weights is not None and self.part == "transformer":
+                with about(f"regime.{name}.weights"):
+                    check_trainable(role.weights)
+
     def check_request(self, request: Any) -> None:
         """Refuse what `generate` could not use. No weights have been loaded yet."""
         if request.source is not None:
             with about("input"):
                 frame_rate(request.source)
+
+    def encode_requests(self, requests: Iterable[Any]) -> None:
+        """Do for all of them at once what needs a large model that then leaves the device."""
 
     def output_suffix(self, request: Any) -> str:
         """Of the file that the `generate` command writes when it is given no name."""
@@ -183,6 +205,10 @@ class Regime(LightningModule):
         return []
 
     def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.precision = self.trainer.precision
+            if self.run_dir is None:  # under a plain Trainer
+                self.check_bases()
         if isinstance(data := getattr(self.trainer, "datamodule", None), RegimeData):
             self.check_once(data)
 
@@ -200,7 +226,21 @@ class Regime(LightningModule):
     def configure_model(self) -> None:
         if not hasattr(self, "networks"):
             mechanics = mechanics_of(self.trainer.strategy) if self._trainer else Mechanics()
-            self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads())
+            device = self.trainer.strategy.root_device if self._trainer else HOST
+            self.roles = {name: self._with_history_layers(name, role) for name, role in self.roles.items()}
+            with HOST:  # Lightning has made the GPU the default device
+                self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads(), device)
+
+    def _with_history_layers(self, name: str, role: Role) -> Role:
+        """A LoRA also adapts the history convolutions if they are new. A resumed run keeps the layers that it has."""
+        if not (self.uses_history and role.lora and role.weights and lacks_history(role.weights)):
+            return role
+        layers = [layer for layer in HISTORY_PATCHES if not belongs(layer, role.lora.full + role.lora.exclude)]
+        if self.run_dir is not None and (run := RunDir(self.run_dir)).checkpoints():
+            saved = run.checkpoint()["state_dict"]
+            layers = [layer for layer in layers if any(key.endswith(f".{layer}.lora_A.{name}.weight") for key in saved)]
+        targets = tuple(dict.fromkeys([*(role.lora.targets or [ALL_LINEAR]), *layers]))
+        return dataclasses.replace(role, lora=dataclasses.replace(role.lora, targets=targets))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         if self.networks.roles != self.roles:
@@ -208,14 +248,21 @@ class Regime(LightningModule):
         return self.networks.mechanics.make_optimizers(self.networks.trainees())
 
     def restore(self, run: RunDir) -> Self:
-        """Load a run's product and no other network, on the CPU, to generate or export."""
+        """Load a run's product and no other network, to generate or export."""
         checkpoint = run.checkpoint()
         self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
-        self.run_dir = run.path
+        self.run_dir, self.precision = run.path, run.read_config().get("trainer", {}).get("precision", "32-true")
         self.scores.load(checkpoint[RECORD]["scores"])
         product = self.roles[self.product].of_result(run.source)
-        self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {})
+        self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {}, self.device)
         return self.eval()
+
+    def open(self, run: RunDir, device: str | torch.device | None = None, requests: Iterable[Any] = ()) -> Self:
+        """`restore` onto a device, by default the best one, once the text of `requests` has been encoded there."""
+        with about("device"):
+            self.on_best_device() if device is None else self.to(device_named(device))
+        self.encode_requests(requests)
+        return self.restore(run).to(self.device)
 
     def start_over(self) -> None:
         """Be as the constructor left it. What was trained is in `run_dir`."""
@@ -311,11 +358,21 @@ class Regime(LightningModule):
         training = [module for module in self.modules() if module.training]
         self.eval()
         try:
-            with torch.no_grad(), self.networks.averaged():
-                yield from self.stream(request)
+            with self.networks.averaged():
+                with self.inference():
+                    stream = self.stream(request)
+                # Entered for each frame, as both modes would otherwise stay on in the caller's loop.
+                yield from iter(self.inference()(partial(next, stream, None)), None)
         finally:
             for module in training:
                 module.training = True
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, and the precision of the run's validation."""
+        dtype = _AUTOCAST.get(self.precision)
+        with torch.no_grad(), torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
+            yield
 
     def _check_built(self) -> None:
         if not hasattr(self, "networks"):

@@ -71,10 +71,12 @@ class ChunkRegime(Regime):
         """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
         takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
         found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
-        sampler = takes["sampler"].default if "sampler" in takes else None
+        scheduler = settings_of(product.weights or "", "scheduler", ("shift", "solver"))
         trained = settings_of(product.weights or "", "sampler", ("steps", "guidance"))
-        if isinstance(sampler, FlowSampler) and isinstance(trained.get("steps"), int):
-            found["sampler"] = dataclasses.replace(sampler, **trained)
+        for name in ("sampler", "teacher_sampler"):
+            if name in takes and isinstance(sampler := takes[name].default, FlowSampler):
+                own = trained if name == "sampler" and isinstance(trained.get("steps"), int) else {}
+                found[name] = dataclasses.replace(sampler, **own, **scheduler)
         if "critic" in takes and isinstance(teacher := given.get("teacher"), Role):
             found["critic"] = Role(weights=teacher.weights, lora=product.lora, optim=product.optim)
         return {name: value for name, value in found.items() if name in takes}
@@ -90,6 +92,10 @@ class ChunkRegime(Regime):
                 raise UserError("history=false leaves a role's attention settings unused; remove them")
             for target in HISTORY_PATCHES.keys() & {*((role.lora and role.lora.targets) or ()), *role.full}:
                 raise UserError(f"history=false leaves the LoRA on {target} unused; remove it from lora.targets")
+
+    @property
+    def uses_history(self) -> bool:
+        return self.history
 
     def needs(self, data: ClipData) -> Needs:
         encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
@@ -143,7 +149,7 @@ class ChunkRegime(Regime):
         if not self.history:
             with about("regime.history=false"):
                 wan_config(self.config_of(self.product))
-        settings = {"text.length": self.text.length, "text.negative": self.text.negative}
+        settings: dict[str, Any] = {"text.length": self.text.length}
         settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         if isinstance(self.sampler, StagedSampler):
             settings |= {
@@ -230,6 +236,8 @@ class ChunkRegime(Regime):
     def _seeds(self) -> int:
         """For each compared prompt. Only a second seed shows that a student has come to ignore its noise."""
         held_out = len(self._checked.splits.validation) if isinstance(self._checked, ClipData) else COMPARED
+        if isinstance(batches := self.trainer.limit_val_batches, int) and self._checked is not None:
+            held_out = min(held_out, batches * self._checked.validation_batch_size * self.trainer.world_size)
         return max(math.ceil(LEAST_COMPARED / held_out), 2)
 
     def _score_traits(self, pixels: Tensor, places: list[str], subject: str) -> None:

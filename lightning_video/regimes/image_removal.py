@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.devices import HOST
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import write_json
@@ -188,7 +189,9 @@ class ImageRemovalRegime(RemovingRegime):
                 self.taps.check(*(network.tap_shapes(side) for network in networks))
 
     def configure_model(self) -> None:
-        if not hasattr(self, "networks"):
+        if hasattr(self, "networks"):
+            return
+        with HOST:
             for name, role in self.roles.items():
                 check_codec(name, None if name == "student" and self.reset_unet else role.weights, self.codec)
             super().configure_model()

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,12 +56,36 @@ class PromptRequest(Request):
 class LatentRegime(ChunkRegime):
     request_kind = PromptRequest
     formats = ("diffusers", "lora", "comfyui")
+    _rows: Mapping[str, Tensor] = {}  # of the texts that were encoded last
 
-    def embedded(self, prompt: str) -> Tensor:
-        rows, tokens = self.text.encode(prompt)
-        if tokens > self.text.length:
-            log.warning("The prompt has %d tokens, and is truncated to the model's %d.", tokens, self.text.length)
-        return self.text.padded(rows)[None]
+    def _encode(self, texts: set[str]) -> None:
+        """Keeps their rows until other texts are asked for. A loaded transformer makes room for the text encoder."""
+        if texts <= self._rows.keys():
+            return
+        self.text.device = device = self.device
+        rows = {text: self._rows[text] for text in texts & self._rows.keys()}
+        try:
+            if self.loaded and self.text.place == device:
+                self.cpu()
+            for text in texts - rows.keys():
+                rows[text], tokens = self.text.encode(text)
+                if tokens > (kept := self.text.length):
+                    name = "negative prompt" if text == self.text.negative else "prompt"
+                    log.warning("The %s has %d tokens, and is truncated to the model's %d.", name, tokens, kept)
+        finally:
+            self.text.unload()
+            self.to(device)
+        self._rows = rows
+
+    def _texts(self, prompts: Iterable[str]) -> set[str]:
+        return {text for prompt in prompts for text in (self.text.prefix + prompt, self.text.negative)}
+
+    def encode_requests(self, requests: Iterable[PromptRequest]) -> None:
+        self._encode(self._texts(prompt for request in requests for prompt in request.prompts()))
+
+    def embedded(self, text: str) -> Tensor:
+        self._encode({text})
+        return self.text.padded(self._rows[text])[None].to(self.device)
 
     def _given(self, path: Path, draws: Draws) -> History:
         """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
@@ -87,16 +111,15 @@ class LatentRegime(ChunkRegime):
         self, prompts: Sequence[str], draws: Draws, input: Path | None = None, frames: int | None = None
     ) -> Iterator[Tensor]:
         """The chunks that `generate` decodes, without end."""
-        self.codec.device = self.text.device = self.device
+        self._encode(self._texts(prompts))
+        self.codec.device, rows = self.device, self._rows
         history = self.window.empty(torch.empty(1, *self.shape, device=self.device))
         if input is not None:
             with about("input"):
                 history = self._given(input, draws)
-        embedded = {prompt: self.embedded(self.text.prefix + prompt).cpu() for prompt in set(prompts)}
-        negative = self.embedded(self.text.negative)
-        self.text.park()
-        placed = lru_cache(1)(lambda prompt: embedded[prompt].to(self.device))
-        texts = map(placed, itertools.chain(prompts, itertools.repeat(prompts[-1])))
+        placed = lru_cache(1)(lambda text: self.text.padded(rows[text])[None].to(self.device))
+        negative = placed(self.text.negative)
+        texts = (placed(self.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1])))
         return self.chunks(self.product, self.sampler, history, texts, negative, draws, input is None, frames)
 
     def check_request(self, request: PromptRequest) -> None:

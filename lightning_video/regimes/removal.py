@@ -110,6 +110,10 @@ class RemovalRegime(RemovingRegime):
 
     # Building.
 
+    @property
+    def uses_history(self) -> bool:
+        return self.overlap is None
+
     def _stored(self, role: str) -> Stored | None:
         with about(f"regime.{role}.weights"):
             return conditions.stored_condition(self.roles[role].weights)
