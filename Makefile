@@ -6,13 +6,17 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 RUN := $(BIN)/python -m lightning_video.run
 STARTER := $(BIN)/python -m lightning_video.cli.starters
 
-.PHONY: demo test lint learn bench reference starters
+.PHONY: demo test gpu lint learn bench reference starters
 
 demo: $(READY)
 	$(RUN) +experiment=dmd
 
 test: $(EXTRAS)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+gpu: $(EXTRAS)
+	$(BIN)/pytest -m 'gpu and not slow' -n 4
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(EXTRAS)
 	$(BIN)/ruff check .

@@ -69,5 +69,13 @@ def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
+def reset_peak() -> None:
+    """Where the system allows it."""
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def weights_mb(*networks: nn.Module) -> float:
     return sum(parameter.nbytes for network in networks for parameter in network.parameters()) / 1e6

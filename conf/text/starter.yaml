@@ -4,3 +4,5 @@ length: ${from_weights:text.length,16}
 negative: ${from_weights:text.negative,''}
 dropped: ''
 prefix: ${from_weights:text.prefix,''}
+dtype: null   # bfloat16 on a GPU
+device: null  # that of the transformer

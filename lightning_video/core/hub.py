@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from lightning_video.core.errors import UserError
 
 SOURCES = "a run directory, a diffusers folder, a Hub id or starter:<name>"
 _ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w[\w.-]*))?(@(?P<revision>[\w./-]+))?")
 
-_LAYOUT = ["config.json", "model_index.json"]
-_commits: ContextVar[dict[str, str]] = ContextVar("commits")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class HubError(UserError):
@@ -56,37 +55,38 @@ class HubId(NamedTuple):
         folder = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in self.folder)
         return [f"{folder}/{Path(file).name}" for file in files]
 
-    def _snapshot(self, files: Sequence[str]) -> Path:
-        commits = _commits.get({})
-        with self._explained():
-            revision = commits.get(str(self.whole), self.revision)
-            snapshot = Path(snapshot_download(self.repository, revision=revision, allow_patterns=self._patterns(files)))
-        commits[str(self.whole)] = snapshot.name
-        return snapshot
+    def _snapshot(self, files: Sequence[str], **settings: Any) -> Any:
+        """Only weights take long enough for a progress bar."""
+        large = not settings and any(file.endswith((".safetensors", ".bin")) for file in files)
+        with self._explained(), nullcontext() if large else disable_progress_bars():
+            patterns = self._patterns(files)
+            return snapshot_download(self.repository, revision=self.revision, allow_patterns=patterns, **settings)
 
     def fetch(self, files: Sequence[str]) -> Path:
         """The local folder, with at least the files that match these patterns."""
-        snapshot, folder = self._snapshot(files), self.folder or ""
+        snapshot, folder = Path(self._snapshot(files)), self.folder or ""
         same = (path for path in snapshot.glob("*") if path.name.casefold() == folder.casefold())
         return snapshot / folder if (snapshot / folder).exists() else next(same, snapshot / folder)
 
-    def commit(self) -> str:
-        return _commits.get({}).get(str(self.whole)) or self._snapshot(_LAYOUT).name
+    @property
+    def is_pinned(self) -> bool:
+        return bool(_COMMIT.fullmatch(self.revision or ""))
+
+    def pinned(self) -> "HubId":
+        """At the commit that its revision stands for now."""
+        if self.is_pinned:
+            return self
+        return self._replace(revision=Path(self._snapshot(["config.json", "model_index.json"])).name)
 
     def missing(self, files: Sequence[str]) -> dict[str, int]:
         """The bytes of each such file that is not on this machine yet."""
-        with self._explained():
-            found = snapshot_download(
-                self.repository, revision=self.commit(), allow_patterns=self._patterns(files), dry_run=True
-            )
+        found = self._snapshot(files, dry_run=True)
         return {f"{self.repository}/{file.filename}": file.file_size or 0 for file in found if file.will_download}
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except UserError:
-            raise
         except errors.GatedRepoError as error:
             fix = "accept its terms on its Hub page, and log in with `hf auth login`"
             raise HubError(f"{self.repository} is gated; {fix}") from error
@@ -94,24 +94,14 @@ class HubId(NamedTuple):
             fix = f"log in with `hf auth login` if it is private, or give {SOURCES}"
             raise HubError(f"'{self}' is no folder here, and the Hub has no model {self.repository}; {fix}") from error
         except errors.RevisionNotFoundError as error:
-            revision = _commits.get({}).get(str(self.whole), self.revision)
-            raise HubError(f"{self.repository} has no revision '{revision}'; give a branch, tag or commit") from error
+            fix = "give one of its branches, tags or commits"
+            raise HubError(f"{self.repository} has no revision '{self.revision}'; {fix}") from error
         except Exception as error:  # the client's other errors have no common base
             unreached = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise (UnreachableError if unreached else HubError)(
                 f"'{self}' is no folder here, and fetching it from the Hub failed: {cause}"
             ) from error
-
-
-@contextmanager
-def held_commits() -> Iterator[dict[str, str]]:
-    """Meanwhile each `owner/name@revision` stays at the commit that it is first found at, or is given here."""
-    token = _commits.set({})
-    try:
-        yield _commits.get()
-    finally:
-        _commits.reset(token)
 
 
 def is_hub_id(source: str) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydantic import Field
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoTokenizer, UMT5EncoderModel
+from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 from transformers.utils import logging as transformers_logging
 
 from lightning_video.core.devices import HOST, device_named
@@ -34,6 +34,12 @@ def _whole(folder: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"text.weights: {folder} is incomplete or damaged; download it again. {error}") from error
+
+
+def hollow_encoder(config: Mapping[str, Any]) -> Any:
+    """Its parameters take no memory."""
+    with torch.device("meta"):
+        return UMT5EncoderModel(UMT5Config.from_dict(dict(config))).eval()
 
 
 @option

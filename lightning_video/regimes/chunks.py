@@ -29,6 +29,7 @@ from lightning_video.models.text import FrozenText, TextEncoder
 from lightning_video.models.wan import HISTORY_PATCHES, wan_config
 from lightning_video.ops.corruption import Corruption, Saturation
 from lightning_video.ops.few_step import FewStepSampler
+from lightning_video.ops.flow import FlowSchedule
 from lightning_video.ops.history import Denoise, HistoryDropout, HistoryWindow
 from lightning_video.ops.rollout import rollout
 from lightning_video.ops.samplers import FlowSampler, Sampler, StagedSampler
@@ -77,6 +78,8 @@ class ChunkRegime(Regime):
             if name in takes and isinstance(sampler := takes[name].default, FlowSampler):
                 own = trained if name == "sampler" and isinstance(trained.get("steps"), int) else {}
                 found[name] = dataclasses.replace(sampler, **own, **scheduler)
+        if "shift" in scheduler and "schedule" in takes and not given.get("history", True):
+            found["schedule"] = FlowSchedule(shift=scheduler["shift"])
         if "critic" in takes and isinstance(teacher := given.get("teacher"), Role):
             found["critic"] = Role(weights=teacher.weights, lora=product.lora, optim=product.optim)
         return {name: value for name, value in found.items() if name in takes}

@@ -13,8 +13,10 @@ from lightning_video.engine import FSDP
 from lightning_video.engine.role import Role
 from lightning_video.models.lora import Lora
 from lightning_video.regimes import Regime
+from lightning_video.training.downloads import download_of
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log
+from lightning_video.training.phases import phases
 from lightning_video.training.rehearsal import Plan, Prediction, UnpredictableError, predict, rebuilt
 
 USABLE = 0.9  # of a device's memory. The rest is for its driver, kernels' workspaces and the allocator's gaps.
@@ -29,6 +31,10 @@ _PARTS = {
     "encoders": "codec",
     "activations": "activations and batch",
     "buffers": "the strategy's own",
+}
+_ELSEWHERE = {
+    "encoding": "add text.device=cpu, or first run prepare with these settings and trainer.accelerator=cpu",
+    "generate": "give generate text.device=cpu or device=cpu, or train with offload=true or a smaller codec.tile",
 }
 
 Change = tuple[list[str], Plan]  # overrides as they are typed, and the plan that they give
@@ -149,7 +155,7 @@ def _describe(prediction: Prediction, ranks: int) -> str:
     lines = [
         f"Parameters: {total:,}, of which {trainable:,} train ({trainable / total:.1%}).",
         f"Predicted peak memory{f' on each of {ranks} devices' * (ranks > 1)}: {_size(prediction.peak)}, "
-        f"in {'validation' if prediction.in_validation else 'training'}.",
+        f"in {prediction.highest}.",
         *(
             f"  {label:<22}{_size(size):>9}"
             for kind, label in _PARTS.items()
@@ -171,29 +177,40 @@ def _capacity(launch: Launch) -> float | None:
     return None
 
 
+def _report_download(regime: Regime) -> None:
+    if (download := download_of(regime)) is None:
+        return
+    if download.estimated:
+        log.info("Download: about %s if stored in fp32. The Hub cannot be reached to ask.", _size(download.size))
+    else:
+        log.info("Download: %s.", _size(download.size) if download.size else "none, as the weights are cached")
+
+
 def report_memory(regime: Regime, data: RegimeData, launch: Launch) -> None:
+    _report_download(regime)
+    on_gpu = launch.settings.trainer.get("accelerator") != "cpu"
     try:
         prediction = predict(plan := plan_of(regime, data, launch))
     except UnpredictableError as error:
         log.info("There is no prediction of this run's memory: %s.", error)
         return
     log.info("%s", _describe(prediction, launch.ranks))
-    if hasattr(data, "cache"):
-        log.info(
-            "Encoding the data, before the first step, is not in this figure. If the encoders do not fit the device, "
-            "fill the cache first: prepare, with these settings and trainer.accelerator=cpu."
-        )
+    peaks = phases(plan, prediction, on_gpu)
+    log.info("The peak of each phase:\n%s", "\n".join(f"  {name:<22}{_size(size):>9}" for name, size in peaks.items()))
     if (capacity := _capacity(launch)) is None:
         log.info("Add device_memory=<GB> to see whether that fits a device.")
         return
     peak, limit = prediction.peak, USABLE * capacity
     room = f"{_size(limit)}, which is {USABLE:.0%} of the device's {_size(capacity)}"
+    for name, fix in _ELSEWHERE.items():
+        if peaks.get(name, 0) > limit:
+            log.info("The %s phase does not fit in %s; %s.", name, room, fix)
     if peak <= limit:
-        log.info("It fits in %s.", room)
+        log.info("%s in %s.", "It fits" if max(peaks.values()) <= limit else "Training and validation fit", room)
         return
     log.info("It does not fit in %s. Trying settings, each on top of those before it:", room)
     overrides = []
-    for typed, peak in remedies(plan, prediction.peak, limit, launch.settings.trainer.get("accelerator") != "cpu"):
+    for typed, peak in remedies(plan, prediction.peak, limit, on_gpu):
         log.info("  %9s  %s", _size(peak), " ".join(typed))
         overrides += typed
     if peak <= limit:

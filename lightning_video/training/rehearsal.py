@@ -46,10 +46,17 @@ class Prediction(NamedTuple):
 
     parameters: int
     trainable: int
-    parts: dict[str, float]  # what is held at the peak
+    phases: dict[str, dict[str, float]]  # what is held at the peak of training, and at that of validation
     host: float  # what is offloaded
-    in_validation: bool  # whether that is where the peak lies
     unvalidated: str | None  # why validation is left out
+
+    @property
+    def highest(self) -> str:
+        return max(self.phases, key=lambda name: sum(self.phases[name].values()))
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return self.phases[self.highest]
 
     @property
     def peak(self) -> float:
@@ -142,7 +149,7 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
+def rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
     """No garbage is collected, so that the peak is repeatable."""
     rehearsal = Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders"))
     with ExitStack() as held, torch.compiler.set_stance("force_eager"):
@@ -230,17 +237,16 @@ def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
         try:
             while validation:
                 _validate(regime, stage, validation.pop())
-            peaks["validation"] = ledger.peak, ledger.at_peak
+            peaks["validation"] = ledger.at_peak
         except Exception as error:
             unvalidated = _reason(error)
         ledger.restart()
         for batch in training:
             _train(regime, stage, batch, choices)
-        peaks["training"] = ledger.peak, ledger.at_peak
-    where = max(peaks, key=lambda name: peaks[name][0])
-    parts = {kind: size * ledger.shares.get(kind, 1) for kind, size in peaks[where][1].items()}
+        peaks = {"training": ledger.at_peak, **peaks}
+    phases = {n: {kind: size * ledger.shares.get(kind, 1) for kind, size in held.items()} for n, held in peaks.items()}
     host = buffers.host + ledger.live["offloaded"]
-    return Prediction(stage.parameters, stage.trainable, parts, host, where == "validation", unvalidated)
+    return Prediction(stage.parameters, stage.trainable, phases, host, unvalidated)
 
 
 def predict(plan: Plan) -> Prediction:
@@ -249,7 +255,7 @@ def predict(plan: Plan) -> Prediction:
     try:
         with _quietly():
             twins = _twins(plan)
-            with _rehearsing(ledger, choices):
+            with rehearsing(ledger, choices):
                 return _rehearsed(twins, ledger, choices)
     except Exception as error:  # a regime may hold any code
         raise UnpredictableError(_reason(error)) from error

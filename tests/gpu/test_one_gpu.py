@@ -1,4 +1,4 @@
-"""What only a GPU can show. Run with `pytest -m gpu`."""
+"""What only a GPU can show. `make gpu` runs the quick ones, and `pytest -m gpu` all."""
 
 import gc
 import math
@@ -23,6 +23,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 DEVICE = "cuda"
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def line(*extra):
     return settings("dmd", "starter:history", f"trainer.accelerator={DEVICE}", *extra)
 
@@ -33,7 +37,7 @@ def on_cpu(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", *(slow(each) for each in ("32-true", "16-mixed"))])
 @pytest.mark.parametrize("strategy", ["single", *STRATEGIES])
 def test_each_strategy_and_precision_trains_as_the_cpu_does(strategy, precision, on_cpu, tmp_path):
     """Autocast, attention kernels, the loss scale, offloading and the CUDA branch of each strategy."""

@@ -1,0 +1,163 @@
+"""`+experiment=wan` at Wan 1.3B's real size, beside a hand-written loop over stock diffusers.
+
+It prints the speed of a step, and measured beside predicted memory. All weights are random, and nothing is fetched.
+Without a GPU, or with `--small`, it runs a small model, which shows only that the script works.
+"""
+
+import argparse
+import gc
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import hydra
+import torch
+from _measure import now, peak_mb, reset_peak
+from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from lightning import Callback
+from peft import LoraConfig
+from torch import nn
+from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+
+import lightning_video as lv
+from lightning_video import config
+from lightning_video.cli.command import CONF, plain
+from lightning_video.core.run_dir import STARTERS
+from lightning_video.core.video_out import write_video
+from lightning_video.models.published import published_config
+from lightning_video.training.dry_run import plan_of
+from lightning_video.training.launch import Launch
+from lightning_video.training.rehearsal import predict
+from lightning_video.training.settings import RunSettings
+
+WARM_UP, TIMED = 2, 5  # steps
+CAPTION = " ".join(["a red ball moves left"] * 20)
+REAL = {"transformer": published_config("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "transformer"), "vae": {}}
+SMALL = {
+    "transformer": {"num_layers": 2, "num_attention_heads": 1, "ffn_dim": 64, "text_dim": 32},
+    "vae": {"base_dim": 4, "num_res_blocks": 1},
+}
+
+
+def write_model(folder: Path, size: dict[str, Any]) -> None:
+    """The text encoder has the real width at its output, and is otherwise tiny."""
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformer = WanTransformer3DModel.from_config(size["transformer"]).bfloat16().cpu()
+    text = UMT5Config.from_pretrained(STARTERS / "text" / "text_encoder", d_model=transformer.config.text_dim)
+    WanPipeline(
+        AutoTokenizer.from_pretrained(STARTERS / "text" / "tokenizer"),
+        UMT5EncoderModel(text),
+        AutoencoderKLWan(**size["vae"]),
+        UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+        transformer,
+    ).save_pretrained(folder)
+
+
+def write_clips(folder: Path, frames: int, height: int, width: int) -> None:
+    folder.mkdir()
+    for name in "ab":
+        write_video(folder / f"{name}.mp4", iter(torch.randint(256, (frames, height, width, 3), dtype=torch.uint8)), 16)
+        (folder / f"{name}.txt").write_text(CAPTION)
+
+
+class Meter(Callback):
+    """The times at which steps end, and the peak of each phase."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.peaks: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Any, regime: Any) -> None:
+        self.device = regime.device
+        reset_peak()
+
+    def on_train_batch_end(self, trainer: Any, regime: Any, outputs: Any, batch: Any, index: int) -> None:
+        self.ends.append(now())
+        self.peaks["training"] = peak_mb()
+        self.batch = batch.chunks[0].latents.cpu(), batch.text.cpu()
+
+    def on_validation_start(self, trainer: Any, regime: Any) -> None:
+        reset_peak()
+
+    def on_validation_end(self, trainer: Any, regime: Any) -> None:
+        self.peaks["validation"] = peak_mb()
+
+
+def ours(folder: Path, overrides: list[str]) -> tuple[Meter, dict[str, float], int]:
+    """Also the predicted megabytes of each phase, and the LoRA's rank."""
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        values = plain(hydra.compose("config", ["+experiment=wan", *overrides]))
+    regime, data = (config.build(values[key], key, trust=False) for key in ("regime", "data"))
+    steps, trainer = WARM_UP + TIMED, values["trainer"] | {"enable_progress_bar": False}
+    lv.fit(regime, data, steps=steps, output_dir=folder, callbacks=[meter := Meter()], **trainer)
+    shutil.rmtree(folder)
+    phases = predict(plan_of(regime, data, Launch(RunSettings(steps=steps, trainer=trainer)))).phases
+    regime.codec.vae.cpu()
+    return meter, {name: sum(parts.values()) / 1e6 for name, parts in phases.items()}, values["lora"]["rank"]
+
+
+def stock_step(weights: Path, rank: int, meter: Meter) -> Callable[[], None]:
+    """The same LoRA in fp32 on a bf16 base, with every block recomputed."""
+    network = WanTransformer3DModel.from_pretrained(weights, torch_dtype=torch.bfloat16).requires_grad_(False)
+    layers = [name for name, layer in network.blocks.named_modules(prefix="blocks") if isinstance(layer, nn.Linear)]
+    network.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, init_lora_weights="gaussian"))
+    for layer in layers:
+        for side in "AB":
+            network.get_submodule(f"{layer}.lora_{side}").float()
+    network.enable_gradient_checkpointing()
+    trained = [parameter for parameter in network.to(meter.device).train().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+
+    def step() -> None:
+        clean, text = (x.to(meter.device) for x in meter.batch)
+        noise, sigma = torch.randn_like(clean), torch.rand(len(clean), device=meter.device)
+        with torch.autocast(meter.device.type, torch.bfloat16):
+            velocity = network(clean.lerp(noise, sigma.view(-1, 1, 1, 1, 1)), 1000 * sigma, text).sample
+        nn.functional.mse_loss(velocity.float(), noise - clean).backward()
+        nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def seconds_a_step(ends: list[float]) -> float:
+    return median(later - earlier for earlier, later in pairwise(ends[WARM_UP - 1 :]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a small model, also on a GPU")
+    has_gpu = torch.cuda.is_available()
+    small = parser.parse_args().small or not has_gpu
+    frames, height, width = (5, 32, 48) if small else (33, 480, 832)
+    logging.getLogger("lightning_video").addHandler(logging.NullHandler())
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_model(folder / "wan", SMALL if small else REAL)
+        write_clips(folder / "clips", frames, height, width)
+        places = [f"weights='{folder}/wan'", f"data.path='{folder}/clips'", f"data.cache='{folder}/cache'"]
+        sizes = [f"data.size=[{height},{width}]", f"regime.window.chunk={frames // 4 + 1}", "data.validation=0.5"]
+        meter, predicted, rank = ours(folder / "run", [*places, *sizes, "regime.sampler.steps=2"])
+        gc.collect()
+        step = stock_step(folder / "wan" / "transformer", rank, meter)
+        reset_peak()
+        stock_ends = [step() or now() for _ in range(WARM_UP + TIMED)]
+
+    own, stock = seconds_a_step(meter.ends), seconds_a_step(stock_ends)
+    where = torch.cuda.get_device_name() if has_gpu else f"No GPU, but {meter.device.type}"
+    print(f"{where}: a LoRA step on {'a small model' if small else 'Wan 1.3B'}, {frames} frames of {height}x{width}")
+    print(f"  stock            {stock:8.3f} s\n  lightning_video  {own:8.3f} s  {stock / own:.2f}x")
+    print(f"Peak memory{'' if has_gpu else ', measured as that of the whole process'}")
+    for phase, size in predicted.items():
+        print(f"  {phase:17}{meter.peaks[phase]:8.0f} MB measured  {size:8.0f} MB predicted")
+    print(f"  stock's training {peak_mb():8.0f} MB measured, without a VAE")
+
+
+if __name__ == "__main__":
+    main()

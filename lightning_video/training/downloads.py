@@ -1,0 +1,49 @@
+"""How much a run would fetch from the Hub."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
+from lightning_video.core.run_dir import RunDir
+from lightning_video.models.architecture import Stock, hollow
+from lightning_video.models.codec import Codec
+from lightning_video.models.provenance import regime_of
+from lightning_video.models.stored import files_of, read_config, record_of
+from lightning_video.models.text import TextEncoder, hollow_encoder
+from lightning_video.regimes import Regime
+
+
+class Download(NamedTuple):
+    size: int  # bytes
+    estimated: bool  # from the number of parameters, where the Hub cannot be asked
+
+
+def _parts(regime: Regime) -> Iterator[tuple[str, str]]:
+    """Each source of weights with the component that is read from it. A LoRA run stands for its base."""
+    for source in (role.weights for role in regime.roles.values() if role.weights):
+        while (record := record_of(source)) is not None and record["lora_scale"] is not None:
+            source = RunDir.open(source).pinned(regime_of(source)[record["product"]]["weights"])
+        yield source, regime.part
+    for value in regime.arguments.values():
+        if isinstance(value, Codec | TextEncoder):
+            yield value.weights, "vae" if isinstance(value, Codec) else "text_encoder"
+
+
+def _in_float32(source: str, part: str) -> int:
+    config = read_config(source, part)
+    kind = "still_vae" if config.get("_class_name") == "AutoencoderKL" else part
+    network: Any = hollow_encoder(config) if part == "text_encoder" else hollow(Stock(config, kind))
+    return int(4 * sum(parameter.numel() for parameter in network.parameters()))
+
+
+def download_of(regime: Regime) -> Download | None:
+    """None if no weights are on the Hub. Files that are in its local cache are left out."""
+    if not (parts := {(source, part) for source, part in _parts(regime) if is_hub_id(source)}):
+        return None
+    files: dict[str, int] = {}
+    try:
+        for source, part in parts:
+            files |= HubId.of(source).missing([*files_of(source, part), *["tokenizer/*"] * (part == "text_encoder")])
+    except UnreachableError:
+        return Download(sum(_in_float32(*each) for each in parts), estimated=True)
+    return Download(sum(files.values()), estimated=False)

@@ -1,0 +1,66 @@
+"""The predicted memory of what comes before and after training: encoding the data, and `generate`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_video.core.rehearsal import Extremes
+from lightning_video.data.cache import CHUNKS_AT_ONCE
+from lightning_video.data.clips import ClipData
+from lightning_video.engine.fakes import Ledger
+from lightning_video.engine.mechanics import Sizes
+from lightning_video.models.architecture import hollow
+from lightning_video.models.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
+from lightning_video.models.stored import read_config
+from lightning_video.models.text import FrozenText, hollow_encoder
+from lightning_video.models.token_codecs import FrameTokenizer
+from lightning_video.training.rehearsal import Plan, Prediction, rebuilt, rehearsing
+
+
+def _text_encoder(plan: Plan, on_gpu: bool) -> float:
+    """With a caption of full length. It takes nothing of the device if it has been given another."""
+    text = getattr(plan.regime, "text", None)
+    if not isinstance(text, FrozenText) or (on_gpu and text.option.device == "cpu"):
+        return 0.0
+    model, ledger = hollow_encoder(read_config(text.source, "text_encoder")), Ledger({})
+    dtype = text.dtype(on_gpu) or model.config.dtype or torch.float32
+    fakes = {id(like): nn.Parameter(ledger.fake(like.to(dtype)), False) for like in model.parameters()}
+    model.load_state_dict({key: fakes[id(like)] for key, like in model.state_dict(keep_vars=True).items()}, assign=True)
+    with ledger, torch.no_grad():
+        model(torch.zeros(1, text.length, dtype=torch.long))
+    return ledger.peak
+
+
+def _codec(plan: Plan) -> tuple[float, float]:
+    """Its peak on the largest frames, and its weights, which stay on the device."""
+    regime: Any = rebuilt(plan.regime)
+    data, ledger = plan.data, Ledger({})
+    encodes = isinstance(getattr(regime, "codec", None), FrozenCodec | FrameTokenizer)
+    if not (encodes and hasattr(data, "cache") and getattr(data, "has_clips", True)):
+        return 0.0, 0.0
+    sizes = data.sizes() if isinstance(data, ClipData) else [plan.regime.clip_format[:2]]
+    height, width = max(sizes, key=lambda size: size[0] * size[1])
+    frames = pixel_frames(regime.window.chunk) if hasattr(getattr(regime, "window", None), "chunk") else 1
+    count = min(max(PIXELS_AT_ONCE // (frames * height * width), 1), CHUNKS_AT_ONCE)
+    with rehearsing(ledger, Extremes()), ledger:
+        regime.codec.encode(ledger.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
+        return ledger.peak, ledger.live["encoders"]
+
+
+def _result(plan: Plan) -> float:
+    """The weights that `generate` keeps on the device."""
+    role = plan.regime.roles[plan.regime.product]
+    sizes, loaded = Sizes.of(hollow(role.architecture(plan.regime.part))), role.of_result("result")
+    held = sizes.rest.all + sizes.block.all if loaded.offload else sizes.whole.all
+    return held / (1 if loaded.frozen_dtype == "float32" else 2)
+
+
+def phases(plan: Plan, prediction: Prediction, on_gpu: bool) -> dict[str, float]:
+    """The peak of each phase that is predicted, in their order. `generate` needs no more than validation's samples."""
+    text, (codec, kept) = _text_encoder(plan, on_gpu), _codec(plan)
+    found = {"encoding": max(codec, kept + text)} if codec or text else {}
+    found |= {name: sum(parts.values()) for name, parts in prediction.phases.items()}
+    if validation := prediction.phases.get("validation"):
+        found["generate"] = max(text, _result(plan) + validation.get("encoders", 0) + validation["activations"])
+    return found
