@@ -1,5 +1,7 @@
-"""How large the footage may be. Each limit is far above what people bring, so passing one points to a mistake."""
+"""How large an input may be. Each limit is far above what people bring, so passing one points to a mistake."""
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_video.core.errors import UserError
@@ -9,9 +11,12 @@ MOST_PIXELS = 160_000_000  # in a frame
 MOST_HOURS = 6
 MOST_FRAMES = 2_000_000
 MOST_IN_MEMORY = 8 * 2**30  # bytes of a clip that is read whole
-LARGEST_MANIFEST = 2 * 2**30
+LARGEST_MANIFEST = 2 * 2**30  # and any other table: prompts, annotations
 MOST_ROWS = 5_000_000
+LONGEST_LINE = 16 * 2**20
 LARGEST_CAPTION = 2**20
+LARGEST_RECIPE = 2**17
+MOST_RECIPE_VALUES = 10_000  # with every alias and reference written out
 
 
 def frame_refusal(path: Path, size: str) -> UserError:
@@ -36,4 +41,17 @@ def check_length(path: Path, seconds: float, frames: int) -> None:
 
 def check_bytes(path: Path, most: int, fix: str) -> None:
     if (size := path.stat().st_size) > most:
-        raise UserError(f"{path} is too large ({size / 2**20:.1f} MiB): the limit is {most // 2**20} MiB; {fix}")
+        unit, name = (2**20, "MiB") if most >= 2**20 else (2**10, "KiB")
+        raise UserError(f"{path} is too large ({size / unit:.1f} {name}): the limit is {most // unit} {name}; {fix}")
+
+
+def rows_refusal(path: Path) -> UserError:
+    return UserError(f"{path} is too long: the limit is {MOST_ROWS} rows; split it")
+
+
+def check_table(path: Path, rows: Iterable[object]) -> None:
+    """`rows` are counted as they come, and none is kept."""
+    check_bytes(path, LARGEST_MANIFEST, "split it")
+    if path.stat().st_size > MOST_ROWS:  # a row takes a byte at least
+        for _ in itertools.islice(rows, MOST_ROWS, None):
+            raise rows_refusal(path)

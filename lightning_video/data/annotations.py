@@ -2,14 +2,16 @@
 
 import json
 import logging
+import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
-from lightning_video.data.text_files import read_text
+from lightning_video.data.columns import SPLIT, Split, plain, split_in
+from lightning_video.data.tables import Shape, read_table
 
 SUFFIX = ".jsonl"  # a run keeps a copy of every such file that its data's `path` and `*_path` settings name
 PROMPTS = ("background", "foreground")
@@ -25,6 +27,7 @@ class Row(NamedTuple):
     mask: Path | None
     target: Path | None  # the source without the object, which makes this a paired row
     where: str  # the file and line, for messages
+    split: Split | None = None
 
 
 def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
@@ -37,37 +40,55 @@ def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
     return next((path for path in paths[1:] if not paths[0].exists() and path.exists()), paths[0])
 
 
-def _row(line: str, kind: Kind, folder: Path, where: str) -> Row:
-    try:
-        entry = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"not valid JSON ({error.msg}); write one object a line, in double quotes") from error
+def _fields(entry: dict[str, Any], kind: Kind) -> dict[str, Any]:
+    """`Mask`, `masks` and `mask_path` all name the mask."""
+    fields: dict[str, Any] = {}
+    for key, value in entry.items():
+        known = re.fullmatch(rf"({kind}|mask|target|prompt|{SPLIT})s?(path|file|filename)?", plain(key))
+        if known and value not in (None, "") and fields.setdefault(known[1], value) != value:
+            raise UserError(f'"{key}" names a second {known[1]}; keep one')
+    return fields
+
+
+def _row(entry: Any, kind: Kind, folder: Path, where: str) -> Row | None:
+    """None for a row of the test split."""
     if isinstance(entry, list) and len(entry) > 1:
         entry = entry[1]
     if not isinstance(entry, dict):
         raise UserError(f'not an object; write {{"{kind}": ..., "prompt": "background"}}')
-    source, mask, target = (_path(entry, key, folder) for key in (kind, "mask", "target"))
+    fields = _fields(entry, kind)
+    source, mask, target = (_path(fields, key, folder) for key in (kind, "mask", "target"))
     if source is None:
         raise UserError(f'there is no "{kind}"; add the path of one')
-    if (prompt := entry.get("prompt")) not in PROMPTS:
-        raise UserError(f'"prompt" is {json.dumps(prompt)}; {suggestion(str(prompt), PROMPTS)}')
+    if (prompt := plain(str(fields.get("prompt")))) not in PROMPTS:
+        raise UserError(f'"prompt" is {json.dumps(fields.get("prompt"))}; {suggestion(prompt, PROMPTS)}')
     if mask is None and (target or prompt == "foreground"):
         raise UserError(f'a {"paired" if target else prompt} row needs a "mask" that outlines the object; add one')
     if target and prompt == "foreground":
         raise UserError('a row with a "target" teaches removal; make its prompt "background"')
-    return Row(source, prompt == "foreground", mask, target, where)
+    split = split_in(fields)
+    return None if split == "test" else Row(source, prompt == "foreground", mask, target, where, split)
 
 
-def _rows(path: Path, kind: Kind) -> Iterator[Row]:
+def _rows(path: Path, kind: Kind) -> list[Row]:
     if not path.is_file() or path.suffix.lower() != SUFFIX:
         problem = f"is not a {SUFFIX} file" if path.exists() else "does not exist"
         raise UserError(f"'{path}' {problem}; give a {SUFFIX} file of annotations")
-    # Not `splitlines`, which also breaks at characters that a JSON string may hold.
-    for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
-            with about(where := f"{path}, line {number}"):
-                row = _row(line, kind, path.parent, where)
-            yield row
+
+    def entries(value: Any) -> list[Any] | None:
+        """A list is one row if its first item is not."""
+        first = value[0] if isinstance(value, list) and value else None
+        return value if isinstance(first, list) or (isinstance(first, dict) and kind in _fields(first, kind)) else None
+
+    rows = []
+    for place, entry, fault in read_table(path, Shape(entries=entries)):
+        with about(where := f"{path}, {place}"):
+            if fault:
+                raise UserError(f"it {fault}")
+            rows.append(_row(entry, kind, path.parent, where))
+    if None in rows:
+        log.warning("Left out %d rows of %s, whose split is test.", rows.count(None), path)
+    return [row for row in rows if row is not None]
 
 
 def read_annotations(paths: str | Path | Sequence[str | Path], kind: Kind) -> list[Row]:

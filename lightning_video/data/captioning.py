@@ -15,6 +15,7 @@ from lightning_video.data.cache import Cache
 from lightning_video.data.file_clip import printable
 from lightning_video.data.inventory import Entry, Inventory
 from lightning_video.data.listing import Folder, Sample, Uncaptioned
+from lightning_video.data.locating import MEDIA_SUFFIXES
 from lightning_video.data.task_visuals import OnDisk
 
 CAPTION_FORMAT = 1
@@ -48,7 +49,7 @@ def _mark(model: str) -> dict[str, Any]:
 def _check_place(output: Path, path: Path, entries: list[Entry]) -> None:
     """A manifest speaks for the folder that it lies in."""
     folder = output.parent.resolve()
-    clips = (item.path for item, _ in entries if item.path.suffix.lower() in manifests.MEDIA_SUFFIXES)
+    clips = (item.path for item, _ in entries if item.path.suffix.lower() in MEDIA_SUFFIXES)
     if folder.is_relative_to(path.resolve()) or folder in map(Path.resolve, {clip.parent for clip in clips}):
         raise UserError(
             f"output: {output} lies among the clips, where it would change how their folder is read; "

@@ -8,9 +8,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_video.core.errors import UserError
-from lightning_video.data.listing import UNREAD, Folder, Found, Sample, Skipped, Uncaptioned, Walk, rows_of, walked
-from lightning_video.data.locating import folded
-from lightning_video.data.manifests import JSON_SUFFIXES, MEDIA_SUFFIXES, TABLE_SUFFIXES, Row, start_of, worded_column
+from lightning_video.data.listing import (
+    UNREAD,
+    Folder,
+    Found,
+    Rows,
+    Sample,
+    Skipped,
+    Uncaptioned,
+    Walk,
+    real,
+    rows_of,
+    walked,
+)
+from lightning_video.data.locating import MEDIA_SUFFIXES, folded
+from lightning_video.data.manifests import Row, worded_column
+from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES
+from lightning_video.data.text_files import start_of
 
 PARENTS = 3  # folders above the path, in which manifests and tables are looked for
 _SEARCHED = 2**26  # bytes of an unread table, in which the names of clips are looked for
@@ -21,15 +35,11 @@ class Entry(NamedTuple):
     row: Row | None = None  # that it comes from
 
 
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
 def _lacks_human_caption(item: Sample | Skipped) -> bool:
     return isinstance(item, Uncaptioned) or (isinstance(item, Sample) and bool(item.labelled_by))
 
 
-def _doubt(manifest: Path, rows: list[tuple[Row, Sample | Skipped]]) -> str:
+def _doubt(manifest: Path, rows: Rows) -> str:
     """A row that leads to no file may be meant for any that is not listed."""
     lost = (row.where for row, item in rows if row.fault or not os.path.exists(item.path))  # noqa: PTH110 (any name)
     return next((f"it is not listed in {manifest.name}, but {row} may mean it; correct that row" for row in lost), "")
@@ -47,16 +57,15 @@ class _WholeWalk(Walk):
         self.entries += [Entry(item, row) for row, item in rows_of(manifest)]
         return []
 
-    def with_manifest(self, folder: Folder, caption: Path | None, manifest: Path) -> Found:
-        rows = rows_of(manifest)
+    def with_manifest(self, folder: Folder, caption: Path | None, manifest: Path, rows: Rows) -> Found:
         self.entries += [Entry(item, row) for row, item in rows]
-        listed, doubt = {_real(item.path) for row, item in rows if not row.fault}, _doubt(manifest, rows)
+        listed, doubt = {real(item.path) for row, item in rows if not row.fault}, _doubt(manifest, rows)
         holders = {path.parent for path in listed}
         for item in self.without_manifest(folder, caption):
-            if (path := _real(item.path)) in listed or path.parent in listed:
+            if (path := real(item.path)) in listed or path.parent in listed:
                 continue
             if path in holders and (isinstance(item, Sample | Uncaptioned)):  # not frames, for some are listed
-                rest = (file for file in Folder(item.path).media if _real(file) not in listed)
+                rest = (file for file in Folder(item.path).media if real(file) not in listed)
                 items: list[Sample | Skipped] = [Uncaptioned.of(Sample(file, ""), "") for file in rest]
             else:
                 items = [item]
@@ -70,7 +79,7 @@ class _WholeWalk(Walk):
 
 def _checked(rows: list[Entry]) -> Iterator[Entry]:
     """An empty row is not to be filled if its clip has a caption in another column, row or file."""
-    folder_at = functools.cache(Folder)
+    folder_at = functools.cache(functools.partial(Folder, training=False))
     captioned = {(item.path, item.cut, item.crop) for item, _ in rows if isinstance(item, Sample)}
 
     def elsewhere(sample: Sample, row: Row) -> str:
@@ -109,7 +118,7 @@ class Inventory:
         if path.is_dir() or path.suffix.lower() in MEDIA_SUFFIXES:
             for parent in path.parents[:PARENTS]:
                 if os.access(parent, os.R_OK):
-                    self._read_above(Folder(parent), _real(path if path.is_dir() else path.parent), others)
+                    self._read_above(Folder(parent), real(path if path.is_dir() else path.parent), others)
         self.entries = [*_checked(walk.entries), *(entry for item in others for entry in self._completed(item))]
 
     def _read_above(self, folder: Folder, ours: Path, others: list[Sample | Skipped]) -> None:
@@ -121,29 +130,30 @@ class Inventory:
                 self._above.append(manifest)
                 continue
             read.add(manifest)
-            listed = [_real(item.path) for _, item in rows]
+            listed = [real(item.path) for _, item in rows]
             for path, (row, item) in zip(listed, rows, strict=True):
                 if row.caption and not row.labelled_by:
                     self._rows.setdefault(path, []).append(Entry(item, row))
             if any(path.is_relative_to(ours) for path in listed) and (doubt := _doubt(manifest, rows)):
-                self._doubts |= dict.fromkeys({_real(item.path) for item in others} - set(listed), doubt)
+                self._doubts |= dict.fromkeys({real(item.path) for item in others} - set(listed), doubt)
         self._above += [table for table in folder.tables() if table not in read]
 
     def _completed(self, item: Sample | Skipped) -> Iterator[Entry]:
-        if _lacks_human_caption(item) and (rows := self._rows.get(_real(item.path))):
+        if _lacks_human_caption(item) and (rows := self._rows.get(real(item.path))):
             yield from rows
-        elif isinstance(item, Uncaptioned) and (doubt := self._doubts.get(_real(item.path))):
+        elif isinstance(item, Uncaptioned) and (doubt := self._doubts.get(real(item.path))):
             yield Entry(Skipped(item.path, doubt))
         else:
             yield Entry(item)
 
     def check_tables(self, clips: list[Path]) -> None:
         """Refuse a table that went unread, and may hold the captions of these clips."""
-        names, stems = {folded(clip.name) for clip in clips}, {folded(clip.stem) for clip in clips}
-        for table in (*self._inside, *self._above) if clips else ():
-            suffix, inside = table.suffix.lower(), table in self._inside
+        names = {folded(clip.name) for clip in clips}
+        names_and_stems = names | {folded(clip.stem) for clip in clips}
+        for number, table in enumerate((*self._inside, *self._above) if clips else ()):
+            suffix, inside = table.suffix.lower(), number < len(self._inside)
             if suffix in JSON_SUFFIXES or (not inside and suffix in (*TABLE_SUFFIXES, ".txt")):
-                suspect = not _cells(table).isdisjoint(names | stems if inside else names)
+                suspect = not _cells(table).isdisjoint(names_and_stems if inside else names)
             else:
                 suspect = inside or bool(re.search("caption|metadata", folded(table.stem)))
             if suspect:

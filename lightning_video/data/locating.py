@@ -5,13 +5,18 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 from lightning_video.core.errors import UserError
-from lightning_video.data.manifests import MEDIA_SUFFIXES
+from lightning_video.core.video_in import IMAGE_SUFFIXES, PHONE_PHOTOS, VIDEO_SUFFIXES
 
+MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | PHONE_PHOTOS
 _HOLDERS = ("", "videos", "clips", "images")  # where bare names are looked for
+
+
+def is_media(name: str) -> bool:
+    return PurePath(name.strip().strip("\"'")).suffix.lower() in MEDIA_SUFFIXES
 
 
 def folded(name: str) -> str:

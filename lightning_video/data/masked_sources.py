@@ -238,12 +238,22 @@ class MaskedVideos(MaskedClipData):
 
     def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
         """Whole videos are held out, pairs first, with every row that names them. A foreground row has no truth."""
+        marked, kept = ({c.row.source for c in self._clips if c.row.split == side} for side in ("validation", "train"))
         scored = [clip for clip in self._clips if clip.kind != "foreground"]
         scored.sort(key=lambda clip: (clip.kind != "paired", seed_of(clip.row.source.name)))
         videos = {clip.row.source: clip for clip in reversed(scored)}
         wanted = min(max(round(self.validation * len(videos)), 1), MOST_HELD_OUT) if self.validation else 0
-        sound = (clip for clip in scored if videos[clip.row.source] is clip and clip.is_usable(frames))
-        held_out = list(itertools.islice(sound, wanted + 1))[:-1]  # one at least is left to train on
-        unseen = {path for clip in held_out for path in (clip.row.source, clip.row.target) if path}
+        firsts = (clip for clip in scored if videos[clip.row.source] is clip)
+        if marked:
+            sound = (clip for clip in firsts if clip.row.source in marked and clip.is_usable(frames))
+            held_out = list(itertools.islice(sound, MOST_HELD_OUT if wanted else 0))
+        else:
+            sound = (clip for clip in firsts if clip.row.source not in kept and clip.is_usable(frames))
+            held_out = list(itertools.islice(sound, wanted + 1))
+            held_out = held_out[:wanted] if kept else held_out[:-1]  # one at least is left to train on
+        apart = [*held_out, *(clip for clip in self._clips if clip.row.source in marked)]
+        unseen = {path for clip in apart for path in (clip.row.source, clip.row.target) if path}
         training = [clip for clip in self._clips if unseen.isdisjoint((clip.row.source, clip.row.target))]
+        if marked and not training:
+            raise UserError("data.path: every video is in a row with the split validation; give some the split train")
         return (training, held_out) if training else (self._clips, [])

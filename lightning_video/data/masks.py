@@ -165,11 +165,12 @@ class MaskFile:
 
     def check(self, report: bool = True) -> Tensor:
         """Refuse a file whose marks would be lost, and warn of one that seems inverted. Returns all holes in one."""
-        union, coverage, framed = torch.zeros(self._survey.size, dtype=torch.bool), 0.0, True
-        for mask in self:
+        union, coverage, suspects = torch.zeros(self._survey.size, dtype=torch.bool), 0.0, []
+        for index, mask in enumerate(self):
             union |= mask
-            coverage += int(mask.sum()) / mask.numel() / len(self)
-            framed &= bool(mask[[0, -1]].all() and mask[:, [0, -1]].all())
+            coverage += (share := int(mask.sum()) / mask.numel()) / len(self)
+            if (framed := bool(mask[[0, -1]].all() and mask[:, [0, -1]].all())) or share > SUSPECT_COVERAGE:
+                suspects.append((index, share, framed))
         if not self._survey.blank and (not union.any() or (self.invert and coverage > 1 - 1e-9)):
             if self.labels is not None:
                 raise UserError(f"{self.path} has no pixel with labels={list(self.labels)}; name labels that it has")
@@ -181,12 +182,20 @@ class MaskFile:
             log.warning("%s is blank, so it marks nothing to remove.", self.path)
         elif report:
             log.info("%s marks %.1f%% of the picture as the hole.", self.path, 100 * coverage)
-        if coverage > SUSPECT_COVERAGE or framed:
+        if suspects:
+            index, share, framed = suspects[0]
+            fix = f"set invert={str(not self.invert).lower()}" if report and len(suspects) == len(self) else "invert it"
+            more = f", and {len(suspects) - 1} more are like it" * (1 < len(suspects) < len(self))
             log.warning(
-                "%s marks %.0f%% of the picture as the hole%s. If that is the part to keep, set invert=%s.",
-                *(self.path, 100 * coverage, ", with its whole border" * framed, str(not self.invert).lower()),
+                "%s marks %.0f%% of the picture as the hole%s%s. If that is the part to keep, %s.",
+                self.path if len(suspects) == len(self) else self._name_of(index),
+                *(100 * share, ", with its whole border" * framed, more, fix),
             )
         return union
+
+    def _name_of(self, index: int) -> str:
+        files = frame_files(self.path) if self.path.is_dir() else []
+        return str(files[index]) if len(files) == len(self) else f"Mask {index + 1} of {self.path}"
 
     def check_fit(self, height: int, width: int, frames: int, source: Path) -> None:
         """Refuse masks of another shape or number than the frames of `source`."""

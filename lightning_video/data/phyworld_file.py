@@ -18,6 +18,7 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute, check_writable, publishing, write_text
 from lightning_video.core.phyworld import FRAME_TIME, GIVEN, TASKS, Task, Truth, truth_of
+from lightning_video.data.json_files import read_json
 from lightning_video.data.simulator import FRAMES, SIZE, draw_scene, paint, simulate
 
 VIDEO, POSITION, INIT, RADIUS = (f"{name}_streams" for name in ("video", "position", "init", "radius"))
@@ -70,6 +71,17 @@ def _tasks_shown(init: np.ndarray, positions: np.ndarray) -> list[Task]:
     return ["parabola"] if heights.min() < 0 else ["parabola", "bouncing"]
 
 
+def _shared(path: Path) -> h5py.File:
+    """Without a lock, unless this process has the file open already: HDF5 then insists on the same locking."""
+    for locking in (False, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+    return h5py.File(path, "r", locking=True)
+
+
 class PhyWorldFile:
     def __init__(self, path: str | Path) -> None:
         self.path = absolute(path)
@@ -80,9 +92,13 @@ class PhyWorldFile:
             problem = "is a folder" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} {problem}; give an HDF5 file")
         try:
-            with h5py.File(self.path, "r", locking=False) as file:
+            with _shared(self.path) as file:
                 yield file
         except OSError as error:
+            if isinstance(error, PermissionError):
+                raise UserError(f"{self.path} cannot be read; correct its permissions") from error
+            if "already open" in str(error):
+                raise UserError(f"{self.path} is open for writing ({error}); close it in that program") from error
             raise UserError(f"{self.path} is damaged or not HDF5 ({error}); copy or download it again") from error
 
     def _group(self, file: h5py.File, name: str) -> h5py.Group:
@@ -167,12 +183,7 @@ class PhyWorldFile:
 
 def read_split(path: str | Path) -> list[Entry]:
     form = 'write a JSON list of [shard, row, is_id], such as [["00000", 0, true]]'
-    try:
-        rows = json.loads(absolute(path).read_bytes())
-    except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}); give a split file") from error
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); {form}") from error
+    rows = read_json(absolute(path))
     if not isinstance(rows, list) or not rows:
         raise UserError(f"{path} lists no clips; {form}")
     entries: dict[tuple[str, int], Entry] = {}

@@ -1,15 +1,60 @@
-"""Files of prompts."""
+"""Files of prompts: plain text, or a table."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.data.text_files import lines_of, read_text
+from lightning_video.data.columns import CAPTIONS, caption_column, caption_in, fields_of, first_text, plain
+from lightning_video.data.locating import is_media
+from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, read_table
+from lightning_video.data.text_files import read_lines
+
+
+def _entries(value: Any) -> list[Any] | None:
+    """Of a list, of an object that holds one, or of an object whose keys are files or numbers."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict):
+        return None
+    if column := caption_column(fields := fields_of(value)):
+        if isinstance(own := fields[column], list | dict):
+            return _entries(own)
+        if not column.endswith("description"):  # which may be that of the whole file
+            return None
+    if len(lists := [each for each in value.values() if isinstance(each, list)]) == 1 and not any(map(is_media, value)):
+        return lists[0]
+    return list(value.values()) if all(key.isdecimal() or is_media(key) for key in value) else None
+
+
+_SHAPE = Shape(
+    wanted="add a header with a column named prompt, or save whole lines as .txt",
+    is_header=lambda cells: any(plain(cell) in CAPTIONS for cell in cells) and all(len(c.split()) < 6 for c in cells),
+    columns_of=lambda cells: ["prompt"],
+    known=CAPTIONS,
+    prose=CAPTIONS,
+    entries=_entries,
+)
+
+
+def _from_table(path: Path) -> Iterator[str]:
+    for place, value, fault in read_table(path, _SHAPE):
+        prompt = caption_in(fields_of(value)) if isinstance(value, dict) else first_text(value)
+        if fault or not prompt.strip():
+            raise UserError(f"{place} of {path} " + (fault or 'has no "prompt"; add one, or remove the row'))
+        lines = re.split(r"[\r\n]", prompt.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
+        yield " ".join(filter(None, map(str.strip, lines)))
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One prompt on each line, taken as it stands. Blank lines are passed over."""
+    """A table's column of prompts. Any other file has one on each line that is not blank, taken as it stands."""
     if not path.is_file():
-        raise UserError(f"{path} is not a file; give a text file with one prompt on each line")
-    if not (prompts := [line.strip() for line in lines_of(read_text(path)) if line.strip()]):
+        raise UserError(f"{path} is not a file; give a text file with one prompt on each line, or a table")
+    is_table = path.suffix.lower() in (*TABLE_SUFFIXES, *JSON_SUFFIXES)
+    if not (prompts := list(_from_table(path) if is_table else (line.strip() for _, line in read_lines(path)))):
         raise UserError(f"{path} holds no prompt; write one on each line")
+    if max(map(len, prompts)) > limits.LARGEST_CAPTION:
+        raise UserError(f"{path} has too long a prompt: the limit is {limits.LARGEST_CAPTION // 2**20} MiB; split it")
     return prompts

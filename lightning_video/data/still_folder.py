@@ -118,6 +118,7 @@ class ImageFolder(StillData):
         self.recipe, self.use_rand_mask = data_type == "RemovalDataset_v1_2", use_rand_mask
         self.borrows, self.extra_masks_path = use_extra_fg_mask, extra_masks_path
         self._reported: set[str] = set()
+        self._checked: set[Path] = set()
         if self.recipe and not use_rand_mask:
             raise UserError(f"use_rand_mask=false has no effect on {data_type}; set data_type=RemovalDataset")
         if extra_masks_path is not None and use_extra_fg_mask is False:
@@ -146,8 +147,14 @@ class ImageFolder(StillData):
                 raise UserError('no row has the prompt "background", so nothing would teach removal; add some')
         count = min(max(round(self.validation * len(candidates)), 1), MOST_HELD_OUT, len(candidates) - 1)
         shuffled = random.Random(0).sample(list(candidates), len(candidates))
-        held = list(itertools.islice(filter(_is_readable, shuffled), count if self.validation else 0))
-        training = [row for row in rows if row.source not in held]
+        marked, kept = ({row.source for row in rows if row.split == side} for side in ("validation", "train"))
+        allowed = (source for source in shuffled if (source in marked if marked else source not in kept))
+        count = 0 if not self.validation else MOST_HELD_OUT if marked else count
+        held = list(itertools.islice(filter(_is_readable, allowed), count))
+        unseen = {*held, *marked}
+        training = [row for row in rows if row.source not in unseen]
+        if all(row.foreground for row in training):
+            raise UserError("data.path: every background row has the split validation; give some the split train")
         log.info("%d rows to train on, and %d pictures held out.", len(training), len(held))
         if not held:
             log.warning("No picture is held out, so there will be no validation and no samples.")
@@ -225,6 +232,9 @@ class ImageFolder(StillData):
         if row.mask is not None:
             MaskFile(row.mask).check_fit(rows, columns, 1, row.source)
             own = resized_mask(_marked(row.mask)[None], height, width)[0]
+            if (row.foreground or row.target) and row.mask not in self._checked:  # a free area may well be nearly all
+                self._checked.add(row.mask)
+                MaskFile(row.mask).check(report=False)
         method = Image.Resampling.LANCZOS if self.recipe else Image.Resampling.BILINEAR
         resized = [torch.from_numpy(np.array(Image.fromarray(p).resize((width, height), method))) for p in pictures]
         for _ in range(MOST_DRAWS):

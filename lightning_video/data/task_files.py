@@ -1,10 +1,7 @@
 """The annotation files of the understanding tasks. Files are only named here; they are opened when they are used."""
 
 import functools
-import json
 import logging
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +15,13 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, option
 from lightning_video.core.tasks import TEXT_KINDS
 from lightning_video.data.cache import Cache
+from lightning_video.data.json_files import read_json
 from lightning_video.data.listing import Sample
 from lightning_video.data.locating import Locator
 from lightning_video.data.task_items import Item, Items
+from lightning_video.data.task_tables import Labelled, class_key, labelled_texts, numbered
 from lightning_video.data.task_visuals import OnDisk
-from lightning_video.data.text_files import lines_of, read_text
+from lightning_video.data.text_files import lines_of, read_lines, read_text
 
 ZOOM = (256 / 224, 320 / 224)
 JOINED_WORDS = 512  # a run of a corpus's lines ends once it has so many
@@ -34,24 +33,11 @@ Targets = list[list[str]]
 log = logging.getLogger(__name__)
 
 
-def _text(path: Path) -> str:
-    try:
-        return read_text(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}); correct the path") from error
-
-
-def _lines(path: Path) -> list[tuple[int, str]]:
-    return [(number, line) for number, line in enumerate(lines_of(_text(path)), 1) if line.strip()]
-
-
 @contextmanager
 def _json(path: Path, layout: str) -> Iterator[Any]:
     """The file's value, which the block takes apart. Whatever it does not find there is the file's fault."""
     try:
-        yield json.loads(_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is not valid JSON (line {error.lineno}: {error.msg}); correct it") from error
+        yield read_json(path)
     except UserError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -65,33 +51,11 @@ def _said(value: Any) -> str:
     return text
 
 
-def _cell(text: str) -> str:
-    """Without the quotes that a spreadsheet puts round a whole cell. Any others are part of the text."""
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', text := text.strip())
-    return quoted[1].replace('""', '"') if quoted else text
-
-
-def _class_key(name: str) -> str:
-    """The same for any kind of space and either form of an accent."""
-    return "_".join(unicodedata.normalize("NFC", name).split())
-
-
 def read_targets(path: Path) -> Targets:
     with _json(path, 'a list of names, or of lists of synonyms: ["cat", ["dog", "hound"]]') as names:
         if not isinstance(names, list) or len(names) < 2 or not all(isinstance(n, str | list) and n for n in names):
             raise TypeError
         return [list(map(_said, [name] if isinstance(name, str) else name)) for name in names]
-
-
-def _numbered(path: Path, count: int | None, layout: str) -> Iterator[tuple[str, int]]:
-    """Lines that end in a class's index."""
-    for number, line in _lines(path):
-        *name, index = map(_cell, line.strip().rsplit(maxsplit=1))
-        if not name or not index.isdecimal():
-            raise UserError(f"line {number} of {path} is {line[:80]!r}; write {layout}")
-        if count is not None and int(index) >= count:
-            raise UserError(f"line {number} of {path} has class {index}, but there are {count}; they count from 0")
-        yield name[0], int(index)
 
 
 class _Media:
@@ -129,13 +93,9 @@ def _warn_of_overlap(training: Sequence[Item], validation: Sequence[Item], listi
         )
 
 
-def _image_classes(path: Path, count: int) -> list[tuple[str, Item]]:
-    return [(name, Item(None, (), {n: 1.0})) for name, n in _numbered(path, count, "a relative path and a class index")]
-
-
 def _categories(path: Path) -> dict[str, int]:
-    rows = list(_numbered(path, None, "a class, a tab and its index"))
-    indices = {_class_key(name): index for name, index in rows}
+    rows = numbered(path, None, "a class, a tab and its index")
+    indices = {class_key(row.texts[0]): row.label for row in rows}
     if sorted(indices.values()) != list(range(len(rows))) or len(rows) < 2:
         raise UserError(f"{path} must number two or more different classes from 0, with no gap or repeat")
     return indices
@@ -143,14 +103,14 @@ def _categories(path: Path) -> dict[str, int]:
 
 def _video_classes(path: Path, classes: dict[str, int], subset: str, root: Path) -> list[tuple[str, Item]]:
     excluded = path.with_name("exclude_list.txt")
-    left_out = {line.strip() for _, line in _lines(excluded)} if excluded.exists() else set()
+    left_out = {line.strip() for _, line in read_lines(excluded)} if excluded.exists() else set()
     layout, named = '{"database": {name: {"subset": "training", "annotations": {"label": class}}}}', []
     with _json(path, layout) as value:
         for name, entry in value["database"].items():
             if entry["subset"] not in SUBSETS:
                 raise UserError(f"{path} puts {name} in the subset '{entry['subset']}'; write {' or '.join(SUBSETS)}")
             if entry["subset"] == subset and name not in left_out:
-                if (label := _class_key(written := entry["annotations"]["label"])) not in classes:
+                if (label := class_key(written := entry["annotations"]["label"])) not in classes:
                     raise UserError(f"{path} gives {name} the class '{written}'; {suggestion(label, classes)}")
                 folder = label if (root / subset / label).is_dir() else written
                 named.append((f"{subset}/{folder}/{name}", Item(None, (), {classes[label]: 1.0})))
@@ -194,29 +154,11 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
         ) from error
 
 
-def _labelled_texts(path: Path, targets: Targets) -> list[Item]:
-    """A label is a name or an index, but never an index where that could be another class's name."""
-    labels = {_class_key(name): n for n, names in enumerate(targets) for name in names}
-    indices = {str(n): n for n in range(len(targets))}
-    if all(labels.get(index, n) == n for index, n in indices.items()):
-        labels |= indices
-    items: list[Item] = []
-    for number, line in _lines(path):
-        *texts, label = map(_cell, line.rstrip().split("\t"))
-        if not texts or (items and len(texts) != len(items[0].texts)):
-            raise UserError(f"line {number} of {path} must have its texts and then its label, with tabs between")
-        if (key := _class_key(label)) not in labels:
-            fix = "the targets' names are numbers, so write names" if label in indices else suggestion(label, labels)
-            raise UserError(f"line {number} of {path} has the label '{label}'; {fix}")
-        items.append(Item(None, tuple(texts), {labels[key]: 1.0}))
-    return items
-
-
 class _Corpus(Sequence[Item]):
     """Runs of lines. In training, one begins at every line."""
 
     def __init__(self, path: Path, training: bool) -> None:
-        self.lines = [line for _, line in _lines(path)]
+        self.lines = [line for _, line in lines_of(read_text(path))]
         self.starts: Sequence[int] = range(len(self.lines))
         if not training:
             starts = [0]
@@ -274,17 +216,34 @@ class TaskFiles:
             if not may and getattr(self, name) is not None:
                 raise UserError(f"files.{name} has no effect on this task; remove it")
 
-    def _split(self, kind: str, path: Path, training: bool, targets: Targets) -> Sequence[Item]:
-        if kind in TEXT_KINDS:
-            return _Corpus(path, training) if kind == "masked_lm" else _labelled_texts(path, targets)
-        if kind == "vqa":
-            answers = absolute((self.answers_path if training else self.validation_answers_path) or "")
-            named = _questions(path, answers, len(targets), self.names[not training])
-        else:
-            named = _image_classes(path, len(targets)) if kind == "classification" else _captions(path)
+    def _media(self, path: Path, training: bool) -> _Media:
         root = self.root_path if training else self.validation_root_path or self.root_path
-        key = "root_path" if training else "validation_root_path"
-        return _Media(absolute(root or path.parent), path, key).items(named)
+        return _Media(absolute(root or path.parent), path, "root_path" if training else "validation_root_path")
+
+    def _classes(self, kind: str, path: Path, training: bool, targets: Targets) -> list[list[Item]]:
+        """A table's rows for this side, and those that its split column moves from training to validation."""
+        layout = "a relative path and a class index"
+        rows = labelled_texts(path, targets) if kind in TEXT_KINDS else numbered(path, len(targets), layout)
+        own = [row for row in rows if row.split in (None, "train" if training else "validation")]
+        is_both = self.validation_path is not None and absolute(self.validation_path) == path
+        moved = [row for row in rows if row.split == "validation" and training and not is_both]
+        if tests := sum(row.split == "test" for row in rows):
+            log.warning("Left out %d rows of %s, whose split is test.", tests, path)
+
+        def items(side: list[Labelled]) -> list[Item]:
+            if kind in TEXT_KINDS:
+                return [Item(None, row.texts, {row.label: 1.0}) for row in side]
+            return self._media(path, training).items([(row.texts[0], Item(None, (), {row.label: 1.0})) for row in side])
+
+        return [items(own), items(moved)]
+
+    def _split(self, kind: str, path: Path, training: bool, targets: Targets) -> Sequence[Item]:
+        if kind == "masked_lm":
+            return _Corpus(path, training)
+        if kind != "vqa":
+            return self._media(path, training).items(_captions(path))
+        answers = absolute((self.answers_path if training else self.validation_answers_path) or "")
+        return self._media(path, training).items(_questions(path, answers, len(targets), self.names[not training]))
 
     def _videos(self, path: Path, targets: Targets) -> Items:
         classes, root = _categories(path.with_name("category_mapping.txt")), absolute(self.root_path or path.parent)
@@ -307,11 +266,18 @@ class TaskFiles:
             targets = [] if self.targets_path is None else read_targets(absolute(self.targets_path))
         if video_classes:
             return self._videos(absolute(self.path or ""), targets)
-        splits = []
-        for path, training in ((self.path, True), (self.validation_path, False)):
-            splits.append([] if path is None else self._split(kind, absolute(path), training, targets))
-            if path is not None and not splits[-1]:
-                raise UserError(f"{path} lists no example; add some, or remove that setting")
+        splits: list[Sequence[Item]] = [[], []]
+        for side, path in enumerate((self.path, self.validation_path)):
+            if path is None:
+                continue
+            if kind.endswith("classification"):
+                own, moved = self._classes(kind, absolute(path), not side, targets)
+                splits[side] = [*splits[side], *own]
+                splits[1] = [*splits[1], *moved]
+            else:
+                splits[side] = self._split(kind, absolute(path), not side, targets)
+            if not splits[side]:
+                raise UserError(f"{path} lists no example for {SUBSETS[side]}; add some, or remove that setting")
         if kind not in TEXT_KINDS and self.validation_path is not None:
             _warn_of_overlap(splits[0], splits[1], absolute(self.validation_path))
         return Items(splits[0], splits[1], targets, self.zoom, self.flip and kind != "vqa")

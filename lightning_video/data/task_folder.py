@@ -113,9 +113,12 @@ class TaskFolder(TaskData):
         files: dict[str, list[Sample]] = {}
         for sample in self._usable:
             files.setdefault(facts_of(sample.path, self.cache).content, []).append(sample)
-        held_out = _held_out(files, self.validation)
+        marked = {content: [s for s in own if s.split == "validation"] for content, own in files.items()}
+        held_out = {content: own for content, own in marked.items() if own} or _held_out(files, self.validation)
         training = [sample for content, own in files.items() if content not in held_out for sample in own]
-        references = [sample for own in held_out.values() for sample in own]
+        if not training:
+            raise UserError("data.path: every file is in a row with the split validation; give some the split train")
+        references = [s for own in held_out.values() for s in own if self.validation and not s.labelled_by]
         if self.validation and all(sample.labelled_by for sample in self._usable):
             log.warning("Every caption is model-labelled, and so no reference; caption some clips yourself.")
         items = Items(self._grouped(training), self._grouped(references))
@@ -124,7 +127,7 @@ class TaskFolder(TaskData):
     def _grouped(self, samples: list[Sample]) -> list[Item]:
         captions: dict[Sample, list[str]] = {}
         for sample in samples:
-            captions.setdefault(sample._replace(caption="", labelled_by=""), []).append(sample.caption)
+            captions.setdefault(sample._replace(caption="", labelled_by="", split=None), []).append(sample.caption)
         return [Item(OnDisk(sample, self.cache), tuple(own)) for sample, own in captions.items()]
 
     def gap(self) -> float | None:
@@ -140,7 +143,8 @@ def _held_out(files: dict[str, list[Sample]], share: float) -> dict[str, list[Sa
     caption is no reference.
     """
     references = {content: [sample for sample in own if not sample.labelled_by] for content, own in files.items()}
-    order = sorted(content for content, own in references.items() if own)[: len(files) - 1]
+    free = (content for content, own in files.items() if all(sample.split is None for sample in own))
+    order = sorted(content for content in free if references[content])[: len(files) - 1]
     if not share or not order:
         return {}
 

@@ -1,51 +1,93 @@
 """Text files as editors and spreadsheets save them."""
 
-import codecs
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
+import chardet
+
+from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}|(?:[\x81-\x90].){3}")  # denser than any Western language
+START = 2**20  # characters by which a file's form is judged
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_BLANKED = bytes.maketrans(bytes(range(1, 32)), b" " * 31)  # chardet takes text with colour codes for binary data
 
 log = logging.getLogger(__name__)
 
 
-def encoding_of(start: bytes) -> str:
-    """By the byte-order mark, or by where the zero bytes of unmarked UTF-16 lie."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[:4096:2].count(0), start[1:4096:2].count(0)
-    if max(even, odd) > 4 * min(even, odd) and 8 * max(even, odd) > len(start[:4096]):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _encoding(raw: bytes, path: Path) -> str:
+    found = chardet.detect(raw.translate(_BLANKED), max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise _not_text(path)
+    return found["encoding"]
+
+
+def _not_text(path: Path) -> UserError:
+    return UserError(f"{path} is not text, or is in an unknown text encoding; save it as UTF-8")
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "its permissions" if isinstance(error, PermissionError) else "the path"
+        raise UserError(f"{path} cannot be read ({error.strerror}); correct {fix}") from error
+    except UnicodeError as error:
+        raise _not_text(path) from error
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, or with a warning Windows-1252. Other code pages cannot be told apart."""
-    raw, text = path.read_bytes(), "\0"
-    encoding = encoding_of(raw[:4096])
-    try:
-        text = raw.decode(encoding)
-    except UnicodeError:
-        if encoding == "utf-8" and not _OTHER_SCRIPT.search(raw):
-            text = raw.decode("cp1252", "replace").replace("\ufffd", "\0")
-            if "\0" not in text:
-                log.warning("%s is not UTF-8, and is read as Windows-1252; save it as UTF-8 if that is wrong.", path)
+    """UTF-8, UTF-16 or UTF-32, or with a warning Windows-1252. Every line ends in a line feed alone."""
+    with _opening(path):
+        raw = path.read_bytes()
+        text = raw.decode(encoding := _encoding(raw, path))
     if "\0" in text:
-        raise UserError(f"{path} is in an unknown text encoding; save it as UTF-8")
-    return text.replace("\ufeff", "").removesuffix("\x1a")  # files that were joined keep their marks
+        raise _not_text(path)
+    if encoding == "Windows-1252" and (odd := re.search(r"[^\0-\x7f].{0,20}", text)):
+        log.warning("%s is not UTF-8, and is read as Windows-1252; save it as UTF-8 if %r is wrong.", path, odd[0])
+    text = text.replace("\ufeff", "").removesuffix("\x1a")  # files that were joined keep their marks
+    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
-def lines_of(text: str) -> list[str]:
-    """Split at line ends alone: `str.splitlines` also splits at characters that a caption may hold."""
-    return re.split(r"\r*\n|\r", text)
+@contextmanager
+def skimmed(path: Path) -> Iterator[TextIO]:
+    """A file of any size, in little memory. Its form is right, but letters beyond ASCII may not be."""
+    with _opening(path):
+        with path.open("rb") as file:
+            encoding = _encoding(file.read(2**16), path)
+        with path.open(encoding=encoding, errors="replace") as stream:
+            yield stream
+
+
+def start_of(path: Path, size: int = START) -> str:
+    """Empty for a file that is not text, or cannot be read."""
+    with suppress(UserError), skimmed(path) as stream:
+        return stream.read(size)
+    return ""
+
+
+def skimmed_lines(path: Path) -> Iterator[str]:
+    with skimmed(path) as stream:
+        while line := stream.readline(limits.LONGEST_LINE + 1):
+            if len(line) > limits.LONGEST_LINE:
+                raise UserError(
+                    f"{path} has too long a line: the limit is {limits.LONGEST_LINE // 2**20} MiB; split it"
+                )
+            yield line
+
+
+def lines_of(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, numbered. `str.splitlines` also splits at characters that a caption may hold."""
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Of a file that has a row on each line."""
+    with _opening(path):
+        limits.check_table(path, filter(str.strip, skimmed_lines(path)))
+    return lines_of(read_text(path))

@@ -3,7 +3,6 @@
 A JSON file of the same stem says what the rows were made for.
 """
 
-import json
 import logging
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,7 +16,7 @@ from torch import Tensor
 from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import publishing, remove, write_json
-from lightning_video.data.text_files import read_text
+from lightning_video.data.json_files import read_json
 
 FORMAT = 1
 TYPE = np.dtype("<i4")
@@ -88,8 +87,8 @@ class RowFile:
             log.warning("There is no %s, so the rows are taken to have this run's layout and tokenizers.", self.json)
             return {}
         try:
-            facts = {**json.loads(read_text(self.json))}
-        except (ValueError, TypeError, OSError) as error:
+            facts = {**read_json(self.json)}
+        except (UserError, TypeError) as error:
             raise UserError(f"{self.json} is not a JSON object ({error}); restore it") from error
         check_format(facts.pop("format", None), FORMAT, self.json)
         for name, value in facts.items():

@@ -8,8 +8,12 @@ import pytest
 
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError
+from lightning_video.core.files import write_json
+from lightning_video.core.run_dir import RunDir
+from lightning_video.core.sweep_dir import Job, SweepDir
 from lightning_video.data import scan
-from lightning_video.data.listing import listed
+from lightning_video.data.listing import files_under, listed
+from lightning_video.data.own_output import GENERATED
 from tests.profiles import FOOTAGE
 from tests.unit.test_video import EXPECTED
 
@@ -67,6 +71,11 @@ FORMS = {
     "title and index": {"m.csv": f"My clips\n\n,fps,prompt,clip,\n0,24,{QUOTED},a.mp4,\n1,24,{B},b.mp4,\n"},
     "typed": {"m.csv": f'path, caption\ra.mp4, {QUOTED}\rb.mp4 , "Rain;\rthen sun"\r'},
     "no header": {"m.csv": f"videos/a.mp4,{QUOTED}\nvideos/b.mp4,{B}"},
+    "no header, no quotes": {"m.csv": f"My clips\n\na.mp4,{A}\nb.mp4,{B}"},
+    "no header, path last": {"m.csv": f"{QUOTED},a.mp4\n{B},b.mp4"},
+    "several lines": {"m.csv": f'video,prompt,image\na.mp4,"A ""red"" café,\nat dusk",a.png\nb.mp4,{B},b.png'},
+    "numpy lists": {"m.tsv": f"path\tcap\na.mp4\t['{A}' 'other']\nb.mp4\t\"['{B}'\n 'b' ... 'z']\""},
+    "space after a quote": {"m.csv": f'path,text\n"a.mp4" , {QUOTED} \nb.mp4,{B}'},
     "no quotes, no suffix": {"m.csv": f"videoid;description\na;{A}\nb;{B}"},
     "json lines": {"m.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))},
     "json lines in .json": {"m.json": "\n".join(map(json.dumps, RECORDS))},
@@ -149,8 +158,14 @@ def test_bad_entries_are_reported_one_by_one(tmp_path, caplog):
         ({"m.json": '[{"path": "a.mp4", "cap": ["x"]}'}, "not valid JSON"),
         ({"videos.txt": "a.mp4\nb.mp4", "prompts.txt": "one"}, "2 paths, but prompts.txt has 1"),
         ({"m.csv": "path,text\n", "n.csv": "path,text\n"}, "give the one to use"),
-        ({"m.csv": "path,text\na.mp4,海辺の散歩".encode("shift_jis")}, "save it as UTF-8"),
-        ({"m.csv": "path,text\na.mp4,прогулка".encode("cp1251")}, "save it as UTF-8"),
+        ({"m.csv": "path,text\na.mp4,走る、犬。".encode("shift_jis")}, "save it as UTF-8"),
+        ({"m.csv": "path,text,Text\na.mp4,one,two"}, "two columns named 'text'"),
+        ({"m.csv": "a.mp4,one,24\nb.mp4,two,30"}, "parts each row into 3 cells"),
+        ({"m.csv": 'path,text\na.mp4,"Stop\nb.mp4,a screen of 27"'}, "may be one row or several"),
+        ({"m.csv": "path,text,split\na.mp4,one,trian"}, "line 2 of m.csv: its split is 'trian'"),
+        ({"notes.csv": "file,text\na.mp4,blurry", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"notes.csv": "file,description\nb.mp4,blurry", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"metadata.csv": "file,description\na.mp4,blurry", "videos/a.txt": A}, "disagree, as for a.mp4"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused_and_stops_no_other_folder(files, message, tmp_path):
@@ -200,3 +215,89 @@ def test_limits_on_text(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", None)
     with pytest.raises(UserError, match="limit is 2048 MiB"):
         listed(tmp_path / "m.csv")
+
+
+OWN = {"a.mp4": "", "a.txt": A, "b.mp4": "", "b.txt": B}
+
+
+@pytest.mark.parametrize("rows", ["a.mp4,blurry\nb.mp4,keep", "a.mp4,blurry", "song.wav,loud"])
+def test_notes_do_not_replace_caption_files(rows, tmp_path):
+    make(tmp_path, OWN | {"notes.csv": f"file,description\n{rows}"})
+    assert captions_in(tmp_path) == {"a.mp4": A, "b.mp4": B}
+    assert "taken for notes" in reasons_in(tmp_path)["notes.csv"]
+    assert {sample.caption for sample in listed(tmp_path / "notes.csv").samples} <= {"blurry", "keep"}
+
+
+def test_a_manifest_says_when_it_replaces_caption_files(tmp_path, caplog):
+    make(tmp_path, OWN | {"metadata.csv": f"file,caption\na.mp4,new\nb.mp4,{B}"})
+    assert captions_in(tmp_path) == {"a.mp4": "new", "b.mp4": B}
+    assert "replaces the caption files of 1 clips, such as a.mp4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "orphan",
+    [
+        '{"path": "gone_N.mp4", "caption": "lost"}',
+        '{"video": "a.mp4", "caption": "cut from it"}',
+        '{"id": "gone_N", "description": "lost"}',
+        '[{"file": "old/gone_N.mp4", "text": "lost"}]',
+        '{"gone_N.mp4": "lost"}',
+        '{"path": "gone_N.mp4", "caption": "lo',
+    ],
+)
+@pytest.mark.parametrize("count", [1, 20])
+def test_sidecars_whose_clips_are_gone_change_nothing(orphan, count, tmp_path, monkeypatch):
+    make(tmp_path, OWN | {f"gone_{n}.json": orphan.replace("N", str(n)) for n in range(count)})
+    scans, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
+    assert captions_in(tmp_path) == {"a.mp4": A, "b.mp4": B}
+    assert len(scans) < 5
+    assert not reasons_in(tmp_path)
+
+
+def test_frame_and_split_columns(tmp_path):
+    rows = ["0;9;Train", "9.0;1.200; val ", ";20;dev", "5;;", "NaN;-1;eval", "0;9;test", "9;2;", "1,000;2000;"]
+    header = "path;text;Start Frame;end_frame;Split"
+    make(tmp_path, {"a.mp4": "", "m.csv": "\n".join([header, *(f"a.mp4;x;{row}" for row in rows)])})
+    samples, skipped = listed(tmp_path)
+    assert [(sample.cut, sample.split) for sample in samples] == [
+        ((0, 9), "train"),
+        ((9, 1200), "validation"),
+        ((0, 20), "validation"),
+        ((5, limits.MOST_FRAMES), None),
+        (None, "validation"),
+    ]
+    for (_, reason), cause in zip(skipped, ["split is test in line 7", "rising", "1,000"], strict=True):
+        assert cause in reason
+    assert len(listed(tmp_path, training=False).samples) == 6
+
+
+def test_a_cut_must_agree_with_the_frame_columns(tmp_path):
+    rows = [{"path": "a.mp4", "cap": "x", "cut": [2, 9], "start_frame": 2, "end_frame": end} for end in (9, 8)]
+    (sample,), ((_, reason),) = listed(make(tmp_path, {"a.mp4": "", "m.json": json.dumps(rows)}))
+    assert sample.cut == (2, 9)
+    assert "remove either" in reason
+
+
+def test_what_this_package_wrote_is_not_data(tmp_path):
+    places = ["run/samples", "run/eval/videos", "run/mine", "sweep/0", "export/demo", "scored/videos", "made"]
+    make(tmp_path, OWN | {f"{place}/0001{suffix}": "ours" for place in places for suffix in (".mp4", ".txt")})
+    make(tmp_path, {f"made/{GENERATED}": "", "sweep/sweep.csv": "video,prompt\nx,y", "prepared/contact_sheet.png": ""})
+    for run in ("run", "sweep/0"):
+        RunDir(tmp_path / run).write_config({"regime": {}})
+    SweepDir(tmp_path / "sweep").record(Job(0, [], "0"))
+    write_json(tmp_path / "export/export.json", {"format": 1, "regime": "HistoryRegime"})
+    write_json(tmp_path / "scored/scores.json", {"format": 1, "scores": {}})
+    write_json(tmp_path / "prepared/report.json", {"format": 1, "kept": [{"path": "../a.mp4", "caption": "old"}]})
+    theirs = {"config.yaml": "format: 1\n", "scores.json": "{}", "videos/c.mp4": "", "videos/c.txt": A}
+    make(tmp_path / "theirs", theirs)
+    assert captions_in(tmp_path) == {"a.mp4": A, "b.mp4": B, "theirs/videos/c.mp4": A}
+    assert set(reasons_in(tmp_path)) == {"run", "sweep", "sweep/0", "export", "scored", "prepared", "made"}
+    assert [file.name for file in files_under(tmp_path) if file.suffix in (".mp4", ".png")] == [
+        "a.mp4",
+        "b.mp4",
+        "c.mp4",
+    ]
+    for named in ("run/eval/videos", "made"):
+        assert captions_in(tmp_path / named) == {"0001.mp4": "ours"}
+    assert len(listed(tmp_path / "run", training=False).samples) == 3

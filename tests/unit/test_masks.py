@@ -173,3 +173,10 @@ def test_another_shape_or_count_is_refused_with_both_figures(tmp_path):
     (tmp_path / "7.png").rename(masks / "22.png")
     with pytest.raises(UserError, match=r"frames/7.png, masks/22.png"):
         paired(SEQUENCE / "frames", masks)
+
+
+def test_one_nearly_full_mask_in_a_folder_is_named(tmp_path, caplog):
+    for number in range(4):
+        (painted(0, 255) if number == 2 else painted(255, 0)).save(tmp_path / f"{number}.png")
+    read_mask(tmp_path)
+    assert "2.png marks 91% of the picture as the hole" in caplog.text

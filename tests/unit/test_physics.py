@@ -226,3 +226,11 @@ def test_looming_keeps_the_radius_of_a_lost_ball():
     video = to_pixels(discs([[[20, 20, 5]]] * 4 + [[None]], 40))[None]
     truth = default_collate([truth_of("looming", [1, 0, 0], [[5, 5]] * 5, [1, 1, 1, 1, 2])])
     assert RadiusError()(video, truth, torch.tensor([True]))["id_rad"].item() == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("opened", [{"mode": "r"}, {"mode": "r+"}, {"locking": True}, {"locking": False}])
+def test_a_file_that_h5py_has_open_is_read(opened, tmp_path):
+    expected = PhyWorldFile(SAMPLE).video("00000", 0)
+    with h5py.File(path := shutil.copyfile(SAMPLE, tmp_path / "copy.hdf5"), **opened) as file:
+        assert torch.equal(PhyWorldFile(path).video("00000", 0), expected)
+        assert len(file["video_streams"])

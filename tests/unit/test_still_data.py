@@ -10,8 +10,9 @@ from PIL import Image
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.mask_presets import FOLDER, NAMES
-from lightning_video.data import ImageFolder
+from lightning_video.data import ImageFolder, MaskedVideos
 from lightning_video.data.annotations import read_annotations
+from lightning_video.data.masked_sources import RowClip
 from lightning_video.ops.still_samples import square_around
 from lightning_video.options import RandomMasks
 
@@ -144,3 +145,32 @@ def test_preset_files(tmp_path):
             drawn(text + addition)
     with pytest.raises(UserError, match="widen area"):
         RandomMasks(preset="thin_512", area=(0.99, 1)).draw(40, 40, random.Random(0))
+
+
+def test_keys_in_any_case(annotated, tmp_path):
+    rows = [
+        {"Image": "a.png", "PROMPT": "Background", key: "top.png", "Target": "b.png"} for key in ("Mask", "mask_path")
+    ]
+    for row in read_annotations(annotated(*rows), "image"):
+        assert row[:4] == (tmp_path / "a.png", False, tmp_path / "top.png", tmp_path / "b.png")
+    with pytest.raises(UserError, match="a second mask"):
+        read_annotations(annotated(rows[0] | {"mask": "left.png"}), "image")
+
+
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_rows_keep_to_their_split(kind, annotated, monkeypatch, caplog):
+    sides = {"a": "train", "b": "val", "left": "test", "top": None, "blank": "dev"}
+    path = annotated(*({kind: f"{name}.png", "prompt": "background", "split": side} for name, side in sides.items()))
+    if kind == "image":
+        found = ImageFolder(path).rows[:2]
+    else:
+        monkeypatch.setattr(RowClip, "is_usable", lambda self, frames: True)
+        found = [[clip.row for clip in side] for side in MaskedVideos(path).split(1)]
+    assert [{row.source.stem for row in side} for side in found] == [{"a", "top"}, {"b", "blank"}]
+    assert "Left out 1 rows" in caplog.text
+
+
+def test_an_object_s_mask_that_is_nearly_full_warns_once(annotated, tmp_path, caplog):
+    Image.fromarray(np.arange(1024).reshape(32, 32) > 9).save(tmp_path / "full.png")
+    samples(annotated(BACKGROUND, FOREGROUND | {"mask": "full.png"}), 6)
+    assert caplog.text.count("full.png marks 99%") == 1

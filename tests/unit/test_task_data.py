@@ -254,3 +254,12 @@ def test_equal_captions_are_one_candidate():
     recall.update(torch.tensor([[1.0, 0], [1, 0.1], [1, 0.2]]), torch.eye(2)[[0, 0, 1]], [["a"], ["a"], ["b"]])
     found = recall.compute()
     assert [found["to_text_r1"], found["to_text_r5"], found["from_text_r1"]] == pytest.approx([200 / 3, 100, 100])
+
+
+def test_a_manifest_s_split_decides_what_is_held_out(tmp_path):
+    add_stills(tmp_path, range(5))
+    rows = [f"{n}.png,clip {n},{split}" for n, split in enumerate(["train", "val", "test", "train", "train"])]
+    (manifest := tmp_path / "m.csv").write_text("\n".join(["path,caption,split", *rows]))
+    assert folder_split(manifest, validation=0.5) == [{"clip 0", "clip 3", "clip 4"}, {"clip 1"}]
+    manifest.write_text(manifest.read_text().replace("val", "train"))
+    assert not folder_split(manifest, validation=0.5)[1]

@@ -1,5 +1,7 @@
 """A recipe's settings, and what became of each: it is translated, ignored for a reason, or refused."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,16 +11,52 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lightning_video.core import limits
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.data.text_files import read_text
+
+
+def _parts(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [value for _, value in node.value]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
+
+def _count_values(root: yaml.Node) -> int:
+    """As if aliases and `${references}` were written out, which can make millions of a few lines."""
+    nodes, seen, named = [root], {root}, defaultdict(list)
+    for node in nodes:
+        nodes += (new := set(_parts(node)) - seen)
+        seen |= new
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            named[str(key.value)].append(value)
+    counts: dict[yaml.Node, int] = {}
+
+    def count(node: yaml.Node) -> int:
+        if node not in counts:
+            counts[node] = 1  # for a reference that leads back here
+            names = re.findall(r"([^.{}:]+)\}", node.value) if isinstance(node, yaml.ScalarNode) else []
+            counts[node] += sum(map(count, _parts(node))) + sum(max(map(count, named[n]), default=0) for n in names)
+        return counts[node]
+
+    return count(root)
 
 
 def _load(path: Path) -> dict[str, Any]:
     """By dotted key. OmegaConf reads it, as in Helios: to plain YAML, 5e-5 is text."""
     if not path.is_file():
         raise UserError(f"{path} is not a file; give a Helios training YAML")
+    limits.check_bytes(path, limits.LARGEST_RECIPE, "give a Helios training YAML")
     try:
-        groups = OmegaConf.to_container(OmegaConf.create(read_text(path)), resolve=True)
+        root = yaml.compose(text := read_text(path), yaml.SafeLoader)
+        if root is not None and _count_values(root) > limits.MOST_RECIPE_VALUES:
+            raise UserError(
+                f"{path} is too large: the limit is {limits.MOST_RECIPE_VALUES} values, with its aliases and "
+                "references written out; give a Helios training YAML"
+            )
+        groups = OmegaConf.to_container(OmegaConf.create(text), resolve=True)
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply, or holds itself; give a Helios training YAML") from error
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         raise UserError(f"{path} is not valid YAML; correct it. {error}") from error
     if not isinstance(groups, dict) or not groups:

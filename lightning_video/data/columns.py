@@ -1,0 +1,86 @@
+"""The names that people give their columns, and the values that they write in them."""
+
+import ast
+import functools
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+from lightning_video.core.errors import UserError
+
+# Plain names, the likeliest first.
+_TEXTS = ("caption", "prompt", "cap", "text", "description")
+CAPTIONS = [kind + text + end for kind in ("", "video", "clip", "text") for text in _TEXTS for end in ("", "s")]
+SPLIT = "split"
+
+Split = Literal["train", "validation"]
+_SPLITS: dict[str, Split | Literal["test"]] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "val", "valid", "validate", "dev", "development"), "validation"),
+    **dict.fromkeys(("eval", "evaluation", "heldout", "holdout"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")  # as pandas, R and spreadsheets write it
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_ITEM = rf"(?:np\.str_\()?({_STRING})\)?[\s,]*"
+_LIST = re.compile(rf"(?:array\()?\[\s*(?:{_ITEM}(?:{_ITEM}|\.\.\.[\s,]*)*)?\](?:,\s*dtype=[^()]*\))?", re.DOTALL)
+
+
+@functools.lru_cache(4096)
+def plain(name: str) -> str:
+    """Without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """By their plain names. Anything but an object has none."""
+    return {plain(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
+
+
+def is_missing(value: Any) -> bool:
+    return str(value).strip().casefold() in _MISSING
+
+
+def whole(value: Any) -> int | None:
+    """Also 12.0 and 1,200. None for anything else, and for 1,000, which is 1 in some countries."""
+    text = unicodedata.normalize("NFKC", str(value)).strip()
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
+        return None
+    if re.fullmatch(r"[1-9]\d{0,2}([., ])\d{3}(\1\d{3})*", text) and isinstance(value, str):
+        text = re.sub(r"\D", "", text)
+    with suppress(ValueError):
+        if (number := float(text.replace(",", "."))).is_integer():
+            return int(number)
+    return None
+
+
+def split_in(fields: Mapping[str, Any]) -> Split | Literal["test"] | None:
+    if is_missing(value := fields.get(SPLIT)):
+        return None
+    if (name := plain(str(value))) not in _SPLITS:
+        raise UserError(f"its split is '{value}'; write train, validation or test, or rename the column")
+    return _SPLITS[name]
+
+
+def first_text(value: Any) -> str:
+    """Of a list, the first. In a cell, a list may be written as Python, NumPy or JSON write it."""
+    if isinstance(value, str) and (listed := _LIST.fullmatch(value.strip())):
+        if (first := listed[1]) is None:
+            return ""
+        with suppress(ValueError):
+            return str(json.loads(first))
+        with suppress(ValueError, SyntaxError):
+            return str(ast.literal_eval(first))
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, str) else ""
+
+
+def caption_column(fields: Mapping[str, Any]) -> str | None:
+    return next((name for name in CAPTIONS if name in fields), None)
+
+
+def caption_in(fields: Mapping[str, Any]) -> str:
+    return first_text(fields.get(caption_column(fields) or "caption"))
