@@ -65,6 +65,12 @@ def split_in(fields: Mapping[str, Any]) -> Split | Literal["test"] | None:
     return _SPLITS[name]
 
 
+def tidy(text: str) -> str:
+    """On one line, with single spaces, and with accents in one form whichever system wrote them."""
+    text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def first_text(value: Any) -> str:
     """Of a list, the first. In a cell, a list may be written as Python, NumPy or JSON write it."""
     if isinstance(value, str) and (listed := _LIST.fullmatch(value.strip())):

@@ -25,7 +25,6 @@ class Record(NamedTuple):
 def _check_length(path: Path) -> None:
     """Counts the entries of every list and object by their commas, for the parser cannot stop before its end."""
     with skimmed(path) as stream:
-        limits.check_bytes(path, limits.LARGEST_MANIFEST, "split it")
         marks, in_string = b"", False
         while path.stat().st_size > limits.MOST_ROWS and (block := stream.read(_BLOCK)):
             while block.endswith("\\") and (more := stream.read(1)):

@@ -22,6 +22,7 @@ from lightning_video.data.columns import (
     fields_of,
     is_missing,
     split_in,
+    tidy,
     whole,
 )
 from lightning_video.data.json_files import parsed
@@ -82,8 +83,7 @@ def real(path: Path) -> Path:
 def _captioned(sample: Sample, where: str) -> Sample | Skipped:
     if not sample.caption.strip():
         return Uncaptioned.of(sample, f"its caption is empty; write one in {where}")
-    text = sample.caption.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-    return sample._replace(caption=" ".join(text.split()))
+    return sample._replace(caption=tidy(sample.caption))
 
 
 def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:

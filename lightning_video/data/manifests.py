@@ -96,7 +96,7 @@ def _entries(value: Any) -> list[Any]:
 
 _SHAPE = Shape(
     wanted="name two columns path and caption",
-    is_header=lambda cells: _names_columns(cells) and not any(map(is_media, cells)),
+    is_header=lambda cells: _names_columns(cells) and not any(map(is_media, re.split(r"[\t,;|]", ",".join(cells)))),
     columns_of=_headerless,
     known={*_PATHS, *CAPTIONS, *STARTS, *ENDS, SPLIT, "cut", "crop"} - set(_IDS),
     prose=CAPTIONS,

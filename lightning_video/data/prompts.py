@@ -1,13 +1,12 @@
 """Files of prompts: plain text, or a table."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.data.columns import CAPTIONS, caption_column, caption_in, fields_of, first_text, plain
+from lightning_video.data.columns import CAPTIONS, caption_column, caption_in, fields_of, first_text, plain, tidy
 from lightning_video.data.locating import is_media
 from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, read_table
 from lightning_video.data.text_files import read_lines
@@ -29,9 +28,16 @@ def _entries(value: Any) -> list[Any] | None:
     return list(value.values()) if all(key.isdecimal() or is_media(key) for key in value) else None
 
 
+def _is_header(cells: list[str]) -> bool:
+    """A prompt such as "a poster, text, bold" is none."""
+    names = [name for name in map(plain, cells) if name in CAPTIONS]
+    is_certain = any("prompt" in name or "caption" in name for name in names)
+    return is_certain or (bool(names) and all(len(cell.split()) < 2 or cell.istitle() for cell in cells))
+
+
 _SHAPE = Shape(
     wanted="add a header with a column named prompt, or save whole lines as .txt",
-    is_header=lambda cells: any(plain(cell) in CAPTIONS for cell in cells) and all(len(c.split()) < 6 for c in cells),
+    is_header=_is_header,
     columns_of=lambda cells: ["prompt"],
     known=CAPTIONS,
     prose=CAPTIONS,
@@ -44,8 +50,7 @@ def _from_table(path: Path) -> Iterator[str]:
         prompt = caption_in(fields_of(value)) if isinstance(value, dict) else first_text(value)
         if fault or not prompt.strip():
             raise UserError(f"{place} of {path} " + (fault or 'has no "prompt"; add one, or remove the row'))
-        lines = re.split(r"[\r\n]", prompt.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
-        yield " ".join(filter(None, map(str.strip, lines)))
+        yield tidy(prompt)
 
 
 def read_prompts(path: Path) -> list[str]:

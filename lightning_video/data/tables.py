@@ -14,7 +14,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.data import json_files
 from lightning_video.data.columns import plain
 from lightning_video.data.json_files import Record
-from lightning_video.data.text_files import START, read_text, skimmed, skimmed_lines
+from lightning_video.data.text_files import START, lines_of, read_text, skimmed, skimmed_lines
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -91,6 +91,8 @@ def layout_of(start: str, shape: Shape) -> Layout | None:
     lines, separators = start.replace("\ufeff", "").split("\n"), list(_SEPARATORS)
     if declared := re.fullmatch(r'"?sep=([^"])"?[,;\s]*', lines[0], re.IGNORECASE):  # as Excel names the separator
         lines[0], separators = "", [declared[1]]
+    first = next(filter(str.strip, lines), "")
+    separators.sort(key=lambda separator: not first.endswith(separator))  # as a spreadsheet ends a single column
     layouts = filter(None, (_fitting(lines, separator, shape) for separator in separators))
     return min(layouts, key=lambda each: (not each.has_header, each.start, -len(each.columns)), default=None)
 
@@ -109,8 +111,10 @@ class _Delimited:
         with skimmed(path) as stream:
             layout = layout_of(start := stream.read(START), shape)
         if layout is None and start.strip():
-            first = start.strip().partition("\n")[0][:80]
-            raise UserError(f"{path} has no header that names its columns (line 1 is {first!r}); {shape.wanted}")
+            number, line = next(lines_of(start))
+            raise UserError(
+                f"{path} starts with neither a header nor a row (line {number} is {line[:80]!r}); {shape.wanted}"
+            )
         limits.check_table(path, _skimmed_rows(path, layout) if layout else ())
         self.path, self.shape, self.text = path, shape, read_text(path)
         self.lines = self.text.split("\n")
@@ -151,14 +155,14 @@ class _Delimited:
     def _alone(self, index: int) -> Record:
         return self._record(index, _typed(self.lines[index], self.separator))
 
-    def _hides_rows(self, first: int, end: int) -> bool:
+    def _hides_rows(self, first: int, end: int, cells: list[str]) -> bool:
         """Whether two stray quotes would explain a cell of several lines, in which a file has its only row."""
         opening, closing = (self.shape.subject(self._alone(index).value or {}) for index in (first, end - 1))
-        return bool(opening and closing) and self.text.count(closing) == 1
+        return bool(opening and closing) and closing not in cells and self.text.count(closing) == 1
 
     def __iter__(self) -> Iterator[Record]:
         for first, end, cells in _rows(self.lines, self.separator, self.start):
-            if end - first > 1 and self._hides_rows(first, end):
+            if end - first > 1 and self._hides_rows(first, end, cells):
                 if self.separator != "\t":  # between tabs, most programs write quotes as they are
                     raise UserError(
                         f"lines {first + 1} to {end} of {self.path} may be one row or several, for a quote opens in "

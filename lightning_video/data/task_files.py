@@ -15,6 +15,7 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, option
 from lightning_video.core.tasks import TEXT_KINDS
 from lightning_video.data.cache import Cache
+from lightning_video.data.columns import tidy
 from lightning_video.data.json_files import read_json
 from lightning_video.data.listing import Sample
 from lightning_video.data.locating import Locator
@@ -46,7 +47,7 @@ def _json(path: Path, layout: str) -> Iterator[Any]:
 
 
 def _said(value: Any) -> str:
-    if not (text := " ".join(value.split())):
+    if not (text := tidy(value)):
         raise ValueError
     return text
 

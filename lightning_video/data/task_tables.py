@@ -7,23 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_video.core.errors import UserError, about, suggestion
-from lightning_video.data.columns import SPLIT, fields_of, plain, split_in, whole
+from lightning_video.data.columns import SPLIT, fields_of, plain, split_in, tidy, whole
 from lightning_video.data.tables import Shape, layout_of, read_table
 from lightning_video.data.text_files import start_of
 
 # Plain names, the likeliest first.
-_LABELS = (
-    "label",
-    "labels",
-    "goldlabel",
-    "classindex",
-    "classid",
-    "class",
-    "target",
-    "category",
-    "sentiment",
-    "answer",
-)
+_LABELS = ("label", "labels", "goldlabel", "classindex", "class", "target", "category", "sentiment", "answer")
 _ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0")
 _INDEX_AT_END = re.compile(r"(.*\S)\s+(\d+)")
 
@@ -45,8 +34,9 @@ def _by_place(cells: list[str]) -> list[str]:
 
 def _shape(wanted: str, is_label: Callable[[str], bool], names: Sequence[str]) -> Shape:
     def is_header(cells: list[str]) -> bool:
-        is_row = is_label(cells[-1]) or any(plain(cell) in names and is_label(cell) for cell in cells)
-        return len(cells) > 1 and not is_row and any(plain(cell) in names for cell in cells)
+        if is_label(cells[-1]) or re.search(r"[\t;|]", "".join(cells)):  # a row, parted at a text's commas
+            return False
+        return len(cells) > 1 and any(plain(cell) in names and not is_label(cell) for cell in cells)
 
     return Shape(
         wanted=f"write {wanted}",
@@ -118,5 +108,5 @@ def labelled_texts(path: Path, targets: Sequence[Sequence[str]]) -> list[Labelle
         if (found := class_of(label)) is None:
             fix = "the targets' names are numbers, so write names" if label in indices else suggestion(label, labels)
             raise UserError(f"{where} has the label '{label}'; {fix}")
-        rows.append(Labelled(tuple(texts), found, split))
+        rows.append(Labelled(tuple(map(tidy, texts)), found, split))
     return rows

@@ -14,7 +14,7 @@ from lightning_video.core.errors import UserError
 
 START = 2**20  # characters by which a file's form is judged
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_BLANKED = bytes.maketrans(bytes(range(1, 32)), b" " * 31)  # chardet takes text with colour codes for binary data
+_BLANKED = bytes.maketrans(bytes(range(3, 32)), b" " * 29)  # chardet takes text with colour codes for binary data
 
 log = logging.getLogger(__name__)
 
@@ -54,19 +54,23 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
+def _stream(path: Path) -> TextIO:
+    with path.open("rb") as file:
+        return path.open(encoding=_encoding(file.read(2**16), path), errors="replace")
+
+
 @contextmanager
 def skimmed(path: Path) -> Iterator[TextIO]:
-    """A file of any size, in little memory. Its form is right, but letters beyond ASCII may not be."""
+    """In little memory. The file's form is right, but letters beyond ASCII may not be."""
     with _opening(path):
-        with path.open("rb") as file:
-            encoding = _encoding(file.read(2**16), path)
-        with path.open(encoding=encoding, errors="replace") as stream:
+        limits.check_bytes(path, limits.LARGEST_MANIFEST, "split it")
+        with _stream(path) as stream:
             yield stream
 
 
 def start_of(path: Path, size: int = START) -> str:
     """Empty for a file that is not text, or cannot be read."""
-    with suppress(UserError), skimmed(path) as stream:
+    with suppress(UserError), _opening(path), _stream(path) as stream:
         return stream.read(size)
     return ""
 

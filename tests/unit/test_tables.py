@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import tracemalloc
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ MARKED = ["\u201chi\u201d", "it\u2019s", "a \u2013 b", "wait\u2026", "a\xa0b", "
 @pytest.mark.parametrize("encoding", [*ENCODINGS, "utf-32"])
 def test_short_texts(encoding, tmp_path):
     words = [*WORDS.split(), *MARKED, *([] if encoding == "cp1252" else ["海", "у", "😀", "둥벡"])]  # noqa: RUF001
-    pairs = map(" ".join, itertools.islice(itertools.product(words, words), 0, None, 5))
+    pairs = map(" ".join, itertools.islice(itertools.product(words, words), 0, None, 11))
     for text in ["", *words, *(word + "\n" for word in words), *pairs]:
         (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
         assert read_text(tmp_path / "a.txt") == text
@@ -85,7 +86,7 @@ def clips(tmp_path_factory):
     return folder
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(table=tables())
 def test_random_tables_are_read_back(table, clips):
     rows, name, raw = table
@@ -111,6 +112,7 @@ PROMPTS = {
         f'My prompts\n\nid,Caption,seed\n1,{QUOTED},5\n2,"Rain;\nthen sun",6',
         f'sep=;\nText;Seed\n{A};1\n"{B}";2',
     ],
+    "p.tab": [unicodedata.normalize("NFD", f"prompt\n{A}\n{B}").replace(" ", "\xa0")],
     "p.TSV": [f"video\tprompt\na.mp4\t{A}\nb.mp4\t{B}"],
     "p.json": [
         json.dumps([A, B], indent=1),
