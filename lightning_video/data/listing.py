@@ -341,7 +341,8 @@ def _only_describes(rows: Rows) -> bool:
 def _is_notes(table: Path, rows: Rows, own: dict[Path, str]) -> bool:
     """Whether a table that was found, not given, has nothing to add to the sidecars' captions `own`."""
     clips = {real(item.path) for _, item in rows if isinstance(item, Sample)}
-    return not manifests.has_usual_name(table) and clips <= own.keys() and (not clips or _only_describes(rows))
+    names_none = not any(not row.fault and os.path.lexists(item.path) for row, item in rows)
+    return not manifests.has_usual_name(table) and (names_none or (clips <= own.keys() and _only_describes(rows)))
 
 
 def _check_agreement(manifest: Path, rows: Rows, own: dict[Path, str]) -> None:

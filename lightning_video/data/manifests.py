@@ -20,7 +20,7 @@ _PATHS = [*(name for name in _PATHS if name not in ("s", "frames")), *_IDS]
 _PATH_LISTS = ("videos", "video", "clips", "paths", "videopaths", "files", "images")
 STARTS = ("startframe", "framestart")
 ENDS = ("endframe", "frameend")
-_NAMES = r"meta|manifest|caption|prompt|annotation|label|train|data|index|list|videos|clips|images"
+_NAMES = r"(meta(data)?|manifest|caption|prompt|annotation|label|train(ing)?|data(set)?|index|list|video|clip|image)s?"
 MODEL_LABELLED = "model-labelled"  # under "labels", it marks a caption that a model wrote
 
 
@@ -142,7 +142,7 @@ def _pairs(paths: Path, prompts: Path) -> Iterator[Row]:
 def has_usual_name(path: Path) -> bool:
     """Whether its name says that it is a manifest, as that of notes or of one clip's sidecar does not."""
     words = re.findall(r"[a-z]+", path.stem.lower())
-    return path.suffix.lower() == ".txt" or any(re.match(_NAMES, word) for word in words)
+    return path.suffix.lower() == ".txt" or ("notes" not in words and any(re.fullmatch(_NAMES, w) for w in words))
 
 
 def _names_a_file(entry: Any, stems: Callable[[], set[str]]) -> bool:
@@ -154,10 +154,11 @@ def _names_a_file(entry: Any, stems: Callable[[], set[str]]) -> bool:
 
 def _is_sidecar(path: Path, value: Any, entries: list[Any]) -> bool:
     """It is one object, or is named after the only clip that it names. That clip may be gone."""
-    if path.suffix.lower() != ".json" or re.fullmatch(rf"({_NAMES})[a-z_]*", path.stem.lower()):
+    if path.suffix.lower() != ".json":
         return False
     names = {folded(re.split(r"[\\/]", _name(fields_of(entry)))[-1]) for entry in entries}
-    return entries[0] is value or all(folded(path.stem) in (name, name.rpartition(".")[0]) for name in names)
+    is_alone = entries[0] is value and not re.fullmatch(_NAMES, path.stem.lower())
+    return is_alone or all(folded(path.stem) in (name, name.rpartition(".")[0]) for name in names)
 
 
 def looks_like_manifest(path: Path, stems: Callable[[], set[str]]) -> bool:
@@ -174,7 +175,12 @@ def looks_like_manifest(path: Path, stems: Callable[[], set[str]]) -> bool:
     except ValueError:
         keys = re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
         named = [key for key in map(plain, keys) if key in _PATHS and key not in ("name", "id")]
-        if len(named) == 1 and path.suffix.lower() == ".json" and "[" not in start and not has_usual_name(path):
+        if (
+            len(named) == 1
+            and path.suffix.lower() == ".json"
+            and "[" not in start
+            and not re.fullmatch(_NAMES, path.stem)
+        ):
             return False  # a damaged sidecar
         by_name = bool(re.match(r'\s*\{\s*"', start) and keys and is_media(keys[0]))
         return by_name or (bool(named) and _names_columns(keys))

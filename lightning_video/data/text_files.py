@@ -93,5 +93,5 @@ def lines_of(text: str) -> Iterator[tuple[int, str]]:
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Of a file that has a row on each line."""
     with _opening(path):
-        limits.check_table(path, filter(str.strip, skimmed_lines(path)))
+        limits.check_table(path, (line for line in skimmed_lines(path) if line.strip()))
     return lines_of(read_text(path))

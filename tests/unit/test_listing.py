@@ -237,22 +237,28 @@ def test_a_manifest_says_when_it_replaces_caption_files(tmp_path, caplog):
 @pytest.mark.parametrize(
     "orphan",
     [
-        '{"path": "gone_N.mp4", "caption": "lost"}',
+        '{"path": "train_N.mp4", "caption": "lost"}',
         '{"video": "a.mp4", "caption": "cut from it"}',
-        '{"id": "gone_N", "description": "lost"}',
-        '[{"file": "old/gone_N.mp4", "text": "lost"}]',
-        '{"gone_N.mp4": "lost"}',
-        '{"path": "gone_N.mp4", "caption": "lo',
+        '{"id": "train_N", "description": "lost"}',
+        '[{"file": "old/train_N.mp4", "text": "lost"}]',
+        '{"train_N.mp4": "lost"}',
+        '{"path": "train_N.mp4", "caption": "lo',
     ],
 )
 @pytest.mark.parametrize("count", [1, 20])
 def test_sidecars_whose_clips_are_gone_change_nothing(orphan, count, tmp_path, monkeypatch):
-    make(tmp_path, OWN | {f"gone_{n}.json": orphan.replace("N", str(n)) for n in range(count)})
+    make(tmp_path, OWN | {f"train_{n}.json": orphan.replace("N", str(n)) for n in range(count)})
     scans, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
     assert captions_in(tmp_path) == {"a.mp4": A, "b.mp4": B}
     assert len(scans) < 5
     assert not reasons_in(tmp_path)
+
+
+def test_a_clip_s_name_does_not_make_its_sidecar_a_manifest(tmp_path):
+    for stem in ("video", "train_station"):
+        make(tmp_path, OWN | {f"{stem}.json": json.dumps({"path": f"{stem}.mp4", "caption": "lost"})})
+    assert captions_in(tmp_path) == {"a.mp4": A, "b.mp4": B}
 
 
 def test_frame_and_split_columns(tmp_path):
