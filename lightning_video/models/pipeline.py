@@ -1,26 +1,34 @@
-"""Export as a stock diffusers pipeline that samples as our sampler does."""
+"""The stock diffusers pipeline, scheduler and arguments that sample as our sampler does."""
 
-import inspect
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffusers import HeliosDMDScheduler, HeliosPipeline, HeliosPyramidPipeline, HeliosScheduler, WanPipeline
-from torch import nn
+from diffusers import (
+    FlowMatchEulerDiscreteScheduler,
+    HeliosDMDScheduler,
+    HeliosPipeline,
+    HeliosPyramidPipeline,
+    HeliosScheduler,
+    WanPipeline,
+)
 
 from lightning_video.core.errors import UserError
-from lightning_video.models.codec import FrozenCodec
-from lightning_video.models.text import FrozenText
+from lightning_video.models.step_scheduler import scheduler_for, told_apart
 from lightning_video.ops.few_step import FewStepSampler, StepListSampler
-from lightning_video.ops.flow import DynamicShift, Shift, token_count
-from lightning_video.ops.samplers import FlowSampler, PyramidSampler, Sampler, StagedSampler, WanSampler
+from lightning_video.ops.flow import LEVELS, DynamicShift, Shift, token_count
+from lightning_video.ops.samplers import FlowSampler, PyramidSampler, Sampler, StagedSampler, WanSampler, scheduler_of
 
 # The stock pipeline takes a Cholesky factor that does not exist at gamma = 1/3.
 STOCK_GAMMA = 0.333333
+_ONE_EXPERT = {"boundary_ratio": None}  # we call one transformer at every noise level
 
 
 class StockSampler(NamedTuple):
+    pipeline: Any  # the class
+    flags: dict[str, Any]  # of its constructor
     scheduler: Any
-    arguments: dict[str, Any]  # of the pipeline's call
+    arguments: dict[str, Any]  # of its call
+    # Arguments of the scheduler's `set_timesteps` that the pipeline does not pass, and that no folder can hold.
+    levels: dict[str, list[float]] | None = None
 
 
 def _shift_config(shift: Shift, tokens: int) -> dict[str, Any]:
@@ -54,23 +62,51 @@ def _staged_config(sampler: StagedSampler, shape: tuple[int, ...]) -> dict[str, 
     return sampler.stock_schedule() | shift | {"gamma": min(sampler.pyramid.gamma, STOCK_GAMMA)}
 
 
-def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
-    """The scheduler and arguments with which stock diffusers reproduces `sampler`, or a refusal."""
-    arguments: dict[str, Any] = {"guidance_scale": sampler.guidance}
-    if isinstance(sampler, StepListSampler):
-        raise UserError(
-            "regime.sampler is a StepListSampler, which no stock pipeline can reproduce; export a LoRA run with "
-            "format=lora or format=comfyui, or distil with a FewStepSampler"
+def step_arguments(sampler: Sampler) -> dict[str, Any]:
+    """The steps and the guidance, under the stock pipelines' names."""
+    if isinstance(sampler, StagedSampler):
+        return {"guidance_scale": sampler.guidance, "pyramid_num_inference_steps_list": list(sampler.steps)}
+    steps = sampler.steps if isinstance(sampler, FlowSampler) else sampler.calls
+    return {"guidance_scale": sampler.guidance, "num_inference_steps": steps}
+
+
+def _listed(sampler: StepListSampler, shape: tuple[int, ...], history: bool) -> StockSampler:
+    """Helios's pipeline takes noise levels in its call. Wan's takes only their number."""
+    grid, arguments = sampler.grid(shape), step_arguments(sampler)
+    sigmas, plain = [step.sigma for step in grid], FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    levels = {"sigmas": sigmas, "timesteps": [LEVELS * step.time for step in grid]}
+    if history:
+        return StockSampler(
+            HeliosPipeline, {}, plain, arguments | {"sigmas": sigmas}, levels if told_apart(grid) else None
         )
+    scheduler = scheduler_for(grid)
+    if scheduler is None:
+        return StockSampler(WanPipeline, _ONE_EXPERT, plain, arguments, levels)
+    return StockSampler(WanPipeline, _ONE_EXPERT, scheduler, arguments)
+
+
+def _helios_scheduler(sampler: Sampler, config: dict[str, Any]) -> Any:
+    if isinstance(sampler, FlowSampler | PyramidSampler):
+        config = config | {"scheduler_type": sampler.solver}
+        scheduler = scheduler_of(HeliosScheduler, sampler.solver_settings, **config)
+    else:
+        scheduler = scheduler_of(HeliosDMDScheduler, None, **config)
+    scheduler.register_to_config(**config)  # the pipelines read more from it than it takes
+    return scheduler
+
+
+def stock_sampler(sampler: Sampler, shape: tuple[int, ...], history: bool = True) -> StockSampler:
+    """How stock diffusers reproduces `sampler`, or a refusal."""
+    arguments = step_arguments(sampler)
+    if isinstance(sampler, StepListSampler):
+        return _listed(sampler, shape, history)
     if isinstance(sampler, WanSampler):
-        return StockSampler(sampler.scheduler(shape), arguments | {"num_inference_steps": sampler.steps})
+        return StockSampler(WanPipeline, _ONE_EXPERT, sampler.scheduler(shape), arguments)
     if isinstance(sampler, FlowSampler):
         config = {"stages": 1, "stage_range": [0, 1], **_shift_config(sampler.shift, token_count(shape))}
-        arguments["num_inference_steps"] = sampler.steps
-    else:
-        assert isinstance(sampler, FewStepSampler | PyramidSampler)
-        config = _staged_config(sampler, shape)
-        arguments["pyramid_num_inference_steps_list"] = list(sampler.steps)
+        return StockSampler(HeliosPipeline, {}, _helios_scheduler(sampler, config), arguments)
+    assert isinstance(sampler, FewStepSampler | PyramidSampler)
+    scheduler = _helios_scheduler(sampler, _staged_config(sampler, shape))
     if isinstance(sampler, PyramidSampler) and sampler.zero_star is not None:
         if max(shape[-2:]) <= 2**sampler.pyramid.stages:
             raise UserError(
@@ -78,31 +114,7 @@ def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
                 "train at a larger data.size, or without it"
             )
         arguments |= {"use_zero_init": sampler.idle > 0, "zero_steps": max(sampler.idle - 1, 0)}
-    kind = HeliosDMDScheduler
-    if not isinstance(sampler, FewStepSampler):
-        kind, config["scheduler_type"] = HeliosScheduler, sampler.solver
-    elif sampler.amplify:
+    if isinstance(sampler, FewStepSampler) and sampler.amplify:
         arguments["is_amplify_first_chunk"] = True
-    scheduler = kind(**{name: value for name, value in config.items() if name in inspect.signature(kind).parameters})
-    scheduler.register_to_config(**config)  # the pipelines read more from it than it takes
-    return StockSampler(scheduler, arguments)
-
-
-def save_pipeline(
-    folder: Path, transformer: nn.Module, codec: FrozenCodec, text: FrozenText, sampler: StockSampler
-) -> None:
-    parts = {
-        "tokenizer": text.tokenizer,
-        "text_encoder": text.model,
-        "vae": codec.vae,
-        "scheduler": sampler.scheduler,
-        "transformer": transformer,
-    }
-    if "stages" not in sampler.scheduler.config:
-        pipeline = WanPipeline(**parts)
-    elif sampler.scheduler.config.stages == 1:
-        pipeline = HeliosPipeline(**parts)
-    else:
-        distilled, zero_star = isinstance(sampler.scheduler, HeliosDMDScheduler), "zero_steps" in sampler.arguments
-        pipeline = HeliosPyramidPipeline(**parts, is_distilled=distilled, is_cfg_zero_star=zero_star)
-    pipeline.save_pretrained(folder)
+    flags = {"is_distilled": isinstance(sampler, FewStepSampler), "is_cfg_zero_star": "zero_steps" in arguments}
+    return StockSampler(HeliosPyramidPipeline, flags, scheduler, arguments)

@@ -160,7 +160,7 @@ class FewStepSampler(StagedSampler):
 
 @option
 class StepListSampler:
-    """A few steps at full size, with fresh noise between them, as in Self Forcing. No stock pipeline samples so."""
+    """A few steps at full size, with fresh noise between them, as in Self Forcing."""
 
     # falling, from 1000 for pure noise
     timesteps: Annotated[tuple[Annotated[int, Field(gt=0, le=LEVELS)], ...], Field(min_length=1)] = (
@@ -193,13 +193,16 @@ class StepListSampler:
     def opening(self) -> Self:
         return self
 
-    def _grid(self, shape: Sequence[int]) -> list[Step]:
-        factor = shift_factor(self.shift, token_count((self.frames or shape[-3], *shape[-2:])))
+    def factor(self, shape: Sequence[int]) -> float:
+        return shift_factor(self.shift, token_count((self.frames or shape[-3], *shape[-2:])))
+
+    def grid(self, shape: Sequence[int]) -> list[Step]:
+        factor = self.factor(shape)
         times = shifted(torch.tensor(self.timesteps, dtype=torch.float64) / LEVELS, max(factor, 1.0))
         return [Step(*pair) for pair in zip(times.tolist(), score_sigma(times, factor).tolist(), strict=True)]
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
-        return _run(velocity, draws.normal(*shape), self._grid(shape), False, draws)[-1]
+        return _run(velocity, draws.normal(*shape), self.grid(shape), False, draws)[-1]
 
     def simulate(
         self,
@@ -211,5 +214,5 @@ class StepListSampler:
         output: StageOutput | None = None,
     ) -> Simulated:
         """With a single stage, the last two arguments have nothing to choose."""
-        estimates = _run(velocity, draws.normal(*shape), self._grid(shape)[: exits[0] + 1], True, draws)
+        estimates = _run(velocity, draws.normal(*shape), self.grid(shape)[: exits[0] + 1], True, draws)
         return _simulated([estimates], estimates[-1], estimates[-1], self.timesteps[exits[0]] / LEVELS)

@@ -1,6 +1,7 @@
 """Samplers: each turns noise into one chunk, given a velocity function. `shape` is (C, T, h, w) at full size."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Protocol, Self
@@ -10,6 +11,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, HeliosScheduler, UniPCMultistepScheduler
 from pydantic import Field
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
@@ -31,6 +33,25 @@ from lightning_video.ops.pyramid import TOP, Pyramid
 Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample) -> velocity
 Guidance = Annotated[float, Field(ge=1)]
 Solver = Literal["euler", "unipc"]
+
+
+class SolverSettings(TypedDict, total=False):
+    """Further arguments of diffusers' schedulers, under their names. `solver_type` is left out: bh1 ends in NaN."""
+
+    solver_order: Count
+    predict_x0: bool
+    lower_order_final: bool
+    disable_corrector: list[Whole]
+    final_sigmas_type: Literal["zero", "sigma_min"]
+    shift_terminal: Annotated[float, Field(ge=0, lt=1)] | None
+    use_karras_sigmas: bool
+    use_exponential_sigmas: bool
+
+
+def scheduler_of(kind: Any, settings: SolverSettings | None, **config: Any) -> Any:
+    """As in diffusers' `from_config`, a scheduler takes those settings that it has."""
+    takes = inspect.signature(kind).parameters
+    return kind(**{name: value for name, value in {**(settings or {}), **config}.items() if name in takes})
 
 
 class Sampler(Protocol):
@@ -100,6 +121,7 @@ class FlowSampler:
     guidance: Guidance = 5.0  # diffusers' guidance scale; 1 is none
     solver: Solver = "unipc"  # of the flow's equation
     shift: Shift = 3.0
+    solver_settings: SolverSettings | None = None  # further arguments of diffusers' scheduler, such as solver_order
 
     @property
     def calls(self) -> int:
@@ -107,7 +129,9 @@ class FlowSampler:
         return self.steps * (1 if self.guidance == 1 else 2)
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
-        scheduler = HeliosScheduler(stages=1, stage_range=[0, 1], scheduler_type=self.solver)
+        scheduler = scheduler_of(
+            HeliosScheduler, self.solver_settings, stages=1, stage_range=[0, 1], scheduler_type=self.solver
+        )
         sigmas = torch.from_numpy(np.linspace(TOP, 0, self.steps + 1)[:-1])
         scheduler.set_timesteps(
             self.steps, sigmas=shifted(sigmas, shift_factor(self.shift, token_count(shape))).numpy()
@@ -126,8 +150,9 @@ class WanSampler(FlowSampler):
     def scheduler(self, shape: Sequence[int]) -> Any:
         shift = shift_factor(self.shift, token_count(shape))
         if self.solver == "euler":
-            return FlowMatchEulerDiscreteScheduler(shift=shift)
-        return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+            return scheduler_of(FlowMatchEulerDiscreteScheduler, self.solver_settings, shift=shift)
+        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
+        return scheduler_of(UniPCMultistepScheduler, self.solver_settings, **flow)
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
         scheduler = self.scheduler(shape)
@@ -191,6 +216,7 @@ class PyramidSampler(StagedSampler):
     steps: tuple[Count, ...] = (20, 20, 20)
     guidance: Guidance = 5.0  # diffusers' guidance scale; 1 is none
     solver: Solver = "unipc"  # within each stage
+    solver_settings: SolverSettings | None = None  # further arguments of diffusers' scheduler, such as solver_order
     zero_star: ZeroStar | None = None
 
     def __post_init__(self) -> None:
@@ -207,7 +233,9 @@ class PyramidSampler(StagedSampler):
         return (sum(self.steps) - self.idle) * (1 if self.guidance == 1 else 2)
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
-        scheduler = HeliosScheduler(**self.stock_schedule(), scheduler_type=self.solver)
+        scheduler = scheduler_of(
+            HeliosScheduler, self.solver_settings, **self.stock_schedule(), scheduler_type=self.solver
+        )
         x = None
         for k, steps in enumerate(self.steps):
             scheduler.set_timesteps(steps, k, mu=self.factor(k, shape))

@@ -22,8 +22,13 @@ from lightning_video.core.request import Request
 from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.core.video_out import to_frames
 from lightning_video.data.prompts import read_prompts
+from lightning_video.models.card_code import code_notes
 from lightning_video.models.codec import pixel_frames
-from lightning_video.models.pipeline import save_pipeline, stock_sampler
+from lightning_video.models.helios import HELIOS
+from lightning_video.models.pipeline import StockSampler, step_arguments, stock_sampler
+from lightning_video.models.pipeline_files import BasePipeline, base_pipeline, save_beside_adapter, save_pipeline
+from lightning_video.models.sampling_record import as_argument, sampling_notes, sampling_record
+from lightning_video.models.stored import Stored
 from lightning_video.models.transformer_export import TransformerExport
 from lightning_video.models.wan import WAN
 from lightning_video.ops.rollout import given_history
@@ -156,7 +161,7 @@ class LatentRegime(ChunkRegime):
         }
 
     def stock_class(self) -> str:
-        return super().stock_class() if self.history else WAN
+        return HELIOS if self.history else WAN
 
     def check_export(self, folder: Path, format: str) -> None:
         super().check_export(folder, format)
@@ -166,37 +171,46 @@ class LatentRegime(ChunkRegime):
                 "use format=diffusers, or train with +lora.rank=16"
             )
 
+    def _stock_sampler(self) -> StockSampler:
+        return stock_sampler(self.sampler, self.shape, self.history)
+
+    def _base_pipeline(self, product: Stored) -> BasePipeline:
+        weights = product.adapted.base if product.adapted else self.roles[self.product].weights
+        return base_pipeline(weights, self.text.source)
+
+    def _write_sampling(self, folder: Path, arguments: dict[str, Any]) -> None:
+        record = sampling_record(self.sampler, self.shape, self.history)
+        write_json(folder / "sampling.json", arguments | self.stock_arguments() | as_argument(record))
+
     def save(self, folder: Path) -> None:
-        sampler = stock_sampler(self.sampler, self.shape)
-        export = TransformerExport(self.stored(), self.window, self.history)
-        export.save_merged(folder, lambda network: save_pipeline(folder, network, self.codec, self.text, sampler))
-        write_json(folder / "sampling.json", sampler.arguments | self.stock_arguments())
+        stock, product = self._stock_sampler(), self.stored()
+        if stock.levels is not None:
+            raise UserError(
+                f"regime.sampler: no stock scheduler's config gives the noise levels of {self.sampler}; export a LoRA "
+                "run with format=lora, whose card sets them in code, or distil with evenly spaced timesteps and a "
+                "shift of 1 or more"
+            )
+        TransformerExport(product, self.window, self.history).save_merged(folder / "transformer")
+        save_pipeline(folder, stock, self._base_pipeline(product), self.codec, self.text)
+        self._write_sampling(folder, stock.arguments)
 
     def save_adapter(self, folder: Path, format: str) -> None:
-        TransformerExport(self.stored(), self.window, self.history).save_adapter(folder, format)
-        arguments = self.stock_arguments()
-        if self._stock_can_sample():
-            sampler = stock_sampler(self.sampler, self.shape)
-            sampler.scheduler.save_pretrained(folder / "scheduler")
-            arguments |= sampler.arguments
-        write_json(folder / "sampling.json", arguments)
-
-    def _stock_can_sample(self) -> bool:
+        product = self.stored()
+        TransformerExport(product, self.window, self.history).save_adapter(folder, format)
         try:
-            return bool(stock_sampler(self.sampler, self.shape))
-        except UserError:
-            return False
+            stock = self._stock_sampler()
+        except UserError:  # the adapter is of use all the same, and its card gives the reason
+            self._write_sampling(folder, step_arguments(self.sampler))
+        else:
+            save_beside_adapter(folder, stock, self._base_pipeline(product), self.codec, self.text)
+            self._write_sampling(folder, stock.arguments)
 
     def export_notes(self, format: str) -> list[str]:
-        prefixed = [f"Begin each prompt with `{self.text.prefix}`, as its captions did."] * bool(self.text.prefix)
-        if format == "diffusers":
-            return prefixed
-        notes = ["`scheduler/` holds the scheduler that it was validated with, which may differ from the base model's."]
-        if not self._stock_can_sample():
-            notes = [f"It was trained for `{self.sampler}`, which no stock pipeline reproduces exactly."]
-        if self.history:
-            notes.append(
-                "It was trained with history, and samples as trained only on the base model as a Helios pipeline, not "
-                "as a plain Wan one. To make that, run the same experiment with `steps=0`, and `export` it."
-            )
-        return prefixed + notes
+        record, product = sampling_record(self.sampler, self.shape, self.history), self.stored()
+        notes = sampling_notes(record, self.text, format)
+        try:
+            stock = self._stock_sampler()
+        except UserError as error:
+            return [*notes, f"No stock pipeline samples so; use `generate` on the run. In diffusers, {error}."]
+        stock = stock._replace(flags=self._base_pipeline(product).flags(stock))
+        return notes + code_notes(format, stock, product, self.codec, self.text, self.clip_format)
