@@ -208,4 +208,4 @@ def test_plain_wan_distils_from_prompts_to_a_lora_that_stock_loads(wan, tmp_path
     assert regime.generate("a ball").frames.shape == (5, 32, 48, 3)
     adapted, plain = in_stock(regime.export(tmp_path / "out", "comfyui"), wan), DiffusionPipeline.from_pretrained(wan)
     assert (output_of(adapted) - output_of(plain)).abs().max() > 1e-2
-    assert "no stock pipeline reproduces" in (tmp_path / "out" / "README.md").read_text()
+    assert "| `KSampler`: `sampler_name` | lcm |" in (tmp_path / "out" / "README.md").read_text()
