@@ -9,10 +9,12 @@ from torch import nn
 from lightning_video.models.architecture import Architecture, check_names, hollow
 from lightning_video.models.wan import Readers
 
+_NAN = torch.full((), torch.nan, device="cpu")  # a weight that is used outside its layer's call fails the check
+
 
 def _absent(like: torch.Tensor) -> torch.Tensor:
     """Takes no memory. It is not on the meta device, where peft would move an adapter too."""
-    return torch.full((), torch.nan, device="cpu").expand(like.shape)
+    return _NAN.expand(like.shape)
 
 
 def _read(own: dict[str, nn.Parameter], tensors: Readers, *_: Any) -> None:

@@ -102,7 +102,7 @@ class TransformerExport:
         converts = transformer_class(adapted.base) != self.stock.kind.__name__
         base = open_weights(adapted.base, "transformer")
         new = {name for name in base.tensors if converts and self.history and name.partition(".")[0] in HISTORY_PATCHES}
-        layers, adapters = {name: base.tensors[name] for name in new}, []
+        layers, adapters = {name: base.tensors[name] for name in new}, list[tuple[Readers, float]]()
         for tensors, scale in adapted.adapters:
             full = {name: read for name, read in tensors.items() if ".lora_" not in name}
             for name in sorted(full.keys() - (new if format == "lora" else set())):
