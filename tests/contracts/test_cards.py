@@ -150,12 +150,14 @@ def test_history_on_a_wan_base(wan, sampler, format, lora, tmp_path):
     assert_card_generates(regime, regime.export(tmp_path, format), *[wan] * (format == "lora"))
 
 
+@pytest.mark.slow
 def test_a_plain_lora_on_a_helios_base(wan, tmp_path):
     helios = adapted(wan, history=True).export(tmp_path / "helios")
     regime = adapted(helios)
     assert_card_generates(regime, regime.export(tmp_path / "lora", "lora"), helios)
 
 
+@pytest.mark.slow
 def test_a_lora_on_a_starter_has_a_card_that_exports_the_base(tmp_path):
     few = ["regime.sampler.steps=[1,1,1]", "regime.sampler.guidance=1", "data.clips=2", "data.validation_clips=1"]
     run = train("pyramid", tmp_path / "run", "weights=starter:pyramid", "lora={rank:2}", "steps=0", *few)
@@ -221,6 +223,7 @@ def test_users_text_stays_text(wan, tmp_path):
     assert 'Fraction("30000/1001")' in program(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "limit", "offload"), [("diffusers", 1e9, "model"), ("lora", 1, "sequential")])
 def test_on_a_gpu_the_card_takes_bf16_and_offloads(wan, format, limit, offload, tmp_path, monkeypatch):
     monkeypatch.setattr(card_code, "WHOLE_PARAMETERS", limit)
