@@ -26,7 +26,7 @@ def task(composed: DictConfig) -> None:
     regime, run = api.described_by(request.run, request.trust, request.ema)
     regime.check_export(folder := absolute(request.output_dir or run.export_dir(request.format)), request.format)
     with messages():
-        print(f"Export: {regime.restore(run).export(folder, request.format)}")
+        print(f"Export: {regime.restore_for_export(run).export(folder, request.format)}")
 
 
 if __name__ == "__main__":

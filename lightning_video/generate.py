@@ -60,6 +60,7 @@ def _change_text(regime: Any, changes: dict[str, Any]) -> None:
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
     from lightning_video.core.video_out import is_picture
+    from lightning_video.data.own_output import GENERATED
 
     settings = plain(composed)
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}
@@ -77,6 +78,7 @@ def task(composed: DictConfig) -> None:
     for output, request in requests.items():
         regime.write(request, output)
         if where.prompts is not None:
+            write_text(output.with_name(GENERATED), "")
             write_text(output.with_suffix(".txt"), jobs[output]["prompt"] + "\n")
         print(f"{'Picture' if is_picture(output) else 'Video'}: {output}")
 

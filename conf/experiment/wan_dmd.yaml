@@ -21,6 +21,7 @@ regime:
     guidance: 5.0
     solver: ${from_weights:scheduler.solver,unipc}
     shift: ${from_weights:scheduler.shift,3.0}
+    solver_settings: ${from_weights:scheduler.solver_settings,null}
   teacher_guidance: 3.0
   dropout: null
   corruption: null

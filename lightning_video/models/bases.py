@@ -1,8 +1,11 @@
 """What the pipeline around a transformer says of it: its scheduler, and whether it can be trained here."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
+
+import diffusers
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
@@ -11,8 +14,10 @@ from lightning_video.models.provenance import regime_of
 from lightning_video.models.published import published_config
 from lightning_video.models.stored import record_of, root_of, stored_config
 from lightning_video.models.wan import HISTORY_PATCHES, WAN
+from lightning_video.ops.samplers import SolverSettings
 
-MODEL_INDEX = "model_index.json"
+MODEL_INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
+_SCHEDULERS = ("UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler", "HeliosScheduler")
 _TI2V_CHANNELS = 48
 
 
@@ -44,9 +49,19 @@ def pipeline_of(source: str) -> str | None:
     return around if read_json(source, "config.json") and read_json(around, MODEL_INDEX) else None
 
 
-def scheduler_of(pipeline: str) -> dict[str, Any]:
-    """The `shift` and `solver` of a `FlowSampler`, if the pipeline samples in many steps at one size."""
-    config = read_json(pipeline, "scheduler/scheduler_config.json")
+def sampler_of(pipeline: str) -> dict[str, Any]:
+    """The settings with which a `FlowSampler` samples as the pipeline's scheduler does."""
+    config = read_json(pipeline, SCHEDULER)
+    if (name := config.get("_class_name")) not in _SCHEDULERS:
+        return _levels(config)
+    defaults = inspect.signature(getattr(diffusers, name)).parameters
+    known = SolverSettings.__annotations__.keys() & defaults.keys() & config.keys()
+    changed = {key: config[key] for key in sorted(known) if config[key] != defaults[key].default}
+    return _levels(config) | {"solver_settings": changed if _levels(config) and changed else None}
+
+
+def _levels(config: dict[str, Any]) -> dict[str, Any]:
+    """The shift and solver, if the scheduler takes many steps at one size."""
     kind = config.get("_class_name")
     if kind == "HeliosScheduler" and config.get("stages") == 1:
         names = {"kind": "time_shift_type", "base_tokens": "base_image_seq_len", "max_tokens": "max_image_seq_len"}

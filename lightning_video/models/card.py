@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from lightning_video.core.files import write_json
+from lightning_video.core.hub import HubId, is_hub_id
 from lightning_video.core.run_dir import STARTER
-from lightning_video.models.stored import is_hub_id, repository_of
 
 EXPORT_FORMAT = 1
 
@@ -35,7 +35,7 @@ def write_card(folder: Path, facts: Mapping[str, Any], scores: Mapping[str, floa
     write_json(folder / "export.json", {"format": EXPORT_FORMAT, **facts})
     base, is_adapter = facts["base"], facts["kind"] != "diffusers"
     header = ModelCardData(
-        base_model=repository_of(base) if base is not None and is_hub_id(base) else None,
+        base_model=HubId.of(base).repository if base is not None and is_hub_id(base) else None,
         library_name="diffusers",
         tags=["lightning_video", *["lora"] * is_adapter],
     )

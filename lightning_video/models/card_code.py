@@ -8,6 +8,7 @@ import jinja2
 from diffusers import WanPipeline
 
 from lightning_video.core.batches import ClipFormat
+from lightning_video.core.hub import HubId, is_hub_id
 from lightning_video.core.run_dir import STARTER
 from lightning_video.models.architecture import Stock, hollow
 from lightning_video.models.card import code, public_name
@@ -16,14 +17,13 @@ from lightning_video.models.helios import HELIOS
 from lightning_video.models.lora_files import FILE_NAMES
 from lightning_video.models.pipeline import StockSampler
 from lightning_video.models.pipeline_files import is_ours, part_folder
-from lightning_video.models.stored import Stored, is_hub_id, repository_of, root_of
+from lightning_video.models.stored import Stored, root_of
 from lightning_video.models.text import FrozenText
 from lightning_video.models.transformer_export import CONVERSION, NEW_LAYERS, transformer_class
 from lightning_video.models.wan import WAN
 
 # What a 24 GB card takes.
 WHOLE_PARAMETERS = 8e9  # of a transformer in bf16, beside its activations
-WHOLE_PIXELS = 720 * 1280  # of a frame that is decoded without tiles
 
 _PROGRAM = """\
 import json
@@ -109,8 +109,8 @@ pipeline.load_lora_weights(str(folder), weight_name="{{ weight_name }}")
 levels = {{ levels | literal }}
 pipeline.scheduler.set_timesteps = partial(pipeline.scheduler.set_timesteps, **levels)
 {% endif %}
-{% if tiled %}
-pipeline.vae.enable_tiling()
+{% if tiling %}
+pipeline.vae.enable_tiling{{ tiling }}
 {% endif %}
 if gpu:
 {% if large %}
@@ -160,9 +160,10 @@ class _Sources:
         alone = part in ("transformer", "vae") and part_folder(source, part) == root_of(source, ["config.json"])
         inside = [] if alone else [part]
         if is_hub_id(source):
-            path, _, revision = source.partition("@")
-            name, inside = self.names.setdefault((repository_of(source), revision), name), path.split("/")[2:] + inside
-            download = {"repo_id": repository_of(source), "revision": revision, "allow_patterns": []}
+            repository, subfolder, revision = HubId.of(source)
+            name = self.names.setdefault((repository, revision or ""), name)
+            inside = [root_of(source, ["config.json"]).name, *inside] if subfolder else inside  # in the Hub's own case
+            download = {"repo_id": repository, "revision": revision, "allow_patterns": []}
             files = ["/".join([*inside, "*"])] if inside else ["config.json", "diffusion_pytorch_model*"]
             self.hub.setdefault(name, download)["allow_patterns"] += files
         else:
@@ -209,7 +210,7 @@ def code_notes(
         # Without one, the pyramid's noise ignores the seed.
         generator=", generator=torch.default_generator" * ("is_distilled" in stock.flags),
         large=sum(each.numel() for each in parameters) > WHOLE_PARAMETERS,
-        tiled=clip.height * clip.width > WHOLE_PIXELS,
+        tiling=codec.tiling(clip.height, clip.width),
         fps=Fraction(clip.fps).limit_denominator(1001),
     )
     packages = (

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_video.core.checkpoint_file import RECORD, check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import STARTERS, RunDir
-from lightning_video.models.bases import DamagedSettingsError, pipeline_of, read_json, scheduler_of
+from lightning_video.models.bases import DamagedSettingsError, pipeline_of, read_json, sampler_of
 from lightning_video.models.codec import TIME_STRIDE
 from lightning_video.models.provenance import regime_of
 from lightning_video.models.published import NEGATIVE_PROMPT, published_config
@@ -55,7 +55,7 @@ def _of_pipeline(given: str, key: str) -> Any:
         root = root_of(given, [TOKEN_TEXT, "token_transformer/config.json"])
         return _of_token_export(given, root, key) if (root / "token_transformer").is_dir() else None
     if key.startswith("scheduler."):
-        return scheduler_of(source).get(key.partition(".")[2])
+        return sampler_of(source).get(key.partition(".")[2])
     sampling, is_ours = dict(_PUBLISHED), not (is_hub_id(source) and published_config(source, "vae"))
     if key == "data.fps":
         return read_json(source, "export.json").get("fps") if is_ours else None

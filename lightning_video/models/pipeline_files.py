@@ -15,15 +15,14 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import STARTER, RunDir
 from lightning_video.models.architecture import Stock
+from lightning_video.models.bases import MODEL_INDEX, SCHEDULER, pipeline_of, read_json
 from lightning_video.models.codec import FrozenCodec
 from lightning_video.models.helios import HELIOS
 from lightning_video.models.pipeline import StockSampler
 from lightning_video.models.stored import open_weights, record_of, root_of
 from lightning_video.models.text import FrozenText
 from lightning_video.models.wan import WAN
-from lightning_video.ops.samplers import SolverSettings
 
-INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
 # Arguments of the schedulers that change nothing in the ways that we sample.
 _IDLE = {
     *("beta_start", "beta_end", "beta_schedule", "trained_betas", "rescale_betas_zero_snr", "timestep_spacing"),
@@ -47,19 +46,6 @@ class BasePipeline(NamedTuple):
         own = {name: value for name, value in self.model_index.items() if name in takes and not isinstance(value, list)}
         return own | stock.flags
 
-    def solver_settings(self) -> dict[str, Any] | None:
-        """For a sampler that is to sample as this pipeline does: those that differ from the scheduler's defaults."""
-        kind = getattr(diffusers, str(self.scheduler.get("_class_name")), None)
-        if kind not in (
-            diffusers.UniPCMultistepScheduler,
-            diffusers.FlowMatchEulerDiscreteScheduler,
-            diffusers.HeliosScheduler,
-        ):
-            return None
-        defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
-        known = {name: value for name, value in self.scheduler.items() if name in SolverSettings.__annotations__}
-        return {name: value for name, value in known.items() if value != defaults.get(name, value)} or None
-
     def save_scheduler(self, folder: Path, scheduler: Any) -> None:
         """A setting that changes sampling is always the run's own, so that an export samples as it was validated."""
         config = json.loads(scheduler.to_json_string())
@@ -78,21 +64,14 @@ class BasePipeline(NamedTuple):
         write_json(folder / SCHEDULER, config)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore it") from error
-
-
 def base_pipeline(*sources: str | None) -> BasePipeline:
-    """That of the first source which is a pipeline. The base of a run that trained in full may be gone."""
+    """That of the first source which is a pipeline, or lies in one. The base of a run that trained in full may be gone."""
     for source in filter(None, sources):
-        root = None
+        pipeline = None
         with suppress(UserError):
-            root = root_of(source, [INDEX, SCHEDULER])
-        if root is not None and (root / INDEX).is_file():
-            return BasePipeline(_read(root / INDEX), _read(root / SCHEDULER))
+            pipeline = pipeline_of(source)
+        if pipeline is not None:
+            return BasePipeline(read_json(pipeline, MODEL_INDEX), read_json(pipeline, SCHEDULER))
     return BasePipeline({}, {})
 
 
@@ -117,9 +96,7 @@ def _save_vae(folder: Path, codec: FrozenCodec) -> None:
 def _copy_text(folder: Path, text: FrozenText) -> None:
     """Byte for byte: saving them again would need the encoder in memory, and write what transformers 4 cannot read."""
     for part in ("tokenizer", "text_encoder"):
-        source = root_of(text.source, [f"{part}/*"]) / part
-        if not source.is_dir():
-            raise UserError(f"text.weights: '{text.source}' has no {part} folder; restore it")
+        source = text.folder(part)
         for file in filter(Path.is_file, source.rglob("*")):
             (copy := folder / part / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
@@ -141,7 +118,7 @@ def save_pipeline(folder: Path, stock: StockSampler, base: BasePipeline, codec: 
         **({"transformer_2": [None, None]} if stock.pipeline is WanPipeline else {}),
         "vae": ["diffusers", codec.config["_class_name"]],
     }
-    write_json(folder / INDEX, index | base.flags(stock))
+    write_json(folder / MODEL_INDEX, index | base.flags(stock))
 
 
 def save_beside_adapter(

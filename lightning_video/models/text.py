@@ -80,7 +80,7 @@ class FrozenText:
             raise UserError(f"'{self.source}' holds no UMT5 text encoder; give a Wan or Helios model, or starter:text")
         return int(config["d_model"])
 
-    def _folder(self, part: str) -> Path:
+    def folder(self, part: str) -> Path:
         folder = root_of(self.source, [f"{part}/*"] if part == "tokenizer" else files_of(self.source, part)) / part
         if not folder.is_dir():
             raise UserError(f"'{self.source}' has no {part} folder; give a Wan or Helios model, or starter:text")
@@ -88,12 +88,12 @@ class FrozenText:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with _whole(folder := self._folder("tokenizer")):
+        with _whole(folder := self.folder("tokenizer")):
             return AutoTokenizer.from_pretrained(folder)
 
     @cached_property
     def model(self) -> Any:
-        folder, dtype = self._folder("text_encoder"), self.dtype(self.place.type != "cpu") or "auto"
+        folder, dtype = self.folder("text_encoder"), self.dtype(self.place.type != "cpu") or "auto"
         shows_bars = transformers_logging.is_progress_bar_enabled()
         transformers_logging.disable_progress_bar()
         with _whole(folder):

@@ -247,12 +247,20 @@ class Regime(LightningModule):
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.mechanics.make_optimizers(self.networks.trainees())
 
-    def restore(self, run: RunDir) -> Self:
-        """Load a run's product and no other network, to generate or export."""
+    def recall(self, run: RunDir) -> None:
+        """Take what a run says of itself, but no weights."""
         checkpoint = run.checkpoint()
         self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
         self.run_dir, self.precision = run.path, run.read_config().get("trainer", {}).get("precision", "32-true")
         self.scores.load(checkpoint[RECORD]["scores"])
+
+    def restore_for_export(self, run: RunDir) -> Self:
+        """As much of `restore` as `export` needs."""
+        return self.restore(run)
+
+    def restore(self, run: RunDir) -> Self:
+        """Load a run's product and no other network, to generate or export."""
+        self.recall(run)
         product = self.roles[self.product].of_result(run.source)
         self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {}, self.device)
         return self.eval()
@@ -430,7 +438,8 @@ class Regime(LightningModule):
 
         By default it is a new folder in the run directory.
         """
-        self._check_built()
+        if self._restored is None:
+            self._check_built()
         if output_dir is None:
             if self.run_dir is None:
                 raise UserError("output_dir is missing, and this regime has no run directory; give a folder")

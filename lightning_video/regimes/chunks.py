@@ -72,7 +72,7 @@ class ChunkRegime(Regime):
         """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
         takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
         found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
-        scheduler = settings_of(product.weights or "", "scheduler", ("shift", "solver"))
+        scheduler = settings_of(product.weights or "", "scheduler", ("shift", "solver", "solver_settings"))
         trained = settings_of(product.weights or "", "sampler", ("steps", "guidance"))
         for name in ("sampler", "teacher_sampler"):
             if name in takes and isinstance(sampler := takes[name].default, FlowSampler):
@@ -170,6 +170,12 @@ class ChunkRegime(Regime):
     def restore(self, run: RunDir) -> Self:
         check_encoders(self.product, run.source, self._encoder_fingerprints())
         return super().restore(run)
+
+    def restore_for_export(self, run: RunDir) -> Self:
+        """An export reads the weights from where they are stored, so no network is built."""
+        check_encoders(self.product, run.source, self._encoder_fingerprints())
+        self.recall(run)
+        return self
 
     def denoiser(self, role: str) -> Denoiser:
         return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window, self.history)

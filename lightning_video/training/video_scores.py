@@ -38,7 +38,7 @@ class Footage(NamedTuple):
 
 def videos_in(path: Path) -> Scan:
     """What a folder, a manifest or one file offers, with or without captions. Nothing is opened."""
-    samples, skipped = listed(path)
+    samples, skipped = listed(path, training=False)
     bare = [item for item in skipped if any(reason in item.reason for reason in _UNCAPTIONED)]
     samples = sorted([*samples, *(Sample(item.path, "") for item in bare)], key=lambda sample: not sample.caption)
     skipped = [item for item in skipped if item not in bare]

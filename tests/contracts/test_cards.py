@@ -18,7 +18,6 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
 from lightning_video.models import card_code, transformer_export
 from lightning_video.models.pipeline import stock_sampler
-from lightning_video.models.pipeline_files import base_pipeline
 from lightning_video.models.sampling_record import sampling_record
 from lightning_video.models.stored import open_weights
 from lightning_video.ops.samplers import WanSampler
@@ -87,7 +86,8 @@ def student(wan, tmp_path_factory):
 
 @pytest.mark.parametrize("format", ["diffusers", "lora", "comfyui"])
 def test_a_student_on_an_earlier_lora_samples_in_four_calls(student, wan, format, tmp_path):
-    command("export", f"run={student}", f"format={format}", f"output_dir={tmp_path}")
+    with mock.patch("lightning_video.regimes.base.Networks", side_effect=AssertionError("it needs no network")):
+        command("export", f"run={student}", f"format={format}", f"output_dir={tmp_path}")
     assert_card_generates(lv.load(student).cpu(), tmp_path, *[wan] * (format != "diffusers"))
     settings, card = read(tmp_path / "sampling.json"), (tmp_path / "README.md").read_text()
     record = settings["attention_kwargs"]["sampler"]
@@ -244,7 +244,7 @@ def test_the_base_s_scheduler_and_flags_are_kept(wan, tmp_path, caplog):
     config = "scheduler/scheduler_config.json"
     edit(base / config, solver_order=3, disable_corrector=[0], beta_end=0.03, timestep_spacing="trailing")
     edit(base / "model_index.json", expand_timesteps=True)
-    settings = base_pipeline(str(base)).solver_settings()
+    settings = regimes.HistoryRegime.from_pretrained(base, history=False).sampler.solver_settings
     assert settings == {"solver_order": 3, "disable_corrector": [0]}
     regime = adapted(base, sampler=o.FlowSampler(steps=6, shift=7.0, solver_settings=settings))
     assert_card_generates(regime, regime.export(tmp_path / "kept"))

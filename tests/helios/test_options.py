@@ -211,7 +211,8 @@ def test_prompts_alone_distil_with_a_step_list_a_reward_and_a_regulariser(micro,
     logged = RunDir(tmp_path / "run").checkpoint()[RECORD]["latest"]
     assert logged["train/loss"] == pytest.approx(logged["train/dmd"] + logged["train/consistency"])
     assert logged["train/reward_weight"] != 1
-    assert "StepListSampler" in refusal("export", f"run={tmp_path}/run")
+    command("export", f"run={tmp_path}/run")
+    assert "FlowMatchEulerDiscreteScheduler" in (tmp_path / "run" / "export" / "model_index.json").read_text()
 
 
 def test_the_motion_reward_ranks_a_moving_video_above_a_frozen_one():

@@ -17,15 +17,10 @@ from lightning_video.cli.recipe.networks import Tree
 from lightning_video.cli.recipe.reading import Recipe
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import check_writable, write_text
+from lightning_video.models.published import NEGATIVE_PROMPT
 
 KEEP_ALL = 10**6
 _PRECISIONS = {"no": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
-_NEGATIVE = (
-    "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, overall "
-    "gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly drawn hands, "
-    "poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy background, three "
-    "legs, many people in the background, walking backwards"
-)
 
 
 def _size(r: Recipe) -> list[int]:
@@ -125,7 +120,7 @@ def translate(r: Recipe) -> Tree:
             "project": r.get("report_to.tracker_name", "Spark-Wan"),
             "name": r.get("report_to.wandb_name", "test_run"),
         }
-    text = {"negative": r.data("negative_prompt", _NEGATIVE), "prefix": r.data("id_token", "")}
+    text = {"negative": r.data("negative_prompt", NEGATIVE_PROMPT), "prefix": r.data("id_token", "")}
     tree = {
         "defaults": [{"override /data": group}, *[{"override /logger": "wandb"}] * logs, "_self_"],
         "name": Path(r.get("output_dir", "Helios")).name,
