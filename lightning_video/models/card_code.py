@@ -163,7 +163,7 @@ class _Sources:
             repository, subfolder, revision = HubId.of(source)
             name = self.names.setdefault((repository, revision or ""), name)
             inside = [root_of(source, ["config.json"]).name, *inside] if subfolder else inside  # in the Hub's own case
-            download = {"repo_id": repository, "revision": revision, "allow_patterns": []}
+            download: dict[str, Any] = {"repo_id": repository, "revision": revision, "allow_patterns": []}
             files = ["/".join([*inside, "*"])] if inside else ["config.json", "diffusion_pytorch_model*"]
             self.hub.setdefault(name, download)["allow_patterns"] += files
         else:

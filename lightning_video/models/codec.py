@@ -177,7 +177,10 @@ class FrozenCodec:
     @torch.no_grad()
     def encode(self, pixels: Tensor, draws: Draws | None) -> Tensor:
         """A sample of the posterior, or without draws its mode, for chunks of 4n + 1 frames."""
-        vae, (mean, std) = self._placed(self.tiling(*pixels.shape[-2:], most=ENCODED_WHOLE)), self._statistics()
+        vae, (mean, std) = (
+            self._placed(self.tiling(pixels.shape[3], pixels.shape[4], ENCODED_WHOLE)),
+            self._statistics(),
+        )
         with torch.autocast(self.device.type, enabled=False):
             parts = [vae.encode(part.to(self.device)).latent_dist for part in _batches(pixels, pixels[0, 0].numel())]
         centre, spread = torch.cat([p.mean for p in parts]), torch.cat([p.std for p in parts])

@@ -6,12 +6,13 @@ from typing import Any
 
 from lightning_video.core.checkpoint_file import RECORD, check_format
 from lightning_video.core.errors import UserError
+from lightning_video.core.hub import is_hub_id
 from lightning_video.core.run_dir import STARTERS, RunDir
 from lightning_video.models.bases import DamagedSettingsError, pipeline_of, read_json, sampler_of
 from lightning_video.models.codec import TIME_STRIDE
 from lightning_video.models.provenance import regime_of
 from lightning_video.models.published import NEGATIVE_PROMPT, published_config
-from lightning_video.models.stored import is_hub_id, root_of
+from lightning_video.models.stored import root_of
 
 TOKEN_TEXT = "text.json"  # in the export of a token stage: how its texts are written
 _PUBLISHED: dict[str, Any] = {

@@ -65,7 +65,7 @@ class BasePipeline(NamedTuple):
 
 
 def base_pipeline(*sources: str | None) -> BasePipeline:
-    """That of the first source which is a pipeline, or lies in one. The base of a run that trained in full may be gone."""
+    """Of the first source that is a pipeline, or lies in one. The base of a run that trained in full may be gone."""
     for source in filter(None, sources):
         pipeline = None
         with suppress(UserError):

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_video.core.errors import UserError
+from lightning_video.core.hub import is_hub_id
 from lightning_video.core.run_dir import RunDir
 from lightning_video.models.codec import Codec, FrozenCodec
-from lightning_video.models.stored import is_hub_id, record_of, root_of
+from lightning_video.models.stored import record_of, root_of
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,12 @@ from transformers import AutoTokenizer
 
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.hub import is_hub_id
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.models.architecture import Stock
 from lightning_video.models.codec import VQ, stride_of
 from lightning_video.models.provenance import check_encoders
-from lightning_video.models.stored import is_hub_id, open_weights, read_config, record_of, root_of
+from lightning_video.models.stored import open_weights, read_config, record_of, root_of
 from lightning_video.models.text import clean_caption
 from lightning_video.ops.token_layout import Specials
 from lightning_video.ops.token_sampling import kmeans

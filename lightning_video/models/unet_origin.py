@@ -6,9 +6,10 @@ from typing import Any
 
 from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError
+from lightning_video.core.hub import is_hub_id
 from lightning_video.models.codec import Codec
 from lightning_video.models.still_codec import StillCodec
-from lightning_video.models.stored import is_hub_id, read_config, record_of, root_of
+from lightning_video.models.stored import read_config, record_of, root_of
 from lightning_video.models.unet_files import BARE_CONFIG, PART
 
 TASK = "image_removal"  # the entry of a checkpoint's record

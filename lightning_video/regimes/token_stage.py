@@ -28,6 +28,7 @@ from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.engine.token_role import StagedRole
+from lightning_video.models.card import code
 from lightning_video.models.codec import Codec
 from lightning_video.models.inherited import TOKEN_TEXT
 from lightning_video.models.token_codecs import FrameTokenizer, TokenText, Words, check_tokenizers
@@ -334,5 +335,5 @@ class TokenStage(Regime):
             f"`{PART}` is stage {self.stage} of a CogVideo-style model, `vae` its frame tokenizer and `tokenizer` that "
             f"of its text. A word's id is the tokenizer's plus {self.codec.codes}; PAD, SEP and BOI are {ids.pad}, "
             f"{ids.sep} and {ids.boi}. A text is a duration such as `{float(self.durations[0])}{text.unit}`, SEP and "
-            f"the caption, and the generic caption is `{text.generic}`. diffusers has no pipeline for it."
+            f"the caption, and the generic caption is {code(text.generic)}. diffusers has no pipeline for it."
         ]

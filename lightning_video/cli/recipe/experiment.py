@@ -131,7 +131,10 @@ def translate(r: Recipe) -> Tree:
         "validate_every": r.validation("validation_steps", 100),
         "profile": r.train("profile_out_dir", None) is not None,
         "tf32": r.train("allow_tf32", False),
-        "trainer": {"precision": _PRECISIONS[r.train("mixed_precision", "bf16")]},
+        "trainer": {
+            "precision": _PRECISIONS[r.train("mixed_precision", "bf16")],
+            "limit_val_batches": 2 if "student" in regime else 32,  # so that a validation takes minutes
+        },
         **({"logger": logger} if logs else {}),
         "weights": networks.source(r, student, r.model("subfolder", None)),
         **roots,
@@ -141,6 +144,9 @@ def translate(r: Recipe) -> Tree:
             "_target_": f"{distillation.OPTIONS}TextEncoder",
             "weights": networks.source(r, encoders),
             "length": 512,
+            "dropped": "",
+            "dtype": None,
+            "device": None,
         }
         | {name: literal(value) for name, value in text.items()},
         "data": data,

@@ -3,8 +3,8 @@
 from typing import Any
 
 from lightning_video.cli.recipe.reading import Recipe
+from lightning_video.core.hub import is_hub_id
 from lightning_video.models.lora import ALL_LINEAR
-from lightning_video.models.stored import is_hub_id
 from lightning_video.models.wan import HISTORY_PATCHES
 
 Tree = dict[str, Any]
