@@ -1,5 +1,8 @@
 """What every data module shares: loaders whose order depends on the seed and the step alone."""
 
+import logging
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -7,8 +10,13 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_video.core.batches import ClipFormat
+from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.signals import leave_signals_to_parent
+from lightning_video.data.changes import Line, differences, packed
 from lightning_video.data.order import TrainingPlaces, bucketed_places
+from lightning_video.data.recovery import Batches, collated, recovered
+
+log = logging.getLogger(__name__)
 
 
 class RegimeData(LightningDataModule):
@@ -19,6 +27,10 @@ class RegimeData(LightningDataModule):
     """
 
     arguments: dict[str, Any]
+    past: dict[str, Any] | None = None  # the `state_dict` of the run that goes on
+    comparable = True  # whether the held-out samples are still those of that run
+    _used = False
+    _inventory: str | None = None
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int) -> None:
         super().__init__()
@@ -36,15 +48,69 @@ class RegimeData(LightningDataModule):
         """The lengths of the runs of validation samples that may share a batch."""
         return [len(validation)]
 
+    def rate(self) -> float | None:
+        """The frame rate, of data that a run must keep at it."""
+        return None
+
+    def inventory(self) -> Iterable[Line] | None:
+        """What the data is made of, found without encoding. None if that cannot be told."""
+        return None
+
+    def _past_in(self, regime: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
+
+    def follow(self, regime: Any, checkpoint: dict[str, Any] | None) -> None:
+        """Before `setup`: keep the frame rate and the held-out samples of a checkpoint's run. None begins anew."""
+        rate, used, self._used = self.rate(), self._used, True
+        if used:  # by an earlier run in this process, since which the files may have changed
+            for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
+                delattr(self, name)
+        self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint), True
+        if used or self.rate() != rate:
+            regime.check(self)
+
+    def changes(self, regime: Any) -> str | None:
+        """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.
+
+        Nothing is encoded. The text is empty if the data is the same, wherever it now lies.
+        """
+        if self.past is None or "inventory" not in self.past or (lines := self.inventory()) is None:
+            return None
+        return differences(self.past["inventory"], packed(lines))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"fps": self.rate(), "inventory": self._inventory}
+        return {name: value for name, value in state.items() if value is not None}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        regime: Any = self.trainer and self.trainer.lightning_module
+        if self.past is None and state_dict != self.state_dict():  # a plain Trainer reads its checkpoint after `setup`
+            self.past = state_dict
+            regime.check(self)
+            self.setup("fit")
+        if self._inventory and (changes := differences(state_dict.get("inventory", self._inventory), self._inventory)):
+            log.warning("The data has changed since the checkpoint: %s. Training goes on with it.", changes)
+        if not self.comparable:
+            log.warning("The held-out samples have changed, so the scores from before training are dropped.")
+            regime.scores.forget_start(validates=bool(self.val_dataloader()))
+
     def setup(self, stage: str) -> None:
         regime: Any = self.trainer and self.trainer.lightning_module
         regime.check_once(self)
         self._training, self._validation = self.datasets(regime)
         self._step_size = self.batch_size * regime.accumulate
+        self._inventory = None if (lines := self.inventory()) is None else packed(lines)
 
     def _loader(self, samples: Dataset[Any], places: Any) -> DataLoader[Any]:
-        workers: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
-        return DataLoader(samples, batch_sampler=places, generator=torch.Generator(), **workers)
+        more: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
+        more |= {"collate_fn": collated, "generator": torch.Generator()}
+        return DataLoader(Batches(samples), batch_sampler=places, **more)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if (trainer := self.trainer) is None or not hasattr(self, "_training"):
+            return batch
+        samples = self._training if trainer.training else self._validation
+        return recovered(batch, samples, getattr(self, "cache", None), trainer)
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer = self.trainer

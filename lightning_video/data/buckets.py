@@ -40,3 +40,8 @@ def chunking(frames: int, chunk: int, shorter: bool, fps: float | None) -> tuple
         return 1, frames - (frames - 1) % FRAME_GROUP
     has = "is a still" if fps is None else f"has {frames} frames at {fps:g} fps"
     raise UserError(f"it is too short: it {has}, and this experiment needs at least {least} frames")
+
+
+def chunk_starts(frames: int, count: int, length: int, to_end: bool) -> list[int]:
+    """The first frames of so many consecutive chunks, and of one more if that is needed to reach the end."""
+    return [*range(0, count * length, length)] + [frames - length] * (to_end and frames > count * length)

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +26,8 @@ FORMAT = 1
 CHUNKS_AT_ONCE = 4
 VALUES_AT_ONCE = 2**23  # fewer chunks are taken where they would hold more
 ABANDONED = 3600  # seconds without a write, after which a draft is one that a kill left
+CAPTIONS_FOR = 60  # seconds for which lost captions are encoded, once their encoder is loaded for one
+_DAMAGE = (OSError, SafetensorError, KeyError, TypeError, ValueError)
 _HEADER = 504  # bytes kept free for a header that is written last
 _TYPES = {torch.uint8: "U8", torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"}
 _TYPES |= {torch.bool: "BOOL", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64"}
@@ -34,6 +37,12 @@ log = logging.getLogger(__name__)
 
 class CacheError(UserError):
     """No fault of the clip that was being stored."""
+
+
+class LostError(CacheError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"data.cache: {path} is gone or damaged; leave the cache alone while a run uses it")
+        self.path = path
 
 
 class Clip(Protocol):
@@ -57,8 +66,32 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] = ()
 
     def read(self, index: Any = slice(None)) -> Tensor:
-        with safe_open(self.path, "pt") as file:
-            return torch.as_tensor(file.get_slice("value")[index])
+        try:
+            with safe_open(self.path, "pt") as file:
+                return torch.as_tensor(file.get_slice("value")[index])
+        except _DAMAGE as error:
+            raise LostError(self.path) from error
+
+
+class Joined(NamedTuple):
+    """A clip's consecutive chunks and then the one that reaches its end, which are read like one entry."""
+
+    head: Entry
+    tail: Entry
+
+    @property
+    def length(self) -> int:
+        return self.head.length + 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length, *self.head.shape[1:])
+
+    def read(self, index: Any = slice(None)) -> Tensor:
+        rows = range(self.length)[index]
+        if isinstance(rows, int):
+            return self.head.read(rows) if rows < self.head.length else self.tail.read(0)
+        return torch.stack([self.read(row) for row in rows])
 
 
 def _stream(path: Path, parts: Iterable[Tensor], length: int | None) -> None:
@@ -77,9 +110,12 @@ def _stream(path: Path, parts: Iterable[Tensor], length: int | None) -> None:
         file.write(json.dumps({"__metadata__": about_it, "value": value}).encode().ljust(_HEADER))
 
 
-def _opened(path: Path) -> Entry:
-    with safe_open(path, "pt") as file:
-        return Entry(path, int(file.metadata()["length"]), tuple(file.get_slice("value").get_shape()))
+def _opened(path: Path) -> Entry | None:
+    try:
+        with safe_open(path, "pt") as file:
+            return Entry(path, int(file.metadata()["length"]), tuple(file.get_slice("value").get_shape()))
+    except _DAMAGE:
+        return None
 
 
 class Cache:
@@ -89,6 +125,9 @@ class Cache:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_video"
         self.root = absolute(root or default) / f"v{FORMAT}"
         self.made = {"latents": 0, "pixels": 0, "text": 0}  # entries, by this process
+        self._clips: dict[Path, Callable[[], Entry]] = {}  # how to make each entry again
+        self._captions: dict[Path, tuple[str, CaptionEncoder]] = {}
+        self._warned = False
         if not self.root.is_dir():  # a finished cache may be read-only
             with about("cache"):
                 check_writable(self.root)
@@ -100,19 +139,21 @@ class Cache:
         self, kind: str, key: tuple[Any, ...], make: Callable[[], tuple[Tensor | Iterable[Tensor], int | None]]
     ) -> Entry:
         """`make` gives a tensor or its parts, and its length if that is not the number of its rows."""
-        if (path := self._path(kind, key)).exists():
+        if entry := _opened(path := self._path(kind, key)):
+            return entry
+        if os.access(path, os.F_OK):
+            log.warning("%s is damaged, and is being made again.", path)
+        for _ in range(2):  # the cache may be deleted under the first try
+            value, length = make()
             try:
-                return _opened(path)
-            except SafetensorError:
-                log.warning("%s is damaged, and is being made again.", path)
-        value, length = make()
-        try:
-            with publishing(path) as draft:
-                _stream(draft, [value] if isinstance(value, Tensor) else value, length)
-        except OSError as error:
-            raise CacheError(f"data.cache: cannot write to {self.root} ({error}); free space or move it") from error
-        self.made[kind] = self.made.get(kind, 0) + 1
-        return _opened(path)
+                with suppress(FileNotFoundError), publishing(path) as draft:
+                    _stream(draft, [value] if isinstance(value, Tensor) else value, length)
+            except OSError as error:
+                raise CacheError(f"data.cache: cannot write to {self.root} ({error}); free space or move it") from error
+            if entry := _opened(path):
+                self.made[kind] = self.made.get(kind, 0) + 1
+                return entry
+        raise LostError(path)
 
     def clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
         """`[chunks, C, T, H, W]`: latents, or without a codec uint8 pixels."""
@@ -128,19 +169,51 @@ class Cache:
                     yield codec.encode(pixels, Draws((clip.key,), range(done, done + len(pixels))))
                 done += len(pixels)
 
-        if codec is None:
-            return self._entry("pixels", (clip.key, frames), lambda: (parts(), None))
-        return self._entry("latents", (clip.key, frames, codec.fingerprint), lambda: (parts(), None))
+        kind, key = ("latents", (clip.key, frames, codec.fingerprint)) if codec else ("pixels", (clip.key, frames))
+        entry = self._entry(kind, key, lambda: (parts(), None))
+        self._clips[entry.path] = partial(self._clip_again, clip, frames, codec)
+        return entry
+
+    def _clip_again(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
+        with about(f"data.cache has lost {clip.name}, which cannot be encoded again"):
+            return self.clip(clip, frames, codec)
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
         """`[tokens kept, width]`."""
-        return self._entry("text", (caption, text.length, text.fingerprint), lambda: text.encode(caption))
+        entry = self._entry("text", (caption, text.length, text.fingerprint), lambda: text.encode(caption))
+        self._captions[entry.path] = caption, text
+        return entry
+
+    def _captions_again(self, path: Path) -> None:
+        (_, text), until = self._captions[path], time.monotonic() + CAPTIONS_FOR
+        try:
+            for each in [self._captions[path], *self._captions.values()]:
+                self.caption(*each)
+                if time.monotonic() > until:
+                    break
+        finally:
+            text.unload()
+
+    def remake(self, path: Path) -> None:
+        """Make an entry again that this cache has handed out, to the same values."""
+        if not self._warned:
+            log.warning("Entries of the cache in %s are gone or damaged, and are encoded again.", self.root)
+            self._warned = True
+        try:
+            if path in self._captions:
+                self._captions_again(path)
+            elif path in self._clips:
+                self._clips[path]()
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise CacheError("data.cache has lost entries, and their encoder does not fit beside the model") from error
+        except OSError as error:
+            raise CacheError(f"data.cache has lost entries that cannot be made again ({error}); mend that") from error
 
     def recall(self, kind: str, key: tuple[Any, ...]) -> tuple[Tensor, Any] | None:
         try:
             with safe_open(self._path(kind, key), "pt") as file:
                 return file.get_tensor("value").clone(), json.loads(file.metadata()["details"])
-        except (OSError, SafetensorError):
+        except _DAMAGE:
             return None
 
     def remember(self, kind: str, key: tuple[Any, ...], value: Tensor, details: Any = None) -> None:
@@ -149,7 +222,7 @@ class Cache:
             save_file({"value": value}, draft, {"format": str(FORMAT), "details": json.dumps(details)})
 
     def sweep(self) -> None:
-        for draft in self.root.glob(f"*/{PARTIAL}*"):
+        for draft in self.root.glob(f"*/{PARTIAL}{'[0-9a-f]' * 8}.safetensors"):
             with suppress(OSError):  # its writer, or another sweep, was quicker
                 if draft.stat().st_mtime < time.time() - ABANDONED:
                     draft.unlink()

@@ -1,13 +1,12 @@
 """The data module behind every source of captioned clips: it caches them and serves a regime's batches."""
 
 import contextlib
-import hashlib
 import itertools
 import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,11 +18,20 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.padding import padded_like
 from lightning_video.data.base import RegimeData
-from lightning_video.data.cache import Cache, CacheError, Clip, Entry
+from lightning_video.data.cache import Cache, CacheError, Clip, Entry, Joined
+from lightning_video.data.changes import digest
 from lightning_video.data.order import Mixture
 from lightning_video.data.ranks import Ranks, progress
 
 log = logging.getLogger(__name__)
+
+
+class Span(NamedTuple):
+    """Frames `[first, end)` of a file, which is known by its content."""
+
+    file: str
+    first: int
+    end: int
 
 
 class Item(NamedTuple):
@@ -34,6 +42,8 @@ class Item(NamedTuple):
     chunks: range
     source: int = 0
     target: Entry | None = None  # the same clip at a smaller size, which history does not come from
+    spans: tuple[Span, ...] = ()  # where each chunk of the entry comes from
+    split: Literal["train", "validation"] | None = None  # the side that the user has put it on
 
     @property
     def bucket(self) -> tuple[int, ...]:
@@ -44,6 +54,15 @@ class Item(NamedTuple):
 class Splits(NamedTuple):
     training: list[Item]
     validation: list[Item]
+
+
+def digest_of(items: list[Item]) -> str:
+    return digest([(item.clip.key, item.clip.caption, item.chunks) for item in items])
+
+
+def _pieces(clip: Clip) -> Sequence[Clip]:
+    """What is cached of a clip: itself, or its consecutive chunks and then the one that reaches its end."""
+    return getattr(clip, "pieces", (clip,))
 
 
 class Samples(Dataset[ClipBatch | LatentBatch]):
@@ -100,10 +119,20 @@ class ClipData(RegimeData):
     is_demo_world = False  # whether the ball judge can score samples
     weights: Sequence[float] = (1.0,)  # of the sources that items name
     unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
+    needs: Needs  # set by `fill`
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int, cache: str | None) -> None:
         super().__init__(batch_size, validation_batch_size, workers)
         self.cache = Cache(cache)
+        self.held_out: list[dict[str, Any]] = []  # what a checkpoint says of each held-out sample
+
+    @property
+    def uses_ends(self) -> bool:
+        """Whether clips are used to their end where there is no history. A run stays as it began."""
+        return self.past is None or bool(self.past.get("ends"))
+
+    def rate(self) -> float:
+        return self.check().fps
 
     def sizes(self) -> list[tuple[int, int]]:
         """Each height and width that batches come in, that of `check` first."""
@@ -136,14 +165,15 @@ class ClipData(RegimeData):
         return needs
 
     def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
-        codec = encoder.codec if (encoder := needs.encoding or needs.cutter) else None
         items, skipped = [], []
-        for clip in ranks.share(list({clip.key: clip for clip in clips}.values()), "Encoding clips"):
+        pieces = {piece.key: piece for clip in clips for piece in _pieces(clip)}
+        for clip in ranks.share(list(pieces.values()), "Encoding clips"):
             with contextlib.suppress(UserError):  # every rank meets it again below
-                self.cache.clip(clip, needs.frames, codec)
+                self.cache.clip(clip, needs.frames, needs.codec)
         for clip in progress(clips, "Encoding clips"):
             try:
-                entry = self.cache.clip(clip, needs.frames, codec)
+                head, *tail = (self.cache.clip(piece, needs.frames, needs.codec) for piece in _pieces(clip))
+                entry = cast(Entry, Joined(head, *tail)) if tail else head
                 items.append(Item(clip, entry, range(entry.length)))
             except CacheError:
                 raise
@@ -153,6 +183,13 @@ class ClipData(RegimeData):
         if not items:
             raise UserError(f"data.path: no clip can be used. {skipped[0]}")
         return items
+
+    def recalled(self, clip: Clip) -> Entry | None:
+        """The entry of a clip that cannot be read any more, if that is enough to score it."""
+        if self.needs.cutter is None or not self.needs.cutter.with_pixels:
+            with contextlib.suppress(UserError):
+                return self.cache.clip(clip, self.needs.frames, self.needs.codec)
+        return None
 
     def _texts(self, items: list[Item], encoding: Encoding, ranks: Ranks) -> dict[str, Entry]:
         text, clips = encoding.text, {(item.clip.name, item.clip.caption): None for item in items}
@@ -175,6 +212,7 @@ class ClipData(RegimeData):
             encoder.ready(ranks.device)
             _ = encoder.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
         self.cache.sweep()
+        self.needs = needs
         self.splits = self.split(lambda clips: self._cached(clips, needs, ranks))
         items = self.splits.training + self.splits.validation
         return self._texts(items, needs.encoding, ranks) if needs.encoding else {}
@@ -202,9 +240,10 @@ class ClipData(RegimeData):
         return moved
 
     def state_dict(self) -> dict[str, Any]:
-        clips = [(item.clip.key, item.clip.caption, item.chunks) for item in self.splits.training]
-        return {"clips": hashlib.sha256(repr(clips).encode()).hexdigest()}
+        own = {"clips": digest_of(self.splits.training), "held_out": self.held_out, "ends": self.uses_ends}
+        return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict != self.state_dict():
+        super().load_state_dict(state_dict)
+        if "inventory" not in state_dict and state_dict["clips"] != digest_of(self.splits.training):
             log.warning("The clips or captions have changed since the checkpoint; training goes on with the new ones.")

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +27,10 @@ def name_of(sample: Sample) -> str:
     return printable(sample.path) + (f" (frames {sample.cut[0]} to {sample.cut[1]})" if sample.cut else "")
 
 
+def short_name_of(sample: Sample) -> str:
+    return name_of(sample._replace(path=Path(sample.path.name)))
+
+
 class FileClip(NamedTuple):
     sample: Sample
     source: int
@@ -34,12 +39,20 @@ class FileClip(NamedTuple):
     start: float  # the time of the cut's first frame
     own_fps: float | None  # None where each frame is used once, whatever the rate
     format: ClipFormat
-    chunk_count: int
+    chunk_count: int  # of those that follow one another
     length: int  # frames in a chunk
+    tail: int = 0  # the first frame of one more chunk, which overlaps the others to reach the clip's end
+    skip: int = 0  # frames before the first chunk
+    left_out: int = 0  # frames after the last
+    spans: tuple[tuple[int, int], ...] = ()  # each chunk's `[first, end)` among the file's own frames
 
     @property
     def name(self) -> str:
         return name_of(self.sample)
+
+    @property
+    def short_name(self) -> str:
+        return short_name_of(self.sample)
 
     @property
     def caption(self) -> str:
@@ -49,7 +62,15 @@ class FileClip(NamedTuple):
     def key(self) -> str:
         height, width, fps = self.format
         part = self.sample.cut, self.sample.crop, self.chunk_count * self.length
-        return repr((READER, self.content, *part, height, width, self.own_fps and fps))
+        return repr((READER, self.content, *part, height, width, self.own_fps and fps) + (self.skip,) * bool(self.skip))
+
+    @property
+    def pieces(self) -> list[Self]:
+        """The last chunk is cached apart, so that experiments with and without history share the rest."""
+        return [self._replace(tail=0), self._replace(tail=0, skip=self.tail, chunk_count=1)][: 1 + bool(self.tail)]
+
+    def captioned(self, caption: str) -> Self:
+        return self._replace(sample=self.sample._replace(caption=caption))
 
     def _fitted(self, shown: Shown) -> Tensor:
         (rows, columns), (height, width, _) = shown.size, self.format
@@ -73,6 +94,7 @@ class FileClip(NamedTuple):
             raise UserError("it changed while it was being read; run again once it is whole")
 
     def chunks(self, frames: int) -> Iterator[Tensor]:
-        pixels = self.frames(range(self.chunk_count * self.length))
-        while chunk := list(itertools.islice(pixels, self.length)):
-            yield torch.stack(chunk, 1)
+        for piece in self.pieces:
+            pixels = self.frames(range(piece.skip, piece.skip + piece.chunk_count * self.length))
+            while chunk := list(itertools.islice(pixels, self.length)):
+                yield torch.stack(chunk, 1)

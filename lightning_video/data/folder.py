@@ -1,14 +1,15 @@
 """Your own footage: folders of captioned clips, stills and frames, or manifests that list them."""
 
 import logging
+import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import torch
 from pydantic import Field
@@ -17,15 +18,17 @@ from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described, explained, option
+from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
-from lightning_video.data.buckets import Size, chunking, ladder, length_bucket, nearest
-from lightning_video.data.cache import Clip
-from lightning_video.data.clips import ClipData, Item, Splits
-from lightning_video.data.file_clip import FileClip, printable
-from lightning_video.data.held_out import hold_out
+from lightning_video.data.buckets import Size, chunk_starts, chunking, ladder, length_bucket, nearest
+from lightning_video.data.cache import Clip, Entry
+from lightning_video.data.changes import Line, named
+from lightning_video.data.clips import ClipData, Item, Span, Splits
+from lightning_video.data.file_clip import FileClip, printable, short_name_of
 from lightning_video.data.listing import Sample, Scan, Skipped, listed
 from lightning_video.data.ranks import Ranks, progress
-from lightning_video.data.survey import cropped_size, facts_of, part_of, recalled, stamp
+from lightning_video.data.run_split import run_split, unrecorded_changes
+from lightning_video.data.survey import content_of, cropped_size, facts_of, part_of, recalled, stamp
 
 GLANCED = 16  # clips of each source that `check` looks at
 MOST_SHOWN = 100  # skipped files that are named in the log
@@ -71,6 +74,16 @@ def sources_of(path: str | None, sources: Sources | None) -> tuple[dict[str, Pat
     return {key: absolute(each.path) for key, each in found.items()}, [each.weight for each in found.values()]
 
 
+def split_of(sample: Sample) -> Literal["train", "validation"] | None:
+    return getattr(sample, "split", None)
+
+
+def lines_of(samples: Iterable[Sample], content: Callable[[Path], str], source: int = 0) -> Iterator[Line]:
+    for sample in samples:
+        frames = source, content(sample.path), sample.cut, sample.crop, split_of(sample)
+        yield Line.of(short_name_of(sample), frames, sample.caption)
+
+
 def nothing_usable(key: str, path: Path, skipped: list[Skipped]) -> UserError:
     reasons = "".join(f"\n  {printable(item.path)}: {printable(item.reason)}" for item in skipped[:10])
     reasons += f"\n  and {len(skipped) - 10} more" * (len(skipped) > 10)
@@ -86,10 +99,10 @@ class VideoFolder(ClipData):
         sources: In place of `path`, several by name, each `{"path": ..., "weight": ...}`. A source's share of the
             steps is in proportion to its weight, whatever its size.
         size: A side, for sizes of about that square's area; or one (height, width); or a list of those.
-        fps: The rate to train at. By default, the median rate of the clips.
+        fps: The rate to train at. By default, the median rate of the clips that the run began with.
         reductions: Each clip is also trained with its target's sides divided by each of these, and full-size history.
         lengths: Use no more of a clip than the largest of these numbers of frames that it has.
-        validation: The share of chunks that is held out.
+        validation: The share of chunks that is held out, unless a manifest marks clips for validation.
     """
 
     @described
@@ -166,7 +179,34 @@ class VideoFolder(ClipData):
         return sorted(filter(shares.get, shares), key=lambda size: -shares[size])
 
     def check(self) -> ClipFormat:
-        return ClipFormat(*self.sizes()[0], self._found_rate or self._rate(seen.fps for seen in self._glanced))
+        fps = self.fps or (self.past or {}).get("fps") or self._found_rate
+        return ClipFormat(*self.sizes()[0], fps or self._rate(seen.fps for seen in self._glanced))
+
+    def _past_in(self, regime: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        past = super()._past_in(regime, checkpoint)
+        if (
+            "held_out" not in past and regime.needs(self).cutter
+        ):  # it has the rate of its samples, and its log the data's
+            file = RunDir(regime.run_dir).log_file
+            rates = re.findall(rb"and skipped \d+, at ([\d.]+) fps", file.read_bytes() if file.exists() else b"")
+            past["fps"] = float(rates[-1]) if rates else None
+        return past
+
+    def inventory(self) -> Iterator[Line]:
+        content = cache(partial(content_of, cache=self.cache))
+        for source, found in enumerate(self._listed):
+            yield from lines_of(found.samples, content, source)
+
+    def changes(self, regime: Any) -> str | None:
+        if self.past is None or "inventory" in self.past:
+            return super().changes(regime)
+
+        def unencoded(clips: Sequence[Any]) -> list[Item]:
+            shapes = [(clip.chunk_count, clip.length, *clip.format[:2]) for clip in clips]
+            return [Item(c, Entry(Path(), s[0], s), range(s[0])) for c, s in zip(clips, shapes, strict=True)]
+
+        self.settle(regime, Ranks(), regime.check)
+        return unrecorded_changes(self._items(unencoded), self.validation, self.past.get("clips", ""))
 
     def _rates(self, ranks: Ranks) -> list[float | None]:
         """Of the usable samples. This is the pass that decodes each new file."""
@@ -192,15 +232,21 @@ class VideoFolder(ClipData):
     def _clip(self, source: int, sample: Sample, fps: float, needs: Needs) -> FileClip:
         state, facts = stamp(sample.path), facts_of(sample.path, self.cache)
         part = part_of(sample, facts)
-        count = len(part.times)
+        first = sample.cut[0] if sample.cut else 0
+        frames: Sequence[int] = range(first, first + len(part.times))  # the file's own, at each tick of the rate
         if part.fps is not None:
-            count = sum(resampled(((time, 1) for time in part.times.tolist()), fps))
-        chunks = chunking(
-            length_bucket(count, self.lengths), needs.frames, needs.shorter, fps if len(part.times) > 1 else None
-        )
+            frames = list(resampled(zip(part.times.tolist(), frames, strict=True), fps))
+        usable = length_bucket(len(frames), self.lengths)
+        count, length = chunking(usable, needs.frames, needs.shorter, fps if len(part.times) > 1 else None)
+        starts = chunk_starts(usable, count, length, to_end=self.uses_ends and not needs.history)
         self.notes += map(printable, part.notes)
         clip_format = ClipFormat(*nearest(self._choices(), part.height, part.width), fps)
-        return FileClip(sample, source, facts.content, state, float(part.times[0]), part.fps, clip_format, *chunks)
+        return FileClip(
+            *(sample, source, facts.content, state, float(part.times[0]), part.fps, clip_format, count, length),
+            tail=starts[-1] * (len(starts) > count),
+            left_out=len(frames) - starts[-1] - length,
+            spans=tuple((frames[start], frames[start + length - 1] + 1) for start in starts),
+        )
 
     def survey(self, needs: Needs, ranks: Ranks) -> None:
         if self.reductions and not needs.shorter:
@@ -218,6 +264,11 @@ class VideoFolder(ClipData):
                 raise nothing_usable(key, self.paths[source], skipped)
             self.skipped += skipped
         self.clips, self.notes = clips, list(dict.fromkeys(self.notes))
+        if (longest := max(clip.length for clip in clips)) < needs.frames:
+            self.notes.append(
+                f"No clip has the {needs.frames} frames of a chunk at {fps:g} fps, so the model trains on {longest} at "
+                f"most, and yet generates {needs.frames}. Give longer clips, or lower regime.window.chunk."
+            )
         self._report()
 
     def _report(self) -> None:
@@ -233,6 +284,13 @@ class VideoFolder(ClipData):
             log.info(
                 "%7d at %dx%d, %s", count, height, width, f"in chunks of {length} frames" if length > 1 else "still"
             )
+        if cut := sorted((clip for clip in self.clips if clip.left_out), key=lambda clip: -clip.left_out):
+            lost = sum(clip.left_out for clip in cut)
+            used = sum(clip.tail + clip.length if clip.tail else clip.chunk_count * clip.length for clip in self.clips)
+            log.info(
+                "%d of %d frames are left out, after the last chunks of %d clips: %s",
+                *(lost, lost + used, len(cut), named([f"{clip.left_out} of {clip.short_name}" for clip in cut])),
+            )
 
     def _reduced(self, items: list[Item], factor: int, cached: Callable[[Sequence[Clip]], list[Item]]) -> list[Item]:
         full = {}
@@ -242,12 +300,19 @@ class VideoFolder(ClipData):
             full[clip._replace(format=ClipFormat(height // factor, width // factor, fps))] = item
         return [full[cast(FileClip, small.clip)]._replace(target=small.entry) for small in cached(list(full))]
 
+    def _items(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> list[Item]:
+        items = []
+        for item in cached(self.clips):
+            clip = cast(FileClip, item.clip)
+            spans = tuple(Span(clip.content, *span) for span in clip.spans)
+            items.append(item._replace(source=clip.source, spans=spans, split=split_of(clip.sample)))
+        return items + [item for factor in self.reductions for item in self._reduced(items, factor, cached)]
+
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
-        items = [item._replace(source=cast(FileClip, item.clip).source) for item in cached(self.clips)]
-        smaller = [item for factor in self.reductions for item in self._reduced(items, factor, cached)]
-        splits = hold_out(items + smaller, self.validation)
+        splits = run_split(self, items := self._items(cached), self.validation)
+        clips = sum(item.target is None for item in items)
         chunks = sum(len(item.chunks) for item in splits.training)
-        log.info("%d clips: %d chunks to train on, %d held out.", len(items), chunks, len(splits.validation))
+        log.info("%d clips: %d chunks to train on, %d held out.", clips, chunks, len(splits.validation))
         if not splits.validation:
             log.warning("No chunk is held out, so there will be no validation and no samples.")
         return splits

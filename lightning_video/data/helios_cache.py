@@ -2,11 +2,13 @@
 
 import itertools
 import logging
+import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -17,13 +19,15 @@ from lightning_video.core.option import Count, Location, Positive, Whole, descri
 from lightning_video.core.pickles import read_pickle
 from lightning_video.core.video_in import is_clutter
 from lightning_video.data.cache import Clip, Entry
-from lightning_video.data.clips import ClipData, Item
+from lightning_video.data.changes import Line, digest
+from lightning_video.data.clips import ClipData, Item, Span
 from lightning_video.data.folder import Share, Sources, sources_of
-from lightning_video.data.held_out import hold_out
 from lightning_video.data.ranks import Ranks, progress
+from lightning_video.data.run_split import run_split
 
 _NAME = re.compile(r"(?P<id>.+)_(?P<frames>\d+)_(?P<height>\d+)_(?P<width>\d+)")
 _SMALLER = {"mid": 2, "low": 4}  # subfolders, and what the sides of their clips are divided by
+_INDEX = 4096  # bytes at the end of a file, in which its archive lists the checksums of its parts
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +36,17 @@ def pickles_in(folder: Path) -> list[Path]:
     if not (files := sorted(path for path in folder.glob("*.pt") if not is_clutter(path))):
         raise UserError(f"'{folder}' holds no .pt file; give the folder that Helios's script wrote them to")
     return files
+
+
+def signature(path: Path) -> str:
+    """Tells the contents of two such files apart without reading them."""
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _INDEX, 0))
+            return digest((size, file.read()))
+    except OSError:  # it is reported when it is read
+        return ""
 
 
 class Pickled(NamedTuple):
@@ -51,6 +66,9 @@ class Captioned(NamedTuple):
     name: str
     caption: str
     key: str
+
+    def captioned(self, caption: str) -> Self:
+        return self._replace(caption=caption)
 
 
 def embedding_of(path: Path, file: dict[str, Any], encoding: Encoding) -> Entry:
@@ -134,6 +152,12 @@ class HeliosCache(ClipData):
                 raise UserError(f"data.smaller names {folder}, and there is no such subfolder; remove it")
         return ClipFormat(*self.sizes()[0], self.fps)
 
+    def inventory(self) -> Iterator[Line]:
+        return (Line.of(path.name, (source, signature(path))) for source, path, _ in self._files)
+
+    def recalled(self, clip: Clip) -> None:
+        """Nothing of these files is in our cache."""
+
     def _latents(self, path: Path, file: dict[str, Any], size: tuple[int, int], encoding: Encoding) -> Entry:
         shape, codec = tuple(file["vae_latent"].shape), encoding.codec
         if shape[:2] == (codec.channels, encoding.window.chunk) and len(shape) == 4:  # a whole clip of one chunk
@@ -164,6 +188,7 @@ class HeliosCache(ClipData):
         if self.smaller and not needs.shorter:
             raise UserError("data.smaller is for the history and pyramid experiments; remove it")
         encoding.ready(ranks.device)
+        self.needs = needs
         items, texts, smaller, skipped = [], {}, [], []
         for source, path, name in progress(self._files, "Reading latents"):
             try:
@@ -175,12 +200,14 @@ class HeliosCache(ClipData):
                 continue
             clip = cast(Clip, Captioned(str(path), str(file["prompt_raw"]), path.name))
             texts[clip.caption] = text
-            items.append(Item(clip, entry, range(entry.length), source))
+            spans = tuple(Span(name["id"], n, n + 1) for n in range(entry.length))  # one video, at any size or length
+            items.append(Item(clip, entry, range(entry.length), source, spans=spans))
             smaller += self._smaller(items[-1], path, name, encoding)
         if not items:
             raise UserError(f"data.path: no clip can be used. {skipped[0]}")
-        self.splits = hold_out(items + smaller, self.validation)
-        return texts | self._texts([], encoding, ranks)
+        self.splits = run_split(self, items + smaller, self.validation)
+        earlier = [item for item in self.splits.validation if item.clip.caption not in texts]
+        return texts | self._texts(earlier, encoding, ranks)
 
 
 def _size(name: re.Match[str]) -> tuple[int, int]:

@@ -1,9 +1,10 @@
 """Clips that come from Python: a list, or a dataset of your own."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.video_in import DEFAULT_FPS, Video, fitted
 from lightning_video.data.cache import Clip
-from lightning_video.data.clips import ClipData, Item, Splits
+from lightning_video.data.changes import Line
+from lightning_video.data.clips import ClipData, Item, Span, Splits
 from lightning_video.data.folder import Share
-from lightning_video.data.held_out import hold_out
 from lightning_video.data.ranks import progress
+from lightning_video.data.run_split import run_split
+
+log = logging.getLogger(__name__)
 
 
 def _read(dataset: Any, index: int, fps: float | None = None) -> tuple[Tensor, str]:
@@ -45,6 +49,9 @@ class GivenClip(NamedTuple):
     caption: str
     digest: str
     size: tuple[int, int]
+    length: int
+    tail: int = 0  # the first frame of one more chunk, which overlaps the others to reach the clip's end
+    skip: int = 0  # frames before the first chunk
 
     @property
     def name(self) -> str:
@@ -52,7 +59,17 @@ class GivenClip(NamedTuple):
 
     @property
     def key(self) -> str:
-        return repr(("given", self.digest, self.size))
+        return repr(("given", self.digest, self.size) + (self.skip,) * bool(self.skip))
+
+    @property
+    def pieces(self) -> list[Self]:
+        return [self._replace(tail=0), self._replace(tail=0, skip=self.tail)][: 1 + bool(self.tail)]
+
+    def captioned(self, caption: str) -> Self:
+        return self._replace(caption=caption)
+
+    def starts(self, frames: int) -> list[int]:
+        return [*range(self.skip, self.length - frames + 1, frames)] + [self.tail] * bool(self.tail)
 
     def chunks(self, frames: int) -> Iterator[Tensor]:
         clip = _read(self.dataset, self.number)[0]
@@ -60,8 +77,8 @@ class GivenClip(NamedTuple):
             raise UserError("it changes from one reading to the next; turn the dataset's random transforms off")
         if len(clip) < frames:
             raise UserError(f"it has {len(clip)} frames, and a chunk needs {frames}")
-        for run in clip[: len(clip) // frames * frames].split(frames):
-            yield torch.stack([fitted(frame.numpy(), *self.size) for frame in run], 1)
+        for start in self.starts(frames):
+            yield torch.stack([fitted(frame.numpy(), *self.size) for frame in clip[start : start + frames]], 1)
 
 
 class Clips(ClipData):
@@ -111,9 +128,26 @@ class Clips(ClipData):
     def check(self) -> ClipFormat:
         return self._format
 
-    def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
+    @cached_property
+    def _clips(self) -> list[GivenClip]:
         clips = []
         for index in progress(range(len(self.dataset)), "Reading clips"):
             frames, caption = _read(self.dataset, index, self.fps)
-            clips.append(GivenClip(self.dataset, index, caption, _digest(frames), self._format[:2]))
-        return hold_out(cached(clips), self.share)
+            clips.append(GivenClip(self.dataset, index, caption, _digest(frames), self._format[:2], len(frames)))
+        return clips
+
+    def inventory(self) -> Iterator[Line]:
+        return (Line.of(clip.name, clip.digest, clip.caption) for clip in self._clips)
+
+    def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
+        vars(self).pop("_clips", None)  # the dataset may have changed since an earlier use
+        frames, clips, items = self.needs.frames, self._clips, []
+        if self.uses_ends and not self.needs.history:
+            clips = [clip._replace(tail=max(clip.length - frames, 0) * bool(clip.length % frames)) for clip in clips]
+        elif lost := sum(clip.length % frames for clip in clips if clip.length > frames):
+            log.info("%d of %d frames are left out, after the clips' last chunks.", lost, sum(c.length for c in clips))
+        for item in cached(clips):
+            clip = cast(GivenClip, item.clip)
+            spans = tuple(Span(clip.digest, start, start + frames) for start in clip.starts(frames))
+            items.append(item._replace(spans=spans))
+        return run_split(self, items, self.share)

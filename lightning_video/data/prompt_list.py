@@ -1,5 +1,6 @@
 """Prompts without clips, for ODE regression and for distilling on the student's own rollouts."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -12,8 +13,9 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.pickles import read_pickle
 from lightning_video.data.cache import Clip, Entry
-from lightning_video.data.clips import ClipData, Item, Splits
-from lightning_video.data.helios_cache import Captioned, embedding_of, pickles_in
+from lightning_video.data.changes import Line
+from lightning_video.data.clips import ClipData, Item, Splits, digest_of
+from lightning_video.data.helios_cache import Captioned, embedding_of, pickles_in, signature
 from lightning_video.data.prompts import read_prompts
 from lightning_video.data.ranks import Ranks, progress
 
@@ -64,6 +66,11 @@ class Prompts(ClipData):
         _ = self._listed
         return self.format
 
+    def inventory(self) -> Iterator[Line]:
+        if self.path.is_dir():
+            return (Line.of(path.name, signature(path)) for path in self._listed)
+        return (Line.of(f"'{prompt[:40]}'", prompt) for prompt in self._listed)
+
     def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
         encoding, texts = needs.encoding, {}
         if encoding is None:
@@ -78,9 +85,15 @@ class Prompts(ClipData):
             Entry,
             Blank((1, codec.channels, encoding.window.chunk, *(int(side) // codec.stride for side in self.format[:2]))),
         )
-        items = [
-            Item(cast(Clip, Captioned(f"prompt {number}", prompt, prompt)), blank, range(1))
-            for number, prompt in enumerate(texts or self._listed, 1)
-        ]
-        self.splits = Splits(items, items[: self.validation_prompts])
-        return texts | self._texts([] if texts else items, encoding, ranks)
+
+        def items_of(prompts: Iterable[str]) -> list[Item]:
+            clips = (Captioned(f"prompt {number}", prompt, prompt) for number, prompt in enumerate(prompts, 1))
+            return [Item(cast(Clip, clip), blank, range(1)) for clip in clips]
+
+        items, past = items_of(texts or self._listed), self.past or {}
+        first = [{"caption": item.clip.caption} for item in items[: self.validation_prompts]]
+        self.held_out = past.get("held_out", first)
+        self.comparable = not past or "held_out" in past or past.get("clips") == digest_of(items)
+        self.splits = Splits(items, validation := items_of(record["caption"] for record in self.held_out))
+        unread = [item for item in items + validation if item.clip.caption not in texts]
+        return texts | self._texts(unread, encoding, ranks)

@@ -1,10 +1,14 @@
 """What `prepare` shows of the footage: a list of what is kept and skipped, and contact sheets."""
 
+import hashlib
+import io
 import json
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -27,15 +31,39 @@ _FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "DejaVuSans.ttf", "ari
 log = logging.getLogger(__name__)
 
 
+def _earlier(folder: Path) -> dict[str, Any] | None:
+    """The report that `prepare` left here."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        report = {**json.loads((folder / REPORT).read_bytes())}
+        if report.keys() - {"sheets"} == {"format", "fps", "kept", "skipped", "warnings"}:
+            return report
+    return None
+
+
+def _sheet_names(clips: int) -> list[str]:
+    pages = range(1, min(-(-clips // (COLUMNS * ROWS)), MOST_SHEETS) + 1)
+    return [SHEETS.replace("*", f"_{page}" * (page > 1)) for page in pages]
+
+
+def _own_sheets(folder: Path) -> list[Path]:
+    """Those of the earlier report, unless they have been changed since. A report without hashes has only names."""
+    if (report := _earlier(folder)) is None:
+        return []
+    paths = [path for name in _sheet_names(len(report["kept"])) if (path := folder / name).is_file()]
+    return [p for p in paths if "sheets" not in report or report["sheets"].get(p.name) == _hash(p.read_bytes())]
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def check_folder(folder: Path) -> None:
     """An earlier report may be replaced, and nothing else."""
     with about("output_dir"):
         check_writable(folder / REPORT)
     others = [path for path in folder.glob("*") if not (path.match(SHEETS) or path.name.startswith(PARTIAL))]
-    with suppress(OSError, ValueError, TypeError):
-        if not others or "kept" in json.loads((folder / REPORT).read_bytes()):
-            return
-    raise UserError(f"output_dir: {folder} holds something other than a report of prepare; give a new folder")
+    if others and _earlier(folder) is None:
+        raise UserError(f"output_dir: {folder} holds something other than a report of prepare; give a new folder")
 
 
 def _preview(clip: FileClip, cache: Cache) -> Tensor:
@@ -66,7 +94,7 @@ def _sheet(clips: Sequence[tuple[int, FileClip]], cache: Cache) -> Image.Image:
     for index, (number, clip) in enumerate(clips):
         tile = Image.new("RGB", (width, height), "#eeeeee")
         rows, columns, _ = clip.format
-        lines = [f"{number}  {Path(clip.name).name}", f"{rows}x{columns}, {clip.chunk_count} x {clip.length} frames"]
+        lines = [f"{number}  {Path(clip.name).name}", f"{rows}x{columns}, {len(clip.spans)} x {clip.length} frames"]
         try:
             for place, pixels in enumerate(_preview(clip, cache)):
                 frame = ImageOps.contain(Image.fromarray(pixels.numpy()), (SIDE, SIDE), Image.Resampling.NEAREST)
@@ -92,19 +120,28 @@ def write_report(folder: Path, data: VideoFolder) -> None:
     kept = [
         {"number": number, "path": printable(clip.sample.path), "caption": clip.caption}
         | {"cut": clip.sample.cut, "crop": clip.sample.crop, "height": clip.format.height, "width": clip.format.width}
-        | {"chunks": clip.chunk_count, "frames": clip.length}
+        | {"chunks": len(clip.spans), "frames": clip.length, "left_out": clip.left_out}
         for number, clip in enumerate(data.clips, 1)
     ]
     skipped = [{"path": printable(path), "reason": printable(reason)} for path, reason in data.skipped]
     report = {"format": FORMAT, "fps": data.check().fps, "kept": kept, "skipped": skipped, "warnings": data.notes}
     chosen, each = _chosen(data.clips), COLUMNS * ROWS
+    sheets = {name: io.BytesIO() for name in _sheet_names(len(chosen))}
     try:
-        write_json(folder / REPORT, report)
-        for old in folder.glob(SHEETS):
+        own = _own_sheets(folder)
+        for path in (folder / name for name in sheets):
+            if path not in own and os.path.lexists(path):
+                raise UserError(f"output_dir: {path} is not as prepare wrote it; rename it, or give a new folder")
+        for page, file in enumerate(progress(sheets.values(), "Drawing contact sheets")):
+            _sheet(chosen[page * each : (page + 1) * each], data.cache).save(file, "png", compress_level=1)
+        for old in own:  # in this order, a kill leaves no sheet that the report does not know
             old.unlink()
-        for page, first in enumerate(progress(range(0, len(chosen), each), "Drawing contact sheets"), 1):
-            with publishing(folder / SHEETS.replace("*", f"_{page}" * (page > 1))) as draft:
-                _sheet(chosen[first : first + each], data.cache).save(draft, compress_level=1)
+        write_json(
+            folder / REPORT, report | {"sheets": {name: _hash(file.getvalue()) for name, file in sheets.items()}}
+        )
+        for name, file in sheets.items():
+            with publishing(folder / name) as draft:
+                draft.write_bytes(file.getvalue())
     except OSError as error:
         raise UserError(f"output_dir: cannot write to {folder} ({error}); free space or give another folder") from error
     log.info("Report:        %s", folder / REPORT)

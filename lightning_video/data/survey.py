@@ -86,6 +86,14 @@ def recalled(path: Path, cache: Cache) -> Facts | None:
     return Facts(times.numpy(), **rest | {"notes": tuple(rest["notes"])})
 
 
+def content_of(path: Path, cache: Cache | None) -> str:
+    """The hash that `facts_of` gives, without decoding. It is empty for a file that cannot be read."""
+    try:
+        return facts.content if cache and (facts := recalled(path, cache)) and facts.content else _content(path)
+    except (UserError, OSError):
+        return ""
+
+
 def facts_of(path: Path, cache: Cache | None) -> Facts:
     """With a cache, an unchanged file is decoded and hashed only once."""
     try:

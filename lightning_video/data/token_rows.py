@@ -2,10 +2,13 @@
 
 import hashlib
 import itertools
+import json
 import logging
 import math
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +28,7 @@ from lightning_video.data.clips import Item, Splits
 from lightning_video.data.file_clip import FileClip
 from lightning_video.data.held_out import MOST_HELD_OUT
 from lightning_video.data.order import Mixture, item_at
-from lightning_video.data.token_file import RowFile, RowFormat, write_rows
+from lightning_video.data.token_file import TYPE, RowFile, RowFormat, write_rows
 
 FILE_NAME = "rows.bin"
 GLANCED = 1024  # rows in which durations are looked for
@@ -43,7 +46,7 @@ class TokenBatch(NamedTuple):
 class FileRows(Dataset[TokenBatch]):
     """With a seed, each pass over `numbers` has an order of its own. Without one, they come in theirs."""
 
-    def __init__(self, file: RowFile, numbers: range, seed: int | None) -> None:
+    def __init__(self, file: RowFile, numbers: Sequence[int] | np.ndarray, seed: int | None) -> None:
         self.file, self.numbers, self.seed = file, numbers, seed
 
     def __len__(self) -> int:
@@ -104,18 +107,42 @@ class TokenRows(RegimeData):
                 *(unseen, len(texts), self.file.path),
             )
 
+    def _glance(self, count: int) -> str:
+        """Of the file's first so many rows."""
+        some = self.file.read(np.linspace(0, count - 1, GLANCED).astype(int)).numpy()
+        return hashlib.sha256(some.tobytes()).hexdigest()
+
+    def _begins_as_before(self, past: dict[str, Any]) -> bool:
+        count, _, glance = past["rows"]
+        return bool(count <= self.file.count and self._glance(count) == glance)
+
     def datasets(self, regime: Any) -> tuple[FileRows, FileRows]:
-        training, held_out = range(self.first_held_out), range(self.first_held_out, self.file.count)
-        if not held_out:
+        count, past = self.file.count, self.past
+        self.held_out, self.comparable = range(self.first_held_out, count), past is None or self._begins_as_before(past)
+        if past is not None and self.comparable:
+            self.held_out = range(past["rows"][1], past.get("held_out_to", past["rows"][0]))
+        elif past is not None:
+            log.warning("%s has other rows now, and the run may have seen those that are held out.", self.file.path)
+        if not (held_out := self.held_out):
             log.warning("No row is held out, so there will be no validation and no samples.")
+        training = range(held_out.start) if held_out.stop == count else np.r_[: held_out.start, held_out.stop : count]
         return FileRows(self.file, training, regime.seed), FileRows(self.file, held_out, None)
 
+    def changes(self, regime: Any) -> str | None:
+        if self.past is None:
+            return None
+        if not self._begins_as_before(self.past):
+            return f"{self.file.path.name} has other rows"
+        added = self.file.count - self.past["rows"][0]
+        return f"{added} rows added" if added else ""
+
     def state_dict(self) -> dict[str, Any]:
-        some = self.file.read(np.linspace(0, self.file.count - 1, GLANCED).astype(int)).numpy()
-        return {"rows": [self.file.count, self.first_held_out, hashlib.sha256(some.tobytes()).hexdigest()]}
+        count = self.file.count
+        return {"rows": [count, self.held_out.start, self._glance(count)], "held_out_to": self.held_out.stop}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict != self.state_dict():
+        super().load_state_dict(state_dict)
+        if state_dict["rows"] != self.state_dict()["rows"]:
             log.warning("%s has changed since the checkpoint; training goes on with its new rows.", self.file.path)
 
 
@@ -209,6 +236,18 @@ class RowCutter(NamedTuple):
             return False
         steps = [pace.offsets[1] * clip.own_fps / clip.format.fps for pace in self.paces]
         return not all(math.isclose(step, round(step), rel_tol=0.01) for step in steps)
+
+    def check(self, folder: Path) -> None:
+        """Rows that `write` made may be replaced, and nothing else."""
+        rows = folder / FILE_NAME
+        if not (taken := [path for path in (rows, rows.with_suffix(".json")) if os.path.lexists(path)]):
+            return
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            said = json.loads(rows.with_suffix(".json").read_bytes())
+            form = RowFormat(**{name: said[name] for name in RowFormat._fields if name != "vocabulary"}, vocabulary=0)
+            if rows not in taken or rows.stat().st_size == said["rows"] * form.width * TYPE.itemsize:
+                return
+        raise UserError(f"output_dir: {taken[0]} is not as prepare wrote it; move it away, or give a new folder")
 
     def write(self, folder: Path, splits: Splits) -> None:
         """Every row that training could draw, and then the held-out ones."""

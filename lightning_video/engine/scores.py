@@ -31,6 +31,7 @@ class Scores:
         self._metrics: dict[str, Metric] = {}
         self._traits: dict[str, dict[str, Metric]] = {}
         self._batches = 0
+        self._shown, self._earlier_captions = set[str](), list(self.captions)
 
     def batch(self, place: Tensor, real: Tensor) -> None:
         self.real, self._in_preview = real, real & (place < SHOWN)
@@ -82,10 +83,37 @@ class Scores:
         """Keep the first few clips of the first batch."""
         if self.wants_clips:
             self.clips[self._subject(subject)] = to_frames(pixels[self._in_preview])
+            self._shown.add(self._subject(subject))
             self.captions = list(captions[: int(self._in_preview.sum())])
+
+    def _drop_other_clips(self) -> None:
+        """Those of earlier validations stay only if they are of the same samples as this one's."""
+        if shapes := {self.clips[subject].shape for subject in self._shown}:
+            same = list(self.captions) == self._earlier_captions
+            self.clips = {
+                subject: clips
+                for subject, clips in self.clips.items()
+                if subject in self._shown or (same and clips.shape in shapes)
+            }
+
+    def _own(self) -> list[str]:
+        return [key.removesuffix("_before") for key in self.values if key.endswith("_before")]
+
+    def forget_start(self, validates: bool) -> None:
+        """For when the held-out samples change. The latest scores stand until the next validation, if there is one."""
+        if own := self._own():
+            self.values = {key: self.values.get(key, self.values[f"{key}_before"]) for key in own}
+        self.values, self.clips, self.teacher = self.values if validates else {}, {}, {}
+
+    def forget_latest(self) -> None:
+        """For when a validation is broken off, so that an earlier one's scores do not pass for its own."""
+        for key in self._own():
+            self.values.pop(key, None)
+        self.clips.pop("", None)
 
     def end(self) -> dict[str, float]:
         """Every score so far, the start's included."""
+        self._drop_other_clips()
         self.values |= {key: float(metric.compute()) for key, metric in self._metrics.items()}
         self.values |= self._ratios()
         self._metrics, self._traits = {}, {}

@@ -102,7 +102,7 @@ class ChunkRegime(Regime):
 
     def needs(self, data: ClipData) -> Needs:
         encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
-        return Needs(pixel_frames(self.window.chunk), encoding, self.shorter)
+        return Needs(pixel_frames(self.window.chunk), encoding, self.shorter, history=self.history)
 
     def _ready_encoders(self, device: torch.device) -> None:
         for name, role in self.roles.items():

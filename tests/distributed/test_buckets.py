@@ -2,6 +2,7 @@
 
 import pytest
 
+from lightning_video.core.run_dir import RunDir
 from tests.distributed.launching import (
     assert_close_runs,
     assert_identical_runs,
@@ -35,6 +36,32 @@ def test_two_ranks_equal_one_process_and_resume_exactly(micro, tmp_path):
     for name in STRATEGIES:
         assert_close_runs(tmp_path / name, tmp_path / "one")
     assert_identical_runs(tmp_path / "again", tmp_path / "ddp")
+
+
+ONE_RANK_LOSES = """
+import runpy
+from lightning_video.core.errors import UserError
+from lightning_video.data.clips import Samples
+
+def read(self, place, read=Samples.__getitem__):
+    if self.order is not None and place == 11:  # of the second rank, in the third step
+        raise UserError("a sample is lost")
+    return read(self, place)
+
+Samples.__getitem__ = read
+runpy.run_module("lightning_video.run", run_name="__main__")
+"""
+
+
+def test_all_ranks_save_and_end_when_one_cannot_read_its_batch(micro, tmp_path):
+    (script := tmp_path / "losing.py").write_text(ONE_RANK_LOSES)
+    line = [*settings("history", micro, *on_two_ranks("fsdp")), f"output_dir={tmp_path}/run"]
+    with started(script, *line, log=tmp_path / "log") as process:
+        assert process.wait(300) == 1
+    log = (tmp_path / "log").read_text()
+    assert "a sample is lost. The run is saved at step 2" in log
+    assert "Traceback" not in log
+    assert RunDir(tmp_path / "run").checkpoint()["global_step"] == 2
 
 
 def test_prepare_splits_its_work_over_ranks(tmp_path, caplog):

@@ -1,0 +1,109 @@
+"""Runs whose clips or cache change under them."""
+
+import errno
+import shutil
+
+import pytest
+import torch
+
+from lightning_video.core.run_dir import RunDir
+from lightning_video.data import cache
+from lightning_video.engine.scores import Scores
+from lightning_video.regimes import HistoryRegime
+from tests.made_footage import captioned
+from tests.tiny import assert_same_weights, command, overrides, summary, train
+
+
+def clips_in(folder, names, first=0, **settings):
+    for number, name in enumerate(names):
+        captioned(folder / f"{name}.mp4", 28, 32, 32, first=first + number, **settings)
+    return folder
+
+
+def line(micro, clips, *more):
+    small = "data.size=32", "regime.sampler.steps=1", "data.validation=0.3", "data.validation_batch_size=2"
+    return f"weights={micro}", "data=folder", f"data.path={clips}", *small, *more
+
+
+def test_a_resume_on_more_clips_keeps_the_rate_and_the_scores_of_the_start(micro, tmp_path):
+    clips = clips_in(tmp_path / "clips", "ab")
+    before = summary(run := train("history", tmp_path / "run", *line(micro, clips, "data.validation=0.1", "steps=1")))
+    clips_in(clips, "cde", first=10, rate=8)
+    command("run", f"resume={run}", "steps=2")
+    record = RunDir(run).checkpoint()["lightning_video"]
+    assert record["clip_format"] == [32, 32, 16]
+    assert [len(each) for each in record["scores"]["clips"].values()] == [1, 1]
+    assert summary(run)["val/loss_before"] == before["val/loss_before"]
+    assert summary(run)["val/loss"] == pytest.approx(before["val/loss"], rel=0.05)
+    assert "3 added (c.mp4, d.mp4, e.mp4)" in (run / "run.log").read_text()
+
+
+def test_scores_of_the_start_are_dropped_with_a_held_out_clip_that_is_lost(micro, tmp_path):
+    clips = clips_in(tmp_path / "clips", "ab")
+    run = train("history", tmp_path / "run", *line(micro, clips, f"data.cache={tmp_path}/cache", "steps=1"))
+    clips_in(clips, "a", first=10)
+    shutil.rmtree(tmp_path / "cache")
+    command("run", f"resume={run}", "steps=2")
+    assert {"val/loss", "val/loss_before"} & summary(run).keys() == {"val/loss"}
+    assert "1 held-out samples are gone" in (run / "run.log").read_text()
+
+
+@pytest.mark.parametrize(("captions", "kept"), [("a", ["before", ""]), ("b", [""]), ("ab", [""])])
+def test_a_comparison_has_only_clips_of_the_same_samples(captions, kept):
+    scores = Scores()
+    for at_start, each in ((True, "a"), (False, captions)):
+        scores.begin(at_start)
+        scores.batch(torch.arange(len(each)), torch.ones(len(each), dtype=torch.bool))
+        scores.show(torch.zeros(len(each), 3, 1, 8, 8), list(each))
+        scores.end()
+    assert list(scores.clips) == kept
+
+
+@pytest.fixture(scope="module")
+def undisturbed(micro, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    more = "steps=4", "validate_every=3", "regime.transformer.ema={decay:0.5}"
+    settings = line(micro, clips_in(folder / "clips", "abcd"), *more)
+    return settings, train("history", folder / "run", *settings)
+
+
+def after_step(patch, step, act):
+    def hook(regime, *arguments):
+        if regime.global_step == step:
+            act()
+
+    patch.setattr(HistoryRegime, "on_train_batch_end", hook)
+
+
+def damage(folder):
+    for path in folder.rglob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("harm", "workers"), [(shutil.rmtree, 1), (damage, 0)])
+def test_what_the_cache_loses_in_a_run_is_encoded_again(harm, workers, undisturbed, tmp_path, monkeypatch):
+    settings, reference = undisturbed
+    after_step(monkeypatch, 1, lambda: harm(tmp_path / "cache"))
+    run = train("history", tmp_path / "run", *settings, f"data.cache={tmp_path}/cache", f"data.workers={workers}")
+    assert_same_weights(run, reference)
+    assert summary(run) == summary(reference)
+    assert "are encoded again" in (run / "run.log").read_text()
+
+
+def full_disk(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(("step", "saved"), [(1, 2), (3, 3)], ids=["in training", "in validation"])
+def test_a_run_that_cannot_encode_again_is_saved(step, saved, undisturbed, tmp_path, monkeypatch, refusal):
+    settings, reference = undisturbed
+    with monkeypatch.context() as patch:
+        after_step(patch, step, lambda: (shutil.rmtree(tmp_path / "cache"), patch.setattr(cache, "_stream", full_disk)))
+        own = f"data.cache={tmp_path}/cache", f"output_dir={tmp_path}/run"
+        message = refusal("run", *overrides("history", *settings, *own))
+    assert "No space left" in message
+    assert f"saved at step {saved}; then go on with resume=" in message
+    command("run", f"resume={tmp_path}/run")
+    assert_same_weights(tmp_path / "run", reference)
+    assert summary(tmp_path / "run") == summary(reference)
