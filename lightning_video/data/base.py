@@ -60,20 +60,19 @@ class RegimeData(LightningDataModule):
         return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
 
     def follow(self, regime: Any, checkpoint: dict[str, Any] | None) -> None:
-        """Before `setup`: keep the frame rate and the held-out samples of a checkpoint's run. None begins anew."""
-        rate, used, self._used = self.rate(), self._used, True
-        if used:  # by an earlier run in this process, since which the files may have changed
+        """Before the regime's check: keep the rate and the held-out samples of a checkpoint's run. None begins anew."""
+        if self._used:  # by an earlier run in this process, since which the files may have changed
             for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
                 delattr(self, name)
+            self._used, regime._checked = False, None
         self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint), True
-        if used or self.rate() != rate:
-            regime.check(self)
 
     def changes(self, regime: Any) -> str | None:
         """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.
 
         Nothing is encoded. The text is empty if the data is the same, wherever it now lies.
         """
+        self._used = True
         if self.past is None or "inventory" not in self.past or (lines := self.inventory()) is None:
             return None
         return differences(self.past["inventory"], packed(lines))
@@ -97,6 +96,7 @@ class RegimeData(LightningDataModule):
     def setup(self, stage: str) -> None:
         regime: Any = self.trainer and self.trainer.lightning_module
         regime.check_once(self)
+        self._used = True
         self._training, self._validation = self.datasets(regime)
         self._step_size = self.batch_size * regime.accumulate
         self._inventory = None if (lines := self.inventory()) is None else packed(lines)

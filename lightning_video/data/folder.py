@@ -184,9 +184,7 @@ class VideoFolder(ClipData):
 
     def _past_in(self, regime: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
         past = super()._past_in(regime, checkpoint)
-        if (
-            "held_out" not in past and regime.needs(self).cutter
-        ):  # it has the rate of its samples, and its log the data's
+        if "held_out" not in past and hasattr(regime, "output_rate"):  # then only its log has the rate of the data
             file = RunDir(regime.run_dir).log_file
             rates = re.findall(rb"and skipped \d+, at ([\d.]+) fps", file.read_bytes() if file.exists() else b"")
             past["fps"] = float(rates[-1]) if rates else None
@@ -205,6 +203,7 @@ class VideoFolder(ClipData):
             shapes = [(clip.chunk_count, clip.length, *clip.format[:2]) for clip in clips]
             return [Item(c, Entry(Path(), s[0], s), range(s[0])) for c, s in zip(clips, shapes, strict=True)]
 
+        self._used = True
         self.settle(regime, Ranks(), regime.check)
         return unrecorded_changes(self._items(unencoded), self.validation, self.past.get("clips", ""))
 
