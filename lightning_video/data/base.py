@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.run_dir import RunDir
 from lightning_video.core.signals import leave_signals_to_parent
 from lightning_video.data.changes import Line, differences, packed
 from lightning_video.data.order import TrainingPlaces, bucketed_places
@@ -56,16 +57,16 @@ class RegimeData(LightningDataModule):
         """What the data is made of, found without encoding. None if that cannot be told."""
         return None
 
-    def _past_in(self, regime: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
         return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
 
-    def follow(self, regime: Any, checkpoint: dict[str, Any] | None) -> None:
+    def follow(self, regime: Any, checkpoint: dict[str, Any] | None, run: RunDir | None = None) -> None:
         """Before the regime's check: keep the rate and the held-out samples of a checkpoint's run. None begins anew."""
         if self._used:  # by an earlier run in this process, since which the files may have changed
             for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
                 delattr(self, name)
             self._used, regime._checked = False, None
-        self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint), True
+        self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint, run), True
 
     def changes(self, regime: Any) -> str | None:
         """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.

@@ -182,11 +182,11 @@ class VideoFolder(ClipData):
         fps = self.fps or (self.past or {}).get("fps") or self._found_rate
         return ClipFormat(*self.sizes()[0], fps or self._rate(seen.fps for seen in self._glanced))
 
-    def _past_in(self, regime: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        past = super()._past_in(regime, checkpoint)
+    def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
+        past = super()._past_in(regime, checkpoint, run)
         if "held_out" not in past and hasattr(regime, "output_rate"):  # then only its log has the rate of the data
-            file = RunDir(regime.run_dir).log_file
-            rates = re.findall(rb"and skipped \d+, at ([\d.]+) fps", file.read_bytes() if file.exists() else b"")
+            logged = run.log_file.read_bytes() if run and run.log_file.exists() else b""
+            rates = re.findall(rb"and skipped \d+, at ([\d.]+) fps", logged)
             past["fps"] = float(rates[-1]) if rates else None
         return past
 
