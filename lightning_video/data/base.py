@@ -1,7 +1,7 @@
 """What every data module shares: loaders whose order depends on the seed and the step alone."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,8 @@ class RegimeData(LightningDataModule):
     past: dict[str, Any] | None = None  # the `state_dict` of the run that goes on
     comparable = True  # whether the held-out samples are still those of that run
     _used = False
+    _held_files: list[str] | None = None  # that are held out
+    _scored_files: list[str] | None = None  # those of them that are still there
     _inventory: str | None = None
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int) -> None:
@@ -57,6 +59,14 @@ class RegimeData(LightningDataModule):
         """What the data is made of, found without encoding. None if that cannot be told."""
         return None
 
+    def held_out_files(self, present: Container[str], chosen: Iterable[str]) -> list[str]:
+        """For data that holds out whole files: the run's own that are still there, or at its start those chosen."""
+        past = self.past or {}
+        self._held_files = list(past.get("files", chosen))
+        self._scored_files = [file for file in self._held_files if file in present]
+        self.comparable = self._scored_files == past.get("scored", self._scored_files)
+        return self._scored_files
+
     def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
         return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
 
@@ -79,7 +89,12 @@ class RegimeData(LightningDataModule):
         return differences(self.past["inventory"], packed(lines))
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"fps": self.rate(), "inventory": self._inventory}
+        state = {
+            "fps": self.rate(),
+            "inventory": self._inventory,
+            "files": self._held_files,
+            "scored": self._scored_files,
+        }
         return {name: value for name, value in state.items() if value is not None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
