@@ -77,6 +77,8 @@ class CaptionEncoder(Protocol):
     def fingerprint(self) -> str: ...
     @property
     def width(self) -> int: ...
+    @property
+    def is_rounded(self) -> bool: ...
     def encode(self, caption: str) -> tuple[Tensor, int]: ...
     def unload(self) -> None: ...
 
@@ -97,6 +99,7 @@ class Encoding(NamedTuple):
     window: Window
     picks: int
     ready: Callable[[torch.device], None] = lambda device: None  # checks and places the encoders, before their use
+    dropped: str | None = None  # what training batches have as their `negative`, if not the negative prompt
 
 
 class Cutter(Protocol):

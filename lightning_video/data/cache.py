@@ -179,8 +179,11 @@ class Cache:
             return self.clip(clip, frames, codec)
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
-        """`[tokens kept, width]`."""
-        entry = self._entry("text", (caption, text.length, text.fingerprint), lambda: text.encode(caption))
+        """`[tokens kept, width]`. Rows of full precision also serve an encoder in bf16, but not the reverse."""
+        key: tuple[Any, ...] = caption, text.length, text.fingerprint
+        if text.is_rounded and not os.access(self._path("text", key), os.F_OK):
+            key += ("bfloat16",)
+        entry = self._entry("text", key, lambda: text.encode(caption))
         self._captions[entry.path] = caption, text
         return entry
 

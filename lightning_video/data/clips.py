@@ -76,6 +76,8 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         if encoding is not None:  # the encoders themselves stay out of loader workers
             self.window, self.picks = encoding.window, encoding.picks
             self.length, self.negative = encoding.text.length, encoding.text.negative
+            if order is not None and encoding.dropped is not None:
+                self.negative = encoding.dropped
 
     def __len__(self) -> int:
         return len(self.items)
@@ -118,6 +120,7 @@ class ClipData(RegimeData):
     has_clips = True
     is_demo_world = False  # whether the ball judge can score samples
     weights: Sequence[float] = (1.0,)  # of the sources that items name
+    model_rate: float | None = None  # that the regime's weights were trained at, if they say
     unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
     needs: Needs  # set by `fill`
 
@@ -193,7 +196,8 @@ class ClipData(RegimeData):
 
     def _texts(self, items: list[Item], encoding: Encoding, ranks: Ranks) -> dict[str, Entry]:
         text, clips = encoding.text, {(item.clip.name, item.clip.caption): None for item in items}
-        captions = {text.negative: text.negative, **{caption: text.prefix + caption for _, caption in clips}}
+        bare = {each: each for each in (text.negative, encoding.dropped) if each is not None}
+        captions = {**bare, **{caption: text.prefix + caption for _, caption in clips}}
         for caption in ranks.share(list(captions.values()), "Encoding captions"):
             with contextlib.suppress(UserError):
                 self.cache.caption(caption, text)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 import torch
 from pydantic import Field
@@ -74,13 +74,9 @@ def sources_of(path: str | None, sources: Sources | None) -> tuple[dict[str, Pat
     return {key: absolute(each.path) for key, each in found.items()}, [each.weight for each in found.values()]
 
 
-def split_of(sample: Sample) -> Literal["train", "validation"] | None:
-    return getattr(sample, "split", None)
-
-
 def lines_of(samples: Iterable[Sample], content: Callable[[Path], str], source: int = 0) -> Iterator[Line]:
     for sample in samples:
-        frames = source, content(sample.path), sample.cut, sample.crop, split_of(sample)
+        frames = source, content(sample.path), sample.cut, sample.crop, sample.split
         yield Line.of(short_name_of(sample), frames, sample.caption)
 
 
@@ -304,7 +300,7 @@ class VideoFolder(ClipData):
         for item in cached(self.clips):
             clip = cast(FileClip, item.clip)
             spans = tuple(Span(clip.content, *span) for span in clip.spans)
-            items.append(item._replace(source=clip.source, spans=spans, split=split_of(clip.sample)))
+            items.append(item._replace(source=clip.source, spans=spans, split=clip.sample.split))
         return items + [item for factor in self.reductions for item in self._reduced(items, factor, cached)]
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:

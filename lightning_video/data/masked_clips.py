@@ -255,8 +255,9 @@ class MaskedClipData(RegimeData):
         return _Training(self.items, order.window, regime.seed), _Validation(pairs)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clips": seed_of(*(item.conditions.path.name for item in self.items))}
+        return super().state_dict() | {"clips": seed_of(*(item.conditions.path.name for item in self.items))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict != self.state_dict():
+        super().load_state_dict(state_dict)
+        if state_dict["clips"] != self.state_dict()["clips"]:
             log.warning("The clips or masks have changed since the checkpoint; training goes on with the new ones.")

@@ -23,9 +23,11 @@ from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, iter_frame
 from lightning_video.core.video_out import to_frames
 from lightning_video.data import scenes
 from lightning_video.data.annotations import Row, read_annotations
+from lightning_video.data.changes import Line
 from lightning_video.data.listing import files_under
 from lightning_video.data.masked_clips import Footage, MaskedClipData, Shot
 from lightning_video.data.masks import MaskFile
+from lightning_video.data.survey import content_of
 from lightning_video.ops.holes import MovingMasks
 
 MOST_HELD_OUT = 32  # clips; each costs time at every validation
@@ -213,7 +215,8 @@ class MaskedVideos(MaskedClipData):
         self.size, self.fps, self.validation = (size, size) if isinstance(size, int) else size, fps, validation
 
     @cached_property
-    def _clips(self) -> list[RowClip]:
+    def _rows(self) -> tuple[list[Row], float]:
+        """With their median rate."""
         rows, rates = [], list[float]()
         with about("data.path"):
             is_folder = len(self.paths) == 1 and self.paths[0].is_dir()
@@ -225,35 +228,53 @@ class MaskedVideos(MaskedClipData):
                     log.warning("Skipped %s: %s", row.where, error)
             if not rows:
                 raise UserError("no clip can be read; see the reasons above")
-        clip_format = ClipFormat(*self.size, self.fps or statistics.median_low(rates or [DEFAULT_FPS]))
-        return [RowClip(row, clip_format) for row in rows]
+        return rows, statistics.median_low(rates or [DEFAULT_FPS])
+
+    @cached_property
+    def _contents(self) -> dict[Path | None, str]:
+        paths = {path for row in self._rows[0] for path in (row.source, row.mask, row.target)}
+        return {path: "" if path is None else content_of(path, None) for path in paths}
+
+    def rate(self) -> float:
+        return self.fps or (self.past or {}).get("fps") or self._rows[1]
+
+    def inventory(self) -> Iterator[Line]:
+        for row in self._rows[0]:
+            files = [self._contents[path] for path in (row.source, row.mask, row.target)]
+            yield Line.of(row.source.name, (files, row.foreground))
 
     def check(self) -> ClipFormat:
         with about("data.masks.shapes"):
             self.masks.shapes.check(*self.size)
-        return self._clips[0].format
+        return ClipFormat(*self.size, self.rate())
 
-    def footage(self) -> Sequence[Footage]:
-        return self._clips
+    def footage(self) -> list[RowClip]:
+        return [RowClip(row, ClipFormat(*self.size, self.rate())) for row in self._rows[0]]
 
     def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
         """Whole videos are held out, pairs first, with every row that names them. A foreground row has no truth."""
-        marked, kept = ({c.row.source for c in self._clips if c.row.split == side} for side in ("validation", "train"))
-        scored = [clip for clip in self._clips if clip.kind != "foreground"]
+        clips, content = self.footage(), self._contents
+        marked, kept = (
+            {content[c.row.source] for c in clips if c.row.split == side} for side in ("validation", "train")
+        )
+        scored = [clip for clip in clips if clip.kind != "foreground"]
         scored.sort(key=lambda clip: (clip.kind != "paired", seed_of(clip.row.source.name)))
-        videos = {clip.row.source: clip for clip in reversed(scored)}
+        videos = {content[clip.row.source]: clip for clip in reversed(scored)}
         wanted = min(max(round(self.validation * len(videos)), 1), MOST_HELD_OUT) if self.validation else 0
-        firsts = (clip for clip in scored if videos[clip.row.source] is clip)
-        if marked:
-            sound = (clip for clip in firsts if clip.row.source in marked and clip.is_usable(frames))
-            held_out = list(itertools.islice(sound, MOST_HELD_OUT if wanted else 0))
+        firsts = (file for clip in scored if videos[file := content[clip.row.source]] is clip)
+        allowed = (file for file in firsts if (file in marked if marked else file not in kept))
+        sound = (file for file in allowed if videos[file].is_usable(frames))
+
+        def without(files: Sequence[str]) -> list[RowClip]:
+            apart = [*(videos[file] for file in files), *(c for c in clips if content[c.row.source] in marked)]
+            unseen = {content[path] for clip in apart for path in (clip.row.source, clip.row.target) if path}
+            return [clip for clip in clips if unseen.isdisjoint((content[clip.row.source], content[clip.row.target]))]
+
+        if marked or kept:
+            chosen = list(itertools.islice(sound, MOST_HELD_OUT if marked and wanted else wanted))
         else:
-            sound = (clip for clip in firsts if clip.row.source not in kept and clip.is_usable(frames))
-            held_out = list(itertools.islice(sound, wanted + 1))
-            held_out = held_out[:wanted] if kept else held_out[:-1]  # one at least is left to train on
-        apart = [*held_out, *(clip for clip in self._clips if clip.row.source in marked)]
-        unseen = {path for clip in apart for path in (clip.row.source, clip.row.target) if path}
-        training = [clip for clip in self._clips if unseen.isdisjoint((clip.row.source, clip.row.target))]
-        if marked and not training:
-            raise UserError("data.path: every video is in a row with the split validation; give some the split train")
-        return (training, held_out) if training else (self._clips, [])
+            chosen = list(itertools.islice(sound, wanted + 1))[:-1]  # one at least is left to train on
+        files = self.held_out_files(videos, chosen if without(chosen) else [])
+        if not (training := without(files)):
+            raise UserError("data.path: every video is held out; add some to train on, or give some the split train")
+        return training, [videos[file] for file in files]

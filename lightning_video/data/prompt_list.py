@@ -12,6 +12,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.pickles import read_pickle
+from lightning_video.core.video_in import DEFAULT_FPS
 from lightning_video.data.cache import Clip, Entry
 from lightning_video.data.changes import Line
 from lightning_video.data.clips import ClipData, Item, Splits, digest_of
@@ -35,7 +36,7 @@ class Prompts(ClipData):
     Args:
         path: A text file with a prompt on each line, or a folder of Helios's encoded prompts or ODE pairs.
         size: The (height, width) to generate at.
-        fps: The rate at which samples are played.
+        fps: The rate at which samples are played; by default that which the weights were trained at, or else 16.
         validation_prompts: Validation samples from so many of the first prompts. They are trained on too.
     """
 
@@ -47,7 +48,7 @@ class Prompts(ClipData):
         path: Location,
         *,
         size: tuple[Count, Count] = (64, 64),
-        fps: Positive = 16.0,
+        fps: Positive | None = None,
         validation_prompts: Whole = 4,
         batch_size: Count = 8,
         validation_batch_size: Count = 4,
@@ -55,16 +56,19 @@ class Prompts(ClipData):
         cache: Location | None = None,
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers, cache)
-        self.path, self.format, self.validation_prompts = absolute(path), ClipFormat(*size, fps), validation_prompts
+        self.path, self.size, self.fps, self.validation_prompts = absolute(path), size, fps, validation_prompts
 
     @cached_property
     def _listed(self) -> list[Any]:
         with about("data.path"):
             return [*(pickles_in if self.path.is_dir() else read_prompts)(self.path)]
 
+    def rate(self) -> float:
+        return self.fps or (self.past or {}).get("fps") or self.model_rate or DEFAULT_FPS
+
     def check(self) -> ClipFormat:
         _ = self._listed
-        return self.format
+        return ClipFormat(*self.size, self.rate())
 
     def inventory(self) -> Iterator[Line]:
         if self.path.is_dir():
@@ -83,7 +87,7 @@ class Prompts(ClipData):
         codec = encoding.codec
         blank = cast(
             Entry,
-            Blank((1, codec.channels, encoding.window.chunk, *(int(side) // codec.stride for side in self.format[:2]))),
+            Blank((1, codec.channels, encoding.window.chunk, *(side // codec.stride for side in self.size))),
         )
 
         def items_of(prompts: Iterable[str]) -> list[Item]:

@@ -3,16 +3,17 @@
 import itertools
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.draws import seed_of
@@ -28,6 +29,7 @@ from lightning_video.core.video_in import (
     shown_frames,
 )
 from lightning_video.data.annotations import SUFFIX, Row, read_annotations
+from lightning_video.data.changes import Line
 from lightning_video.data.listing import files_under
 from lightning_video.data.masks import MaskFile
 from lightning_video.data.order import item_at
@@ -55,6 +57,11 @@ class _Rows(NamedTuple):
     training: list[Row]
     validation: list[Row]
     lenders: list[Row]  # foreground rows, whose masks shape the holes of background rows
+
+
+def _mark(path: Path) -> str:
+    """Tells pictures apart wherever their folder lies. There may be too many to hash."""
+    return f"{path.name} {path.stat().st_size if path.exists() else 0}"
 
 
 def _listed(path: str | list[str]) -> list[Row]:
@@ -151,14 +158,26 @@ class ImageFolder(StillData):
         allowed = (source for source in shuffled if (source in marked if marked else source not in kept))
         count = 0 if not self.validation else MOST_HELD_OUT if marked else count
         held = list(itertools.islice(filter(_is_readable, allowed), count))
+        known = {_mark(source): source for source in (*candidates, *held)}
+        held = [known[mark] for mark in self.held_out_files(known, map(_mark, held))]
         unseen = {*held, *marked}
         training = [row for row in rows if row.source not in unseen]
         if all(row.foreground for row in training):
-            raise UserError("data.path: every background row has the split validation; give some the split train")
+            raise UserError("data.path: every background row is held out; add some, or give some the split train")
         log.info("%d rows to train on, and %d pictures held out.", len(training), len(held))
         if not held:
             log.warning("No picture is held out, so there will be no validation and no samples.")
         return _Rows(training, [candidates[source] for source in held], self._lenders(training))
+
+    def inventory(self) -> Iterator[Line]:
+        for row in _listed(self.path):
+            files = [path and _mark(path) for path in (row.source, row.mask, row.target)]
+            yield Line.of(row.source.name, (files, row.foreground))
+
+    def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
+        if self.past is not None:  # the rows are from before the run's held-out pictures were known
+            vars(self).pop("rows", None)
+        return super().datasets(regime)
 
     @property
     def has_foreground(self) -> bool:

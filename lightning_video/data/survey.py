@@ -139,7 +139,7 @@ def part_of(sample: Sample, facts: Facts) -> Part:
     if len(times) < (1 if is_still else SHORTEST):
         within = f" in its cut {list(sample.cut)}, of {count} in all," if sample.cut else ""
         raise UserError(f"it is too short: it has {len(times)} frames{within} and needs at least {SHORTEST}")
-    if sample.cut and sample.cut[1] > count:
+    if sample.cut and count < sample.cut[1] < limits.MOST_FRAMES:
         notes += (f"{sample.path} ends after {count} frames, inside its cut {list(sample.cut)}; those are used.",)
     fps = None if is_still or sample.path.is_dir() else usual_rate(times)
     return Part(times, *cropped_size(sample, facts.height, facts.width), fps, notes)

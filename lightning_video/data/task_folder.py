@@ -1,8 +1,9 @@
 """Retrieval and captioning on a folder of captioned clips."""
 
+import functools
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -13,11 +14,12 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
 from lightning_video.data.cache import Cache
+from lightning_video.data.changes import Line
 from lightning_video.data.file_clip import printable
-from lightning_video.data.folder import MOST_SHOWN, Share, nothing_usable
+from lightning_video.data.folder import MOST_SHOWN, Share, lines_of, nothing_usable
 from lightning_video.data.listing import Sample, Scan, Skipped, listed
 from lightning_video.data.ranks import Ranks, progress
-from lightning_video.data.survey import facts_of, part_of
+from lightning_video.data.survey import content_of, facts_of, part_of
 from lightning_video.data.task_items import Item, Items
 from lightning_video.data.task_mix import Batches, TaskData
 from lightning_video.data.task_order import Mix
@@ -88,7 +90,11 @@ class TaskFolder(TaskData):
     def datasets(self, regime: Any) -> tuple[Batches, Batches]:
         for sample in Ranks.of(regime.trainer.strategy).share(self._listed.samples, "Reading clips"):
             facts_of(sample.path, self.cache)
+        vars(self).pop("items", None)  # they may be from before the run's held-out files were known
         return super().datasets(regime)
+
+    def inventory(self) -> Iterator[Line]:
+        return lines_of(self._listed.samples, functools.cache(lambda path: content_of(path, self.cache)))
 
     @cached_property
     def _usable(self) -> list[Sample]:
@@ -113,11 +119,12 @@ class TaskFolder(TaskData):
         files: dict[str, list[Sample]] = {}
         for sample in self._usable:
             files.setdefault(facts_of(sample.path, self.cache).content, []).append(sample)
-        marked = {content: [s for s in own if s.split == "validation"] for content, own in files.items()}
-        held_out = {content: own for content, own in marked.items() if own} or _held_out(files, self.validation)
-        training = [sample for content, own in files.items() if content not in held_out for sample in own]
+        marked = {key: [s for s in own if s.split == "validation"] for key, own in files.items()}
+        chosen = [key for key, own in marked.items() if own] or _held_out(files, self.validation)
+        held_out = {key: marked[key] or files[key] for key in self.held_out_files(files, chosen)}
+        training = [sample for key, own in files.items() if key not in held_out and not marked[key] for sample in own]
         if not training:
-            raise UserError("data.path: every file is in a row with the split validation; give some the split train")
+            raise UserError("data.path: every file is held out; add some to train on, or give some the split train")
         references = [s for own in held_out.values() for s in own if self.validation and not s.labelled_by]
         if self.validation and all(sample.labelled_by for sample in self._usable):
             log.warning("Every caption is model-labelled, and so no reference; caption some clips yourself.")

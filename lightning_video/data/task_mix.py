@@ -174,15 +174,19 @@ class TaskData(RegimeData):
                 orders.append(Order([Turn(index, range(places[0], places[-1] + 1))], places, training=False))
         return self._loader(self._validation, orders)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _shape(self) -> dict[str, Any]:
         return {
             "examples": [len(self.items[name].training) for name in self.trained],
             "batches": self._sizes(),
             "ranks": self.order.ranks,
         }
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self._shape()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for key, now in self.state_dict().items():
+        super().load_state_dict(state_dict)
+        for key, now in self._shape().items():
             if state_dict[key] != now:
                 log.warning(
                     "The tasks' %s were %s and are now %s, so the order of examples changes.", key, state_dict[key], now

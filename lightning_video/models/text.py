@@ -73,6 +73,10 @@ class FrozenText:
         """None is as stored."""
         return getattr(torch, self.option.dtype) if self.option.dtype else torch.bfloat16 if on_gpu else None
 
+    @property
+    def is_rounded(self) -> bool:
+        return self.dtype(self.place.type != "cpu") == torch.bfloat16
+
     @cached_property
     def width(self) -> int:
         config = read_config(self.source, "text_encoder")

@@ -91,7 +91,7 @@ class AutoencoderRegime(Regime):
         return bool(config["_class_name"] == VQ)
 
     def needs(self, data: ClipData) -> Needs:
-        return Needs(self.length)
+        return Needs(self.length, history=False)
 
     def check(self, data: ClipData) -> None:
         data.unit = stride = stride_of(self.config_of("vae"))

@@ -23,6 +23,7 @@ from lightning_video.engine.role import Role
 from lightning_video.metrics import ColourSaturation, Diversity, FollowsPrompt, MotionMagnitude, Sharpness, StartSpread
 from lightning_video.models.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
 from lightning_video.models.helios import PATCH, Denoiser
+from lightning_video.models.inherited import inherited
 from lightning_video.models.provenance import check_encoders, warn_of_changes
 from lightning_video.models.restricted import can_cache
 from lightning_video.models.text import FrozenText, TextEncoder
@@ -129,6 +130,7 @@ class ChunkRegime(Regime):
             data.unit = unit = self.codec.stride * PATCH * 2 ** (stages - 1)
         with about("text.weights"):
             _ = self.text.width
+        data.model_rate = inherited(self.roles[self.product].weights, "data.fps")
         self.sizes = data.sizes()
         for height, width in self.sizes:
             if height % unit or width % unit:

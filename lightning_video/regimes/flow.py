@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import History, LatentBatch
+from lightning_video.core.batches import History, LatentBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.padding import padded_like
@@ -21,6 +21,13 @@ class FlowRegime(LatentRegime):
         super().check(data)
         if not data.has_clips:
             raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")
+
+    def needs(self, data: ClipData) -> Needs:
+        needs = super().needs(data)
+        assert needs.encoding is not None
+        return needs._replace(
+            encoding=needs.encoding._replace(dropped=self.text.dropped if self.caption_dropout else None)
+        )
 
     def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:
         """The text and history that training sees: dropped, then corrupted, then saturated."""

@@ -25,7 +25,7 @@ class HistoryRegime(FlowRegime):
     """Denoise one chunk, given three tiers of earlier frames and the clip's first.
 
     Args:
-        caption_dropout: The share of samples that get the negative prompt, which guidance needs.
+        caption_dropout: The share of samples whose caption is replaced by `text.dropped`, which guidance needs.
         bare: The share of steps with no history tokens at all, which is how a self-rollout calls its teacher.
         history: Without it this is plain Wan fine-tuning: a chunk is a whole video, and the export a `WanPipeline`.
     """

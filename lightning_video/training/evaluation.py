@@ -23,6 +23,7 @@ from lightning_video.data.file_clip import printable
 from lightning_video.data.listing import Sample, Scan, Skipped
 from lightning_video.data.prompts import read_prompts
 from lightning_video.data.ranks import progress
+from lightning_video.data.run_split import Recalled
 from lightning_video.engine.report import score_table, write_comparison
 from lightning_video.metrics import VideoFeatures
 from lightning_video.metrics.features import Judge
@@ -143,6 +144,7 @@ class Evaluator:
         try:
             if settings.held_out is not False:
                 self.data = config.build(run.read_config()["data"], "data", trust=settings.trust)
+                self.data.follow(regime, run.checkpoint(), run)
                 regime.check_once(self.data)
         except UserError as error:
             if not _takes_prompts(regime):
@@ -187,7 +189,8 @@ class Evaluator:
         """They are the reference of a run, unless another is given. They are too short to compare its drift with."""
         if self.settings.reference is None and isinstance(self.data, _WITH_PIXELS):
             length = regime.needs(self.data).frames  # type: ignore[operator]
-            for item in progress(self.data.splits.validation, "Scoring references"):
+            present = [item for item in self.data.splits.validation if not isinstance(item.clip, Recalled)]
+            for item in progress(present, "Scoring references"):
                 chunks = itertools.islice(item.clip.chunks(length), item.chunks.start, item.chunks.stop)
                 pixels = shrunk(torch.cat(list(chunks), 1)[:, : self.settings.frames], self.settings.size or _SIDE)
                 scores = scorer.add(pixels[None], self.data.check().fps, item.clip.caption, reference=True)

@@ -98,7 +98,7 @@ def _clips(data: ClipData, regime: Any) -> Examples:
         return _rows(data, regime)
     sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
     if needs.encoding is not None:
-        codec, text, window, picks, _ = needs.encoding
+        codec, text, window, picks, *_ = needs.encoding
         chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
         caption: Any = "a caption"
         rows = torch.ones(text.length, text.width)

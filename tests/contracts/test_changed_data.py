@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 from lightning_video.core.run_dir import RunDir
 from lightning_video.data import cache
 from lightning_video.engine.scores import Scores
 from lightning_video.regimes import HistoryRegime
-from tests.made_footage import captioned
+from tests.made_footage import captioned, pattern
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
 
@@ -36,6 +37,14 @@ def test_a_resume_on_more_clips_keeps_the_rate_and_the_scores_of_the_start(micro
     assert summary(run)["val/loss_before"] == before["val/loss_before"]
     assert summary(run)["val/loss"] == pytest.approx(before["val/loss"], rel=0.05)
     assert "3 added (c.mp4, d.mp4, e.mp4)" in (run / "run.log").read_text()
+
+
+def test_a_finished_run_names_the_clips_that_it_has_not_seen(micro, tmp_path, refusal):
+    clips = clips_in(tmp_path / "clips", "ab")
+    run = train("history", tmp_path / "run", *line(micro, clips, "steps=1"))
+    command("run", f"resume={run}")
+    clips_in(clips, "c", first=10)
+    assert "1 added (c.mp4). To train on that, resume with more than steps=1" in refusal("run", f"resume={run}")
 
 
 def test_scores_of_the_start_are_dropped_with_a_held_out_clip_that_is_lost(micro, tmp_path):
@@ -107,3 +116,30 @@ def test_a_run_that_cannot_encode_again_is_saved(step, saved, undisturbed, tmp_p
     command("run", f"resume={tmp_path}/run")
     assert_same_weights(tmp_path / "run", reference)
     assert summary(tmp_path / "run") == summary(reference)
+
+
+@pytest.mark.parametrize("experiment", ["removal", "perceiver", "removal_image"])
+def test_data_that_holds_out_whole_files_keeps_them(experiment, tmp_path, refusal):
+    def add(names, **settings):
+        for path in clips_in(tmp_path / "clips", names, first=ord(names[0]) - 97, **settings).glob("*.mp4"):
+            if experiment == "removal_image":
+                Image.fromarray(pattern(ord(path.stem) - 97)).save(path.with_suffix(".png"))
+
+    add("abc")
+    own = "data=folder", f"data.path={tmp_path}/clips", "data.validation=0.4", "steps=1"
+    settings = [
+        each for each in overrides(experiment, *own) if not each.startswith(("++data.tasks", "data.validation_scenes"))
+    ]
+    command("run", *settings, f"output_dir={(run := tmp_path / 'run')}")
+
+    def kept():
+        checkpoint = RunDir(run).checkpoint()
+        (state,) = (checkpoint[name] for name in ("MaskedVideos", "TaskFolder", "ImageFolder") if name in checkpoint)
+        return state["scored"], checkpoint["lightning_video"]["clip_format"]
+
+    before = kept()
+    add("defg", rate=8)
+    assert "4 added (d." in refusal("run", f"resume={run}")
+    command("run", f"resume={run}", "steps=2")
+    assert before[0]
+    assert kept() == before
