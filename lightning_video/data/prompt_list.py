@@ -12,7 +12,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.pickles import read_pickle
-from lightning_video.core.video_in import DEFAULT_FPS
+from lightning_video.core.pictures import DEFAULT_FPS
 from lightning_video.data.cache import Clip, Entry
 from lightning_video.data.changes import Line
 from lightning_video.data.clips import ClipData, Item, Splits, digest_of

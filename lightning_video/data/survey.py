@@ -10,6 +10,7 @@ import av
 import numpy as np
 import torch
 
+from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.core.pictures import frame_files
 from lightning_video.core.video_in import IMAGE_SUFFIXES, shown_frames

@@ -23,11 +23,9 @@ class FlowRegime(LatentRegime):
             raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")
 
     def needs(self, data: ClipData) -> Needs:
-        needs = super().needs(data)
+        needs, dropped = super().needs(data), self.text.dropped if self.caption_dropout else None
         assert needs.encoding is not None
-        return needs._replace(
-            encoding=needs.encoding._replace(dropped=self.text.dropped if self.caption_dropout else None)
-        )
+        return needs._replace(encoding=needs.encoding._replace(dropped=dropped))
 
     def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:
         """The text and history that training sees: dropped, then corrupted, then saturated."""
