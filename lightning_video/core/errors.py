@@ -9,6 +9,16 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the fix; commands print it without a traceback."""
 
 
+class WriteError(OSError, UserError):
+    """A file could not be written. `strerror` is the cause alone."""
+
+    def __str__(self) -> str:
+        return (
+            f"could not write {self.filename} ({self.strerror}); free some space, correct the folder's permissions, "
+            "or give another place"
+        )
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The likely meaning of a misspelt name, or else all the choices."""
     choices = sorted(known)

@@ -1,24 +1,35 @@
 """Writes that either finish or leave the old file alone."""
 
+import errno
+import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
+import stat
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import UserError, WriteError
 
 PARTIAL = ".partial-"
+_DRAFT = re.compile(rf"({re.escape(PARTIAL)}[0-9a-f]{{8}})(\.[^.]*)?")
+_LOCK = ".writing"  # in place of a draft's suffix: the file that its writer keeps locked
+_IDLE = 24 * 3600  # seconds after which a draft that has no such file is abandoned
+_CROWD = 2000  # entries of a folder that is too large to list before every write, as a cache is
+
+_crowded: set[Path] = set()
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    elif path.exists():
+    elif os.path.lexists(path):
         path.unlink()
 
 
@@ -27,22 +38,90 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
 
 
+def is_draft(path: Path) -> bool:
+    return bool(_DRAFT.fullmatch(path.name))
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """The system releases a lock when its process ends, however that happens."""
+    try:
+        with draft.with_suffix(_LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+    except FileNotFoundError:
+        return all(path.lstat().st_mtime < time.time() - _IDLE for path in (draft, *draft.rglob("*")))
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Remove the drafts that killed processes have left in `folder`."""
+    names = []
+    with suppress(OSError):
+        names = [] if folder in _crowded else os.listdir(folder)  # noqa: PTH208
+    if len(names) > _CROWD:
+        _crowded.add(folder)
+    for name in sorted(filter(_DRAFT.fullmatch, names), key=lambda name: name.endswith(_LOCK)):
+        with suppress(OSError):  # it is locked, is someone else's, or has gone
+            if _is_abandoned(folder / name):
+                remove(folder / name)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yield a new name beside `path`. What it holds is removed after the block, or after a kill by the next writer."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_abandoned(path.parent)
+    draft = draft_of(path)
+    with draft.with_suffix(_LOCK).open("wb") as lock:
+        with suppress(OSError):  # on a file system without locks, no draft is found abandoned either
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield draft
+        finally:
+            remove(draft)
+            draft.with_suffix(_LOCK).unlink(missing_ok=True)
+
+
 def discard(path: Path) -> None:
     """Remove a file or folder so that a kill cannot leave half of it under its name."""
-    if path.exists():
-        remove(path.replace(draft_of(path)))
+    if path.is_dir():
+        with drafting(path) as draft:
+            path.replace(draft)
+    else:
+        remove(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal of a write into a `WriteError`, whichever library reports it."""
+    try:
+        yield
+    except Exception as error:
+        quoted = re.search(r"(?:\(os error |errno = )(\d+)", str(error))  # by safetensors, tokenizers and HDF5
+        number = getattr(error, "errno", None) or (int(quoted[1]) if quoted else 0)
+        if number not in errno.errorcode or (isinstance(error, UserError) and not isinstance(error, WriteError)):
+            raise
+        raise WriteError(number, os.strerror(number), str(path)) from error
+
+
+def _obey_umask(draft: Path) -> None:
+    """Some libraries write private files, and a copy has the modes of its source. The lock was made plainly."""
+    with suppress(OSError):  # some file systems have no modes
+        plain = stat.S_IMODE(draft.with_suffix(_LOCK).stat().st_mode)
+        for path in (draft, *draft.rglob("*")):
+            found = path.lstat()
+            if stat.S_ISDIR(found.st_mode):
+                path.chmod(plain | (plain & 0o444) >> 2 | found.st_mode & stat.S_ISGID)
+            elif stat.S_ISREG(found.st_mode) and found.st_nlink == 1:
+                path.chmod(plain)
 
 
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Yield a sibling name to write a file or folder to; it is renamed to `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = draft_of(path)
-    try:
+    with writing(path), drafting(path) as draft:
         yield draft
+        _obey_umask(draft)
         draft.replace(path)
-    finally:
-        remove(draft)
 
 
 def write_text(path: Path, text: str) -> None:

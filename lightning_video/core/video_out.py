@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.files import check_writable, is_taken, publishing
+from lightning_video.core.files import check_writable, is_taken, publishing, writing
 from lightning_video.core.sound import sound_of
 
 _CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
@@ -60,7 +60,7 @@ def check_output(path: Path, picture: bool = False, **inputs: Path | None) -> No
 
 
 def encode(path: Path, frames: Iterable[Tensor], fps: float, original: Original = Original(), crf: int = 12) -> None:
-    with av.open(path, "w") as container, sound_of(original.sound, container) as sound:
+    with writing(path), av.open(path, "w") as container, sound_of(original.sound, container) as sound:
         rate = Fraction(fps).limit_denominator(1001)
         codec, options = _CODECS[path.suffix.lower()], {"crf": str(crf), "b": "0"}
         if codec == "libx264":  # on some processors the same frames would otherwise give different files

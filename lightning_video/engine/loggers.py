@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import loggers
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_video.core.files import write_text
+from lightning_video.core.files import write_text, writing
 
 
 class MetricsFile(loggers.Logger):
@@ -41,7 +41,7 @@ class MetricsFile(loggers.Logger):
         row = {"step": int(step or 0), **{name: value for name, value in metrics.items() if name != "epoch"}}
         self.rows.append(row)
         if set(row) <= set(self.columns):
-            with self.path.open("a", newline="") as file:
+            with writing(self.path), self.path.open("a", newline="") as file:
                 csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
             return
         self.columns = sorted({name for row in self.rows for name in row})

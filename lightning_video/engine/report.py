@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from lightning_video.core.errors import UserError, WriteError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.tables import aligned
@@ -48,10 +49,16 @@ def _write_index(run: RunDir, regime: Any) -> None:
 
 
 def write_results(run: RunDir, regime: Any, step: int) -> None:
-    if regime.scores.clips:
-        write_comparison(run.comparison_file, regime)
-    _write_index(run, regime)
-    write_json(run.summary_file, {"step": step, **regime.scores.values})
+    try:
+        write_json(run.summary_file, {"step": step, **regime.scores.values})
+        _write_index(run, regime)
+        if regime.scores.clips:
+            write_comparison(run.comparison_file, regime)
+    except WriteError as error:
+        raise UserError(
+            f"could not write {error.filename} ({error.strerror}). The run is saved; free some space, and finish it "
+            f"with resume={run.path}"
+        ) from error
 
 
 def refresh_report(run: RunDir) -> None:
@@ -75,10 +82,16 @@ class Report(Callback):
                 logger.log_metrics(start, step=0)
         if not trainer.is_global_zero:
             return
-        _write_index(self.run, pl_module)
         self._stale = True
-        if pl_module.scores.clips:
-            write_comparison(video := self.run.sample_dir / f"step_{trainer.global_step:08d}.mp4", pl_module)
+        try:
+            self._show(trainer, pl_module)
+        except Exception as error:  # no sample is worth the steps since the last checkpoint
+            log.warning("Step %d has no sample video, and training goes on: %s", trainer.global_step, error)
+
+    def _show(self, trainer: Trainer, regime: Any) -> None:
+        _write_index(self.run, regime)
+        if regime.scores.clips:
+            write_comparison(video := self.run.sample_dir / f"step_{trainer.global_step:08d}.mp4", regime)
             for logger in trainer.loggers:
                 if isinstance(logger, Tracker):
                     logger.show(video, trainer.global_step)
