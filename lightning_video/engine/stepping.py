@@ -62,6 +62,10 @@ class Stepper:
     def iterate(self, regime: Any, batch: Any) -> None:
         step, trainees, mechanics = regime.global_step, regime.networks.trainees(), regime.networks.mechanics
         due = [trainee for trainee in trainees if step % regime.period(trainee.name) == 0]
+        if not due:  # Lightning counts steps by those of the optimizers, and would stay at this one for ever
+            steps = regime.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+            steps.increment_ready()
+            steps.increment_completed()
         places = batch.place.tolist()  # the host waits for the device here and at each update's norm, and not between
         for trainee in due:
             role, period = trainee.name, regime.period(trainee.name)
