@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_video import config
+from lightning_video.core.building import check_trusted
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
@@ -13,6 +14,7 @@ from lightning_video.data.base import RegimeData
 from lightning_video.data.in_memory import Clips
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.collapse import GAP
+from lightning_video.models.as_trained import as_trained
 from lightning_video.regimes import Regime
 from lightning_video.regimes.chunks import ChunkRegime
 from lightning_video.training.resume import Resumed
@@ -46,14 +48,15 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
         settings["resume"] = named
     if settings.get("resume") is not None:
         resumed = Resumed(settings["resume"], bool(settings.get("trust")))
-        chosen = resumed.settings(settings | {"trainer": resumed.saved["trainer"] | trainer})
+        chosen = resumed.settings(settings, trainer)
         regime, data = regime or resumed.built("regime"), data or resumed.built("data")
     elif regime is None or data is None:
         raise UserError("fit needs a regime and its data; pass both, or resume=<a run directory>")
     else:
         watched = _WATCHED if isinstance(regime, ChunkRegime) and regime.remedies() else {}
         chosen = config.build({"trainer": trainer, **watched, **settings}, "", trust=True, kind=RunSettings)
-    assert regime is not None
+    if not (isinstance(regime, Regime) and isinstance(data, RegimeData)):
+        raise UserError(f"resume: the config.yaml of {chosen.resume} describes no regime or no data; restore it")
     if chosen.dry_run:
         return train(type(regime)(**regime.arguments) if hasattr(regime, "networks") else regime, data, chosen)
     earlier = regime.run_dir
@@ -118,9 +121,15 @@ def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime
     """A run's regime, still without weights."""
     with about("run"):
         folder = RunDir.open(run)
-    description = config.with_weights(folder.read_config()["regime"], folder.pinned)
+    description = config.with_weights(as_trained(folder, only=["codec"]), folder.pinned)
     description |= dict.fromkeys(description.keys() & _TRAINING_ONLY)
-    regime: Regime = config.build(description, "regime", trust=trust)
+    if not trust:  # scoring takes these two from the run
+        saved = folder.read_config()
+        check_trusted(saved.get("seed"), "seed")
+        check_trusted(saved.get("trainer", {}).get("precision"), "trainer.precision")
+    regime = config.build(description, "regime", trust=trust)
+    if not isinstance(regime, Regime):
+        raise UserError(f"{folder.config_file} describes no regime; restore it")
     if ema and regime.roles[regime.product].ema is None:
         raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{regime.product}.ema")
     folder.live, regime.loaded = ema is False, True

@@ -5,14 +5,14 @@ import functools
 import importlib
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_video.core.building import PARTIAL, PUBLIC, TARGET, UNRECORDED, build, check_keys, with_weights
 from lightning_video.core.files import absolute
 from lightning_video.core.option import joined
 from lightning_video.models.stored import canonical
 
-__all__ = ["TARGET", "build", "check_keys", "describe", "differences", "weights_in", "with_weights"]
+__all__ = ["TARGET", "build", "changes", "check_keys", "describe", "differences", "weights_in", "with_weights"]
 
 
 def _target(kind: type) -> str:
@@ -50,18 +50,40 @@ def describe(value: Any, name: str = "") -> Any:
     return {TARGET: _target(type(value)), **describe(arguments)}
 
 
-def weights_in(node: Any) -> Iterator[str]:
-    """Every source of weights that a description names."""
+def weights_in(node: Any, key: str = "") -> dict[str, str]:
+    """Every source of weights that a description names, by dotted key."""
     if isinstance(node, Mapping):
-        for name, value in node.items():
-            yield from [value] if name == "weights" and value else weights_in(value)
+        return {k: v for name, value in node.items() for k, v in weights_in(value, joined(key, name)).items()}
+    return {key: node} if isinstance(node, str) and key.rpartition(".")[2] == "weights" else {}
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = ("set" if isinstance(v, Mapping) else "null" if v is None else str(v) for v in (self.old, self.new))
+        old, new = (text if len(text) <= 160 else f"{text[:157]}..." for text in (old, new))
+        return f"{self.key} was {old} and is now {new}"
+
+
+def changes(old: Any, new: Any, key: str) -> Iterator[Change]:
+    """A setting that `old` lacks is no change: the release that wrote it had none such.
+
+    A further member of a collection, such as a loss term or a source, is one.
+    """
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], Mapping):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        yield from [Change(key, old, new)] * (old != new)
+    elif TARGET in old and old[TARGET] != new.get(TARGET):
+        yield Change(key, old[TARGET], new.get(TARGET))
+    else:
+        members = {} if TARGET in new else {name: each for name, each in new.items() if isinstance(each, Mapping)}
+        for name in {**old, **members}:
+            yield from changes(old.get(name), new.get(name), joined(key, name))
 
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        # A class's setting that an older release did not write has had its default all along.
-        for name in old if TARGET in old else {**old, **new}:
-            yield from differences(old.get(name), new.get(name), joined(key, name))
-    elif old != new:
-        shown = ["set" if isinstance(value, Mapping) else "null" if value is None else value for value in (old, new)]
-        yield f"{key} was {shown[0]} and is now {shown[1]}"
+    return map(str, changes(old, new, key))

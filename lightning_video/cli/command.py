@@ -48,19 +48,24 @@ _TEXT_KEYS = (
 )
 SWEEP_JOB = "LIGHTNING_VIDEO_SWEEP_JOB"  # set for the process of one job, whose overrides are in Hydra's grammar
 _PLACEMENT_KEYS = ("strategy", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
+_OF_EXPERIMENT = re.compile(r"\+*((regime|data|model|codec|text|lora)\.|(weights|teacher|lora)=)")
 
 # `weights` bring their own architecture, so `model` describes only a network that starts from random values.
 OmegaConf.register_new_resolver("if_null", lambda test, value: value if test is None else None, replace=True)
 OmegaConf.register_new_resolver("if_set", lambda test, value: None if test is None else value, replace=True)
+OmegaConf.register_new_resolver("question_marks", lambda: "???", replace=True)
 OmegaConf.register_new_resolver("first_set", lambda value, other: other if value is None else value, replace=True)
 
 
 def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
+    from lightning_video.core.building import check_trusted
     from lightning_video.models.inherited import inherited
 
     value = inherited(_root_.get("weights"), key)
     if value is None and key == "text.length":
         value = inherited(_root_.text.weights, key)
+    if _root_.get("trust") is not True:  # from here on it cannot be told from what the user has typed
+        check_trusted(value, f"weights: {key}")
     return default if value is None else value
 
 
@@ -75,7 +80,9 @@ OmegaConf.register_new_resolver("wan_negative", _wan_negative, replace=True)
 
 
 def literal(text: str) -> str:
-    """`text` as OmegaConf has to be given it, so that nothing in it is taken for a reference."""
+    """`text` as OmegaConf has to be given it, so that nothing in it is taken for a reference, or for a gap."""
+    if text == "???":
+        return "${question_marks:}"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -93,6 +100,14 @@ def _as_typed(argument: str) -> str:
     return f"{key}={quoted(value)}"
 
 
+def _for_resume(overrides: list[str]) -> list[str]:
+    """Without an experiment, Hydra knows none of the keys that the run's own config has."""
+    given = {key.lstrip("+"): value for key, _, value in (each.partition("=") for each in overrides)}
+    if given.get("resume", "null") == "null" or given.keys() & {"experiment", "regime"}:
+        return overrides
+    return [f"++{each.lstrip('+')}" if _OF_EXPERIMENT.match(each) else each for each in overrides]
+
+
 def _arranged(arguments: list[str]) -> list[str]:
     """Flags go first: Lightning starts further ranks with overrides added at the end, which must not follow one."""
     overrides = [argument for argument in arguments if re.match(r"~|[^-][^=]*=", argument)]
@@ -100,13 +115,13 @@ def _arranged(arguments: list[str]) -> list[str]:
     if SWEEP_JOB in os.environ:
         return [*flags, *overrides]
     if not {"-m", "--multirun"} & set(flags):
-        return [*flags, *map(_as_typed, overrides)]
+        return [*flags, *_for_resume(list(map(_as_typed, overrides)))]
     for override in OverridesParser.create().parse_overrides(overrides):
         if override.is_sweep_override() and override.key_or_group in _PLACEMENT_KEYS:
             raise UserError(f"a sweep cannot vary {override.key_or_group}; run a sweep for each")
         if override.is_sweep_override() and override.key_or_group in ("output_dir", "dry_run"):
             raise UserError(f"a sweep cannot vary {override.key_or_group}, which is that of the whole sweep; give one")
-    return [*flags, *overrides]
+    return [*flags, *_for_resume(overrides)]
 
 
 def _keys(node: Any) -> list[str]:

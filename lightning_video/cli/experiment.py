@@ -15,11 +15,11 @@ from lightning_video.data.base import RegimeData
 from lightning_video.models.lora import Lora
 from lightning_video.models.stored import read_config
 from lightning_video.regimes import Regime
-from lightning_video.training.directory import check_unchanged
+from lightning_video.training.changes import carried, refusal
 from lightning_video.training.prepare import prepare
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
-from lightning_video.training.settings import RunSettings, describe_run
+from lightning_video.training.settings import RunSettings
 
 _SETTINGS = [field.name for field in dataclasses.fields(RunSettings)]
 
@@ -73,23 +73,52 @@ def _settings(values: dict[str, Any]) -> RunSettings:
     return settings
 
 
+def _put(saved: Any, values: Any, names: Sequence[str]) -> Any:
+    """`saved`, with what `values` has under the dotted key that `names` make up."""
+    if not isinstance(values, dict):
+        return values
+    saved = saved if isinstance(saved, dict) else {}
+    return saved | {name: _put(saved.get(name), values.get(name), names[1:]) for name in names[:1] or values}
+
+
+def _resumed_objects(resumed: Resumed, values: dict[str, Any], typed: Sequence[str]) -> list[Any]:
+    """Whether they may differ from the run's own is checked when training begins."""
+    if _names_experiment(values):  # then none of the run's values is used, and none needs trust
+        objects = []
+        for key in ("regime", "data"):
+            named = config.describe(config.build(values[key], key, trust=True))
+            own = carried(resumed.saved[key], named, key, lambda _, name: _is_typed(name, typed))
+            objects.append(config.build(config.with_weights(own, resumed.run.pinned), key, trust=True))
+        return objects
+    for key in typed:
+        if key.startswith(("regime.", "data.")):
+            resumed.saved = _put(resumed.saved, values, key.split("."))
+        elif key.split(".")[0] not in _SETTINGS and not (key == "data" and "data.path" in typed):
+            raise refusal(resumed.run, f"{key} cannot change", "Remove it")
+    return [resumed.built("regime"), resumed.built("data")]
+
+
 def _resume(values: dict[str, Any], typed: Sequence[str], sweep: Path | None) -> Path:
-    """The run's own config.yaml decides, apart from the run settings that the command line names."""
-    resumed = Resumed(values["resume"], trust=values["regime"] is not None or values["trust"] is True)
-    run, saved = resumed.run, resumed.saved
+    """The run's own config.yaml decides, apart from what the command line names."""
+    resumed = Resumed(values["resume"], trust=values["trust"] is True)
     changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
-    if "trainer" in changed:
-        changed["trainer"] = saved["trainer"] | {k: v for k, v in values["trainer"].items() if f"trainer.{k}" in typed}
     if "strategy" in changed and "strategy" not in typed:
         raise UserError("to change a strategy's settings on a resume, name it too, as in strategy=fsdp")
-    settings = resumed.settings(changed | {key: values[key] for key in ("resume", "objective")})
-    if values["regime"] is not None:
-        regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
-        check_unchanged(run, describe_run(regime, data, settings))
-        saved["data"], saved["regime"]["accumulate"] = values["data"], regime.accumulate
-    elif others := [key for key in typed if key.split(".")[0] not in _SETTINGS]:
-        raise UserError(f"{others[0]} cannot change on a resume; remove it, or start a new run with weights={run.path}")
-    return train(resumed.built("regime"), resumed.built("data"), settings, sweep)
+    trainer = {name: value for name, value in values["trainer"].items() if _is_typed(f"trainer.{name}", typed)}
+    settings = resumed.settings(changed | {key: values[key] for key in ("resume", "objective")}, trainer)
+    regime, data = _resumed_objects(resumed, values, typed)
+    if not (isinstance(regime, Regime) and isinstance(data, RegimeData)):
+        raise refusal(resumed.run, "these settings describe no regime or no data", "Give the run's own")
+    return train(regime, data, settings, sweep)
+
+
+def _names_experiment(values: dict[str, Any]) -> bool:
+    return isinstance(values["regime"], dict) and config.TARGET in values["regime"]
+
+
+def _is_typed(key: str, typed: Sequence[str]) -> bool:
+    """Also by a short name, as `text.prefix` is for `regime.text.prefix`, or by one of its own settings."""
+    return any(f".{key}".endswith(f".{each}") or each.startswith(f"{key}.") for each in typed if "." in each)
 
 
 def _typed(overrides: Sequence[str]) -> list[str]:
@@ -108,7 +137,8 @@ def prepare_experiment(composed: DictConfig, overrides: Sequence[str], has_model
 def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: Path | None, sweep: Path | None) -> Path:
     """`job_dir` is the directory that the sweep has set aside for this job."""
     typed = _typed(overrides)
-    _check_root_keys(composed, typed)
+    if composed.resume is None or OmegaConf.select(composed, f"regime.{config.TARGET}"):
+        _check_root_keys(composed, typed)
     values = _values(composed)
     if values["resume"] is not None:
         return _resume(values, typed, sweep)

@@ -57,7 +57,8 @@ class Beginning(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _check_search(config)
         sweep = SweepDir(absolute(config.hydra.sweep.dir))
-        if is_leader() and is_taken(sweep.path) and "SLURM_RESTART_COUNT" not in os.environ:
+        requeued = "SLURM_RESTART_COUNT" in os.environ and (sweep.jobs() or (sweep.path / "multirun.yaml").exists())
+        if is_leader() and is_taken(sweep.path) and not requeued:
             fail(f"output_dir: {sweep.path} is not an empty folder; give a new one")
         dry = config.dry_run and "submitit" not in config.hydra.launcher._target_
         scratch = tempfile.TemporaryDirectory() if dry or not is_leader() else None

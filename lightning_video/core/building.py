@@ -15,16 +15,37 @@ TARGET = "_target_"
 UNRECORDED = "_unrecorded_"  # the target was built in Python, from arguments that it did not keep
 PARTIAL = "_partial_"  # the target is a function to be called later
 PUBLIC = [f"lightning_video.{name}" for name in ("options", "regimes", "data", "engine")]
+_HOOKS = [f"trainer.{name}" for name in ("callbacks", "plugins", "profiler", "model_registry")]
 
 
-def _locate(target: str, trust: bool) -> Any:
+def _untrusted(key: str, cause: str) -> UserError:
+    return UserError(f"{key}: {cause}; if you trust this run, pass trust=true")
+
+
+def check_trusted(node: Any, key: str) -> None:
+    """The gate for all that a stored run says. Without trust, it may only describe this package's public classes."""
+    if key in _HOOKS and node:
+        raise _untrusted(key, "a run records no such setting, and this one would hand training to other code")
+    if isinstance(node, list | tuple):
+        node = dict(enumerate(node))
+    if not isinstance(node, Mapping):
+        return
+    if TARGET in node:
+        target, own = node[TARGET], joined(key, TARGET)
+        if str(target).rpartition(".")[0] not in PUBLIC:
+            raise _untrusted(own, f"'{target}' is code from outside lightning_video")
+        with about(own):
+            kind = _locate(target)
+        if node.get(PARTIAL) or not isinstance(kind, type):
+            raise _untrusted(own, f"'{target}' is named as a function to call")
+    for name, value in node.items():
+        check_trusted(value, joined(key, name))
+
+
+def _locate(target: str) -> Any:
     module, _, name = str(target).rpartition(".")
-    if module in PUBLIC:
-        known = importlib.import_module(module).__all__
-        if name not in known:
-            raise UserError(f"{module} has no '{name}'; {suggestion(name, known)}")
-    elif not trust:
-        raise UserError(f"'{target}' is code from outside lightning_video; if you trust this run, pass trust=true")
+    if module in PUBLIC and name not in (known := importlib.import_module(module).__all__):
+        raise UserError(f"{module} has no '{name}'; {suggestion(name, known)}")
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -55,10 +76,12 @@ def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> 
 
 def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
     """The object that `node` describes. `key` is its dotted name, for errors; `kind` its class if it names none."""
+    if not trust:
+        check_trusted(node, key)
     if not isinstance(node, Mapping):
         return node
     if TARGET not in node and kind is None:
-        return {name: build(value, joined(key, name), trust=trust) for name, value in node.items()}
+        return {name: build(value, joined(key, name), trust=True) for name, value in node.items()}
     if node.get(UNRECORDED):
         raise UserError(
             f"{key}: the settings of {node[TARGET]} were not recorded; pass the regime again, as in "
@@ -66,16 +89,16 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
         )
     if TARGET in node:
         with about(joined(key, TARGET)):
-            kind = _locate(node[TARGET], trust)
+            kind = _locate(node[TARGET])
     given = {name: value for name, value in node.items() if name not in (TARGET, PARTIAL)}
     check_keys(given, kind, key)
     hints, arguments = {name: p.annotation for name, p in inspect.signature(kind).parameters.items()}, {}
     for name, value in given.items():
         own, hint = joined(key, name), hints.get(name)
         if isinstance(value, Mapping) and (member := _member_class(hint)):
-            arguments[name] = {k: build(v, joined(own, k), trust=trust, kind=member) for k, v in value.items()}
+            arguments[name] = {k: build(v, joined(own, k), trust=True, kind=member) for k, v in value.items()}
         else:
-            arguments[name] = build(value, own, trust=trust, kind=_option_class(hint))
+            arguments[name] = build(value, own, trust=True, kind=_option_class(hint))
     if node.get(PARTIAL):
         return functools.partial(kind, **arguments) if arguments else kind
     with explained(key, given), about(key):
@@ -90,4 +113,4 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
 def with_weights(node: Any, change: Callable[[str], str]) -> Any:
     if not isinstance(node, Mapping):
         return node
-    return {k: change(v) if k == "weights" and v else with_weights(v, change) for k, v in node.items()}
+    return {k: change(v) if k == "weights" and isinstance(v, str) else with_weights(v, change) for k, v in node.items()}

@@ -4,6 +4,7 @@ A checkpoint is one `torch.save` file or, from a strategy that shards, a folder:
 with a marker in place of each sharded tensor, and `shard_<rank>.pt` has that rank's piece of each.
 """
 
+import functools
 import math
 import os
 import zipfile
@@ -90,23 +91,31 @@ class DamagedError(UserError):
     pass
 
 
+@functools.cache
+def _is_intact(path: Path, *version: int) -> bool:
+    """Reads the whole file, and so only once for each `version` of it."""
+    with zipfile.ZipFile(path) as archive:
+        return archive.testzip() is None
+
+
 def _read_file(path: Path, verify: bool) -> Any:
     try:
-        if verify:
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip() is not None:
-                    raise ValueError("a checksum is wrong")
+        found = path.stat()
+        if verify and not _is_intact(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns):
+            raise ValueError
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except PermissionError as error:
         raise UserError(f"{path} may not be read; correct its permissions") from error
     except Exception as error:  # a damaged archive fails in many ways
-        raise DamagedError(f"{path} is damaged ({type(error).__name__})") from error
+        cause = type(error).__name__ if error.args else "a checksum is wrong"
+        raise DamagedError(f"{path} is damaged ({cause})") from error
 
 
 def read_checkpoint(path: Path, verify: bool = False) -> dict[str, Any]:
-    """Map a checkpoint into memory. `verify` reads all of it once, to check its checksums."""
+    """Map a checkpoint into memory. `verify` reads all of it, once in a process, to check its checksums."""
     checkpoint = _read_file(path / MAIN if path.is_dir() else path, verify)
-    check_format(checkpoint.get(RECORD, {}).get("format"), CHECKPOINT_FORMAT, path)
+    record = checkpoint.get(RECORD, {}) if isinstance(checkpoint, dict) else {}
+    check_format(record.get("format"), CHECKPOINT_FORMAT, path)
     if not path.is_dir():
         return dict(checkpoint)
     shards = [_read_file(path / shard_name(rank), verify) for rank in range(checkpoint["shards"])]

@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ import yaml
 
 from lightning_video.core.checkpoint_file import RECORD, DamagedError, check_format, read_checkpoint
 from lightning_video.core.errors import UserError, suggestion
-from lightning_video.core.files import absolute, publishing, write_text
+from lightning_video.core.files import absolute, publishing, write_text, writing
 
 RUN_FORMAT = 1
 BEST_FORMAT = 1
 STARTER = "starter:"
 LIVE = "@live"  # after a run's path: its last trained weights, not their moving average
 BEST = "@best"  # after a run's path: the checkpoint that keep_best chose, not the newest
+KEEP = ".keep"  # in place of a checkpoint's suffix: the note that says who needs it
 STARTERS = Path(__file__).parents[1] / "starters"
 
 
@@ -32,6 +34,12 @@ def locate(source: str | Path) -> Path:
     if name not in known:
         raise UserError(f"there is no starter '{name}'; {suggestion(name, known)}")
     return STARTERS / name
+
+
+def by_step(folder: Path, suffix: str) -> dict[int, Path]:
+    """What a run has written in `folder`, oldest first. A copy under any other name is the user's."""
+    named = (re.fullmatch(r"step_([0-9]{8}|[1-9][0-9]{8,})", path.stem) for path in folder.glob(f"step_*{suffix}"))
+    return dict(sorted((int(name[1]), folder / f"{name[0]}{suffix}") for name in named if name))
 
 
 class RunDir:
@@ -79,6 +87,9 @@ class RunDir:
         except (yaml.YAMLError, TypeError, ValueError) as error:
             raise UserError(f"{self.config_file} is not a YAML mapping; restore it. {error}") from error
         check_format(config.pop("format", None), RUN_FORMAT, self.config_file)
+        for key in ("regime", "data", "trainer"):
+            if not isinstance(config.get(key, {} if key == "trainer" else None), dict):
+                raise UserError(f"{self.config_file} has no settings under {key}; restore it")
         return config
 
     def export_dir(self, format: str) -> Path:
@@ -92,7 +103,18 @@ class RunDir:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.checkpoint_dir.glob("step_*.ckpt"))
+        return list(by_step(self.checkpoint_dir, ".ckpt").values())
+
+    def keep(self, checkpoint: Path, reason: str) -> None:
+        """Take a checkpoint out of the reach of `keep_last`. Several runs may do so at once."""
+        note, line = checkpoint.with_suffix(KEEP), reason.encode(errors="replace") + b"\n"
+        with writing(note):
+            if not (note.exists() and line in note.read_bytes()):
+                with note.open("ab") as file:
+                    file.write(line)
+
+    def is_kept(self, checkpoint: Path) -> bool:
+        return checkpoint.with_suffix(KEEP).exists() or checkpoint.name == self.best().get("checkpoint")
 
     def best(self) -> dict[str, Any]:
         """What `keep_best` has noted, or nothing."""
@@ -109,16 +131,24 @@ class RunDir:
             raise UserError(f"{self.path}{BEST}: {cause}; remove {BEST} for the newest, or train with keep_best")
         return self.checkpoint_dir / str(name)
 
-    def checkpoint(self) -> dict[str, Any]:
-        if not self.checkpoints():
+    def checkpoint(self, verify: bool = True) -> dict[str, Any]:
+        """`verify=False` is for those who read no tensor."""
+        if not (self.chosen or self.checkpoints()):
             raise UserError(f"{self.path} has no checkpoint yet; continue it with resume={self.path}")
         try:
-            checkpoint = read_checkpoint(path := self.chosen or self.checkpoints()[-1])
+            checkpoint = read_checkpoint(path := self.chosen or self.checkpoints()[-1], verify)
         except DamagedError as error:
             raise UserError(f"{error}; give an earlier checkpoint's path, or resume the run") from error
         if self.chosen and (best := self.best()).get("checkpoint") == path.name and "scores" in best:
             checkpoint[RECORD]["scores"]["values"] = best["scores"]  # it was saved before it was scored
         return checkpoint
+
+    def meanings(self, source: str) -> list[str]:
+        """What `source` in this run's config may stand for: itself, or any checkpoint of a run that has gone on."""
+        named = source.removesuffix(LIVE)
+        base = RunDir(Path(named.removesuffix(BEST)))
+        earlier = base.checkpoints() if base.path.is_absolute() and base.exists() and not base.chosen else []
+        return [self.pinned(source), *(f"{path}{source.removeprefix(named)}" for path in reversed(earlier))]
 
     def pin(self, source: str) -> None:
         """Copy a starter into the run, so that the run outlives the release whose starters it was built on."""

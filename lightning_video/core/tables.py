@@ -1,6 +1,7 @@
 """Tables for people: CSV files that a spreadsheet opens as they are meant, and aligned text."""
 
 import csv
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from lightning_video.core.files import publishing
 
 _FORMULA = tuple("=+-@")
+_NEGATIVE = re.compile(r"-(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?")
 
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
     if isinstance(value, str) and (value.lstrip().startswith(_FORMULA) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
+        return value if _NEGATIVE.fullmatch(value) else f"'{value}"
     return value
 
 

@@ -36,7 +36,7 @@ class Checkpoints(Checkpoint):
 
     def _prune(self) -> None:
         for old in self.run.checkpoints()[: -self.keep_last]:
-            if old.name != self.run.best().get("checkpoint"):
+            if not self.run.is_kept(old):
                 discard(old)
 
     def _save(self, trainer: Trainer) -> None:

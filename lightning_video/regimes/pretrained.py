@@ -12,6 +12,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.run_dir import RunDir
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
+from lightning_video.models.as_trained import as_trained
 from lightning_video.models.codec import Codec
 from lightning_video.models.inherited import inherited
 from lightning_video.models.lora import Lora
@@ -42,7 +43,7 @@ def _of_own_run(kind: Any, weights: str, wanted: set[str], trust: bool) -> dict[
     saved = regime_of(weights)
     if str(saved.get(TARGET)).rpartition(".")[2] not in {base.__name__ for base in kind.__mro__}:
         return None
-    saved = with_weights(saved, RunDir.open(weights).needed)
+    saved = with_weights(as_trained(run := RunDir.open(weights), wanted), run.needed)
     names = (wanted & saved.keys()) - {"accumulate"}  # which suited that run's machine
     return {name: build(saved[name], f"regime.{name}", trust=trust) for name in names}
 

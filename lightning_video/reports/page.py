@@ -1,10 +1,13 @@
 """Filling a template. Everything that it is given is escaped, so captions and settings stay text."""
 
 import functools
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 from markupsafe import Markup
 
 from lightning_video.core.decoding import opened
@@ -15,6 +18,9 @@ from lightning_video.core.video_in import frame_rate, read_video
 from lightning_video.reports import charts
 
 MOST_BYTES = 1_000_000  # of a video that is not encoded again
+# The folders of an absolute path in a text. A name may have a few spaces, and a checkpoint keeps that of its run.
+_FOLDER = r"""(?:[^/\s]*[^/\s,:=\[{('"]|(?:[^/\s,;:='"]+ ){1,3}[^/\s,;:='"(\[]+)/(?!checkpoints/step_)"""
+_FOLDERS = re.compile(rf"(?<![\w/.<~*)\]])/(?![/\s]|$)(?:{_FOLDER})*")
 
 
 @functools.cache
@@ -23,6 +29,9 @@ def _templates() -> jinja2.Environment:
     settings: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
     templates = jinja2.Environment(loader=loader, autoescape=True, **settings)
     templates.globals["frame"] = charts
+    templates.filters["yaml"] = lambda value: (
+        yaml.safe_dump(value, sort_keys=False, allow_unicode=True) if value else ""
+    )
     return templates
 
 
@@ -38,13 +47,36 @@ def _embedded(path: Path, changed: int) -> Markup:
     try:
         return Markup(player(_as_it_is(path) or playable(read_video(path).frames, frame_rate(path) or 1)))
     except UserError as error:
-        return Markup("<p class='failed'>{}</p>").format(error)
+        return Markup("<p class='failed'>{}</p>").format(str(error).replace(str(path), path.name))
 
 
 def video(path: Path) -> Markup:
     return _embedded(path, path.stat().st_mtime_ns)
 
 
+def _folders_in(value: Any) -> Iterable[Path]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _folders_in(each)
+    elif isinstance(value, str | Path) and Path(value).is_absolute():
+        yield from Path(str(value).partition("/checkpoints/step_")[0]).parents[:-1]
+
+
+def _without_folders(value: Any, known: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: each if key == "captions" else _without_folders(each, known) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(each, known) for each in value]
+    if type(value) is not str:
+        return value
+    for folder in known:  # whatever characters their names have
+        value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/", value)
+    return _FOLDERS.sub("", value)
+
+
 def write_page(path: Path, template: str, **values: Any) -> None:
+    """A page is made to be shared, so of each absolute path it shows only the last name."""
+    known = sorted(map(str, set(_folders_in([path.parent, values]))), key=len, reverse=True)
+    text = _templates().get_template(template).render(**_without_folders(values, known))
     with publishing(path) as draft:
-        draft.write_text(_templates().get_template(template).render(**values), encoding="utf-8", errors="replace")
+        draft.write_text(text, encoding="utf-8", errors="replace")

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-import yaml
-
-from lightning_video.core.run_dir import RunDir
+from lightning_video.core.run_dir import RunDir, by_step
 from lightning_video.reports.charts import Chart, chart
 from lightning_video.reports.page import video, write_page
 from lightning_video.reports.reading import INDEX_FORMAT, curves_of, figure, label, read_json, score_lines, scores_of
@@ -36,7 +34,7 @@ def write_run_report(run: RunDir) -> Path:
     evaluation = read_json(run.path / "eval" / "scores.json", format=1)
     evaluated = {name: value for name, value in evaluation.get("scores", {}).items() if not name.startswith("val/")}
     log = run.log_file.read_text(encoding="utf-8", errors="replace").splitlines() if run.log_file.exists() else []
-    samples = _spread(sorted(run.sample_dir.glob("step_*.mp4")))
+    samples = _spread(list(by_step(run.sample_dir, ".mp4").values()))
     write_page(
         run.report_file,
         "run.html",
@@ -54,8 +52,8 @@ def write_run_report(run: RunDir) -> Path:
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
         captions=index.get("captions", []),
         charts=_charts(run, product),
-        config=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
-        environment=yaml.safe_dump(read_json(run.environment_file), sort_keys=False),
+        config=config,
+        environment=read_json(run.environment_file),
         log="\n".join(log[-LOG_LINES:]),
     )
     return run.report_file

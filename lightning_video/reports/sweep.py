@@ -1,11 +1,10 @@
 """A sweep's table of jobs, overrides and scores: as text, as `sweep.csv` and as `report.html`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
-
-import yaml
 
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.sweep_dir import Job, SweepDir
@@ -35,18 +34,9 @@ def _result(sweep: SweepDir, job: Job) -> Result:
     return Result(job, run, settings, scores_of(run) if job.status == "done" else {})
 
 
-def _number(text: str | None) -> Any:
-    """So that a spreadsheet sorts it as one."""
-    for kind in (int, float):
-        try:
-            return kind(text or "")
-        except ValueError:
-            continue
-    return text
-
-
 def _short(text: str | None) -> str:
-    return f"{value:.4g}" if isinstance(value := _number(text), float) and len(text or "") > 8 else text or "-"
+    """A sweeper's long fraction is rounded. Anything else is shown as typed."""
+    return f"{float(text):.4g}" if text and re.fullmatch(r"-?\d+\.\d{7,}(e[+-]\d+)?", text) else text or "-"
 
 
 def _lines(results: list[Result], varied: list[str], names: list[str]) -> list[list[str]]:
@@ -70,7 +60,7 @@ def _details(sweep: SweepDir, result: Result, varied: list[str], shown: bool) ->
         "scores": score_lines(scores, index.get("product", "model")),
         "video": video(run.comparison_file) if shown and scores and run.comparison_file.exists() else "",
         "captions": index.get("captions", []),
-        "config": yaml.safe_dump(run.read_config(), sort_keys=False, allow_unicode=True) if run.exists() else "",
+        "config": run.read_config() if run.exists() else {},
     }
 
 
@@ -85,7 +75,7 @@ def write_sweep_report(sweep: SweepDir) -> str:
     write_csv(
         sweep.path / "sweep.csv",
         (
-            {"job": job.number, **{key: _number(settings.get(key)) for key in varied}, "status": job.status}
+            {"job": job.number, **{key: settings.get(key) for key in varied}, "status": job.status}
             | {"error": job.error, "run": job.run}
             | {f"val/{n}_{s}".rstrip("_"): value for s in reversed(scores) for n, value in scores[s].items()}
             for job, _, settings, scores in results

@@ -1,14 +1,13 @@
 """Choosing a run's directory, making sure that nothing in it is lost, and finding where to resume."""
 
 import importlib.metadata
-import itertools
 import json
 import logging
 import os
 import platform
 import shutil
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,17 +17,25 @@ import torch
 from lightning_video import config
 from lightning_video.core.checkpoint_file import RECORD, DamagedError, read_checkpoint
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import PARTIAL, absolute, discard, remove, unused, write_json
-from lightning_video.core.run_dir import RunDir
-from lightning_video.data.annotations import SUFFIX
+from lightning_video.core.files import (
+    absolute,
+    clear_abandoned,
+    discard,
+    is_draft,
+    publishing,
+    remove,
+    unused,
+    write_json,
+)
+from lightning_video.core.run_dir import RunDir, by_step
+from lightning_video.training import changes
+from lightning_video.training.bases import hold
 from lightning_video.training.settings import RunSettings
 
+ENVIRONMENT_FORMAT = 1
 _LIBRARIES = ("lightning-video", "torch", "lightning", "diffusers", "transformers", "peft", "av")
 _LOCK = ".lock"
 _PREPARED = ("report.json", "contact_sheet")  # what `prepare` leaves, given the same output_dir
-_ANNOTATIONS = "train_jsons"
-# Settings that may change on a resume. The global batch, which the last two make up, is checked by itself.
-_FREE = ("data.workers", "data.cache", "data.validation_batch_size", "data.batch_size", "regime.accumulate")
 
 log = logging.getLogger(__name__)
 
@@ -48,66 +55,59 @@ def _job() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or os.environ.get("SUBMITIT_LOCAL_JOB_ID")
 
 
+def _written_in(run: RunDir) -> dict[str, Any]:
+    """The run's environment.json; nothing if it has none, or another program's."""
+    with suppress(OSError, ValueError, TypeError):
+        if (found := dict(json.loads(run.environment_file.read_bytes()))).keys() >= {"job", _LIBRARIES[0]}:
+            return found
+    return {}
+
+
 def _is_requeued(run: RunDir) -> bool:
     """Not merely started again in one allocation: SLURM counts restarts, and submitit starts a job once."""
     restarted = "SLURM_RESTART_COUNT" in os.environ or "SUBMITIT_EXECUTOR" in os.environ
-    if not (restarted and run.exists() and run.environment_file.exists()):
-        return False
-    return bool(json.loads(run.environment_file.read_text()).get("job") == _job())
+    return restarted and run.exists() and _written_in(run).get("job", "") == _job()
 
 
-def _annotations(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
-    """Each annotation file that the data names, by the place of the run's copy."""
-    values = [value for key, value in data.items() if key == "path" or key.endswith("_path")]
-    names = [name for value in values for name in (value if isinstance(value, list) else [value])]
-    copies: dict[Path, Path] = {}
-    for file in dict.fromkeys(Path(name) for name in names if str(name).lower().endswith(SUFFIX)):
-        places = (run.path / _ANNOTATIONS / (f"{n}_" * (n > 1) + file.name) for n in itertools.count(1))
-        copies[next(place for place in places if place not in copies)] = file
-    return copies
+def resumed_run(settings: RunSettings) -> RunDir | None:
+    """The run that these settings go on with, if any."""
+    if settings.resume is None:
+        run = None if settings.output_dir is None else RunDir(absolute(settings.output_dir))
+        return run if run is not None and _is_requeued(run) else None
+    with about("resume"):
+        run = RunDir.open(settings.resume)
+    if settings.output_dir is not None and absolute(settings.output_dir) != run.path:
+        raise UserError("output_dir: a resumed run stays in its own directory; remove output_dir")
+    if run.chosen or not run.environment_file.exists():
+        raise UserError(f"resume: {settings.resume} is not a run's own directory; start from it with weights=")
+    return run
 
 
-def check_unchanged(run: RunDir, description: dict[str, Any]) -> None:
-    """Refuse to resume with settings other than the run's own."""
-    old, new = (config.with_weights(c, run.pinned) for c in (run.read_config(), description))
-    for each in (old, new):
-        each["trainer"] = {"precision": each["trainer"].get("precision", "32-true")}
-    changes = [c for key in ("seed", "trainer", "regime", "data") for c in config.differences(old[key], new[key], key)]
-    if changes := [change for change in changes if change.split()[0] not in _FREE]:
-        raise UserError(f"resume: {'; '.join(changes)}. Put that back, or start a new run with weights={run.path}")
-    for copy, file in _annotations(run, new["data"]).items():
-        if copy.exists() and file.exists() and copy.read_bytes() != file.read_bytes():
-            raise UserError(
-                f"resume: {file} has changed. Put it back from {copy}, or start a new run with weights={run.path}"
-            )
-
-
-def choose(settings: RunSettings, description: dict[str, Any]) -> Start:
+def choose(settings: RunSettings) -> Start:
     """Reads, and writes nothing."""
-    if settings.resume is not None:
-        with about("resume"):
-            run = RunDir.open(settings.resume)
-        if settings.output_dir is not None and absolute(settings.output_dir) != run.path:
-            raise UserError("output_dir: a resumed run stays in its own directory; remove output_dir")
-        if run.chosen or not run.environment_file.exists():
-            raise UserError(f"resume: {settings.resume} is not a run's own directory; start from it with weights=")
-    elif settings.output_dir is None:
+    if (run := resumed_run(settings)) is not None:
+        return Start(run, resumed=True)
+    if settings.output_dir is None:
         stem = absolute(Path("runs", settings.name, time.strftime("%Y-%m-%d_%H-%M-%S")))
         return Start(RunDir(unused(stem)), resumed=False)
-    elif not _is_requeued(run := RunDir(absolute(settings.output_dir))):
-        _check_free(run)
-        return Start(run, resumed=False)
-    check_unchanged(run, description)
-    return Start(run, resumed=True)
+    _check_free(run := RunDir(absolute(settings.output_dir)))
+    return Start(run, resumed=False)
+
+
+def _is_attempt(run: RunDir) -> bool:
+    """Whether a run began here."""
+    with suppress(UserError, OSError):
+        return bool(_written_in(run) and run.read_config())
+    return False
 
 
 def _check_free(run: RunDir) -> None:
     """A run that ended before its first checkpoint holds nothing to lose."""
-    if run.checkpoints() or run.summary_file.exists() or any(run.checkpoint_dir.glob("*.damaged")):
+    if run.exists() and (run.summary_file.exists() or not all(map(is_draft, run.checkpoint_dir.glob("*")))):
         raise UserError(f"output_dir: {run.path} holds a run already; give a new folder, or continue it with resume=")
-    if run.path.exists() and not run.environment_file.exists():
-        others = [p for p in run.path.glob("*") if not p.name.startswith((PARTIAL, _LOCK, *_PREPARED))]
-        if others or not run.path.is_dir():
+    if run.path.exists() and not _is_attempt(run):
+        own = (_LOCK, *_PREPARED, *[run.environment_file.name] * bool(_written_in(run)))
+        if not run.path.is_dir() or any(not (is_draft(p) or p.name.startswith(own)) for p in run.path.glob("*")):
             raise UserError(f"output_dir: {run.path} is not an empty folder; give a new one")
 
 
@@ -143,16 +143,16 @@ def _unwritable(run: RunDir, error: OSError) -> UserError:
     return UserError(f"output_dir: cannot write to {run.path} ({error.strerror}); free space or give another folder")
 
 
-def claim(settings: RunSettings, description: dict[str, Any], layout: str, held: ExitStack) -> Start:
+def claim(settings: RunSettings, layout: str, held: ExitStack) -> Start:
     """Lock the directory for as long as `held` lasts, and find the checkpoint to go on from."""
-    start = choose(settings, description)
+    start = choose(settings)
     run, named = start.run, start.resumed or settings.output_dir is not None
     try:
         run.path.mkdir(parents=True, exist_ok=named)
     except OSError as error:
         if named or not run.path.is_dir():
             raise _unwritable(run, error) from error
-        return claim(settings, description, layout, held)  # another job has taken this second's name
+        return claim(settings, layout, held)  # another job has taken this second's name
     try:
         held.enter_context(filelock.FileLock(run.path / _LOCK, timeout=5))
         if start.resumed:
@@ -174,28 +174,53 @@ def _environment() -> dict[str, Any]:
             versions[name] = "not installed"
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     machine = {"python": platform.python_version(), "platform": platform.platform(), "device": device}
-    return {**machine, "job": _job(), **versions}
+    return {"format": ENVIRONMENT_FORMAT, **machine, "job": _job(), **versions}
+
+
+def _clear_attempt(run: RunDir) -> None:
+    """Remove what an attempt that ended before its first checkpoint has written, and nothing else."""
+    saved = run.read_config()
+    samples = [*by_step(run.sample_dir, ".mp4").values(), run.comparison_file, run.sample_index_file]
+    others = [run.path / "starters", run.path / "wandb" / "run.json", run.log_file, run.report_file]
+    for left in (*samples, *changes.annotations(run, saved["data"]), *others):
+        discard(left)
+
+
+def _take_over(run: RunDir, description: dict[str, Any]) -> dict[str, Any]:
+    """Say what changes, and return what config.yaml is to hold from now on."""
+    saved = run.read_config()
+    for change in changes.changed(run, saved, description):
+        log.info("Changed on this resume: %s.", change)
+    if "format" not in _written_in(run) and run.checkpoints():
+        log.info("This run dates from before runs marked the checkpoints they stand on, so those it has now are kept.")
+        for checkpoint in run.checkpoints():
+            run.keep(checkpoint, "Another run may stand on it.")
+    starters = {run.pinned(source): source for source in config.weights_in(saved["regime"]).values()}
+    own = {
+        key: changes.carried(saved[key], description[key], key, changes.is_not_default) for key in ("regime", "data")
+    }
+    return description | dict(config.with_weights(own, lambda source: starters.get(source, source)))
 
 
 def write(start: Start, description: dict[str, Any]) -> None:
     run = start.run
-    if start.resumed:  # keep the names of starters, which `description` has as this run's copies
-        saved = run.read_config()["regime"]
-        split = {name: value for name, value in description["regime"].items() if name == "accumulate"}
-        description = description | {"regime": saved | split}
     try:
-        for draft in list(run.path.glob(f"**/{PARTIAL}*")):
+        for draft in filter(is_draft, list(run.checkpoint_dir.glob("*"))):  # only the holder of the lock writes there
             remove(draft)
+        for folder in (run.sample_dir, run.path / "starters"):
+            clear_abandoned(folder)
+        if start.resumed:
+            description = _take_over(run, description)
+        elif run.exists():
+            _clear_attempt(run)
         remove(run.summary_file)
         write_json(run.environment_file, _environment())
-        if not start.resumed:
-            for left in ("starters", _ANNOTATIONS, "wandb/run.json", run.sample_dir, run.log_file, run.report_file):
-                discard(run.path / left)  # by an attempt that ended before its first checkpoint
-            for copy, file in _annotations(run, description["data"]).items():
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
         run.write_config(description)
-        for source in config.weights_in(description["regime"]):
-            run.pin(source)
+        for copy, file in changes.annotations(run, description["data"]).items():
+            if not copy.exists():
+                with publishing(copy) as draft:
+                    shutil.copyfile(file, draft)
+        for source in config.weights_in(description["regime"]).values():
+            hold(run, source)
     except OSError as error:
         raise _unwritable(run, error) from error

@@ -1,22 +1,22 @@
 """The objects and settings that a run's own config.yaml describes."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 from lightning_video import config
 from lightning_video.core.errors import about
 from lightning_video.core.run_dir import RunDir
+from lightning_video.models.as_trained import as_trained
 from lightning_video.training.messages import log, messages
-from lightning_video.training.settings import RunSettings
+from lightning_video.training.settings import RECORDED, RunSettings
 
 
-def _own_loggers(saved: dict[str, Any] | None) -> dict[str, Any] | None:
-    if saved is None:
-        return None
+def _own_loggers(saved: Any) -> Any:
+    if not isinstance(saved, dict):
+        return saved
     if config.TARGET not in saved:
         return {name: each for name, each in saved.items() if _own_loggers(each)}
-    if saved[config.TARGET].startswith("lightning_video."):
+    if str(saved[config.TARGET]).startswith("lightning_video."):
         return saved
     with messages():
         log.warning(
@@ -26,19 +26,29 @@ def _own_loggers(saved: dict[str, Any] | None) -> dict[str, Any] | None:
     return None
 
 
+def recorded(run: RunDir) -> dict[str, Any]:
+    """A run's config, in which all weights are named as it was trained with them."""
+    return run.read_config() | {"regime": as_trained(run)}
+
+
 class Resumed:
+    """What the run says is built here, under its `trust`, before it meets anything that the user has given."""
+
     def __init__(self, source: str | Path, trust: bool) -> None:
         with about("resume"):
             self.run = RunDir.open(source)
-        self.saved, self.trust = config.with_weights(self.run.read_config(), self.run.pinned), trust
+        self.saved, self.trust = config.with_weights(recorded(self.run), self.run.pinned), trust
 
     def built(self, key: str) -> Any:
         return config.build(
             _own_loggers(self.saved[key]) if key == "logger" else self.saved[key], key, trust=self.trust
         )
 
-    def settings(self, changed: dict[str, Any]) -> RunSettings:
-        names = [field.name for field in dataclasses.fields(RunSettings)]
-        recorded = {name: self.built(name) for name in names if name in self.saved and name not in changed}
-        settings: RunSettings = config.build(recorded | changed, "", trust=True, kind=RunSettings)
+    def settings(self, changed: dict[str, Any], trainer: dict[str, Any]) -> RunSettings:
+        """`changed` and `trainer` replace the run's own, key by key."""
+        trainer = {name: value for name, value in trainer.items() if (name, value) != ("precision", "auto")}
+        kept = {name: value for name, value in (self.saved.get("trainer") or {}).items() if name not in trainer}
+        own = {name: self.built(name) for name in RECORDED if name in self.saved and name not in changed}
+        given = own | changed | {"trainer": config.build(kept, "trainer", trust=self.trust) | trainer}
+        settings: RunSettings = config.build(given, "", trust=True, kind=RunSettings)
         return settings

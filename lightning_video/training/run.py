@@ -4,8 +4,9 @@ import json
 import logging
 import math
 import signal
+import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,8 +16,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import PyTorchProfiler
 
+from lightning_video import config
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError, suggestion
+from lightning_video.core.run_dir import by_step
 from lightning_video.data.base import RegimeData
 from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
@@ -27,11 +30,37 @@ from lightning_video.engine.trackers import Place, tracking
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
+from lightning_video.training.bases import set_sources, sources_of, stand_on
+from lightning_video.training.changes import check_changes, check_rates, refusal
 from lightning_video.training.directory import Start
 from lightning_video.training.dry_run import report_memory
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages, plainly
+from lightning_video.training.resume import recorded
 from lightning_video.training.settings import RunSettings, describe_run
+
+
+class _LogFile(logging.FileHandler):
+    """On a full disk the messages are still printed, and the write that matters says what is wrong."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+def _settle(regime: Regime, data: RegimeData, settings: RunSettings) -> None:
+    """Fix which weights the regime means, and refuse what a resumed run cannot go on with."""
+    if (run := directory.resumed_run(settings)) is not None:
+        saved = recorded(run)
+        stand_on(regime, config.weights_in(saved["regime"]))
+        check_changes(run, saved, describe_run(regime, data, settings))
+        check_rates(run, saved, regime, max(by_step(run.checkpoint_dir, ".ckpt"), default=0), settings.steps)
+    elif not settings.dry_run:
+        stand_on(regime, {})
 
 
 def _keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: int) -> None:
@@ -40,10 +69,11 @@ def _keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: in
     if wanted is None or wanted == each * ranks:
         return
     saved = start.run.read_config()
-    if (data.batch_size, regime.accumulate) != (saved["data"]["batch_size"], saved["regime"]["accumulate"]):
-        raise UserError(f"resume: the global batch was {wanted} and is now {each * ranks}; put data.batch_size back")
+    now = (data.batch_size, regime.accumulate)
+    if now != (saved["data"].get("batch_size", now[0]), saved["regime"].get("accumulate", now[1])):
+        raise refusal(start.run, f"the global batch was {wanted} and is now {each * ranks}", "Put data.batch_size back")
     if wanted % ranks:
-        raise UserError(f"resume: {ranks} ranks cannot share the global batch of {wanted}; change trainer.devices")
+        raise refusal(start.run, f"{ranks} ranks cannot share the global batch of {wanted}", "Change trainer.devices")
     data.batch_size = data.arguments["batch_size"] = math.gcd(wanted // ranks, data.batch_size)
     regime.accumulate = regime.arguments["accumulate"] = wanted // ranks // data.batch_size
     log.info("To keep the global batch: data.batch_size=%d, regime.accumulate=%d.", data.batch_size, regime.accumulate)
@@ -130,13 +160,14 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
         if settings.tf32:
             held.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")
-        launch, description = Launch(settings), describe_run(regime, data, settings)
+        launch = Launch(settings)
         launch.trainer([], [], dry=True)
+        _settle(regime, data, settings)
         launch.mechanics.check(regime.roles)
         regime.seed = settings.seed
         regime.check_once(data)
         if settings.dry_run:
-            path = directory.choose(settings, description).run.path
+            path = directory.choose(settings).run.path
             batch = data.batch_size * regime.accumulate * launch.ranks
             log.info(
                 "The settings are sound, for %d samples a step. No weights were loaded and nothing was written.", batch
@@ -147,13 +178,17 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
         launch.join()
         if not launch.is_leader:
             log.setLevel(logging.ERROR)
+        if (leading := launch.led(lambda: sources_of(regime))) != sources_of(regime):  # a base has saved in between
+            set_sources(regime, leading)
+            regime.seed = settings.seed
+            regime.check_once(data)
         layout = launch.mechanics.layout(launch.ranks)
-        start = launch.led(lambda: directory.claim(settings, description, layout, held))
+        start = launch.led(lambda: directory.claim(settings, layout, held))
         _keep_global_batch(regime, data, start, launch.ranks)
         if start.checkpoint is None:
             launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
         if launch.is_leader:
-            kept.setTarget(plainly(logging.FileHandler(start.run.log_file, encoding="utf-8")))
+            kept.setTarget(plainly(_LogFile(start.run.log_file, encoding="utf-8")))
         regime.run_dir, signals = start.run.path, StopSignals()
 
         if start.checkpoint is not None and start.step == settings.steps:

@@ -13,7 +13,7 @@ from lightning_video.engine import DDP, FSDP, DeepSpeed, TensorBoardLogger, Wand
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.regimes import Regime
 
-_RECORDED = (
+RECORDED = (
     "name",
     "seed",
     "steps",
@@ -77,5 +77,5 @@ def describe_run(regime: Regime, data: RegimeData, settings: RunSettings) -> dic
     Another library's logger is recorded by name only, since its arguments may hold a key.
     """
     trainer = {k: v for k, v in settings.trainer.items() if k not in ("callbacks", "plugins", "profiler")}
-    own = {name: getattr(settings, name) for name in _RECORDED}
+    own = {name: getattr(settings, name) for name in RECORDED}
     return dict(config.describe({**own, "trainer": trainer, "regime": regime, "data": data}))

@@ -88,3 +88,24 @@ def test_a_chart_s_points_lie_on_the_ticks_of_their_values():
     up, across = ({text: at for at, text in ticks} for ticks in (chart.up, chart.across))
     assert chart.lines[0].points == [(across["0"], up["1"]), (across["10"], up["3"])]
     assert {y for _, y in chart.lines[1].points} == {up["2"]}
+
+
+def test_it_holds_no_absolute_path(micro, tmp_path):
+    run = with_captions(micro, tmp_path / "Jo (at home), a=b" / "run")
+    config = run.read_config()
+    config["data"]["cache"] = "/home/Jo Smith, Jr./cache"
+    config["regime"]["transformer"]["weights"] = "/home/jo/base/checkpoints/step_00000002.ckpt"
+    run.write_config(config)
+    lines = [f"Results: {run.path}", "Warning: '/mnt/My Clips/a.mp4' has no val/loss; see https://example.org/a/b"]
+    run.log_file.write_text("\n".join([*lines, "data.path was /mnt/jo/a and is now /mnt/jo/b.", "{path:/mnt/jo/c}"]))
+    (run.sample_dir / "step_00000001.mp4").write_bytes(b"")
+    text = "\n".join(Page(write_run_report(run)).texts)
+    assert not [word for word in (str(tmp_path), "Jo", "/mnt", "/home", "jo/", "My Clips") if word in text]
+    for kept in (
+        "cache: cache",
+        "weights: base/checkpoints/step_00000002.ckpt",
+        "Results: run",
+        "'a.mp4' has no val/loss; see https://example.org/a/b",
+        "data.path was a and is now b.",
+    ):
+        assert kept in text

@@ -10,6 +10,8 @@ from omegaconf import OmegaConf
 from lightning_video.cli import sweep
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
+from lightning_video.core.sweep_dir import Job, SweepDir
+from lightning_video.reports.sweep import write_sweep_report
 from tests.tiny import command, overrides, summary
 
 
@@ -147,3 +149,15 @@ def test_loggers_work_together(micro, tmp_path, no_login, caplog):
     command("run", f"resume={run.path}", "steps=2")
     assert "CSVLogger, whose settings are not recorded" in caplog.text
     assert len(list(run.path.glob("tensorboard/events.*"))) == 2
+
+
+def test_the_table_keeps_values_as_typed_and_the_page_has_no_absolute_path(micro, tmp_path):
+    folder, values = SweepDir(tmp_path), ["007", "1.10", "1_000", "1e5", "-3", "-0.5"]
+    for number, value in enumerate(values):
+        typed = [f"text.prefix={value}", f"weights={micro}", f"data.path={tmp_path}/{number}"]
+        folder.record(Job(number, typed, str(micro), "failed", f"'{tmp_path}/{number}' does not exist"))
+    write_sweep_report(folder)
+    assert [row["text.prefix"] for row in table(tmp_path)] == values
+    page = (tmp_path / "report.html").read_text()
+    assert str(tmp_path.parent) not in page
+    assert f"weights={micro.name}" in page

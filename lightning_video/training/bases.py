@@ -1,0 +1,85 @@
+"""A run stands on one checkpoint of each run that it takes weights from, and that checkpoint is kept for it."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning_video import config
+from lightning_video.core.errors import UserError, WriteError
+from lightning_video.core.option import joined
+from lightning_video.core.run_dir import BEST, LIVE, RunDir
+from lightning_video.regimes import Regime
+from lightning_video.training.messages import log
+
+
+def _base(source: str) -> RunDir | None:
+    """The run that `source` names, if that could go on training. A starter could not."""
+    with suppress(UserError):  # the regime's own check says what is wrong
+        if Path(source).is_absolute() and (run := RunDir.open(source)).environment_file.exists():
+            return run
+    return None
+
+
+def _fixed(source: str) -> str:
+    if (run := _base(source)) is None or not (run.chosen or run.checkpoints()):
+        return source
+    return f"{run.chosen or run.checkpoints()[-1]}{LIVE * run.live}"
+
+
+def narrows(exact: str, loose: str) -> bool:
+    """Whether `exact` is `loose`, one checkpoint of that run, or one commit of that Hub repository."""
+    if exact.endswith(LIVE) != loose.endswith(LIVE):
+        return False
+    exact, loose = exact.removesuffix(LIVE), loose.removesuffix(LIVE)
+    if (run := RunDir(Path(exact))).chosen and str(run.path) == loose.removesuffix(BEST):
+        return True
+    return exact == loose or (not Path(exact).is_absolute() and exact.partition("@")[0] == loose)
+
+
+def sources_of(regime: Regime) -> dict[str, str]:
+    return config.weights_in(config.describe(regime))
+
+
+def _replaced(value: Any, key: str, sources: Mapping[str, str]) -> Any:
+    """Only in options: what a class of the user's own means by `weights` is unknown."""
+    if not any(each.startswith(f"{key}.") for each in sources):
+        return value
+    if isinstance(value, dict):
+        return {name: _replaced(each, joined(key, name), sources) for name, each in value.items()}
+    if not (dataclasses.is_dataclass(value) and any("lightning_video." in k.__module__ for k in type(value).__mro__)):
+        return value
+    own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return type(value)(
+        **{n: sources.get(joined(key, n)) or _replaced(v, joined(key, n), sources) for n, v in own.items()}
+    )  # type: ignore[misc]
+
+
+def set_sources(regime: Regime, sources: Mapping[str, str]) -> None:
+    """Give the regime other weights, by dotted key."""
+    if other := {key: sources[key] for key, given in sources_of(regime).items() if sources[key] != given}:
+        regime.arguments = {name: _replaced(value, name, other) for name, value in regime.arguments.items()}
+        regime.start_over()
+
+
+def stand_on(regime: Regime, recorded: Mapping[str, str]) -> None:
+    """Make the regime name checkpoints in place of runs: those that are `recorded` by key, or else today's."""
+    given = sources_of(regime)
+    known = {key: recorded[key] for key in given.keys() & recorded.keys() if narrows(recorded[key], given[key])}
+    set_sources(regime, {key: _fixed(source) for key, source in (given | known).items()})
+
+
+def hold(run: RunDir, source: str) -> None:
+    """See to it that `source` is there for as long as `run` may need it."""
+    run.pin(source)
+    if (base := _base(source)) is not None and base.chosen is not None:
+        try:
+            base.keep(base.chosen, f"{run.path} stands on it.")
+        except WriteError as error:
+            log.warning(
+                "%s cannot be marked as needed (%s), so keep_last may delete it if its owner resumes that run. "
+                "To be safe, start from a copy.",
+                base.chosen,
+                error.strerror,
+            )
