@@ -96,7 +96,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        quoted = re.search(r"(?:\(os error |errno = )(\d+)", str(error))  # by safetensors, tokenizers and HDF5
+        quoted = re.search(r"(?:\(os error |\[Errno |errno = )(\d+)", str(error))  # by safetensors, copytree, HDF5
         number = getattr(error, "errno", None) or (int(quoted[1]) if quoted else 0)
         if number not in errno.errorcode or (isinstance(error, UserError) and not isinstance(error, WriteError)):
             raise

@@ -98,16 +98,15 @@ def test_a_base_that_is_sharded_is_kept(base, tmp_path):
     torch.testing.assert_close(weights(top), before, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_student_keeps_its_teacher_and_its_codec(is_old, tmp_path):
+def test_a_student_finds_its_teacher_and_its_codec_after_they_have_gone_on(tmp_path):
     size = ["num_layers=1", "num_attention_heads=1", "attention_head_dim=6", "ffn_dim=8", "rope_dim=[2,2,2]"]
     codec = train("autoencoder", tmp_path / "codec", "weights=starter:autoencoder", "steps=1", UNSCORED)
     start = ["weights=null", f"codec.weights={codec}", "steps=1", UNSCORED, *(f"model.{each}" for each in size)]
     teacher = train("history", tmp_path / "teacher", *start)
     line = [f"weights={teacher}", f"teacher={teacher}", "regime.gan=null", "regime.sampler.steps=[1,1,1]", UNSCORED]
     whole, parts = (train("dmd", tmp_path / f"{steps}", *line, f"steps={steps}") for steps in (2, 1))
-    if is_old:
-        as_first_released(parts, teacher, codec)
+    assert all(str(parts) in (each / "checkpoints" / "step_00000001.keep").read_text() for each in (teacher, codec))
+    as_first_released(parts, teacher, codec)
     go_on(codec, 2)
     go_on(teacher, 2)
     frames = lv.load(parts).generate("a ball", frames=1).frames

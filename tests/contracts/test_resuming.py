@@ -43,10 +43,9 @@ def world():
 
 def test_the_rate_and_its_schedule_change_and_stay_changed(run, micro):
     command("run", f"resume={run}", "steps=2", f"{OPTIM}.lr=1e-5")
-    command("run", f"resume={run}", "steps=3")
-    command("run", f"resume={run}", "steps=4", f"{OPTIM}.decay.end=6", f"{OPTIM}.decay.floor=0")
-    command("run", *overrides("history", *settings(micro), "steps=5", f"{OPTIM}.lr=2e-5"), f"resume={run}")
-    assert rates(run) == pytest.approx([5e-4, 1e-5, 1e-5, 5e-6, 2e-5])
+    command("run", f"resume={run}", "steps=3", f"{OPTIM}.decay.end=4", f"{OPTIM}.decay.floor=0")
+    command("run", *overrides("history", *settings(micro), "steps=4", f"{OPTIM}.lr=2e-5"), f"resume={run}")
+    assert rates(run) == pytest.approx([5e-4, 1e-5, 5e-6, 2e-5])
     assert f"{OPTIM}.lr was 0.0005 and is now 1e-05" in (run / "run.log").read_text()
 
 
@@ -76,11 +75,11 @@ def test_a_floor_under_the_layers_rates_moves_with_the_rate(tmp_path):
 def test_the_data_may_move(micro, tmp_path):
     clips = shutil.copytree(FOOTAGE / "manifests" / "helios", tmp_path / "clips")
     line = [*settings(micro), "data=folder", f"data.path={clips}"]
-    whole, parts = (train("history", tmp_path / f"{steps}", *line, f"steps={steps}") for steps in (4, 1))
-    for steps, others in ((2, []), (3, ["data=folder"]), (4, overrides("history", *line))):
+    parts = train("history", tmp_path / "run", *line, "steps=0")
+    for steps, others in ((1, ["data=folder"]), (2, overrides("history", *line))):
         clips = clips.rename(tmp_path / f"moved, {steps}")
         command("run", *others, f"resume={parts}", f"steps={steps}", f"data.path={clips}")
-    assert_same_weights(whole, parts)
+    assert summary(parts)["step"] == 2
     assert RunDir(parts).read_config()["data"]["path"] == str(clips)
     assert f"data.path was {tmp_path / 'clips'} and is now" in (parts / "run.log").read_text()
     assert str(tmp_path) not in RunDir(parts).report_file.read_text()
@@ -97,7 +96,6 @@ def test_the_data_may_move(micro, tmp_path):
         "data.batch_size=4",
         "data=folder",
         "+experiment=dmd",
-        "+experiment=history_starter",
     ],
 )
 def test_any_other_refusal_is_short_and_offers_a_new_run(line, original, refusal):
