@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_video import config
 from lightning_video.core.building import check_trusted
 from lightning_video.core.errors import UserError, about
@@ -66,7 +68,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     finally:  # without weights, the call was refused or the run had done its steps
         latest = regime.run_dir or earlier
         if not hasattr(regime, "networks") and latest is not None and _has_checkpoint(latest):
-            regime.restore(RunDir(latest)).on_best_device()
+            regime.open(RunDir(latest))
 
 
 def _module_of(data: Any) -> RegimeData:
@@ -89,16 +91,19 @@ def _make_ready(regime: Regime) -> None:
     regime.start_over()
 
 
-def load(run: str | Path, *, ema: bool | None = None, trust: bool = False) -> Regime:
-    """A run's result, ready to `generate` and `export`, on a GPU if there is one.
+def load(
+    run: str | Path, *, device: str | torch.device | None = None, ema: bool | None = None, trust: bool = False
+) -> Regime:
+    """A run's result, ready to `generate` and `export`.
 
     Args:
         run: A run directory, or `starter:<name>`.
+        device: Such as `cpu` or `cuda:1`. By default a GPU, if there is one.
         ema: Take the moving average of the weights, or the last trained ones. By default, the average if there is one.
         trust: Allow the run's config to name code from outside this package.
     """
     regime, folder = described_by(run, trust, ema)
-    return regime.restore(folder).on_best_device()
+    return regime.open(folder, device)
 
 
 def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:

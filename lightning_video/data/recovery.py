@@ -60,11 +60,9 @@ def _save(trainer: Trainer) -> str:
     if not trainer.strategy.broadcast(run.checkpoint_file(step).exists()):
         if trainer.validating:
             regime._validating.close()  # it has put the average in place of the weights
-            regime.scores.forget_latest()
+            regime.scores.interrupt()
             trainer.fit_loop.epoch_loop.val_loop.batch_progress.reset()  # or a resume would score half of the batches
         trainer.save_checkpoint(run.checkpoint_file(step), weights_only=False)
-    if step >= trainer.max_steps:
-        return f". The run is saved after its last step, unscored; then score it with evaluate run={run.path}"
     return f". The run is saved at step {step}; then go on with resume={run.path}"
 
 

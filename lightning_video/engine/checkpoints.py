@@ -26,13 +26,13 @@ class KeepBest:
 
 
 class Checkpoints(Checkpoint):
-    """Saves every `every` steps, at the end, and before stopping for a signal."""
+    """Saves every `every` steps, at the end, and before stopping for a signal after a step or a validation batch."""
 
     def __init__(
         self, run: RunDir, every: int, keep_last: int, keep_best: KeepBest | None, signals: StopSignals
     ) -> None:
         self.run, self.every, self.keep_last, self.keep_best, self.signals = run, every, keep_last, keep_best, signals
-        self.saved_step, self.distils = -1, False
+        self.saved_step, self.distils, self.rescores = -1, False, False
 
     def _prune(self) -> None:
         for old in self.run.checkpoints()[: -self.keep_last]:
@@ -60,6 +60,8 @@ class Checkpoints(Checkpoint):
         self.distils = pl_module.product == "student"
         if trainer.max_steps == 0:  # Lightning will not begin to train
             self._save(trainer)
+        self.rescores = pl_module.scores.interrupted
+        trainer.fit_loop.epoch_loop.max_steps += self.rescores  # or it would not begin after the last step
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()
@@ -77,6 +79,25 @@ class Checkpoints(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()
         self.saved_step = trainer.global_step
+        if self.rescores:
+            self._validate_again(trainer)
+
+    def _validate_again(self, trainer: Trainer) -> None:
+        """The checkpoint is from a validation that was broken off, which Lightning would skip."""
+        loop = trainer.fit_loop.epoch_loop
+        loop.max_steps -= 1
+        if trainer.global_step == trainer.max_steps:
+            self.saved_step = -1  # so that it is saved with its scores
+        trainer.validating, loop.val_loop.restarting = True, False
+        loop.val_loop.run()
+        trainer.training = True
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        loop = trainer.fit_loop.epoch_loop.val_loop
+        if not loop.batch_progress.is_last_batch and self.signals.agreed(trainer.strategy):
+            pl_module.scores.interrupt()
+            trainer.should_stop, self.saved_step = True, -1
+            raise StopIteration  # which Lightning takes for the end of the validation data
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         step = trainer.global_step

@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 class StepBar(ProgressBar):
     """Lightning's own bar counts the batches of an epoch, and our epoch has no end."""
 
-    def __init__(self) -> None:
+    def __init__(self, total: int) -> None:
         super().__init__()
-        self.enabled = True
+        self.total, self.enabled = total, True
 
     def disable(self) -> None:
         self.enabled = False
@@ -26,9 +26,7 @@ class StepBar(ProgressBar):
         return tqdm(desc=title, disable=not self.enabled, mininterval=pause, dynamic_ncols=True, **settings)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.steps = self._bar(
-            "Training", total=trainer.max_steps, initial=trainer.global_step, unit="step", smoothing=0.02
-        )
+        self.steps = self._bar("Training", total=self.total, initial=trainer.global_step, unit="step", smoothing=0.02)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         self.steps.set_postfix(loss=f"{pl_module.stepper.latest['train/loss']:.4f}", refresh=False)

@@ -76,6 +76,8 @@ class Report(Callback):
         self.run, self._stale, self._began = run, False, False
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if pl_module.scores.interrupted:
+            return
         if trainer.sanity_checking:
             start = {f"val/{name}": value for name, value in _by_subject(pl_module)["before"].items()}
             for logger in trainer.loggers:

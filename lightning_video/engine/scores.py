@@ -25,9 +25,10 @@ class Scores:
         self.captions: Sequence[str] = ()
         self.teacher: dict[str, float] = {}  # the traits of a distillation's teacher, which are measured once
         self.at_start = False
+        self.interrupted = False  # whether the latest validation was broken off
 
     def begin(self, at_start: bool) -> None:
-        self.at_start = at_start
+        self.at_start, self.interrupted = at_start, False
         self._metrics: dict[str, Metric] = {}
         self._traits: dict[str, dict[str, Metric]] = {}
         self._batches = 0
@@ -105,11 +106,12 @@ class Scores:
             self.values = {key: self.values.get(key, self.values[f"{key}_before"]) for key in own}
         self.values, self.clips, self.teacher = self.values if validates else {}, {}, {}
 
-    def forget_latest(self) -> None:
+    def interrupt(self) -> None:
         """For when a validation is broken off, so that an earlier one's scores do not pass for its own."""
         for key in self._own():
             self.values.pop(key, None)
         self.clips.pop("", None)
+        self.interrupted, self._metrics, self._traits = True, {}, {}
 
     def end(self) -> dict[str, float]:
         """Every score so far, the start's included."""
@@ -120,8 +122,9 @@ class Scores:
         return dict(self.values)
 
     def state(self) -> dict[str, Any]:
-        return {"values": self.values, "clips": self.clips, "captions": list(self.captions), "teacher": self.teacher}
+        own = {"values": self.values, "clips": self.clips, "captions": list(self.captions), "teacher": self.teacher}
+        return own | {"interrupted": self.interrupted}
 
     def load(self, state: dict[str, Any]) -> None:
         self.values, self.clips, self.captions = dict(state["values"]), dict(state["clips"]), state["captions"]
-        self.teacher = dict(state.get("teacher", {}))
+        self.teacher, self.interrupted = dict(state.get("teacher", {})), state.get("interrupted", False)

@@ -9,14 +9,16 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from lightning_video.core.files import write_json
 from lightning_video.core.hub import HubId, is_hub_id
-from lightning_video.core.run_dir import STARTER
+from lightning_video.core.run_dir import LIVE, STARTER, RunDir
 
 EXPORT_FORMAT = 1
 
 
 def public_name(source: str | None) -> str | None:
     """A card may be published, so it names no local folder but the last."""
-    return source if source is None or source.startswith(STARTER) or is_hub_id(source) else Path(source).name
+    if source is None or source.startswith(STARTER) or is_hub_id(source):
+        return source
+    return RunDir(Path(source.removesuffix(LIVE))).path.name  # of a checkpoint, that of its run
 
 
 def code(text: str) -> str:

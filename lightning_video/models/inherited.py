@@ -8,6 +8,7 @@ from lightning_video.core.checkpoint_file import RECORD, check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import is_hub_id
 from lightning_video.core.run_dir import STARTERS, RunDir
+from lightning_video.models.as_trained import as_trained
 from lightning_video.models.bases import DamagedSettingsError, pipeline_of, read_json, sampler_of
 from lightning_video.models.codec import TIME_STRIDE
 from lightning_video.models.provenance import regime_of
@@ -29,7 +30,7 @@ def _of_run(source: str, key: str) -> Any:
         sampler = regime.get("teacher_sampler") or regime.get("sampler") or {}
         return sampler.get(key.partition(".")[2]) if "solver" in sampler and "pyramid" not in sampler else None
     if key.startswith("data."):  # the starters' size and rate say nothing of what suits your footage
-        data, record = run.read_config()["data"], run.checkpoint()[RECORD]
+        data, record = run.read_config()["data"], run.checkpoint(verify=False)[RECORD]
         # A token stage's own format has the rate of what it generates.
         rates = {"transformer": record["clip_format"][2], "token_transformer": data.get("fps")}
         if record["part"] not in rates or run.path.is_relative_to(STARTERS):
@@ -38,7 +39,7 @@ def _of_run(source: str, key: str) -> Any:
         if key == "data.fps":
             return None if kind == "DemoWorld" else rates[record["part"]]
         return data["size"] if kind == "VideoFolder" else None
-    value: Any = regime
+    value: Any = as_trained(run, only=[key.removesuffix(".weights")])
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None
     return run.needed(value) if key.endswith(".weights") and value is not None else value

@@ -80,7 +80,7 @@ def record_of(source: str) -> dict[str, Any] | None:
     """What the newest checkpoint says of itself, if `source` is a run."""
     if is_hub_id(source) or not (run := RunDir(root_of(source))).exists():
         return None
-    return dict(run.checkpoint()[RECORD])
+    return dict(run.checkpoint(verify=False)[RECORD])
 
 
 def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:
@@ -160,11 +160,18 @@ def _from_run(run: RunDir) -> Stored:
         return Stored(record["config"], trained)
     role = run.read_config()["regime"][record["product"]]
     source = role["weights"]
-    with about(f"the base of the LoRA in {run.config_file}"):
-        base = open_start(run.pinned(source), record["part"], role.get("checkpoint_path"))
-    if base.fingerprint() != record["fingerprints"][record["product"]]:
-        raise UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
-    return base.with_adapter(run.needed(source), trained, record["lora_scale"])._replace(config=record["config"])
+    refusal: UserError | None = None
+    for meaning in run.meanings(source):
+        try:
+            with about(f"the base of the LoRA in {run.config_file}"):
+                base = open_start(meaning, record["part"], role.get("checkpoint_path"))
+        except UserError as error:
+            refusal = refusal or error
+            continue
+        if base.fingerprint() == record["fingerprints"][record["product"]]:
+            named = run.needed(source) if meaning == run.pinned(source) else meaning
+            return base.with_adapter(named, trained, record["lora_scale"])._replace(config=record["config"])
+    raise refusal or UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
 
 
 def open_weights(source: str, part: str) -> Stored:

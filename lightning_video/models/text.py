@@ -93,7 +93,7 @@ class FrozenText:
     @cached_property
     def tokenizer(self) -> Any:
         with _whole(folder := self.folder("tokenizer")):
-            return AutoTokenizer.from_pretrained(folder)
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     @cached_property
     def model(self) -> Any:

@@ -114,7 +114,8 @@ class Words:
         with about("text.weights"):
             root = root_of(self.text.weights, _TEXT_FILES)
             try:
-                return AutoTokenizer.from_pretrained(root / "tokenizer" if (root / "tokenizer").is_dir() else root)
+                folder = root / "tokenizer" if (root / "tokenizer").is_dir() else root
+                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except (OSError, ValueError) as error:
                 raise UserError(
                     f"{root} holds no whole tokenizer; give one of transformers', or starter:text"

@@ -67,7 +67,7 @@ class Vocabulary:
     def tokenizer(self) -> Any:
         folder = root_of(self.source, _FILES)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(f"model.tokenizer: {folder} holds no tokenizer that transformers reads. {error}") from error
         if len(tokenizer) > self.spe:

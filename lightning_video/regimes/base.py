@@ -251,7 +251,7 @@ class Regime(LightningModule):
         """Take what a run says of itself, but no weights."""
         checkpoint = run.checkpoint()
         self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
-        self.run_dir, self.precision = run.path, run.read_config().get("trainer", {}).get("precision", "32-true")
+        self.run_dir, self.precision = run.path, (run.read_config().get("trainer") or {}).get("precision", "32-true")
         self.scores.load(checkpoint[RECORD]["scores"])
 
     def restore_for_export(self, run: RunDir) -> Self:
@@ -308,7 +308,8 @@ class Regime(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._validating.close()
-        self.log_dict({**self.scores.end(), "step": float(self.global_step)})
+        if not self.scores.interrupted:
+            self.log_dict({**self.scores.end(), "step": float(self.global_step)})
 
     # Checkpoints.
 

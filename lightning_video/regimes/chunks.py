@@ -260,6 +260,8 @@ class ChunkRegime(Regime):
 
     def on_validation_epoch_end(self) -> None:
         super().on_validation_epoch_end()
+        if self.scores.interrupted:
+            return
         if self.trainer.sanity_checking:
             if math.isfinite(self.trainer.num_sanity_val_steps):  # the teacher may have seen only some prompts
                 self.scores.teacher = {}

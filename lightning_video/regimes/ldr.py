@@ -168,6 +168,8 @@ class LDRRegime(Regime):
         self.scores.show(videos[""], [f"{TASKS[task]}, {'ID' if inside else 'OOD'}" for task, inside in kinds])
 
     def on_validation_epoch_end(self) -> None:
+        if self.scores.interrupted:
+            return super().on_validation_epoch_end()
         # A figure that has become undefined must not keep its last value.
         values = {key: value for key, value in self.scores.values.items() if key.endswith("_before")}
         for (task, subject), metrics in self._errors.items():

@@ -222,7 +222,7 @@ class PerceiverRegime(Regime):
                 self._judges["ema"].add(batch.parts[0], draws)
 
     def on_validation_epoch_end(self) -> None:
-        while self._judges:
+        while self._judges and not self.scores.interrupted:
             self._judges.popitem()[1].finish()
         super().on_validation_epoch_end()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_video import config
 from lightning_video.core.errors import UserError, WriteError
+from lightning_video.core.hub import HubError, HubId, is_hub_id
 from lightning_video.core.option import joined
 from lightning_video.core.run_dir import BEST, LIVE, RunDir
 from lightning_video.regimes import Regime
@@ -23,6 +24,9 @@ def _base(source: str) -> RunDir | None:
 
 
 def _fixed(source: str) -> str:
+    if is_hub_id(source):
+        with suppress(HubError):  # the regime's own check says what is wrong
+            return str(HubId.of(source).pinned())
     if (run := _base(source)) is None or not (run.chosen or run.checkpoints()):
         return source
     return f"{run.chosen or run.checkpoints()[-1]}{LIVE * run.live}"
@@ -35,7 +39,9 @@ def narrows(exact: str, loose: str) -> bool:
     exact, loose = exact.removesuffix(LIVE), loose.removesuffix(LIVE)
     if (run := RunDir(Path(exact))).chosen and str(run.path) == loose.removesuffix(BEST):
         return True
-    return exact == loose or (not Path(exact).is_absolute() and exact.partition("@")[0] == loose)
+    if is_hub_id(exact) and is_hub_id(loose) and not HubId.of(loose).is_pinned and HubId.of(exact).is_pinned:
+        return exact.partition("@")[0].casefold() == loose.partition("@")[0].casefold()
+    return exact == loose
 
 
 def sources_of(regime: Regime) -> dict[str, str]:
@@ -64,7 +70,7 @@ def set_sources(regime: Regime, sources: Mapping[str, str]) -> None:
 
 
 def stand_on(regime: Regime, recorded: Mapping[str, str]) -> None:
-    """Make the regime name checkpoints in place of runs: those that are `recorded` by key, or else today's."""
+    """Make the regime name checkpoints for runs, and commits for branches: `recorded` ones, or today's."""
     given = sources_of(regime)
     known = {key: recorded[key] for key in given.keys() & recorded.keys() if narrows(recorded[key], given[key])}
     set_sources(regime, {key: _fixed(source) for key, source in (given | known).items()})

@@ -24,7 +24,8 @@ ANNOTATIONS = "train_jsons"
 MOST_NAMED = 3
 _RATE = r"regime\.\w+\.optim\.(lr|warmup|decay|schedule|scale_by_batch|min_lr|milestones|milestone_factor)(\..+)?"
 # The global batch, which the last two make up, is checked by itself.
-_FREE = re.compile(rf"{_RATE}|data\.(workers|cache|validation_batch_size|batch_size)|regime\.accumulate")
+_RUNNING = r"regime\.(text\.(dtype|device)|codec\.tile)"
+_FREE = re.compile(rf"{_RATE}|{_RUNNING}|data\.(workers|cache|validation_batch_size|batch_size)|regime\.accumulate")
 _PLACE = re.compile(r"data(\..+)?[._]path|regime\.ode\.pairs_path")
 
 
@@ -60,7 +61,8 @@ def changed(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> 
 
 def _is_allowed(change: Change) -> bool:
     moved = _PLACE.fullmatch(change.key) and change.old is not None and change.new is not None
-    return bool(moved or _FREE.fullmatch(change.key))
+    keeps_rate = change.key == "data.fps" and change.new is None
+    return bool(moved or keeps_rate or _FREE.fullmatch(change.key))
 
 
 def check_changes(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from lightning_video import config
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, check_writable, discard, draft_of, is_taken, remove, unused, write_json
+from lightning_video.core.files import absolute, check_writable, discard, drafting, is_taken, unused, write_json
 from lightning_video.core.option import Count, Location, Whole, option
 from lightning_video.core.run_dir import STARTERS, RunDir
 from lightning_video.core.tables import aligned, write_csv
@@ -178,6 +178,7 @@ class Evaluator:
         """New videos, each with the seed from which `generate` makes it again."""
         settings, made = self.settings, {}
         prompts = [prompt for prompt in self.prompts for _ in range(settings.seeds or SEEDS)]
+        regime.encode_requests(regime.request(prompt=prompt) for prompt in self.prompts)
         for index, prompt in enumerate(progress(prompts, "Generating")):
             path, seed = folder / f"{index + 1:04d}.mp4", (settings.seed or 0) + index
             regime.write(regime.request(prompt=prompt, seed=seed, frames=settings.frames), path)
@@ -234,7 +235,7 @@ class Evaluator:
             features = None if settings.backbone is None else VideoFeatures(settings.backbone)
         scorer = VideoScores(self.chunk, features, judge())
         if regime is not None and self.run is not None:
-            scores |= self._held_out(regime.restore(self.run).on_best_device(), draft)
+            scores |= self._held_out(regime.open(self.run), draft)
             made = self._generate(regime, draft / VIDEOS)
             if made:
                 self._add_held_out_clips(scorer, regime)
@@ -249,25 +250,23 @@ class Evaluator:
 
     def __call__(self, judge: Callable[[], Judge | None]) -> Path:
         """`judge` loads the judge. An earlier evaluation stays until this one is whole."""
-        draft = draft_of(self.folder)
         try:
-            draft.mkdir(parents=True)
-            scores = self._work(draft, judge)
-            skipped = [_reason(item) for item in self.skipped]
-            given = {key: value for key, value in dataclasses.asdict(self.settings).items() if value is not None}
-            given = {key: printable(value) if isinstance(value, str) else value for key, value in given.items()}
-            record = {"format": FORMAT, "scores": scores, **self.record, "skipped": skipped, "settings": given}
-            write_json(draft / SCORES, record)
-            self.folder.mkdir(exist_ok=True)
-            for name in _OUTPUTS:
-                if name != SCORES:
-                    discard(self.folder / name)
-                if (draft / name).exists():
-                    (draft / name).replace(self.folder / name)
+            with drafting(self.folder) as draft:
+                draft.mkdir()
+                scores = self._work(draft, judge)
+                skipped = [_reason(item) for item in self.skipped]
+                given = {key: value for key, value in dataclasses.asdict(self.settings).items() if value is not None}
+                given = {key: printable(value) if isinstance(value, str) else value for key, value in given.items()}
+                record = {"format": FORMAT, "scores": scores, **self.record, "skipped": skipped, "settings": given}
+                write_json(draft / SCORES, record)
+                self.folder.mkdir(exist_ok=True)
+                for name in _OUTPUTS:
+                    if name != SCORES:
+                        discard(self.folder / name)
+                    if (draft / name).exists():
+                        (draft / name).replace(self.folder / name)
         except OSError as error:
             raise UserError(f"output_dir: cannot write to {self.folder} ({error}); give another folder") from error
-        finally:
-            remove(draft)
         if self.record["videos"]:
             log.info("\n%s", _table(scores))
         log.info("")

@@ -149,7 +149,7 @@ class Launch:
         arguments, settings = dict(self.arguments), self.settings
         callbacks = [*callbacks, *(arguments.pop("callbacks", None) or [])]
         if arguments.get("enable_progress_bar", True):
-            callbacks.append(StepBar())
+            callbacks.append(StepBar(settings.steps))
         plugins = [*_environment(), *(arguments.pop("plugins", None) or [])]
         if dry or not self.mechanics.shards:
             plugins.append(OneFile())

@@ -46,7 +46,6 @@ class Resumed:
 
     def settings(self, changed: dict[str, Any], trainer: dict[str, Any]) -> RunSettings:
         """`changed` and `trainer` replace the run's own, key by key."""
-        trainer = {name: value for name, value in trainer.items() if (name, value) != ("precision", "auto")}
         kept = {name: value for name, value in (self.saved.get("trainer") or {}).items() if name not in trainer}
         own = {name: self.built(name) for name in RECORDED if name in self.saved and name not in changed}
         given = own | changed | {"trainer": config.build(kept, "trainer", trust=self.trust) | trainer}

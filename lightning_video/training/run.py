@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import signal
 import sys
 from collections.abc import Iterable
@@ -16,10 +15,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import PyTorchProfiler
 
-from lightning_video import config
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError, suggestion
-from lightning_video.core.run_dir import by_step
 from lightning_video.data.base import RegimeData
 from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
@@ -30,13 +27,12 @@ from lightning_video.engine.trackers import Place, tracking
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
-from lightning_video.training.bases import set_sources, sources_of, stand_on
-from lightning_video.training.changes import check_changes, check_rates, refusal
+from lightning_video.training.bases import set_sources, sources_of
+from lightning_video.training.continuing import check_finished, keep_global_batch, settle
 from lightning_video.training.directory import Start
 from lightning_video.training.dry_run import report_memory
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages, plainly
-from lightning_video.training.resume import recorded
 from lightning_video.training.settings import RunSettings, describe_run
 
 
@@ -50,33 +46,6 @@ class _LogFile(logging.FileHandler):
     def close(self) -> None:
         with suppress(OSError):
             super().close()
-
-
-def _settle(regime: Regime, data: RegimeData, settings: RunSettings) -> None:
-    """Fix which weights the regime means, and refuse what a resumed run cannot go on with."""
-    if (run := directory.resumed_run(settings)) is not None:
-        saved = recorded(run)
-        stand_on(regime, config.weights_in(saved["regime"]))
-        check_changes(run, saved, describe_run(regime, data, settings))
-        check_rates(run, saved, regime, max(by_step(run.checkpoint_dir, ".ckpt"), default=0), settings.steps)
-    elif not settings.dry_run:
-        stand_on(regime, {})
-
-
-def _keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: int) -> None:
-    """On another number of ranks, split the run's global batch anew."""
-    wanted, each = start.global_batch, data.batch_size * regime.accumulate
-    if wanted is None or wanted == each * ranks:
-        return
-    saved = start.run.read_config()
-    now = (data.batch_size, regime.accumulate)
-    if now != (saved["data"].get("batch_size", now[0]), saved["regime"].get("accumulate", now[1])):
-        raise refusal(start.run, f"the global batch was {wanted} and is now {each * ranks}", "Put data.batch_size back")
-    if wanted % ranks:
-        raise refusal(start.run, f"{ranks} ranks cannot share the global batch of {wanted}", "Change trainer.devices")
-    data.batch_size = data.arguments["batch_size"] = math.gcd(wanted // ranks, data.batch_size)
-    regime.accumulate = regime.arguments["accumulate"] = wanted // ranks // data.batch_size
-    log.info("To keep the global batch: data.batch_size=%d, regime.accumulate=%d.", data.batch_size, regime.accumulate)
 
 
 def _check_objective(objective: str | None, scores: Iterable[str]) -> None:
@@ -134,11 +103,11 @@ def _fit(
                 raise
             log.info(message := f"Stopped before training began; go on with resume={run.path}")
             raise Stopped(message, 128 + signal.SIGINT) from None
-    if signals.stopped_by and trainer.global_step < settings.steps:
+    if signals.stopped_by and (trainer.global_step < settings.steps or regime.scores.interrupted):
         if launch.is_leader:
             refresh_report(run)
-        outcome = f"stopped the run at step {trainer.global_step}. It is saved; go on with resume={run.path}"
-        _stop(launch, signals, outcome)
+        when = f"at step {trainer.global_step}. It is saved" if trainer.global_step else "before training began"
+        _stop(launch, signals, f"stopped the run {when}; go on with resume={run.path}")
     return trainer.global_step
 
 
@@ -162,9 +131,11 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
             torch.set_float32_matmul_precision("high")
         launch = Launch(settings)
         launch.trainer([], [], dry=True)
-        _settle(regime, data, settings)
+        resumes = settle(regime, data, settings)
         launch.mechanics.check(regime.roles)
         regime.seed = settings.seed
+        if not resumes:
+            regime.check_bases()
         regime.check_once(data)
         if settings.dry_run:
             path = directory.choose(settings).run.path
@@ -184,17 +155,20 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
             regime.check_once(data)
         layout = launch.mechanics.layout(launch.ranks)
         start = launch.led(lambda: directory.claim(settings, layout, held))
-        _keep_global_batch(regime, data, start, launch.ranks)
+        keep_global_batch(regime, data, start, launch.ranks)
         if start.checkpoint is None:
             launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
         if launch.is_leader:
             kept.setTarget(plainly(_LogFile(start.run.log_file, encoding="utf-8")))
         regime.run_dir, signals = start.run.path, StopSignals()
+        checkpoint = read_checkpoint(start.checkpoint) if start.checkpoint else None
+        data.follow(regime, checkpoint, start.run)
+        if checkpoint is not None:
+            regime.scores.load(checkpoint[RECORD]["scores"])
 
-        if start.checkpoint is not None and start.step == settings.steps:
+        if start.checkpoint is not None and start.step == settings.steps and not regime.scores.interrupted:
+            launch.led(lambda: check_finished(regime, data, start))
             log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
-            log.info("Its data was not read again. To train on data that has changed, give another output_dir.")
-            regime.scores.load(read_checkpoint(start.checkpoint)[RECORD]["scores"])
             if start.step == 0:  # it was saved before it was scored
                 regime.scores.values = {k: v for k, v in read_json(start.run.summary_file).items() if k != "step"}
             _check_objective(settings.objective, regime.scores.values)

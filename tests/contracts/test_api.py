@@ -269,3 +269,15 @@ def test_a_stock_strategy_is_refused_with_the_name_of_ours(strategy, ours, monke
 def test_a_trainer_that_would_never_end_is_refused():
     with pytest.raises(UserError, match="max_steps"):
         Trainer(max_epochs=1, logger=False, **QUIET).fit(tuned("starter:history"), world())
+
+
+def test_frames_leave_the_caller_s_gradients_and_precision_alone():
+    regime = lv.load("starter:history", device="cpu")
+    regime.precision = "bf16-mixed"
+    frames = regime.frames(regime.request(prompt="a ball", frames=2))
+    assert [(torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) for _ in frames] == [(True, False)] * 2
+
+
+def test_a_device_that_is_not_here_is_refused():
+    with pytest.raises(lv.UserError, match=r"^device: 'cuda:99' cannot be used here"):
+        lv.load("starter:history", device="cuda:99")

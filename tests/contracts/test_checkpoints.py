@@ -112,3 +112,26 @@ def test_a_stop_changes_no_row_of_the_metrics(step, tmp_path):
     command("run", f"resume={tmp_path / 'stopped'}")
     whole = train("history", tmp_path / "whole", *settings)
     assert (tmp_path / "stopped" / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()
+
+
+@pytest.mark.parametrize("step", [0, 2, 3], ids=["first", "between", "last"])
+def test_a_signal_ends_a_validation_after_its_batch_and_the_resume_repeats_it(step, tmp_path):
+    settings = ["steps=3", "validate_every=2", "data.validation_clips=3", "data.validation_batch_size=1"]
+    settings += ["regime.transformer.ema={decay:0.5}", "keep_best={metric:val/loss}", "regime.sampler.steps=1"]
+    batches = []
+
+    def validate(original, self, *args):
+        if self.global_step == step:
+            batches.append(signal.raise_signal(signal.SIGTERM))
+        original(self, *args)
+
+    with around(HistoryRegime, "validate", validate), pytest.raises(SystemExit):
+        train("history", stopped := tmp_path / "stopped", *settings)
+    assert len(batches) == 1
+    assert not RunDir(stopped).summary_file.exists()
+    command("run", f"resume={stopped}")
+    assert_same_weights(stopped, whole := train("history", tmp_path / "whole", *settings))
+    assert summary(stopped) == summary(whole)
+    assert RunDir(stopped).best() == RunDir(whole).best()
+    assert lv.load(stopped).scores.values == lv.load(whole).scores.values
+    assert (stopped / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()

@@ -87,6 +87,14 @@ def test_a_lora_outlives_the_further_training_of_its_base(suffix, base, tmp_path
         assert_same_weights(lv.fit(lora(base), world(), steps=2, output_dir=top), whole)
 
 
+def test_a_lora_that_names_only_its_base_s_directory_finds_its_checkpoint(base, tmp_path):
+    before = weights(top := lv.fit(lora(base), world(), steps=1, output_dir=tmp_path / "top", **QUIET))
+    as_first_released(top, base)
+    go_on(base, 2)
+    torch.testing.assert_close(weights(top), before, atol=0, rtol=0)
+    assert json.loads((lv.load(top).export(format="lora") / "export.json").read_text())["base"] == "base"
+
+
 def test_a_base_that_is_sharded_is_kept(base, tmp_path):
     checkpoint = torch.load(file := RunDir(base).checkpoint_file(1), weights_only=True)
     file.unlink()
