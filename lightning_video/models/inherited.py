@@ -68,6 +68,7 @@ def _of_pipeline(given: str, key: str) -> Any:
         "text.weights": source,
         "text.length": sampling["max_sequence_length"],
         "text.negative": sampling["negative_prompt"],
+        "text.dropped": "",
         "sampler.steps": sampling.get("num_inference_steps"),
         "sampler.guidance": sampling.get("guidance_scale"),
         "window.chunk": sampling["num_latent_frames_per_chunk"],

@@ -24,7 +24,7 @@ from lightning_video.ops.history import HistoryWindow
 # What a model brings with it to any regime.
 _BROUGHT: dict[str, tuple[type, tuple[str, ...]]] = {
     "codec": (Codec, ("weights",)),
-    "text": (TextEncoder, ("weights", "length", "negative", "prefix")),
+    "text": (TextEncoder, ("weights", "length", "negative", "prefix", "dropped")),
     "window": (HistoryWindow, ("chunk", "long", "mid", "short")),
 }
 

@@ -20,7 +20,7 @@ _GROUPS = {
     },
     "the regime decides what kind of data it reads": {"data_config": "use_stage1_dataset use_stage3_dataset"},
     "weights are read from the full-precision files": {"model_config": "variant"},
-    "the codec works on one chunk at a time": {
+    "the codec works on one chunk at a time, and tiles large frames by itself": {
         "model_config": "enable_slicing enable_tiling",
         "training_config": "vae_decode_type",
     },
