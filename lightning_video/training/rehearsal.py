@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
 from lightning_video.core.batches import slice_batch
+from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
 from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
 from lightning_video.data.base import RegimeData
@@ -74,7 +75,9 @@ def rebuilt(regime: Regime, **changes: Any) -> Regime:
 
 
 class _Stage(Mechanics, SingleDeviceStrategy):
-    """One device, on which every weight is fake."""
+    """The CPU alone, whatever the run's device. Every weight on it is fake."""
+
+    root_device = HOST
 
     def __init__(self, ledger: Ledger, planned: Mechanics) -> None:
         super().__init__()
@@ -82,6 +85,11 @@ class _Stage(Mechanics, SingleDeviceStrategy):
         self.placed: list[nn.Module] = []
         self.sizes: list[Sizes] = []
         self.parameters = self.trainable = self.passing = 0
+
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensor
+
+    all_gather = reduce
 
     def place(self, network: nn.Module, read: Read) -> None:
         self.placed.append(network)

@@ -12,9 +12,10 @@ from lightning import Callback
 from torch.nn.modules.module import register_module_forward_hook
 
 import lightning_video as lv
-from lightning_video import data, regimes
+from lightning_video import config, data, regimes
 from lightning_video import options as o
 from lightning_video.api import described_by
+from lightning_video.core.run_dir import RunDir
 from lightning_video.engine import mechanics
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
@@ -35,6 +36,13 @@ SMALL_WAN = ["data.size=[32,48]", "regime.window.chunk=2", "steps=2"]
 @pytest.fixture(scope="module")
 def wan(tmp_path_factory):
     return layouts.wan21_t2v(tmp_path_factory.mktemp("wan"))
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    """A run of one block that samples in one step, since every operation on this device is slow."""
+    small = ["weights=null", "model.num_layers=1", "regime.sampler.steps=1", "+trainer.limit_val_batches=0", "steps=0"]
+    return train("history", tmp_path_factory.mktemp("quick"), *small)
 
 
 @contextmanager
@@ -114,7 +122,11 @@ def _made_small(experiment, wan):
         small = ["model=ldr_tiny", *PROFILES["ldr"].tiny, "regime/distance=pixel"]
         return [*small, "regime.accumulate=1", "data.workers=0"], "ldr"
     if experiment == "perceiver_base":
-        return [*PROFILES[experiment].dry_run, *SMALL_PERCEIVER, "data.workers=0"], "perceiver"
+        return [
+            *PROFILES[experiment].dry_run,
+            *(f"++{each}" for each in SMALL_PERCEIVER),
+            "++data.workers=0",
+        ], "perceiver"
     if experiment == "tokens_9b":
         small = ["model=tokens_tiny", *SMALL_TOKENS, "data.size=64", "regime.random_backbone=true", "regime.frames=3"]
         return [*clips, *small, "regime.durations=[0.25]", "data.workers=0"], "tokens"
@@ -128,7 +140,7 @@ def _made_small(experiment, wan):
     small += ["text.length=16"]
     if experiment.startswith("dmd"):
         small += [f"teacher={wan}", "regime.teacher_sampler.steps=1", "regime.critic.lora.rank=2"]
-        small += ["regime.gan.blocks=[0]", "regime.gan.start=1", "regime.gan.width=8"] * ("gan" in experiment)
+        small += ["regime.gan.blocks=[0]", "regime.gan.start=1", "regime.gan.width=32"] * ("gan" in experiment)
     elif experiment.startswith("ode"):
         small += [f"teacher={wan}", "regime.ode.pairs.steps=2", "regime.ode.pairs.chunks=1", "regime.ode.chunks=1"]
         clips = [f"data.path={FOOTAGE / 'captions' / 'crlf.txt'}"]
@@ -171,27 +183,27 @@ def started(regime, folder, seed=0):
     return start
 
 
-def test_the_seed_gives_a_lora_the_start_that_it_has_on_a_cpu(tmp_path):
-    regime = adapted("starter:history")
+def test_the_seed_gives_a_lora_the_start_that_it_has_on_a_cpu(quick, tmp_path):
+    regime = adapted(quick)
     on_cpu = Networks(regime.roles, "transformer", Mechanics(), 7, {}).product("transformer")
     torch.testing.assert_close(started(regime, tmp_path, seed=7).values, on_cpu, atol=0, rtol=0)
 
 
-def test_offloaded_blocks_never_reach_the_device_but_for_their_call(tmp_path):
-    blocks = started(adapted("starter:history", recompute=True, offload=True), tmp_path / "offloaded").blocks
+def test_offloaded_blocks_never_reach_the_device_but_for_their_call(quick, tmp_path):
+    blocks = started(adapted(quick, recompute=True, offload=True), tmp_path / "offloaded").blocks
     assert {block.attn1.to_q.base_layer.weight.device.type for block in blocks} == {"cpu"}
-    started(adapted("starter:history", recompute=True), tmp_path / "plain")
+    started(adapted(quick, recompute=True), tmp_path / "plain")
     assert_same_weights(tmp_path / "offloaded", tmp_path / "plain")
 
 
-def test_weights_go_to_the_device_as_they_are_read(tmp_path, monkeypatch):
+def test_weights_go_to_the_device_as_they_are_read(quick, tmp_path, monkeypatch):
     places, fill = set(), mechanics.fill
 
     def watched(network, read):
         fill(network, lambda *key: places.add((value := read(*key)).device) or value)
 
     monkeypatch.setattr(mechanics, "fill", watched)
-    started(adapted("starter:history"), tmp_path)
+    started(adapted(quick), tmp_path)
     lv.load(tmp_path)
     assert places == {DEVICE}
 
@@ -204,6 +216,7 @@ def test_new_tensors_start_as_on_a_cpu(experiment, settings, tmp_path):
     """Both draw them from generators of their own."""
     run = train(experiment, tmp_path, *settings, "steps=0", "+trainer.limit_val_batches=0")
     regime, _ = described_by(run, False, None)
+    regime.check_once(config.build(RunDir(run).read_config()["data"], "data", trust=False))
     regime.configure_model()
     torch.testing.assert_close(state(run), {f"networks.{k}": v for k, v in regime.networks.saved().items()})
 
@@ -223,15 +236,13 @@ def beside_the_text_encoder():
         yield seen
 
 
-def test_the_text_encoder_never_shares_the_device_and_is_freed(tmp_path):
+def test_the_text_encoder_never_shares_the_device_and_is_freed(quick, tmp_path):
     (tmp_path / "prompts.txt").write_text("a red ball\na blue ball\n")
     with beside_the_text_encoder() as seen:
-        command(
-            "generate", "run=starter:history", f"prompts={tmp_path}/prompts.txt", "frames=1", f"output={tmp_path}/new"
-        )
+        command("generate", f"run={quick}", f"prompts={tmp_path}/prompts.txt", "frames=1", f"output={tmp_path}/new")
     assert [each[1:] for each in seen] == [(DEVICE.type, torch.bfloat16, set())] * 3
     with beside_the_text_encoder() as seen:
-        regime = lv.load("starter:history")
+        regime = lv.load(quick)
         first, again = (regime.generate("a ball", frames=1).frames for _ in range(2))
     assert [each[1:] for each in seen] == [(DEVICE.type, torch.bfloat16, {"cpu"})] * 2
     assert all(parameter.is_meta for parameter in seen[0][0].parameters())
@@ -247,8 +258,8 @@ def test_the_text_encoder_never_shares_the_device_and_is_freed(tmp_path):
         (["text.dtype=float32"], (DEVICE.type, torch.float32), DEVICE.type),
     ],
 )
-def test_generate_takes_a_device_and_the_text_encoder_s(settings, text, transformer, tmp_path):
+def test_generate_takes_a_device_and_the_text_encoder_s(settings, text, transformer, quick, tmp_path):
     with computed() as seen:
-        command("generate", "run=starter:history", "prompt=a", "frames=1", *settings, f"output={tmp_path}/a.mp4")
+        command("generate", f"run={quick}", "prompt=a", "frames=1", *settings, f"output={tmp_path}/a.mp4")
     assert ran_in(seen, "UMT5LayerNorm") == {text}
     assert ran_in(seen, "GELU") == {(transformer, torch.float32)}
