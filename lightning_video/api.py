@@ -64,7 +64,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     earlier = regime.run_dir
     _make_ready(regime)
     try:
-        return train(regime, data, chosen)
+        return train(regime, data, chosen, keep_weights=True)
     finally:  # without weights, the call was refused or the run had done its steps
         latest = regime.run_dir or earlier
         if not hasattr(regime, "networks") and latest is not None and _has_checkpoint(latest):
@@ -112,7 +112,8 @@ def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any)
     The regime may be loaded, trained or new, and is left as it was. Nothing is written but the data's cache.
 
     Args:
-        seed: Of the noise. By default that of the regime's run, so that the run's own data gives its last scores.
+        seed: Of the noise. By default that of the regime's run, which with the run's data and its
+            `limit_val_batches` gives its last scores.
         trainer: Further keywords go to Lightning's `Trainer`, which runs on one device.
     """
     if not (values := validated(regime, data := _module_of(data), seed, trainer).values):
@@ -128,6 +129,8 @@ def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime
         folder = RunDir.open(run)
     description = config.with_weights(as_trained(folder, only=["codec"]), folder.pinned)
     description |= dict.fromkeys(description.keys() & _TRAINING_ONLY)
+    if isinstance(text := description.get("text"), dict) and text.get("device") not in (None, "cpu"):
+        text["device"] = None  # it named a GPU of the machine that trained
     if not trust:  # scoring takes these two from the run
         saved = folder.read_config()
         check_trusted(saved.get("seed"), "seed")

@@ -18,7 +18,8 @@ data:
   validation_batch_size: 1
 regime:
   history: false
-  window: {chunk: 9}  # latent frames: clips of 33 frames
+  window:
+    chunk: ${from_weights:window.chunk,9}  # latent frames: clips of 33 frames
   dropout: null
   corruption: null
   saturation: null

@@ -69,10 +69,10 @@ def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
     return default if value is None else value
 
 
-def _wan_negative() -> str:
+def _wan_negative(own: str) -> str:
     from lightning_video.models.published import NEGATIVE_PROMPT
 
-    return NEGATIVE_PROMPT
+    return own or NEGATIVE_PROMPT
 
 
 OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)

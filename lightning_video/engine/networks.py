@@ -170,6 +170,10 @@ class Networks(nn.Module):
         if role in self.averages:
             self.update_average(role, keep=0.0)
 
+    def set_adapter(self, role: str, tensors: Readers) -> None:
+        """Give a role the adapter that a run has trained."""
+        self._write((parameter.detach(), tensors[name]()) for name, parameter in self.product(role).items())
+
     def network(self, role: str) -> nn.Module:
         return self.bases[self.base_of[role]]
 

@@ -1,5 +1,6 @@
 """One network's part in a regime: its architecture, starting weights, what trains and how."""
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 from diffusers.models import attention_dispatch
@@ -100,10 +101,15 @@ class Role:
         return canonical(self.weights or ""), *how
 
     def of_result(self, weights: str) -> "Role":
-        """For sampling. Rounding merged weights to float8 would lose the adapter, so those are offloaded instead."""
-        if self.frozen_dtype == "float8":
-            return Role(weights=weights, frozen_dtype="bfloat16", offload=True)
-        return Role(weights=weights, frozen_dtype=self.frozen_dtype, offload=self.offload)
+        """For sampling from the run that `weights` names.
+
+        Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays apart. A float8 base is
+        offloaded in bf16 instead.
+        """
+        if self.frozen_dtype == "float32":
+            return Role(weights=weights, offload=self.offload)
+        offload = self.offload or self.frozen_dtype == "float8"
+        return dataclasses.replace(self, ema=None, compile=False, frozen_dtype="bfloat16", offload=offload)
 
     def trains(self, name: str) -> bool:
         """Whether this tensor of a network without an adapter trains. Checkpoints hold the others too."""

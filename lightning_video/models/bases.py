@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +79,18 @@ def _levels(config: dict[str, Any]) -> dict[str, Any]:
     return {"shift": config["flow_shift"], "solver": "unipc"} if "flow_shift" in config else {}
 
 
+def _exists(source: str) -> bool:
+    """A run that trained in full no longer needs its base."""
+    with suppress(UserError):
+        return bool(source and (record_of(source) or stored_config(source, "transformer")))
+    return False
+
+
 def check_trainable(source: str) -> None:
     """Refuse the Wan models that have the class and shapes of Wan 2.1, but are not called as it is."""
-    if record_of(source) is not None:
-        return
+    while (record := record_of(source)) is not None:
+        if not _exists(source := RunDir.open(source).pinned(regime_of(source)[record["product"]]["weights"] or "")):
+            return
     flags, config = read_json(pipeline_of(source) or source, MODEL_INDEX), stored_config(source, "transformer")
     if flags.get("expand_timesteps") or (config.get("_class_name"), config.get("in_channels")) == (WAN, _TI2V_CHANNELS):
         raise UserError(

@@ -32,6 +32,7 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
 from lightning_video.models.architecture import Stock, hollow
+from lightning_video.models.as_trained import as_trained
 from lightning_video.models.bases import check_trainable, lacks_history
 from lightning_video.models.card import public_name, write_card
 from lightning_video.models.lora import ALL_LINEAR, Lora, belongs
@@ -243,7 +244,7 @@ class Regime(LightningModule):
         return dataclasses.replace(role, lora=dataclasses.replace(role.lora, targets=targets))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        if self.networks.roles != self.roles:
+        if self._restored is not None:
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.mechanics.make_optimizers(self.networks.trainees())
 
@@ -261,8 +262,17 @@ class Regime(LightningModule):
     def restore(self, run: RunDir) -> Self:
         """Load a run's product and no other network, to generate or export."""
         self.recall(run)
-        product = self.roles[self.product].of_result(run.source)
-        self.networks = Networks({self.product: product}, self.part, Mechanics(), self.seed, {}, self.device)
+        role = self.roles[self.product]
+        if role.frozen_dtype != "float32":
+            base = run.pinned(as_trained(run, only=[self.product])[self.product]["weights"])
+            role = self._with_history_layers(self.product, dataclasses.replace(role, weights=base))
+        role = role.of_result(run.source)
+        with HOST:
+            self.networks = Networks({self.product: role}, self.part, Mechanics(), self.seed, {}, self.device)
+        if role.lora is not None:
+            adapted = open_weights(run.source, self.part).adapted
+            assert adapted is not None
+            self.networks.set_adapter(self.product, adapted.adapters[-1][0])
         return self.eval()
 
     def open(self, run: RunDir, device: str | torch.device | None = None, requests: Iterable[Any] = ()) -> Self:

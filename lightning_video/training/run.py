@@ -63,8 +63,27 @@ def _stop(launch: Launch, signals: StopSignals, outcome: str) -> NoReturn:
     raise Stopped(message, 128 + signals.stopped_by)
 
 
+def _drop_weights_at_end(trainer: Trainer, regime: Regime) -> None:
+    """Lightning would copy the networks and the optimizers' states to the host, once for every rank."""
+    teardown = trainer.strategy.teardown
+
+    def dropping() -> None:
+        trainer.strategy.optimizers = []
+        if hasattr(regime, "networks"):
+            del regime.networks
+        teardown()
+
+    trainer.strategy.teardown = dropping  # type: ignore[method-assign]
+
+
 def _fit(
-    regime: Regime, data: RegimeData, launch: Launch, start: Start, sweep: Path | None, signals: StopSignals
+    regime: Regime,
+    data: RegimeData,
+    launch: Launch,
+    start: Start,
+    sweep: Path | None,
+    signals: StopSignals,
+    keep_weights: bool,
 ) -> int:
     settings, run = launch.settings, start.run
     metrics, timings = MetricsFile(run.metrics_file), MetricsFile(run.path / "speed.csv")
@@ -91,6 +110,8 @@ def _fit(
         launch.arguments["profiler"] = PyTorchProfiler(run.path / "profile", "profile", schedule=schedule)
     speed = Speed([timings, *settings.loggers])
     trainer = launch.trainer([checkpoints, speed, Report(run), LambdaCallback(on_train_start=begin)], loggers)
+    if not keep_weights:
+        _drop_weights_at_end(trainer, regime)
     where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
     where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
     span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.ranks
@@ -123,7 +144,9 @@ def _report(regime: Regime, start: Start, step: int) -> None:
     log.info("Results: %s", run.path)
 
 
-def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path | None = None) -> Path:
+def train(
+    regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path | None = None, keep_weights: bool = False
+) -> Path:
     """Check everything that can be checked without weights, then train. Returns the run directory."""
     with messages() as kept, ExitStack() as held:
         if settings.tf32:
@@ -174,7 +197,7 @@ def train(regime: Regime, data: RegimeData, settings: RunSettings, sweep: Path |
             _check_objective(settings.objective, regime.scores.values)
             step = start.step
         else:
-            step = _fit(regime, data, launch, start, sweep, signals)
+            step = _fit(regime, data, launch, start, sweep, signals, keep_weights)
         launch.led(lambda: _report(regime, start, step))
         if signals.stopped_by in (signal.SIGINT, signal.SIGTERM):  # so that a sweep or a loop does not go on
             _stop(launch, signals, f"came after the last step. The run is complete, in {start.run.path}")

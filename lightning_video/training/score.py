@@ -57,7 +57,7 @@ def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[
         regime.scores, regime.seed, regime._checked = Scores(), launch.settings.seed, None
         regime.check_once(data)
         if hasattr(regime, "networks"):
-            _add_teachers(regime)
+            _add_teachers(regime.cpu())  # Lightning moves it back once the text encoder has left the device
         launch.arguments |= {"enable_checkpointing": False, "inference_mode": False}  # its weights may yet train
         launch.trainer([], []).validate(regime, datamodule=data, verbose=False)
         return regime.scores

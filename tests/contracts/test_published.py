@@ -258,3 +258,31 @@ def test_a_student_keeps_the_frame_rate_of_its_weights(wan, tmp_path):
     regime = regimes.DMDRegime.from_pretrained(student)
     regime.check(data.Prompts(prompts, size=(32, 48)))
     assert regime.clip_format.fps == 12
+
+
+def test_a_run_s_own_negative_prompt_and_length_pass_to_the_next(wan, tmp_path):
+    run = tuned(wan, tmp_path, "steps=0", "text.negative='blurry, dark'")
+    for experiment, weights in (("wan_dmd", run), ("wan", lv.load(run).export())):
+        values = composed(f"+experiment={experiment}", f"weights={weights}", CLIPS)
+        assert (values["text"]["negative"], values["regime"]["window"]["chunk"]) == ("blurry, dark", 2)
+
+
+def test_a_run_on_a_refused_model_is_no_way_round_the_refusal(copy, tmp_path, refusal):
+    run = tuned(copy, tmp_path / "run", "steps=0")
+    edit(copy / "model_index.json", expand_timesteps=True)
+    assert "TI2V-5B" in refusal("run", "+experiment=wan", f"weights={run}", CLIPS, "dry_run=true")
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_a_loaded_bf16_run_generates_exactly_as_it_was_validated(history, wan, tmp_path):
+    """Merged and then rounded to bf16, an adapter this weak would be lost."""
+    window, sampler = o.HistoryWindow(chunk=2, long=4), o.FlowSampler(steps=2)
+    settings = {"frozen_dtype": "bfloat16", "ema": o.Ema(), "window": window, "sampler": sampler, "history": history}
+    regime = regimes.HistoryRegime.from_pretrained(wan, lora=o.Lora(rank=2), optim=o.Optim(lr=1e-4), **settings)
+    clips, trainer = (
+        data.DemoWorld(clips=2, chunks=2, validation_clips=1),
+        {"limit_val_batches": 0, "accelerator": "cpu"},
+    )
+    run = lv.fit(regime, clips, steps=2, output_dir=tmp_path, precision="bf16-mixed", **trainer)
+    trained, loaded = (each.generate("a cat", frames=5).frames for each in (regime, lv.load(run, device="cpu")))
+    assert torch.equal(trained, loaded)

@@ -126,6 +126,8 @@ def _made_small(experiment, wan):
             *PROFILES[experiment].dry_run,
             *(f"++{each}" for each in SMALL_PERCEIVER),
             "++data.workers=0",
+            "model.tokenizer=null",
+            "model.vocabulary=null",
         ], "perceiver"
     if experiment == "tokens_9b":
         small = ["model=tokens_tiny", *SMALL_TOKENS, "data.size=64", "regime.random_backbone=true", "regime.frames=3"]
@@ -219,6 +221,14 @@ def test_new_tensors_start_as_on_a_cpu(experiment, settings, tmp_path):
     regime.check_once(config.build(RunDir(run).read_config()["data"], "data", trust=False))
     regime.configure_model()
     torch.testing.assert_close(state(run), {f"networks.{k}": v for k, v in regime.networks.saved().items()})
+
+
+def test_the_command_copies_no_network_to_the_host_at_its_end(quick, tmp_path, monkeypatch):
+    moved, cpu = [], regimes.Regime.cpu
+    monkeypatch.setattr(regimes.Regime, "cpu", lambda self: moved.extend(self.parameters()) or cpu(self))
+    train("history", tmp_path, f"weights={quick}", "steps=1", "+trainer.limit_val_batches=0")
+    assert not moved
+    assert summary(tmp_path)["step"] == 1
 
 
 @contextmanager

@@ -70,8 +70,9 @@ def test_a_float8_run_resumes_exactly_and_its_adapter_is_not_rounded_away(tmp_pa
     assert_same_weights(whole, parts)
     assert summary(whole)["val/loss"] != summary(whole)["val/loss_before"]
     regime = lv.load(whole)
-    weight = regime.networks.network("transformer").blocks[0].attn1.to_q.weight
-    assert torch.equal(weight, regime.stored().tensors["blocks.0.attn1.to_q.weight"]().bfloat16())
+    weight = regime.networks.network("transformer").blocks[0].attn1.to_q.base_layer.weight
+    start = o.Role(weights="starter:history").start("transformer").tensors["blocks.0.attn1.to_q.weight"]
+    assert torch.equal(weight, start().bfloat16())
     assert regime.generate("a ball", frames=2).frames.shape == (2, 64, 64, 3)
 
 
