@@ -9,12 +9,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
+from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 
 # Plain names, the likeliest first.
 _TEXTS = ("caption", "prompt", "cap", "text", "description")
 CAPTIONS = [kind + text + end for kind in ("", "video", "clip", "text") for text in _TEXTS for end in ("", "s")]
 SPLIT = "split"
+STARTS = ("startframe", "framestart")
+ENDS = ("endframe", "frameend")
+MARKS = frozenset({SPLIT, "cut", *STARTS, *ENDS})  # which frames are used, and for what
 
 Split = Literal["train", "validation"]
 _SPLITS: dict[str, Split | Literal["test"]] = {
@@ -57,12 +61,46 @@ def whole(value: Any) -> int | None:
     return None
 
 
+def names_a_split(fields: Mapping[str, Any]) -> bool:
+    return plain(str(fields.get(SPLIT))) in _SPLITS
+
+
 def split_in(fields: Mapping[str, Any]) -> Split | Literal["test"] | None:
     if is_missing(value := fields.get(SPLIT)):
         return None
     if (name := plain(str(value))) not in _SPLITS:
         raise UserError(f"its split is '{value}'; write train, validation or test, or rename the column")
     return _SPLITS[name]
+
+
+def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:
+    if is_missing(values) or values == "[]":
+        return None
+    parts = re.findall(r"[^\s,;\[\]()]+", values) if isinstance(values, str) else values
+    numbers = [-1 if (n := whole(part)) is None else n for part in parts] if isinstance(parts, list) else []
+    if len(numbers) != layout.count(",") + 1 or not all(map(lambda a, b: 0 <= a < b, numbers[::2], numbers[1::2])):
+        raise UserError(f"its {key} is {values}; write [{layout}] as rising whole numbers")
+    return tuple(numbers)
+
+
+def cut_in(fields: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """With no end, or -1, it runs to the end of the clip."""
+    cut = _ranges(fields.get("cut"), "cut", "first, end")
+    start, end = (
+        next((fields[name] for name in names if name in fields and not is_missing(fields[name])), None)
+        for names in (STARTS, ENDS)
+    )
+    bounds = [start or 0, limits.MOST_FRAMES if end is None or whole(end) == -1 else end]
+    if list(map(whole, bounds)) == [0, limits.MOST_FRAMES]:
+        return cut
+    span = _ranges(bounds, "[start_frame, end_frame]", "first, end")
+    if cut not in (None, span):
+        raise UserError(f"its cut is {fields['cut']}, but its start_frame and end_frame are {bounds}; remove either")
+    return span
+
+
+def crop_in(fields: Mapping[str, Any]) -> tuple[int, ...] | None:
+    return _ranges(fields.get("crop"), "crop", "x0, x1, y0, y1")
 
 
 def tidy(text: str) -> str:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, cast
 import torch
 from pydantic import Field
 
+from lightning_video.core import limits
 from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
@@ -25,7 +26,7 @@ from lightning_video.data.cache import Clip, Entry
 from lightning_video.data.changes import Line, named
 from lightning_video.data.clips import ClipData, Item, Span, Splits
 from lightning_video.data.file_clip import FileClip, printable, short_name_of
-from lightning_video.data.listing import Sample, Scan, Skipped, listed
+from lightning_video.data.listing import Sample, Scan, Skipped, Withheld, listed
 from lightning_video.data.ranks import Ranks, progress
 from lightning_video.data.run_split import run_split, unrecorded_changes
 from lightning_video.data.survey import content_of, cropped_size, facts_of, part_of, recalled, stamp
@@ -134,6 +135,9 @@ class VideoFolder(ClipData):
                 found.append(listed(path))
         return found
 
+    def _withheld(self) -> list[Sample]:
+        return [item.sample for found in self._listed for item in found.skipped if isinstance(item, Withheld)]
+
     def _glance(self, source: int, sample: Sample) -> Seen:
         if (facts := recalled(sample.path, self.cache)) is not None:
             part = part_of(sample, facts)
@@ -190,6 +194,9 @@ class VideoFolder(ClipData):
         content = cache(partial(content_of, cache=self.cache))
         for source, found in enumerate(self._listed):
             yield from lines_of(found.samples, content, source)
+        used = {sample.path for found in self._listed for sample in found.samples}
+        for sample in (sample for sample in self._withheld() if sample.path in used):
+            yield Line.of(short_name_of(sample), (content(sample.path), sample.cut, "test"))
 
     def changes(self, regime: Any) -> str | None:
         if self.past is None or "inventory" in self.past:
@@ -205,7 +212,7 @@ class VideoFolder(ClipData):
 
     def _rates(self, ranks: Ranks) -> list[float | None]:
         """Of the usable samples. This is the pass that decodes each new file."""
-        files: dict[Path, list[Sample]] = {}
+        files: dict[Path, list[Sample]] = {sample.path: [] for sample in self._withheld()}
         for sample in (sample for found in self._listed for sample in found.samples):
             files.setdefault(sample.path, []).append(sample)
 
@@ -304,7 +311,9 @@ class VideoFolder(ClipData):
         return items + [item for factor in self.reductions for item in self._reduced(items, factor, cached)]
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
-        splits = run_split(self, items := self._items(cached), self.validation)
+        whole = 0, limits.MOST_FRAMES
+        test = [Span(facts_of(each.path, self.cache).content, *(each.cut or whole)) for each in self._withheld()]
+        splits = run_split(self, items := self._items(cached), self.validation, test)
         clips = sum(item.target is None for item in items)
         chunks = sum(len(item.chunks) for item in splits.training)
         log.info("%d clips: %d chunks to train on, %d held out.", clips, chunks, len(splits.validation))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -98,14 +98,19 @@ def barred_by(item: Item) -> Sequence[Span]:
     return spans_of(item)[slice(None) if item.split == "validation" else slice(item.chunks.start, item.chunks.stop)]
 
 
-def left_to_train(items: list[Item], barred: Iterable[Span], history: bool) -> list[Item]:
-    """The runs of chunks that have no barred frame. With history, a chunk also shows those before it."""
+def meets(barred: Iterable[Span]) -> Callable[[Iterable[Span]], bool]:
+    """A test of whether spans have any of these frames."""
     files: dict[str, set[Span]] = defaultdict(set)
     for span in barred:
         files[span.file].add(span)
-    training = []
+    return lambda spans: any(_meet(span, other) for span in spans for other in files.get(span.file, ()))
+
+
+def left_to_train(items: list[Item], barred: Iterable[Span], history: bool) -> list[Item]:
+    """The runs of chunks that have no barred frame. With history, a chunk also shows those before it."""
+    is_barred, training = meets(barred), []
     for item in items:
-        free = [not any(_meet(span, other) for other in files.get(span.file, ())) for span in spans_of(item)]
+        free = [not is_barred([span]) for span in spans_of(item)]
         for is_free, run in itertools.groupby(range(len(free)), free.__getitem__):
             if is_free:
                 chunks = list(run)

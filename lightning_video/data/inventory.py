@@ -53,6 +53,10 @@ class _WholeWalk(Walk):
         self.entries: list[Entry] = []  # of manifests
         self.read: set[Path] = set()
 
+    def marks(self, folder: Folder) -> list[Path]:
+        """A sidecar is about the whole clip, whichever of its frames are used."""
+        return []
+
     def rows(self, manifest: Path) -> list[Sample | Skipped]:
         self.entries += [Entry(item, row) for row, item in rows_of(manifest)]
         return []

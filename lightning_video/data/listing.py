@@ -8,138 +8,53 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.video_in import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_clutter, natural_order
 from lightning_video.data import manifests, own_output
 from lightning_video.data.columns import (
-    SPLIT,
-    Split,
-    caption_column,
+    MARKS,
     caption_in,
     fields_of,
-    is_missing,
-    split_in,
+    plain,
     tidy,
-    whole,
 )
-from lightning_video.data.json_files import parsed
+from lightning_video.data.found_tables import check_agreement, gives_marks, is_notes
+from lightning_video.data.json_files import parsed, read_json
 from lightning_video.data.locating import MEDIA_SUFFIXES, Locator, folded, is_media
-from lightning_video.data.manifests import Row
+from lightning_video.data.samples import (
+    Found,
+    Rows,
+    Sample,
+    Scan,
+    Skipped,
+    Uncaptioned,
+    Withheld,
+    places,
+    real,
+    resolved,
+    rows_in,
+    rows_of,
+    under_row,
+    under_table,
+    with_caption,
+    with_marks,
+)
 from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES
 from lightning_video.data.text_files import read_text, start_of
+
+__all__ = ["UNREAD", "Folder", "Found", "Rows", "Sample", "Scan", "Skipped", "Uncaptioned", "Walk", "Withheld"]
+__all__ += ["files_under", "listed", "real", "rows_of", "walked"]
 
 _SIDECARS = (".txt", ".caption", ".txt.txt", ".json")  # Windows hides the first .txt from whoever adds a second
 _INSIDE = ("caption", "prompt")  # a frame folder's caption may lie in it, under these names
 _TABLES = (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".xlsx", ".xls", ".ods", ".parquet")
 UNREAD = "it is not read as a manifest; save it as .csv or .jsonl, with the columns path and caption"
-_NOTES = "it is taken for notes, since the clips have caption files; to use it, give it instead of its folder"
+_NOTES = "it is taken for notes, and is not applied to the clips; to use it, give it instead of its folder"
 
 log = logging.getLogger(__name__)
-
-
-class Sample(NamedTuple):
-    path: Path
-    caption: str
-    cut: tuple[int, ...] | None = None  # frames [first, end)
-    crop: tuple[int, ...] | None = None  # x0, x1, y0, y1
-    labelled_by: str = ""  # the model that wrote the caption, if it is marked as model-labelled
-    split: Split | None = None  # the side that its manifest puts it on
-
-
-class Skipped(NamedTuple):
-    path: Path
-    reason: str
-
-
-class Uncaptioned(Skipped):
-    """A sample that lacks only its caption."""
-
-    sample: Sample
-    takes_sidecar: bool  # whether a new file beside it would be read
-
-    @classmethod
-    def of(cls, sample: Sample, reason: str, takes_sidecar: bool = False) -> Self:
-        found = cls(sample.path, reason)
-        found.sample, found.takes_sidecar = sample, takes_sidecar
-        return found
-
-
-class Scan(NamedTuple):
-    samples: list[Sample]
-    skipped: list[Skipped]
-
-
-Found = Iterator[Sample | Skipped]
-Rows = list[tuple[Row, Sample | Skipped]]
-
-
-def real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def _captioned(sample: Sample, where: str) -> Sample | Skipped:
-    if not sample.caption.strip():
-        return Uncaptioned.of(sample, f"its caption is empty; write one in {where}")
-    return sample._replace(caption=tidy(sample.caption))
-
-
-def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:
-    if is_missing(values) or values == "[]":
-        return None
-    parts = re.findall(r"[^\s,;\[\]()]+", values) if isinstance(values, str) else values
-    numbers = [-1 if (n := whole(part)) is None else n for part in parts] if isinstance(parts, list) else []
-    if len(numbers) != layout.count(",") + 1 or not all(map(lambda a, b: 0 <= a < b, numbers[::2], numbers[1::2])):
-        raise UserError(f"its {key} is {values}; write [{layout}] as rising whole numbers")
-    return tuple(numbers)
-
-
-def _cut(fields: dict[str, Any]) -> tuple[int, ...] | None:
-    """With no end, or -1, it runs to the end of the clip."""
-    cut = _ranges(fields.get("cut"), "cut", "first, end")
-    start, end = (
-        next((fields[name] for name in names if name in fields and not is_missing(fields[name])), None)
-        for names in (manifests.STARTS, manifests.ENDS)
-    )
-    bounds = [start or 0, limits.MOST_FRAMES if end is None or whole(end) == -1 else end]
-    if list(map(whole, bounds)) == [0, limits.MOST_FRAMES]:
-        return cut
-    span = _ranges(bounds, "[start_frame, end_frame]", "first, end")
-    if cut not in (None, span):
-        raise UserError(f"its cut is {fields['cut']}, but its start_frame and end_frame are {bounds}; remove either")
-    return span
-
-
-def _from_row(row: Row, manifest: Path, locator: Locator, training: bool) -> Sample | Skipped:
-    if row.fault:
-        return Skipped(manifest, row.fault)
-    path, fields = locator.written(row.name), fields_of(row.record)
-    with about(row.where):
-        split = split_in(fields)
-    try:
-        if (found := locator.find(row.name)) is None:
-            raise UserError(f"the file was not found; correct the path in {row.where}")
-        path = found
-        if split == "test" and training:
-            raise UserError(f"its split is test in {row.where}, so it is left out of training and validation")
-        crop = _ranges(fields.get("crop"), "crop", "x0, x1, y0, y1")
-        sample = Sample(path, row.caption, _cut(fields), crop, row.labelled_by, None if split == "test" else split)
-        return _captioned(sample, row.where)
-    except UserError as error:
-        return Skipped(path, str(error))
-
-
-def rows_of(manifest: Path, training: bool = False) -> Rows:
-    """Each row, with what it gives."""
-    try:
-        rows, locator = manifests.read_rows(manifest, Locator(manifest.parent)), Locator(manifest.parent)
-    except OSError as error:
-        raise UserError(f"{manifest} cannot be read ({error.strerror}); correct its permissions") from error
-    forks = ("._", ".DS_Store")  # which a script on a Mac lists; any other name is meant
-    meant = (row for row in rows if not locator.written(row.name or "-").name.startswith(forks))
-    return [(row, _from_row(row, manifest, locator, training)) for row in meant]
 
 
 def _is_marked(sidecar: Path) -> bool:
@@ -180,11 +95,11 @@ class Folder:
         wanted = [name + suffix for suffix in _SIDECARS for name in names]
         return _preferred(self._named.get(f"/{name}") or self._named.get(folded(name)) for name in wanted)
 
-    def captioned(self, clip: Path) -> Sample | Skipped:
+    def captioned(self, clip: Path, training: bool = False) -> Sample | Skipped:
         """One of its files or folders, by its sidecar alone."""
         if not clip.is_dir():
-            return _with_sidecar(clip, self.sidecar(clip.name, clip.stem))
-        return _with_sidecar(clip, _preferred([self.sidecar(clip.name), Folder(clip).sidecar(*_INSIDE)]))
+            return _with_sidecar(clip, self.sidecar(clip.name, clip.stem), training)
+        return _with_sidecar(clip, _preferred([self.sidecar(clip.name), Folder(clip).sidecar(*_INSIDE)]), training)
 
     def _general(self) -> list[Path]:
         """A file named after one clip, such as a downloader's `clip.info.json`, is about that clip alone."""
@@ -201,7 +116,12 @@ class Folder:
         others = self._general()
         stems = functools.cache(lambda: {file.stem for file in self.path.rglob("*.*") if is_media(file.name)})
         tables = [file for file in others if manifests.looks_like_manifest(file, stems)]
+        tables = [file for file in tables if not manifests.has_only_marks(file)]
         return [*tables, *(manifests.paired_lists(others) or ())[:1]]
+
+    def marks(self) -> list[Path]:
+        """Tables of splits, cuts or crops that have no captions."""
+        return list(filter(manifests.has_only_marks, self._general()))
 
     def is_frames(self, captioned: bool) -> bool:
         """Numbered pictures with no captions of their own, which have one for them all or are named alike."""
@@ -215,7 +135,17 @@ class Folder:
         return captioned or (len(self.media) > 1 and len({re.sub(r"\d+", "0", f.name) for f in self.media}) == 1)
 
 
-def _with_sidecar(path: Path, sidecar: Path | None) -> Sample | Skipped:
+def _sidecar_marks(path: Path, sidecar: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Of each JSON sidecar that has any, whichever file holds the caption."""
+    path = path.absolute()
+    beside = (path.parent / f"{name}.json" for name in (path.name, path.name if path.is_dir() else path.stem))
+    for file in dict.fromkeys([sidecar.absolute(), *beside]):
+        is_json = file.suffix.lower() == ".json" and os.path.isfile(file)  # noqa: PTH113 (any name)
+        if is_json and not MARKS.isdisjoint(map(plain, manifests.keys_in(start_of(file)))):
+            yield file.name, {key: value for key, value in fields_of(read_json(file)).items() if key in MARKS}
+
+
+def _with_sidecar(path: Path, sidecar: Path | None, training: bool) -> Sample | Skipped:
     try:
         if sidecar is None:
             name = path.absolute().name if path.is_dir() else path.stem
@@ -227,14 +157,21 @@ def _with_sidecar(path: Path, sidecar: Path | None) -> Sample | Skipped:
         if sidecar.suffix.lower() == ".json":
             record = value if isinstance(value := parsed(text), dict) else {}
             text, model = caption_in(fields_of(record)), manifests.labeller_in(record)
-        return _captioned(Sample(path, text, labelled_by=model), sidecar.name)
+        sample = Sample(path, tidy(text), labelled_by=model)
+        for name, fields in _sidecar_marks(path, sidecar):
+            with about(name):
+                marked = with_marks(sample, fields, name, training)
+            if isinstance(marked, Skipped):
+                return marked
+            sample = marked
+        return with_caption(sample, sidecar.name)
     except json.JSONDecodeError as error:
         return Skipped(path, f"its caption file is not valid JSON ({error.msg}); correct it")
     except (UserError, OSError) as error:
         return Skipped(path, str(error))
 
 
-def _from_sidecars(folder: Folder) -> Found:
+def _from_sidecars(folder: Folder, training: bool) -> Found:
     sidecars = {file: folder.sidecar(file.name, file.stem) for file in folder.media}
     clips = {sidecar: file for file, sidecar in sidecars.items() if sidecar and file.suffix.lower() in VIDEO_SUFFIXES}
     for file, sidecar in sidecars.items():
@@ -242,7 +179,7 @@ def _from_sidecars(folder: Folder) -> Found:
             clip = clips[sidecar].name
             yield Skipped(file, f"it is taken for a thumbnail of {clip}; to use it, caption it in {file.name}.txt")
         else:
-            yield _with_sidecar(file, sidecar)
+            yield _with_sidecar(file, sidecar, training)
     known, used = {*MEDIA_SUFFIXES, *_SIDECARS}, {None, *sidecars.values()}
     for file in folder.files:
         if file.suffix.lower() not in known and folder.sidecar(file.stem) not in used:
@@ -260,6 +197,7 @@ class Walk:
         self.training = training
         self.seen: set[Path] = set()
         self.folders: list[Folder] = []  # that were read by their sidecars
+        self.applied: set[Path] = set()  # tables with no captions
 
     def below(self, folder: Folder) -> Iterator[Folder | Skipped]:
         self.seen.add(folder.path.resolve())
@@ -283,35 +221,52 @@ class Walk:
 
     def found(self, folder: Folder, caption: Path | None) -> Found:
         """`caption` is the sidecar of the folder itself."""
-        tables = folder.manifests()
-        own = _SidecarWalk(self.training).captions(folder, caption) if tables else {}
-        rows = functools.cache(functools.partial(rows_of, training=self.training))
-        notes = [table for table in tables if own and _is_notes(table, rows(table), own)]
+        locator, tables = Locator(folder.path), folder.manifests()
+        sidecars = _SidecarWalk(self.training).samples(folder, caption) if tables else []
+        own = {real(sample.path): sample.caption for sample in sidecars if not sample.labelled_by}
+        read = functools.cache(functools.partial(rows_in, locator=locator))
+        notes = [table for table in tables if sidecars and is_notes(table, read(table), own, locator)]
         if len(lists := [table for table in tables if table not in notes]) > 1:
             names = ", ".join(path.name for path in lists[:5]) + ", ..." * (len(lists) > 5)
             raise UserError(f"'{folder.path}' holds the manifests {names}; give the one to use")
-        if lists and own:
-            _check_agreement(lists[0], rows(lists[0]), own)
-        yield from (Skipped(table, _NOTES) for table in notes)
         if lists:
-            yield from self.with_manifest(folder, caption, lists[0], rows(lists[0]))
+            check_agreement(lists[0], rows := resolved(lists[0], read(lists[0]), self.training), own)
+            items = self.with_manifest(folder, caption, lists[0], rows)
         else:
-            yield from self.without_manifest(folder, caption)
+            items = self.without_manifest(folder, caption)
+        for table in self.marks(folder):
+            if gives_marks(table, marks := read(table, marks=True), locator):
+                self.applied.add(table)
+                items = under_table(items, table, marks, self.training)
+            else:
+                notes.append(table)
+        yield from [*(Skipped(table, _NOTES) for table in notes), *items]  # a folder that is refused gives nothing
+
+    def marks(self, folder: Folder) -> list[Path]:
+        return folder.marks()
 
     def with_manifest(self, folder: Folder, caption: Path | None, manifest: Path, rows: Rows) -> Found:
         yield from (item for _, item in rows)
         yield from self.unlisted(folder, {real(item.path) for _, item in rows}, manifest)
 
     def rows(self, manifest: Path) -> list[Sample | Skipped]:
-        return [item for _, item in rows_of(manifest, self.training)]
+        if not manifests.has_only_marks(manifest):
+            return [item for _, item in rows_of(manifest, self.training)]
+        folder_at = functools.cache(functools.partial(_opened, training=False))
+        return [
+            place
+            if isinstance(place, Skipped)
+            else under_row(folder_at(place.parent).captioned(place, self.training), row, self.training)
+            for row, place in places(manifest, rows_in(manifest, Locator(manifest.parent), marks=True))
+        ]
 
     def without_manifest(self, folder: Folder, caption: Path | None) -> Found:
         self.folders.append(folder)
         caption = _preferred([caption, folder.sidecar(*_INSIDE)])
         if folder.is_frames(caption is not None):
-            yield _with_sidecar(folder.path, caption)
+            yield _with_sidecar(folder.path, caption, self.training)
         else:
-            yield from _from_sidecars(folder)
+            yield from _from_sidecars(folder, self.training)
         for inner in self.below(folder):
             try:
                 yield from [inner] if isinstance(inner, Skipped) else self.found(inner, folder.sidecar(inner.path.name))
@@ -325,40 +280,9 @@ class _SidecarWalk(Walk):
     def found(self, folder: Folder, caption: Path | None) -> Found:
         return self.without_manifest(folder, caption)
 
-    def captions(self, folder: Folder, caption: Path | None) -> dict[Path, str]:
-        """Those that no model wrote."""
-        samples = (item for item in self.found(folder, caption) if isinstance(item, Sample))
-        return {real(sample.path): sample.caption for sample in samples if not sample.labelled_by}
-
-
-def _only_describes(rows: Rows) -> bool:
-    """Its words are called a description, and no other column says how to train on the clips."""
-    fields = next((fields_of(row.record) for row, _ in rows if not row.fault), {})
-    for_training = fields.keys() & {"cut", "crop", SPLIT, *manifests.STARTS, *manifests.ENDS}
-    return "description" in (caption_column(fields) or "") and not for_training
-
-
-def _is_notes(table: Path, rows: Rows, own: dict[Path, str]) -> bool:
-    """Whether a table that was found, not given, has nothing to add to the sidecars' captions `own`."""
-    clips = {real(item.path) for _, item in rows if isinstance(item, Sample)}
-    names_none = not any(not row.fault and os.path.lexists(item.path) for row, item in rows)
-    return not manifests.has_usual_name(table) and (names_none or (clips <= own.keys() and _only_describes(rows)))
-
-
-def _check_agreement(manifest: Path, rows: Rows, own: dict[Path, str]) -> None:
-    """A table that was found, not given, replaces the sidecars' captions only if it is plainly a manifest."""
-    samples = [item for _, item in rows if isinstance(item, Sample)]
-    agreed = {real(s.path) for s in samples if s.cut or own.get(real(s.path)) == s.caption}
-    listed, vague = {real(sample.path) for sample in samples}, _only_describes(rows)
-    is_named = manifests.has_usual_name(manifest)
-    if not (lost := [clip for clip in own if clip not in agreed and (clip in listed or (vague and not is_named))]):
-        return
-    if vague or not is_named:
-        raise UserError(
-            f"{manifest} and the caption files beside the clips disagree, as for {lost[0].name}; to use the table, "
-            "give it instead of its folder, and to use those files, move it away"
-        )
-    log.warning("%s replaces the caption files of %d clips, such as %s.", manifest, len(lost), lost[0].name)
+    def samples(self, folder: Folder, caption: Path | None) -> list[Sample]:
+        items = (item.sample if isinstance(item, Withheld) else item for item in self.found(folder, caption))
+        return [item for item in items if isinstance(item, Sample) and item.caption]
 
 
 def _beside(path: Path, *names: str) -> Path | None:
@@ -381,7 +305,7 @@ def walked(path: Path, walk: Walk) -> list[Sample | Skipped]:
     if path.is_dir():
         return list(walk.found(_opened(path, walk.training), _beside(path, path.absolute().name)))
     if path.suffix.lower() in MEDIA_SUFFIXES:
-        return [_with_sidecar(path, _beside(path, path.name, path.stem))]
+        return [_with_sidecar(path, _beside(path, path.name, path.stem), walk.training)]
     return walk.rows(path)
 
 
@@ -395,7 +319,8 @@ def listed(path: str | Path, training: bool = True) -> Scan:
     if any(isinstance(item, Skipped) and "has no caption" in item.reason for item in found):
         stems = {stem for item in found if item.path.name for stem in (item.path, item.path.with_suffix(""))}
         tables = (file for folder in walk.folders for file in folder.files if file.suffix.lower() in _TABLES)
-        found += [Skipped(table, UNREAD) for table in tables if table.with_suffix("") not in stems]
+        used = walk.applied if any(isinstance(item, Sample) for item in found) else ()
+        found += [Skipped(t, UNREAD) for t in tables if t.with_suffix("") not in stems and t not in used]
     return Scan([item for item in found if isinstance(item, Sample)], [s for s in found if isinstance(s, Skipped)])
 
 

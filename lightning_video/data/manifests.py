@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_video.core.errors import UserError
-from lightning_video.data.columns import CAPTIONS, SPLIT, caption_in, fields_of, plain
+from lightning_video.data.columns import CAPTIONS, MARKS, caption_in, fields_of, plain
 from lightning_video.data.json_files import parsed
 from lightning_video.data.locating import Locator, folded, is_media
 from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, layout_of, read_table
@@ -18,9 +18,8 @@ _PATHS = [kind + end for kind in _KINDS for end in ("path", "filepath", "file", 
 _IDS = ("videoname", "clipname", "name", "videoid", "id")
 _PATHS = [*(name for name in _PATHS if name not in ("s", "frames")), *_IDS]
 _PATH_LISTS = ("videos", "video", "clips", "paths", "videopaths", "files", "images")
-STARTS = ("startframe", "framestart")
-ENDS = ("endframe", "frameend")
 _NAMES = r"(meta(data)?|manifest|caption|prompt|annotation|label|train(ing)?|data(set)?|index|list|video|clip|image)s?"
+_MARKS_NAMES = r"(split|cut|trim|segment)s?"
 MODEL_LABELLED = "model-labelled"  # under "labels", it marks a caption that a model wrote
 
 
@@ -98,12 +97,35 @@ _SHAPE = Shape(
     wanted="name two columns path and caption",
     is_header=lambda cells: _names_columns(cells) and not any(map(is_media, re.split(r"[\t,;|]", ",".join(cells)))),
     columns_of=_headerless,
-    known={*_PATHS, *CAPTIONS, *STARTS, *ENDS, SPLIT, "cut", "crop"} - set(_IDS),
+    known={*_PATHS, *CAPTIONS, *MARKS, "crop"} - set(_IDS),
     prose=CAPTIONS,
 )
 
 
-def _table(path: Path, locator: Locator) -> Iterator[Row]:
+def _names_marks(names: Any) -> bool:
+    found = set(map(plain, names))
+    return not found.isdisjoint(_PATHS) and not found.isdisjoint({*MARKS, "crop"}) and found.isdisjoint(CAPTIONS)
+
+
+_MARKS_SHAPE = Shape(_SHAPE.wanted, _names_marks, known=_SHAPE.known, entries=lambda v: v if type(v) is list else None)
+
+
+def keys_in(start: str) -> list[str]:
+    """Of JSON that may be cut short, or damaged."""
+    return re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
+
+
+def has_only_marks(path: Path) -> bool:
+    """Whether it is a table that gives clips their splits, cuts or crops, and no captions."""
+    if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
+        captions, marks = (layout_of(start_of(path), shape) for shape in (_SHAPE, _MARKS_SHAPE))
+        return marks is not None and not (captions and captions.has_header)
+    if suffix not in JSON_SUFFIXES:
+        return False
+    return _names_marks(keys_in(start := start_of(path))) and (suffix != ".json" or start.lstrip().startswith("["))
+
+
+def _table(path: Path, locator: Locator, marks: bool) -> Iterator[Row]:
     def subject(record: dict[str, str]) -> str:
         name = _name(fields_of(record))
         return name if is_media(name) and locator.find(name) else ""
@@ -113,7 +135,8 @@ def _table(path: Path, locator: Locator) -> Iterator[Row]:
             raise UserError(f'{path} is not a manifest; write a list of {{"path": ..., "caption": ...}}')
         return None if found[0] is value else found
 
-    for place, value, fault in read_table(path, _SHAPE._replace(subject=subject, entries=entries)):
+    shape = _MARKS_SHAPE if marks else _SHAPE._replace(entries=entries)
+    for place, value, fault in read_table(path, shape._replace(subject=subject)):
         where = f"{place} of {path.name}"
         yield Row(where, fault=f"{where} {fault}") if fault else _row(value, where)
 
@@ -139,10 +162,16 @@ def _pairs(paths: Path, prompts: Path) -> Iterator[Row]:
         yield Row(f"line {number} of {paths.name} and {prompts.name}", name, caption, record={"caption": caption})
 
 
-def has_usual_name(path: Path) -> bool:
-    """Whether its name says that it is a manifest, as that of notes or of one clip's sidecar does not."""
-    words = re.findall(r"[a-z]+", path.stem.lower())
-    return path.suffix.lower() == ".txt" or ("notes" not in words and any(re.fullmatch(_NAMES, w) for w in words))
+def has_usual_name(path: Path, marks: bool = False) -> bool:
+    """Whether its whole name says that it is a manifest, or with `marks` a table of splits or cuts."""
+    return bool(re.fullmatch(f"{_NAMES}|{_MARKS_NAMES}" if marks else _NAMES, plain(path.stem)))
+
+
+def is_declared(path: Path) -> bool:
+    """Whether both its name and a header say that it holds captions. The names of paired lists are their header."""
+    if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
+        return has_usual_name(path) and (layout := layout_of(start_of(path), _SHAPE)) is not None and layout.has_header
+    return suffix == ".txt" or (has_usual_name(path) and any(plain(k) in CAPTIONS for k in keys_in(start_of(path))))
 
 
 def _names_a_file(entry: Any, stems: Callable[[], set[str]]) -> bool:
@@ -173,7 +202,7 @@ def looks_like_manifest(path: Path, stems: Callable[[], set[str]]) -> bool:
     try:
         entries = _entries(value := parsed(start := start_of(path)))
     except ValueError:
-        keys = re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
+        keys = keys_in(start)
         named = [key for key in map(plain, keys) if key in _PATHS and key not in ("name", "id")]
         if (
             len(named) == 1
@@ -187,11 +216,11 @@ def looks_like_manifest(path: Path, stems: Callable[[], set[str]]) -> bool:
     return bool(entries) and not _is_sidecar(path, value, entries) and any(_names_a_file(e, stems) for e in entries)
 
 
-def read_rows(path: Path, locator: Locator) -> list[Row]:
-    """`path` may be either of two paired lists."""
+def read_rows(path: Path, locator: Locator, marks: bool = False) -> list[Row]:
+    """`path` may be either of two paired lists. With `marks`, it is a table that has no captions."""
     pair = paired_lists(sorted(path.parent.iterdir())) if path.suffix.lower() == ".txt" else None
     if pair is not None and path.name in (pair[0].name, pair[1].name):
         return list(_pairs(*pair))
     if path.suffix.lower() not in (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt"):
         raise UserError(f"'{path}' is no folder, clip or manifest; give a folder, or save a table as .csv or .jsonl")
-    return list(_table(path, locator))
+    return list(_table(path, locator, marks))

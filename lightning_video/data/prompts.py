@@ -1,5 +1,6 @@
 """Files of prompts: plain text, or a table."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.data.columns import CAPTIONS, caption_column, caption_in, fields_of, first_text, plain, tidy
 from lightning_video.data.locating import is_media
-from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, read_table
-from lightning_video.data.text_files import read_lines
+from lightning_video.data.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, layout_of, read_table
+from lightning_video.data.text_files import lines_of, read_lines, start_of
 
 
 def _entries(value: Any) -> list[Any] | None:
@@ -25,7 +26,9 @@ def _entries(value: Any) -> list[Any] | None:
             return None
     if len(lists := [each for each in value.values() if isinstance(each, list)]) == 1 and not any(map(is_media, value)):
         return lists[0]
-    return list(value.values()) if all(key.isdecimal() or is_media(key) for key in value) else None
+    if not all(key.isdecimal() or is_media(key) for key in value):
+        return None
+    return [first_text(each) if is_media(key) and isinstance(each, list) else each for key, each in value.items()]
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -45,12 +48,38 @@ _SHAPE = Shape(
 )
 
 
+def _check_top(path: Path) -> None:
+    """In a single column, a title, a header and a prompt have the same form."""
+    if (layout := layout_of(start := start_of(path), _SHAPE)) is None or len(layout.columns) > 1:
+        return
+    lines = [(number, line.strip(' \t,;|"\ufeff')) for number, line in lines_of(start)]
+    rows = [(number, line) for number, line in lines if line and line.lower() != "sep="]
+    if not rows:
+        return
+    number, first = rows[0]
+    if layout.has_header:
+        if number < layout.start:
+            raise UserError(
+                f"line {layout.start} of {path}, {layout.columns[0]!r}, may be a header below a title, or a prompt; "
+                "make the first line the header prompt, or save whole lines as .txt"
+            )
+        return
+    is_short = all(len(cell.split()) < 3 for cell in re.split(r"[\t,;|]", first))
+    is_only_word = re.fullmatch(r"[!-~]+", first) and any(" " in line for _, line in rows)
+    if is_only_word or (is_short and re.search("prompt|caption|_", first, re.IGNORECASE)):
+        raise UserError(f"line {number} of {path}, {first[:80]!r}, may be a header or a prompt; {_SHAPE.wanted}")
+
+
 def _from_table(path: Path) -> Iterator[str]:
     for place, value, fault in read_table(path, _SHAPE):
+        if isinstance(value, list):
+            fault = 'is a list, whose items have no names; write a text, or {"prompt": ...}'
         prompt = caption_in(fields_of(value)) if isinstance(value, dict) else first_text(value)
         if fault or not prompt.strip():
             raise UserError(f"{place} of {path} " + (fault or 'has no "prompt"; add one, or remove the row'))
         yield tidy(prompt)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        _check_top(path)
 
 
 def read_prompts(path: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.data.changes import named
 from lightning_video.data.clips import ClipData, Item, Span, Splits, digest_of
 from lightning_video.data.file_clip import FileClip
-from lightning_video.data.held_out import barred_by, chosen, hold_out, left_to_train
+from lightning_video.data.held_out import barred_by, chosen, hold_out, left_to_train, meets, spans_of
 
 MOST_TRIED = 100_000  # clips in all, of the sets that are tried as those that a run began with
 
@@ -83,34 +83,43 @@ def _found(data: ClipData, record: dict[str, Any], item: Item | None) -> Item | 
     return item._replace(clip=item.clip.captioned(clip.caption), chunks=chunks)  # type: ignore[attr-defined]
 
 
-def _held_out(data: ClipData, items: list[Item], share: float) -> list[Item]:
-    """Also sets the data's record of them."""
-    past, data.comparable = data.past, True
+def _held_out(data: ClipData, items: list[Item], share: float, test: Sequence[Span]) -> list[Item]:
+    """Also sets the data's record of them. Only a clip that is marked for validation may have frames of `test`."""
+    past, data.comparable, is_test = data.past, True, meets(test)
+
+    def is_allowed(item: Item | None, spans: Sequence[Span]) -> bool:
+        return (item is not None and item.split == "validation") or not is_test(spans)
+
+    def scored(record: dict[str, Any], item: Item | None) -> Item | None:
+        return _found(data, record, item) if is_allowed(item, [Span(*span) for span in record["frames"]]) else None
+
     if past is None or "held_out" not in past:
         deduced = None if past is None else _deduced(items, share, past.get("clips", ""))
-        validation = deduced[1] if deduced else chosen(items, share)
+        validation = deduced[1] if deduced else chosen([i for i in items if is_allowed(i, spans_of(i))], share)
         data.comparable = past is None or deduced is not None
         if validation and not data.comparable:
             log.warning("The checkpoint does not say what was held out, so the run may have seen what is held out now.")
         data.held_out = [_record(item) for item in validation]
         return validation
     full = {item.clip.key: item for item in reversed(items) if item.target is None}
-    found = [(record, _found(data, record, full.get(record["key"]))) for record in past["held_out"]]
+    found = [(record, scored(record, full.get(record["key"]))) for record in past["held_out"]]
     data.held_out = [record | {"scored": item is not None} for record, item in found]
     data.comparable = data.held_out == past["held_out"]
     if gone := [record["name"] for record, item in found if item is None]:
-        log.warning("%d held-out samples are gone, and cannot be scored: %s", len(gone), named(gone))
+        log.warning("%d held-out samples are gone or marked test, and cannot be scored: %s", len(gone), named(gone))
     return [item for _, item in found if item is not None]
 
 
-def run_split(data: ClipData, items: list[Item], share: float) -> Splits:
-    validation = _held_out(data, items, share)
-    barred = [Span(*span) for record in data.held_out for span in record["frames"]]
+def run_split(data: ClipData, items: list[Item], share: float, test: Sequence[Span] = ()) -> Splits:
+    """`test` has the frames that are marked test."""
+    validation = _held_out(data, items, share, test)
+    barred = [*test, *(Span(*span) for record in data.held_out for span in record["frames"])]
     barred += [span for item in items if item.split == "validation" for span in barred_by(item)]
     training = left_to_train(items, barred, data.needs.history)
     if data.past is not None and (digest := data.past.get("clips")) != digest_of(training):
         as_before = left_to_train(_plain(items), (s for item in _plain(validation) for s in barred_by(item)), True)
-        if digest == digest_of(as_before) and not data.uses_ends:
+        has_test = meets(test)(span for item in items for span in item.spans)
+        if digest == digest_of(as_before) and not data.uses_ends and not has_test:
             log.warning("This run trains on frames that it also holds out, as it always has. A new run would not.")
             return Splits(as_before, validation)
     if not training:
@@ -119,7 +128,7 @@ def run_split(data: ClipData, items: list[Item], share: float) -> Splits:
     full = [item for item in items if item.target is None]
     if lost := [item.clip.name for item in full for chunk in item.chunks if (item.clip.key, chunk) not in kept]:
         log.info(
-            "%d more chunks are kept out of training, since they or their history have held-out frames: %s",
+            "%d more chunks are kept out of training, since they or their history have held-out or test frames: %s",
             *(len(lost), named(list(dict.fromkeys(lost)))),
         )
     return Splits(training, validation)

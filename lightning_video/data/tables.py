@@ -24,6 +24,8 @@ _TITLE_ROWS = 20  # that may stand above a table
 
 log = logging.getLogger(__name__)
 
+csv.field_size_limit(2**31 - 1)  # the parser takes a longer cell for a mistake; `limits` bounds the file instead
+
 
 class Shape(NamedTuple):
     """What a kind of table looks like."""
@@ -125,21 +127,19 @@ class _Delimited:
             raise UserError(f"{path} has two columns named '{name}'; rename the one that is not to be read")
         if any(map(str.strip, self.lines[: self.start - has_header])):
             log.info("The first row of %s is on line %d; what is above it is a heading.", path, self.start + 1)
-        if not has_header and plain(self.columns[-1]) in shape.prose:
-            self._check_width()
+        self.is_open_ended = not has_header and plain(self.columns[-1]) in shape.prose
 
-    def _check_width(self) -> None:
-        """Separators in the last cell of every row are part of the text only if they are spaced as in a sentence."""
-        rows = itertools.islice(_rows(self.lines, self.separator, self.start), 1000)
-        lines = [(self.lines[first], len(_trimmed(cells))) for first, _, cells in rows if _filled(cells)]
-        for separator in _SEPARATORS[1:] if self.separator == _ONE_COLUMN else [self.separator]:
-            widths = {w if separator == self.separator else len(_trimmed(_typed(line, separator))) for line, w in lines}
-            if len(widths) == 1 and (width := widths.pop()) > (used := len(self.columns)):
-                spaced = ([cell.startswith(" ") for cell in line.split(separator)[1:width]] for line, _ in lines)
-                if not all(each == [False] * (used - 1) + [True] * (width - used) for each in spaced):
+    def _check_width(self, first: int, end: int, cells: list[str]) -> None:
+        """With no header, separators in the last cell are part of the text only if they are spaced as in a sentence."""
+        line, used = self.lines[first], len(self.columns)
+        others = _SEPARATORS[1:] if self.separator == _ONE_COLUMN and end == first + 1 else ()
+        for separator, parts in [(self.separator, cells), *((s, _typed(line, s)) for s in others if s in line)]:
+            if (width := len(_trimmed(parts))) > used:
+                spaced = [cell.startswith(" ") for cell in _trimmed(line.split(separator))[1:]]
+                if any(spaced[: used - 1]) or not all(spaced[used - 1 :]):
                     raise UserError(
-                        f"{self.path} has no header that names its columns, and {separator!r} parts each row into "
-                        f"{width} cells; {self.shape.wanted}"
+                        f"{self.path} has no header that names its columns, and {separator!r} parts line {first + 1} "
+                        f"into {width} cells; {self.shape.wanted}"
                     )
 
     def _record(self, index: int, cells: list[str]) -> Record:
@@ -170,6 +170,8 @@ class _Delimited:
                     )
                 yield from (self._alone(index) for index in range(first, end) if self.lines[index].strip())
             elif _filled(cells) and cells[: len(self.columns)] != self.columns:  # joined files repeat their header
+                if self.is_open_ended:
+                    self._check_width(first, end, cells)
                 yield self._record(first, cells)
 
 

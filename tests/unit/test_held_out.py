@@ -12,7 +12,7 @@ import torch
 from lightning_video.core.batches import Encoding, Needs
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
-from lightning_video.data import Clips, Prompts, VideoFolder, folder
+from lightning_video.data import Clips, Prompts, VideoFolder
 from lightning_video.data.cache import Cache
 from lightning_video.data.clips import digest_of
 from lightning_video.data.ranks import Ranks
@@ -23,7 +23,9 @@ from lightning_video.options import HistoryWindow
 from tests.made_footage import captioned, counter, patterns
 
 CODEC = SimpleNamespace(fingerprint="f", channels=3, stride=8, encode=lambda pixels, draws: pixels)
-TEXT = SimpleNamespace(fingerprint="f", length=4, negative="", prefix="", encode=lambda _: (torch.ones(2, 3), 2))
+TEXT = SimpleNamespace(
+    fingerprint="f", length=4, negative="", prefix="", is_rounded=False, encode=lambda _: (torch.ones(2, 3), 2)
+)
 
 
 def regime(history=True):
@@ -58,7 +60,9 @@ def shown(items, history=False):
 
 
 def manifest(path, *rows):
-    path.write_text(json.dumps([{"path": name, "caption": caption, "cut": cut} for name, caption, cut in rows]))
+    """A caption that names a split is also the row's split."""
+    splits = {name: {"split": name} for name in ("train", "validation", "test")}
+    path.write_text(json.dumps([{"path": n, "caption": c, "cut": cut, **splits.get(c, {})} for n, c, cut in rows]))
     return path
 
 
@@ -88,9 +92,8 @@ def test_a_frame_that_a_higher_rate_repeats_is_on_one_side(tmp_path):
     assert (shown(training), shown(validation)) == (set(range(9)), set(range(13, 18)))
 
 
-def test_marked_clips_take_the_place_of_the_share(tmp_path, monkeypatch):
+def test_marked_clips_take_the_place_of_the_share(tmp_path):
     captioned(tmp_path / "a.mp4", 60)
-    monkeypatch.setattr(folder, "split_of", lambda sample: sample.caption)
     path = manifest(tmp_path / "m.json", ("a.mp4", "train", [0, 54]), ("a.mp4", "validation", [20, 38]))
     training, validation = filled(videos(path)).splits
     assert (shown(training), shown(validation)) == (set(range(18)), set(range(20, 38)))
@@ -98,6 +101,25 @@ def test_marked_clips_take_the_place_of_the_share(tmp_path, monkeypatch):
     assert not filled(videos(manifest(path, ("a.mp4", "train", [0, 54])))).splits.validation
     with pytest.raises(UserError, match="every clip is held out"):
         filled(videos(manifest(path, ("a.mp4", "validation", [0, 54]))))
+
+
+def test_frames_that_are_marked_test_are_neither_trained_on_nor_chosen(tmp_path):
+    shutil.copy(captioned(tmp_path / "a.mp4", 60), tmp_path / "copy.mp4")
+    rows = ("a.mp4", "train", [0, 27]), ("a.mp4", "c", [30, 48]), ("copy.mp4", "test", [9, 60])
+    training, validation = filled(videos(manifest(tmp_path / "m.json", *rows))).splits
+    assert (shown(training), validation) == (set(range(9)), [])
+
+
+def test_a_run_heeds_frames_that_are_marked_test_later(tmp_path):
+    captioned(tmp_path / "a.mp4", 60)
+    train, path = ("a.mp4", "train", [0, 27]), tmp_path / "m.json"
+    checkpoint = saved(filled(videos(manifest(path, train, ("a.mp4", "validation", [30, 48])))))
+    data = filled(videos(manifest(path, train, ("a.mp4", "test", [30, 48]))), checkpoint=checkpoint)
+    assert (shown(data.splits.training), data.splits.validation, data.comparable) == (set(range(27)), [], False)
+    checkpoint = saved(filled(videos(manifest(path, train))))
+    data = filled(videos(manifest(path, train, ("a.mp4", "test", [9, 27]))), checkpoint=checkpoint)
+    assert shown(data.splits.training) == set(range(9))
+    assert data.changes(regime()).startswith("1 added")
 
 
 def test_without_history_clips_are_used_to_their_end(tmp_path, caplog):

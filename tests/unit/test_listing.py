@@ -160,7 +160,20 @@ def test_bad_entries_are_reported_one_by_one(tmp_path, caplog):
         ({"m.csv": "path,text\n", "n.csv": "path,text\n"}, "give the one to use"),
         ({"m.csv": "path,text\na.mp4,走る、犬。".encode("shift_jis")}, "save it as UTF-8"),
         ({"m.csv": "path,text,Text\na.mp4,one,two"}, "two columns named 'text'"),
-        ({"m.csv": "a.mp4,one,24\nb.mp4,two,30"}, "parts each row into 3 cells"),
+        ({"m.csv": "a.mp4,one,24\nb.mp4,two,30"}, "parts line 1 into 3 cells"),
+        ({"m.csv": "a.mp4,a dog\nb.mp4,a cat, asleep,val"}, "parts line 2 into 4 cells"),
+        ({"m.csv": "a.mp4,a dog,0,30\nb.mp4,a cat"}, "parts line 1 into 4 cells"),
+        ({"m.csv": 'a.mp4,"a dog, running",val\nb.mp4,a cat'}, "parts line 1 into 3 cells"),
+        ({"notes.csv": "file,text\nb.mp4,blurry", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"notes.csv": "file,text,start_frame\na.mp4,glitch,5", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"notes.csv": "file,description,split\na.mp4,bad,test", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"rejected.csv": "b.mp4,blurry", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"video_ratings.csv": "file,text\na.mp4,good", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"labels.csv": "a.mp4,good", "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"labels.json": '{"a.mp4": "good"}', "videos/a.txt": A}, "disagree, as for a.mp4"),
+        ({"splits.csv": "path,split\na.mp4,tset", "videos/a.txt": A}, "line 2 of splits.csv: its split is 'tset'"),
+        ({"splits.csv": "path,split\na.mp4,test,1", "videos/a.txt": A}, "more cells than there are columns"),
+        ({"splits.csv": "path,split\na.mp4,val", "m.csv": "path,text,split\na.mp4,x,train"}, "another file gives"),
         ({"m.csv": 'path,text\na.mp4,"Stop\nb.mp4,a screen of 27"'}, "may be one row or several"),
         ({"m.csv": "path,text,split\na.mp4,one,trian"}, "line 2 of m.csv: its split is 'trian'"),
         ({"notes.csv": "file,text\na.mp4,blurry", "videos/a.txt": A}, "disagree, as for a.mp4"),
@@ -226,6 +239,48 @@ def test_notes_do_not_replace_caption_files(rows, tmp_path):
     assert captions_in(tmp_path) == {"a.mp4": A, "b.mp4": B}
     assert "taken for notes" in reasons_in(tmp_path)["notes.csv"]
     assert {sample.caption for sample in listed(tmp_path / "notes.csv").samples} <= {"blurry", "keep"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("notes.csv", "file,description,start_frame,end_frame\na.mp4,glitch here,5,20"),
+        ("notes.csv", "file,description,split\na.mp4,reshoot,yes"),
+        ("glitches.csv", "file,start_frame,end_frame\na.mp4,5,20"),
+        ("clip_001.jsonl", '{"video": "clip_001.mp4", "caption": "lost"}'),
+        ("clip_001.info.json", '[{"video": "clip_001.mp4", "caption": "lost"}]'),
+        ("metadata.csv", "path,caption\ngone.mp4,lost"),
+    ],
+)
+def test_notes_change_no_sample(name, text, tmp_path):
+    before = listed(make(tmp_path, OWN)).samples
+    assert listed(make(tmp_path, {name: text})).samples == before
+    assert "taken for notes" in reasons_in(tmp_path)[name]
+
+
+MARKED = [{"path": "a.mp4", "split": "val", "start_frame": 2, "end_frame": 9}, {"path": "c.mp4", "split": "test"}]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"my_sets.csv": "path,split,start_frame,end_frame\na.mp4,val,2,9\nc.mp4,test,,"},
+        {"splits.csv": "path,split\na.mp4,val\nc.mp4,test", "metadata.csv": "path,start_frame,end_frame\na.mp4,2,9"},
+        {"splits.json": json.dumps(MARKED)},
+        {"splits.jsonl": "\n".join(map(json.dumps, MARKED)), "m.tsv": f"a.mp4\t{A}\nb.mp4\t{B}\nc.mp4\tx"},
+        {"a.json": json.dumps(MARKED[0]), "c.mp4.json": '{"caption": "x", "Split": "test"}'},
+    ],
+)
+def test_splits_and_cuts_apply_to_captions_from_elsewhere(files, tmp_path):
+    make(tmp_path, OWN | {"c.mp4": ""} | files)
+    samples, skipped = listed(tmp_path)
+    assert [(s.caption, s.cut, s.split) for s in samples] == [(A, (2, 9), "validation"), (B, None, None)]
+    assert [(path.name, "split is test" in reason) for path, reason in skipped] == [("c.mp4", True)]
+
+
+def test_a_table_without_captions_may_be_given(tmp_path):
+    make(tmp_path, OWN | {"parts.csv": "path,start_frame,end_frame\na.mp4,0,9\na.mp4,9,20"})
+    assert [(s.caption, s.cut) for s in listed(tmp_path / "parts.csv").samples] == [(A, (0, 9)), (A, (9, 20))]
 
 
 def test_a_manifest_says_when_it_replaces_caption_files(tmp_path, caplog):

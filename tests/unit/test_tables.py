@@ -144,6 +144,13 @@ def test_prompts_that_only_look_like_a_table(name, lines, tmp_path):
     ("name", "text", "message"),
     [
         ("p.csv", "idea,seed\na dog,1", "2 cells; add a header"),
+        ("p.csv", "prompt_text\na dog", "may be a header or a prompt"),
+        ("p.csv", "Prompt (English)\na dog", "may be a header or a prompt"),
+        ("p.csv", "idea\na dog", "may be a header or a prompt"),
+        ("p.csv", "id,prompt_en\n1,a dog\n2,a cat, asleep", "line 1 into 2 cells"),
+        ("p.csv", "a dog runs\nText\na cat", "line 2 .* may be a header below a title"),
+        ("p.json", '[["id1", "a dog"], ["id2", "a cat"]]', "entry 1 .* is a list"),
+        ("p.json", '[["prompt"], ["a dog"]]', "entry 1 .* is a list"),
         ("p.csv", "prompt,Prompt\na,b", "two columns named 'prompt'"),
         ("p.csv", "prompt,seed\na dog, running,1", "line 2 .* more cells"),
         ("p.csv", "prompt,seed\na dog,1\n,2", 'line 3 .* no "prompt"'),
@@ -159,6 +166,11 @@ def test_doubtful_prompts_are_refused(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
         read_prompts(tmp_path / name)
+
+
+def test_a_long_cell_of_several_lines_is_one_prompt(tmp_path):
+    (tmp_path / "p.csv").write_text(f'prompt\n"{"word " * 30_000}\nmore"\na cat')
+    assert read_prompts(tmp_path / "p.csv") == ["word " * 30_000 + "more", "a cat"]
 
 
 def texts(path):
