@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
-from lightning_video.data.columns import SPLIT, Split, plain, split_in
+from lightning_video.data.columns import SPLIT, Split, fields_of, plain, split_in
+from lightning_video.data.listing import _cut
 from lightning_video.data.tables import Shape, read_table
 
 SUFFIX = ".jsonl"  # a run keeps a copy of every such file that its data's `path` and `*_path` settings name
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     target: Path | None  # the source without the object, which makes this a paired row
     where: str  # the file and line, for messages
     split: Split | None = None
+    cut: tuple[int, ...] | None = None  # frames [first, end) of a video, and of its mask and target alike
 
 
 def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
@@ -66,8 +68,8 @@ def _row(entry: Any, kind: Kind, folder: Path, where: str) -> Row | None:
         raise UserError(f'a {"paired" if target else prompt} row needs a "mask" that outlines the object; add one')
     if target and prompt == "foreground":
         raise UserError('a row with a "target" teaches removal; make its prompt "background"')
-    split = split_in(fields)
-    return None if split == "test" else Row(source, prompt == "foreground", mask, target, where, split)
+    split, cut = split_in(fields), _cut(fields_of(entry)) if kind == "video" else None
+    return None if split == "test" else Row(source, prompt == "foreground", mask, target, where, split, cut)
 
 
 def _rows(path: Path, kind: Kind) -> list[Row]:
@@ -89,6 +91,13 @@ def _rows(path: Path, kind: Kind) -> list[Row]:
     if None in rows:
         log.warning("Left out %d rows of %s, whose split is test.", rows.count(None), path)
     return [row for row in rows if row is not None]
+
+
+def unmarked(rows: list[Row]) -> list[Row]:
+    """For a run that began without reading splits and cuts."""
+    if any(row.split or row.cut for row in rows):
+        log.warning("This run does not read the rows' splits and cuts, as it never has. A new run would.")
+    return [row._replace(split=None, cut=None) for row in rows]
 
 
 def read_annotations(paths: str | Path | Sequence[str | Path], kind: Kind) -> list[Row]:

@@ -1,9 +1,9 @@
 """What every data module shares: loaders whose order depends on the seed and the step alone."""
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning import LightningDataModule
@@ -13,9 +13,12 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.signals import leave_signals_to_parent
-from lightning_video.data.changes import Line, differences, packed
+from lightning_video.data.changes import Line, differences, digest, packed
+from lightning_video.data.held_files import Frames, Placed, Traces, left_to_train, report_unused, scored_in
 from lightning_video.data.order import TrainingPlaces, bucketed_places
 from lightning_video.data.recovery import Batches, collated, recovered
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +34,10 @@ class RegimeData(LightningDataModule):
     past: dict[str, Any] | None = None  # the `state_dict` of the run that goes on
     comparable = True  # whether the held-out samples are still those of that run
     _used = False
-    _held_files: list[str] | None = None  # that are held out
-    _scored_files: list[str] | None = None  # those of them that are still there
+    _held_files: list[Frames] | None = None  # that are held out
+    _scored: str | None = None  # a digest of the rows that are scored
+    _traces = Traces({}, None, b"")
+    _has_dropped = False  # the scores of the start
     _inventory: str | None = None
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int) -> None:
@@ -59,13 +64,41 @@ class RegimeData(LightningDataModule):
         """What the data is made of, found without encoding. None if that cannot be told."""
         return None
 
-    def held_out_files(self, present: Container[str], chosen: Iterable[str]) -> list[str]:
-        """For data that holds out whole files: the run's own that are still there, or at its start those chosen."""
+    @property
+    def heeds_splits(self) -> bool:
+        """False in a run that chose its held-out files without reading the rows' splits, and so keeps that choice."""
+        return self.past is None or ("files" in self.past and self.past.get("splits", True))
+
+    def divided(
+        self,
+        rows: Sequence[Placed[T]],
+        chosen: Iterable[Frames],
+        pick: Callable[[list[Placed[T]]], list[Placed[T]]],
+        identity: Callable[[T], object],
+    ) -> tuple[list[T], list[T]]:
+        """For data that holds out files: the rows to train on and to score, by the run's choice, or else by `chosen`.
+
+        Args:
+            pick: Which rows of a held-out file are scored, where none is marked.
+            identity: Whatever a row's scores depend on, besides its frames.
+        """
         past = self.past or {}
-        self._held_files = list(past.get("files", chosen))
-        self._scored_files = [file for file in self._held_files if file in present]
-        self.comparable = self._scored_files == past.get("scored", self._scored_files)
-        return self._scored_files
+        self._held_files = held = [(file, first, end) for file, first, end in past.get("files", chosen)]
+        scored = scored_in(rows, held, pick)
+        training = left_to_train(rows, held, scored)
+        report_unused(rows, {*training, *scored})
+        self._scored = digest([(each.frames, identity(each.row)) for each in scored])
+        self.comparable = self._scored == past.get("scored", self._scored)
+        return [each.row for each in training], [each.row for each in scored]
+
+    def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
+        """After `datasets`, where the checkpoint does not name its held-out files: whether they are those chosen."""
+        raise NotImplementedError
+
+    def fits_previews(self, count: int) -> bool:
+        """Whether the checkpoint's previews can be of this many held-out samples."""
+        ranks = self.trainer.world_size if self.trainer else 1
+        return self._traces.allow_count(count, min(self.validation_batch_size, -(-count // ranks)))
 
     def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
         return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
@@ -77,6 +110,9 @@ class RegimeData(LightningDataModule):
                 delattr(self, name)
             self._used, regime._checked = False, None
         self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint, run), True
+        self._has_dropped = False
+        if checkpoint and "files" not in (self.past or {}):
+            self._traces = Traces.of(checkpoint[RECORD]["scores"]["clips"], checkpoint["global_step"], run)
 
     def changes(self, regime: Any) -> str | None:
         """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.
@@ -93,7 +129,8 @@ class RegimeData(LightningDataModule):
             "fps": self.rate(),
             "inventory": self._inventory,
             "files": self._held_files,
-            "scored": self._scored_files,
+            "scored": self._scored,
+            "splits": None if self._held_files is None or self.heeds_splits else False,
         }
         return {name: value for name, value in state.items() if value is not None}
 
@@ -105,7 +142,12 @@ class RegimeData(LightningDataModule):
             self.setup("fit")
         if self._inventory and (changes := differences(state_dict.get("inventory", self._inventory), self._inventory)):
             log.warning("The data has changed since the checkpoint: %s. Training goes on with it.", changes)
-        if not self.comparable:
+        self.drop_stale_scores(regime)
+
+    def drop_stale_scores(self, regime: Any) -> None:
+        """Once the checkpoint's scores are loaded. Lightning calls `load_state_dict` only if the data had a state."""
+        if not self.comparable and not self._has_dropped:
+            self._has_dropped = True
             log.warning("The held-out samples have changed, so the scores from before training are dropped.")
             regime.scores.forget_start(validates=bool(self.val_dataloader()))
 
@@ -114,6 +156,10 @@ class RegimeData(LightningDataModule):
         regime.check_once(self)
         self._used = True
         self._training, self._validation = self.datasets(regime)
+        if self._held_files is not None and self.past is not None and "files" not in self.past:
+            self.comparable = self.is_as_before(self.past, self._traces)
+            if not self.comparable:
+                log.warning("The checkpoint does not say what was held out, so the run may have seen what is now.")
         self._step_size = self.batch_size * regime.accumulate
         self._inventory = None if (lines := self.inventory()) is None else packed(lines)
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -22,8 +22,9 @@ from lightning_video.core.pictures import DEFAULT_FPS, frame_files
 from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, iter_frames, natural_order, resampled
 from lightning_video.core.video_out import to_frames
 from lightning_video.data import scenes
-from lightning_video.data.annotations import Row, read_annotations
+from lightning_video.data.annotations import Row, read_annotations, unmarked
 from lightning_video.data.changes import Line
+from lightning_video.data.held_files import Placed, Traces, frames_of, left_to_train, marked, scored_in
 from lightning_video.data.listing import files_under
 from lightning_video.data.masked_clips import Footage, MaskedClipData, Shot
 from lightning_video.data.masks import MaskFile
@@ -130,7 +131,7 @@ class RowClip:
             contents = [_digest(path) for path in (self.row.source, self.row.mask, self.row.target)]
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read ({error.strerror}); replace or remove it") from error
-        return repr((contents, self.kind, tuple(self.format)))
+        return repr((contents, self.kind, tuple(self.format), *(self.row.cut or ())))
 
     @cached_property
     def _masks(self) -> MaskFile | None:
@@ -166,9 +167,11 @@ class RowClip:
         return True
 
     def shots(self, frames: int) -> Iterator[Shot]:
-        shown: Iterator[Any] = resampled(self._frames(), DEFAULT_FPS if self.row.source.is_dir() else self.format.fps)
+        own = itertools.islice(self._frames(), *self.row.cut or (None,))
+        shown: Iterator[Any] = resampled(own, DEFAULT_FPS if self.row.source.is_dir() else self.format.fps)
         if len(run := list(itertools.islice(shown, frames))) < frames:
-            raise UserError(f"it is too short: {len(run)} frames at {self.format.fps:g} fps, of the {frames} needed")
+            found = f"{len(run)} frames at {self.format.fps:g} fps" + f" in its cut {self.row.cut}" * bool(self.row.cut)
+            raise UserError(f"it is too short: {found}, of the {frames} needed")
         while len(run) == frames:
             layers: list[Tensor] = [torch.stack(layer) for layer in zip(*run, strict=True)]
             yield Shot(layers[0], layers[1], layers[2] if len(layers) > 2 else None)
@@ -190,7 +193,7 @@ class MaskedVideos(MaskedClipData):
         path: One or more JSONL files of annotations, or a folder of videos, which all get random holes.
         size: A side, or (height, width), in pixels.
         fps: The rate to train at. By default, the median rate of the clips.
-        validation: The share of clips that is held out.
+        validation: The share of clips that is held out, unless rows are marked for validation.
         masks: The holes of background rows.
         versions: How many sets of holes each clip gets. Each is encoded and cached.
     """
@@ -238,10 +241,11 @@ class MaskedVideos(MaskedClipData):
     def rate(self) -> float:
         return self.fps or (self.past or {}).get("fps") or self._rows[1]
 
+    def _identity(self, row: Row) -> object:
+        return [self._contents[path] for path in (row.source, row.mask, row.target)], row.foreground, row.cut
+
     def inventory(self) -> Iterator[Line]:
-        for row in self._rows[0]:
-            files = [self._contents[path] for path in (row.source, row.mask, row.target)]
-            yield Line.of(row.source.name, (files, row.foreground))
+        return (Line.of(row.source.name, (self._identity(row), row.split)) for row in self._rows[0])
 
     def check(self) -> ClipFormat:
         with about("data.masks.shapes"):
@@ -252,29 +256,36 @@ class MaskedVideos(MaskedClipData):
         return [RowClip(row, ClipFormat(*self.size, self.rate())) for row in self._rows[0]]
 
     def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
-        """Whole videos are held out, pairs first, with every row that names them. A foreground row has no truth."""
-        clips, content = self.footage(), self._contents
-        marked, kept = (
-            {content[c.row.source] for c in clips if c.row.split == side} for side in ("validation", "train")
-        )
-        scored = [clip for clip in clips if clip.kind != "foreground"]
-        scored.sort(key=lambda clip: (clip.kind != "paired", seed_of(clip.row.source.name)))
-        videos = {content[clip.row.source]: clip for clip in reversed(scored)}
-        wanted = min(max(round(self.validation * len(videos)), 1), MOST_HELD_OUT) if self.validation else 0
-        firsts = (file for clip in scored if videos[file := content[clip.row.source]] is clip)
-        allowed = (file for file in firsts if (file in marked if marked else file not in kept))
-        sound = (file for file in allowed if videos[file].is_usable(frames))
+        """The marked rows are held out, or else whole videos, pairs first. A foreground row has no truth."""
+        content, clip_format = self._contents, ClipFormat(*self.size, self.rate())
+        rows = [
+            Placed(r, r.where, frames_of(content[r.source], r.cut), r.split, not r.foreground, content[r.target])
+            for r in (self._rows[0] if self.heeds_splits else unmarked(self._rows[0]))
+        ]
 
-        def without(files: Sequence[str]) -> list[RowClip]:
-            apart = [*(videos[file] for file in files), *(c for c in clips if content[c.row.source] in marked)]
-            unseen = {content[path] for clip in apart for path in (clip.row.source, clip.row.target) if path}
-            return [clip for clip in clips if unseen.isdisjoint((content[clip.row.source], content[clip.row.target]))]
+        def ranked(some: Iterable[Placed[Row]]) -> list[Placed[Row]]:
+            return sorted(some, key=lambda each: (not each.row.target, seed_of(each.row.source.name)))
 
-        if marked or kept:
-            chosen = list(itertools.islice(sound, MOST_HELD_OUT if marked and wanted else wanted))
-        else:
-            chosen = list(itertools.islice(sound, wanted + 1))[:-1]  # one at least is left to train on
-        files = self.held_out_files(videos, chosen if without(chosen) else [])
-        if not (training := without(files)):
+        def best(own: list[Placed[Row]]) -> list[Placed[Row]]:
+            return ranked(own)[:1]
+
+        if not (chosen := marked(rows)) and self.validation:
+            videos = dict[str, Row]()
+            for each in ranked(each for each in rows if each.has_truth):
+                videos.setdefault(each.frames[0], each.row)
+            wanted = min(max(round(self.validation * len(videos)), 1), MOST_HELD_OUT)
+            kept = {each.frames[0] for each in rows if each.split == "train"}
+            free = (file for file in videos if file not in kept)
+            sound = (frames_of(file) for file in free if RowClip(videos[file], clip_format).is_usable(frames))
+            chosen = list(itertools.islice(sound, wanted + (not kept)))
+            chosen = chosen if kept else chosen[:-1]  # one at least is left to train on
+            chosen = chosen if left_to_train(rows, chosen, scored_in(rows, chosen, best)) else []
+        self._sides = training, held_out = self.divided(rows, chosen, best, self._identity)
+        if not training:
             raise UserError("data.path: every video is held out; add some to train on, or give some the split train")
-        return training, [videos[file] for file in files]
+        return [RowClip(row, clip_format) for row in training], [RowClip(row, clip_format) for row in held_out]
+
+    def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
+        training, held_out = ([row.source for row in side] for side in self._sides)
+        trains_alike = past.get("clips") == self.state_dict()["clips"]
+        return trains_alike and self.fits_previews(len(held_out)) and traces.allow_files(held_out, training)

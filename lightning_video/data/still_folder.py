@@ -1,9 +1,12 @@
 """Your own pictures: in a folder, or listed in JSONL annotations."""
 
-import itertools
+import functools
+import hashlib
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -28,8 +31,9 @@ from lightning_video.core.video_in import (
     natural_order,
     shown_frames,
 )
-from lightning_video.data.annotations import SUFFIX, Row, read_annotations
+from lightning_video.data.annotations import SUFFIX, Row, read_annotations, unmarked
 from lightning_video.data.changes import Line
+from lightning_video.data.held_files import Placed, Traces, frames_of, marked
 from lightning_video.data.listing import files_under
 from lightning_video.data.masks import MaskFile
 from lightning_video.data.order import item_at
@@ -42,6 +46,8 @@ MOST_HELD_OUT = 64  # pictures; each costs time at every validation
 MOST_SKIPS = 50  # unusable rows in a row before the run stops
 MOST_DRAWS = 50  # of a hole that is not empty
 GREY = 128
+COMPRESSED = (".png", ".jpg", ".jpeg", ".webp")
+TAIL = 4096  # bytes
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +65,39 @@ class _Rows(NamedTuple):
     lenders: list[Row]  # foreground rows, whose masks shape the holes of background rows
 
 
-def _mark(path: Path) -> str:
-    """Tells pictures apart wherever their folder lies. There may be too many to hash."""
-    return f"{path.name} {path.stat().st_size if path.exists() else 0}"
+def _size(path: Path) -> str:
+    with suppress(OSError):
+        return str(path.stat().st_size)
+    return "0"
+
+
+def _content(path: Path, tail: int | None = None) -> str:
+    """The file's size, and a hash of its bytes or of its last ones."""
+    size = _size(path)
+    with suppress(OSError), path.open("rb") as file:  # training reports it
+        file.seek(0 if tail is None else max(int(size) - tail, 0))
+        return f"{size} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+    return f"{size} unread"
+
+
+def _glance(path: Path | None) -> str:
+    """There may be too many pictures to hash. An edit to a compressed one shows in its size or at its end."""
+    return "" if path is None else _content(path, TAIL if path.suffix.lower() in COMPRESSED else None)
+
+
+class _Pictures:
+    """Finds pictures by content, and hashes only those of the size that is looked for."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.content, self._sized = functools.cache(_content), dict[str, list[Path]]()
+        self._copies: dict[str, list[Path]] = {}
+        for path in dict.fromkeys(paths):
+            self._sized.setdefault(_size(path), []).append(path)
+
+    def having(self, content: str) -> list[Path]:
+        for path in self._sized.pop(content.split()[0], ()):
+            self._copies.setdefault(self.content(path), []).append(path)
+        return self._copies.get(content, [])
 
 
 def _listed(path: str | list[str]) -> list[Row]:
@@ -98,7 +134,7 @@ class ImageFolder(StillData):
         use_rand_mask: False keeps `RemovalDataset` from intersecting a row's mask with a random one.
         use_extra_fg_mask: Intersect half the background holes with an object's mask. By default, if there is one.
         extra_masks_path: A JSONL file whose foreground rows lend such masks, where `path` has none.
-        validation: The share of background pictures that is held out.
+        validation: The share of background pictures that is held out, unless rows are marked for validation.
         fps: Only None, like `cache`. Both belong to clips, with which `data=folder` shares its keys.
     """
 
@@ -145,34 +181,70 @@ class ImageFolder(StillData):
             )
         return [] if self.borrows is False else lenders
 
+    def _chosen(self, rows: list[Row], pictures: _Pictures) -> list[str]:
+        """The contents of a share of the background pictures, of which one at least is left to train on."""
+        sources = list(dict.fromkeys(row.source for row in rows if not row.foreground))
+        count = min(max(round(self.validation * len(sources)), 1), MOST_HELD_OUT) if self.validation else 0
+        kept, left, chosen = {row.source for row in rows if row.split == "train"}, set(sources), list[str]()
+        for source in random.Random(0).sample(sources, len(sources)):
+            if len(chosen) < count and source in left and source not in kept and _is_readable(source):
+                copies = pictures.having(content := pictures.content(source))
+                if kept.isdisjoint(copies) and not left <= set(copies):
+                    left.difference_update(copies)
+                    chosen.append(content)
+        return chosen
+
     @cached_property
     def rows(self) -> _Rows:
-        """A held-out picture is in no training row."""
+        """A held-out picture is in no training row, under any name."""
         with about("data.path"):
-            rows = _listed(self.path)
-            if not (candidates := {row.source: row for row in rows if not row.foreground}):
+            rows = _listed(self.path) if self.heeds_splits else unmarked(_listed(self.path))
+            if all(row.foreground for row in rows):
                 raise UserError('no row has the prompt "background", so nothing would teach removal; add some')
-        count = min(max(round(self.validation * len(candidates)), 1), MOST_HELD_OUT, len(candidates) - 1)
-        shuffled = random.Random(0).sample(list(candidates), len(candidates))
-        marked, kept = ({row.source for row in rows if row.split == side} for side in ("validation", "train"))
-        allowed = (source for source in shuffled if (source in marked if marked else source not in kept))
-        count = 0 if not self.validation else MOST_HELD_OUT if marked else count
-        held = list(itertools.islice(filter(_is_readable, allowed), count))
-        known = {_mark(source): source for source in (*candidates, *held)}
-        held = [known[mark] for mark in self.held_out_files(known, map(_mark, held))]
-        unseen = {*held, *marked}
-        training = [row for row in rows if row.source not in unseen]
+        pictures, past = _Pictures(row.source for row in rows), self.past or {}
+        apart = [row for row in rows if row.split == "validation"]
+        if "files" in past or not all(row.foreground for row in apart):
+            held = [file for file, *_ in past.get("files", ())]
+        else:
+            held = self._chosen(rows, pictures)
+        contents = (*held, *(pictures.content(row.source) for row in apart))
+        known = {path: content for content in contents for path in pictures.having(content)}
+        damaged = {row for row in apart if not _is_readable(row.source)}
+        placed = [
+            Placed(r, r.where, frames_of(known.get(r.source, "")), r.split, not r.foreground and r not in damaged)
+            for r in rows
+        ]
+        training, validation = self.divided(
+            placed,
+            marked(placed) or map(frames_of, held),
+            lambda own: own[-1:],
+            lambda row: (_glance(row.mask), _glance(row.target)),
+        )
         if all(row.foreground for row in training):
             raise UserError("data.path: every background row is held out; add some, or give some the split train")
-        log.info("%d rows to train on, and %d pictures held out.", len(training), len(held))
-        if not held:
+        log.info("%d rows to train on, and %d pictures held out.", len(training), len(validation))
+        if not validation:
             log.warning("No picture is held out, so there will be no validation and no samples.")
-        return _Rows(training, [candidates[source] for source in held], self._lenders(training))
+        return _Rows(training, validation, self._lenders(training))
+
+    def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
+        training, held_out = ([row.source for row in side] for side in self.rows[:2])
+        counts = re.search(rb"(\d+) rows to train on, and (\d+) pictures held out", traces.log)
+        if counts and [int(count) for count in counts.groups()] != [len(training), len(held_out)]:
+            return False
+        shown = traces.previews.get("source", ())
+        if not (len(shown) if held_out else counts) or not self.fits_previews(len(held_out)):
+            return False
+        shows_them = all(torch.equal(clip[0], self.validation_sample(n).source) for n, clip in enumerate(shown))
+        return shows_them and (len(shown) == len(held_out) or traces.allow_files(held_out, training))
 
     def inventory(self) -> Iterator[Line]:
+        glance = functools.cache(_glance)
         for row in _listed(self.path):
-            files = [path and _mark(path) for path in (row.source, row.mask, row.target)]
-            yield Line.of(row.source.name, (files, row.foreground))
+            files = [glance(path) for path in (row.source, row.mask, row.target)]
+            yield Line.of(row.source.name, (files, row.foreground, row.split))
+        if self.extra_masks_path is not None:
+            yield from (Line.of(row.mask.name, glance(row.mask)) for row in self.rows.lenders if row.mask)
 
     def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
         if self.past is not None:  # the rows are from before the run's held-out pictures were known

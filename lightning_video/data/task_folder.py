@@ -15,8 +15,9 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
 from lightning_video.data.cache import Cache
 from lightning_video.data.changes import Line
-from lightning_video.data.file_clip import printable
+from lightning_video.data.file_clip import printable, short_name_of
 from lightning_video.data.folder import MOST_SHOWN, Share, lines_of, nothing_usable
+from lightning_video.data.held_files import Placed, Traces, frames_of, marked
 from lightning_video.data.listing import Sample, Scan, Skipped, listed
 from lightning_video.data.ranks import Ranks, progress
 from lightning_video.data.survey import content_of, facts_of, part_of
@@ -38,7 +39,7 @@ class TaskFolder(TaskData):
         size: The side that frames are seen at, which must be the encoder's. The command resizes the encoder to it.
         frames: Frames in a view; by default as many as the encoder takes.
         fps: The rate at which they are taken.
-        validation: The chance that a file is held out, which its content decides.
+        validation: The chance that a file is held out, which its content decides, unless rows are marked.
         mix: How a batch gets its task, as in `TaskMix`.
         cache: Where the length of each clip is remembered.
     """
@@ -115,21 +116,32 @@ class TaskFolder(TaskData):
 
     @cached_property
     def items(self) -> dict[str, Items]:
-        """Files are held out whole, with their copies. Rows that name the same frames are one item's captions."""
+        """The marked rows are held out, or else whole files. Rows that name the same frames are one item's captions."""
         files: dict[str, list[Sample]] = {}
         for sample in self._usable:
-            files.setdefault(facts_of(sample.path, self.cache).content, []).append(sample)
-        marked = {key: [s for s in own if s.split == "validation"] for key, own in files.items()}
-        chosen = [key for key, own in marked.items() if own] or _held_out(files, self.validation)
-        held_out = {key: marked[key] or files[key] for key in self.held_out_files(files, chosen)}
-        training = [sample for key, own in files.items() if key not in held_out and not marked[key] for sample in own]
+            own = sample if self.heeds_splits else sample._replace(split=None)
+            files.setdefault(facts_of(sample.path, self.cache).content, []).append(own)
+        if not self.heeds_splits and any(sample.split for sample in self._usable):
+            log.warning("This run does not read the rows' splits, as it never has. A new run would.")
+        rows = [
+            Placed(s, printable(short_name_of(s)), frames_of(file, s.cut), s.split, not s.labelled_by)
+            for file, own in files.items()
+            for s in own
+        ]
+        chosen = marked(rows) or map(frames_of, _held_out(files, self.validation))
+        self._sides = training, references = self.divided(rows, chosen, list, lambda s: (s.caption, s.crop))
         if not training:
             raise UserError("data.path: every file is held out; add some to train on, or give some the split train")
-        references = [s for own in held_out.values() for s in own if self.validation and not s.labelled_by]
         if self.validation and all(sample.labelled_by for sample in self._usable):
             log.warning("Every caption is model-labelled, and so no reference; caption some clips yourself.")
         items = Items(self._grouped(training), self._grouped(references))
         return {name: task.prepared(items) for name, task in self.tasks.items()}
+
+    def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
+        training, held_out = ([sample.path for sample in side] for side in self._sides)
+        trains_alike = past.get("examples") == self._shape()["examples"]
+        count = len(self.items["caption"].validation)
+        return trains_alike and self.fits_previews(count) and traces.allow_files(held_out, training)
 
     def _grouped(self, samples: list[Sample]) -> list[Item]:
         captions: dict[Sample, list[str]] = {}

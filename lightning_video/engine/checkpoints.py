@@ -56,6 +56,17 @@ class Checkpoints(Checkpoint):
             write_json(self.run.best_file, {"format": BEST_FORMAT, **found})
             self._prune()
 
+    def rank_anew(self) -> None:
+        """For when the held-out samples change, since scores on the old and the new ones cannot be compared."""
+        if not (best := self.run.best()):
+            return
+        if (old := self.run.checkpoint_dir / best["checkpoint"]).exists():
+            self.run.keep(old, f"It had the best {best['metric']}, {best['value']:g}, on earlier held-out samples.")
+            log.warning(
+                "keep_best begins anew, since the held-out samples have changed. The best so far stays: %s", old
+            )
+        discard(self.run.best_file)
+
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.distils = pl_module.product == "student"
         if trainer.max_steps == 0:  # Lightning will not begin to train
@@ -66,12 +77,19 @@ class Checkpoints(Checkpoint):
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()
 
-    def check(self, scores: Iterable[str]) -> None:
+    def check(self, scores: Iterable[str], resumes: bool = False) -> None:
         known = {name.removesuffix("_before") for name in scores}
         if self.keep_best is None or self.keep_best.metric in known:
             return
+        if resumes and not known:
+            log.warning("keep_best has no effect from here on, since this run has no held-out samples to score.")
+            return
         if self.keep_best.metric != GAP or not self.distils:
-            hint = suggestion(self.keep_best.metric, known) if known else "this run has no validation"
+            hint = (
+                suggestion(self.keep_best.metric, known)
+                if known
+                else "this run has no validation, so set keep_best=null"
+            )
             raise UserError(f"keep_best.metric={self.keep_best.metric} is not a score of this run; {hint}")
         # The distillation experiments ask for it by default, and must also run without it.
         log.warning("keep_best: %s needs held-out samples and a teacher. Without them, no checkpoint is the best.", GAP)

@@ -44,6 +44,19 @@ def annotations(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
     return copies
 
 
+def edited(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
+    """Those of `annotations` that differ from the run's copy."""
+    pairs = ((copy, file) for copy, file in annotations(run, data).items() if copy.exists() and file.exists())
+    return {copy: file for copy, file in pairs if copy.read_bytes() != file.read_bytes()}
+
+
+def with_places(old: Any, new: Any, key: str = "") -> Any:
+    """The description `old`, with its data where `new` has it."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {name: with_places(own, new.get(name, own), joined(key, name)) for name, own in old.items()}
+    return new if _PLACE.fullmatch(key) else old
+
+
 def _names_the_same(change: Change) -> bool:
     key, old, new = change
     are_sources = key.endswith(".weights") and isinstance(old, str) and isinstance(new, str)
@@ -59,21 +72,17 @@ def changed(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> 
     return [each for key in keys for each in config.changes(old[key], new[key], key) if not _names_the_same(each)]
 
 
-def _is_allowed(change: Change) -> bool:
+def _is_allowed(change: Change, fps: float | None) -> bool:
     moved = _PLACE.fullmatch(change.key) and change.old is not None and change.new is not None
-    keeps_rate = change.key == "data.fps" and change.new is None
+    keeps_rate = change.key == "data.fps" and change.new in (None, fps)
     return bool(moved or keeps_rate or _FREE.fullmatch(change.key))
 
 
-def check_changes(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> None:
-    if refused := [str(change) for change in changed(run, saved, description) if not _is_allowed(change)]:
+def check_changes(run: RunDir, saved: dict[str, Any], description: dict[str, Any], fps: float | None) -> None:
+    """`fps` is the rate that the run has trained at, if it has begun."""
+    if refused := [str(change) for change in changed(run, saved, description) if not _is_allowed(change, fps)]:
         more = [f"and {len(refused) - MOST_NAMED} more"] * (len(refused) > MOST_NAMED)
         raise refusal(run, "; ".join(refused[:MOST_NAMED] + more), "Put that back")
-    for copy, file in zip(
-        annotations(run, saved["data"]), annotations(run, description["data"]).values(), strict=False
-    ):
-        if copy.exists() and file.exists() and copy.read_bytes() != file.read_bytes():
-            raise refusal(run, f"{file} has changed", f"Put it back from {copy}")
 
 
 def _check_groups(run: RunDir, key: str, optim: LayerwiseOptim, old: dict[str, Any]) -> None:

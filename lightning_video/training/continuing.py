@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from typing import Any
 
 from lightning_video import config
 from lightning_video.core.checkpoint_file import read_checkpoint
@@ -11,7 +12,7 @@ from lightning_video.data.base import RegimeData
 from lightning_video.regimes import Regime
 from lightning_video.training import directory
 from lightning_video.training.bases import stand_on
-from lightning_video.training.changes import check_changes, check_rates, refusal
+from lightning_video.training.changes import check_changes, check_rates, edited, refusal
 from lightning_video.training.directory import Start
 from lightning_video.training.messages import log
 from lightning_video.training.resume import recorded
@@ -35,15 +36,17 @@ def settle(regime: Regime, data: RegimeData, settings: RunSettings) -> bool:
         return False
     saved = recorded(run)
     stand_on(regime, config.weights_in(saved["regime"]))
-    check_changes(run, saved, describe_run(regime, data, settings))
-    check_rates(run, saved, regime, max(by_step(run.checkpoint_dir, ".ckpt"), default=0), settings.steps)
     _follow(regime, data, run)
+    check_changes(run, saved, describe_run(regime, data, settings), (data.past or {}).get("fps"))
+    check_rates(run, saved, regime, max(by_step(run.checkpoint_dir, ".ckpt"), default=0), settings.steps)
     return True
 
 
-def check_finished(regime: Regime, data: RegimeData, start: Start) -> None:
+def check_finished(regime: Regime, data: RegimeData, start: Start, description: dict[str, Any]) -> None:
     """A run that has done its steps must not pass for one on data that it has not seen."""
-    if changes := data.changes(regime):
+    if (changes := data.changes(regime)) is None and (files := edited(start.run, description["data"])):
+        changes = ", ".join(f"{file} differs from the run's copy" for file in files.values())
+    if changes:
         raise UserError(
             f"{start.run.path} has done its {start.step} steps, and its data has changed since: {changes}. "
             f"To train on that, resume with more than steps={start.step}, or start a new run in another output_dir"

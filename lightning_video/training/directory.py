@@ -202,6 +202,31 @@ def _take_over(run: RunDir, description: dict[str, Any]) -> dict[str, Any]:
     return description | dict(config.with_weights(own, lambda source: starters.get(source, source)))
 
 
+def _copy_annotations(start: Start, data: dict[str, Any]) -> None:
+    """A copy that is out of date stays, under the step up to which it was used."""
+    for copy, file in changes.edited(start.run, data).items():
+        copy.replace(old := unused(copy.with_stem(f"{copy.stem}_until_step_{start.step}")))
+        log.info("%s has changed, and is copied again. The earlier copy is now %s.", file, old)
+    for copy, file in changes.annotations(start.run, data).items():
+        if not copy.exists():
+            with publishing(copy) as draft:
+                shutil.copyfile(file, draft)
+
+
+def write_places(start: Start, description: dict[str, Any]) -> None:
+    """For a run that has done its steps: record where its data now lies, and leave all else as it was trained."""
+    run, saved = start.run, start.run.read_config()
+    if (moved := changes.with_places(saved, description)) == saved:
+        return
+    for change in changes.changed(run, saved, moved):
+        log.info("Changed on this resume: %s.", change)
+    try:
+        _copy_annotations(start, moved["data"])
+        run.write_config(moved)
+    except OSError as error:
+        raise _unwritable(run, error) from error
+
+
 def write(start: Start, description: dict[str, Any]) -> None:
     run = start.run
     try:
@@ -216,10 +241,7 @@ def write(start: Start, description: dict[str, Any]) -> None:
         remove(run.summary_file)
         write_json(run.environment_file, _environment())
         run.write_config(description)
-        for copy, file in changes.annotations(run, description["data"]).items():
-            if not copy.exists():
-                with publishing(copy) as draft:
-                    shutil.copyfile(file, draft)
+        _copy_annotations(start, description["data"])
         for source in config.weights_in(description["regime"]).values():
             hold(run, source)
     except OSError as error:

@@ -51,7 +51,7 @@ class _LogFile(logging.FileHandler):
 def _check_objective(objective: str | None, scores: Iterable[str]) -> None:
     known = {*scores, *(name.removesuffix("_before") for name in scores)}
     if objective is not None and objective not in known:
-        hint = suggestion(objective, known) if known else "this run has no validation"
+        hint = suggestion(objective, known) if known else "this run has no validation, so remove objective"
         raise UserError(f"objective={objective} is not a score of this run; {hint}")
 
 
@@ -94,10 +94,13 @@ def _fit(
 
     def begin(trainer: Trainer, module: object) -> None:
         """Only now has a resume passed every check, and may change what is in the directory."""
-        checkpoints.check(regime.scores.values)
+        data.drop_stale_scores(regime)
+        checkpoints.check(regime.scores.values, resumes=start.checkpoint is not None)
         _check_objective(settings.objective, regime.scores.values)
         if start.checkpoint is not None:
             launch.led(lambda: directory.write(start, description))
+            if not data.comparable:
+                launch.led(checkpoints.rank_anew)
             metrics.resume(
                 start.step, None if start.step % launch.arguments["log_every_n_steps"] else regime.stepper.latest
             )
@@ -190,7 +193,9 @@ def train(
             regime.scores.load(checkpoint[RECORD]["scores"])
 
         if start.checkpoint is not None and start.step == settings.steps and not regime.scores.interrupted:
-            launch.led(lambda: check_finished(regime, data, start))
+            description = describe_run(regime, data, settings)
+            launch.led(lambda: check_finished(regime, data, start, description))
+            launch.led(lambda: directory.write_places(start, description))
             log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
             if start.step == 0:  # it was saved before it was scored
                 regime.scores.values = {k: v for k, v in read_json(start.run.summary_file).items() if k != "step"}

@@ -1,6 +1,7 @@
 """Runs whose clips or cache change under them."""
 
 import errno
+import json
 import shutil
 
 import pytest
@@ -42,19 +43,32 @@ def test_a_resume_on_more_clips_keeps_the_rate_and_the_scores_of_the_start(micro
 def test_a_finished_run_names_the_clips_that_it_has_not_seen(micro, tmp_path, refusal):
     clips = clips_in(tmp_path / "clips", "ab")
     run = train("history", tmp_path / "run", *line(micro, clips, "steps=1"))
-    command("run", f"resume={run}")
+    before, clips = summary(run), clips.rename(tmp_path / "moved")
+    command("run", f"resume={run}", f"data.path={clips}", "data.fps=16")
+    assert (RunDir(run).read_config()["data"]["path"], summary(run)) == (str(clips), before)
+    assert "Changed on this resume: data.path" in (run / "run.log").read_text()
+    assert "data.fps was null and is now 8" in refusal("run", f"resume={run}", "data.fps=8")
     clips_in(clips, "c", first=10)
     assert "1 added (c.mp4). To train on that, resume with more than steps=1" in refusal("run", f"resume={run}")
 
 
 def test_scores_of_the_start_are_dropped_with_a_held_out_clip_that_is_lost(micro, tmp_path):
     clips = clips_in(tmp_path / "clips", "ab")
-    run = train("history", tmp_path / "run", *line(micro, clips, f"data.cache={tmp_path}/cache", "steps=1"))
+    more = f"data.cache={tmp_path}/cache", "steps=1", "keep_best={metric:val/loss}", "keep_last=1"
+    run = train("history", tmp_path / "run", *line(micro, clips, *more))
+    (kept := RunDir(run)).best_file.write_text(json.dumps(kept.best() | {"value": 0}))
     clips_in(clips, "a", first=10)
     shutil.rmtree(tmp_path / "cache")
     command("run", f"resume={run}", "steps=2")
     assert {"val/loss", "val/loss_before"} & summary(run).keys() == {"val/loss"}
     assert "1 held-out samples are gone" in (run / "run.log").read_text()
+    assert (kept.best_checkpoint(), kept.best()["value"]) == (kept.checkpoint_file(2), summary(run)["val/loss"])
+    clips_in(clips, "b", first=20)
+    shutil.rmtree(tmp_path / "cache")
+    command("run", f"resume={run}", "steps=3")
+    assert kept.checkpoints() == [kept.checkpoint_file(step) for step in (1, 2, 3)]
+    assert not kept.best()
+    assert "keep_best has no effect" in (run / "run.log").read_text()
 
 
 @pytest.mark.parametrize(("captions", "kept"), [("a", ["before", ""]), ("b", [""]), ("ab", [""])])
@@ -137,9 +151,36 @@ def test_data_that_holds_out_whole_files_keeps_them(experiment, tmp_path, refusa
         (state,) = (checkpoint[name] for name in ("MaskedVideos", "TaskFolder", "ImageFolder") if name in checkpoint)
         return state["scored"], checkpoint["lightning_video"]["clip_format"]
 
+    def keeps_start_without_record(name):
+        """Of a checkpoint that does not name its held-out files."""
+        checkpoint = torch.load(file := RunDir(shutil.copytree(run, tmp_path / name)).checkpoint_file(1))
+        checkpoint.pop("ImageFolder", None)
+        for state in (checkpoint[key] for key in ("MaskedVideos", "TaskFolder") if key in checkpoint):
+            for key in state.keys() - {"clips", "examples", "batches", "ranks"}:
+                del state[key]
+        torch.save(checkpoint, file)
+        command("run", f"resume={tmp_path / name}", "steps=2")
+        return any(key.endswith("_before") for key in summary(tmp_path / name))
+
     before = kept()
+    assert keeps_start_without_record("same")
     add("defg", rate=8)
+    assert not keeps_start_without_record("grown")
     assert "4 added (d." in refusal("run", f"resume={run}")
     command("run", f"resume={run}", "steps=2")
     assert before[0]
     assert kept() == before
+
+
+def test_a_resume_takes_added_annotations_and_keeps_the_earlier_copy(tmp_path):
+    lines = [json.dumps({"image": f"{number}.png", "prompt": "background"}) + "\n" for number in range(3)]
+    for number in range(3):
+        Image.fromarray(pattern(number)).save(tmp_path / f"{number}.png")
+    (rows := tmp_path / "rows.jsonl").write_text("".join(lines[:2]))
+    own = overrides("removal_image", "data=folder", f"data.path={rows}", "data.validation=0", "steps=1")
+    command("run", *(each for each in own if "validation_scenes" not in each), f"output_dir={tmp_path}/run")
+    rows.write_text("".join(lines))
+    command("run", f"resume={tmp_path}/run", "steps=2")
+    copies = {file.name: file.read_text() for file in (tmp_path / "run" / "train_jsons").iterdir()}
+    assert copies == {"rows.jsonl": "".join(lines), "rows_until_step_1.jsonl": "".join(lines[:2])}
+    assert "1 added (2.png)" in (tmp_path / "run" / "run.log").read_text()

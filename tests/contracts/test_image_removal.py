@@ -211,7 +211,7 @@ def test_a_stock_folder_is_student_and_teacher_on_annotations(kl, tmp_path, refu
     assert summary(run)["val/hole_psnr_teacher"] == summary(run)["val/hole_psnr_before"]
     assert (run / "train_jsons" / "rows.jsonl").read_bytes() == rows.read_bytes()
     rows.write_text(json.dumps(lines[0]))
-    assert "rows.jsonl has changed" in refusal("run", f"resume={run}", "steps=2")
+    assert f"{len(lines) - 1} removed" in refusal("run", f"resume={run}")
 
     command("export", f"run={run}")
     stock = UNet2DConditionModel.from_pretrained(run / "export" / "stock_unet")

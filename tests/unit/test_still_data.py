@@ -2,19 +2,22 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.mask_presets import FOLDER, NAMES
 from lightning_video.data import ImageFolder, MaskedVideos
 from lightning_video.data.annotations import read_annotations
+from lightning_video.data.changes import differences, packed
 from lightning_video.data.masked_sources import RowClip
 from lightning_video.ops.still_samples import square_around
 from lightning_video.options import RandomMasks
+from tests.made_footage import captioned, counter, pattern
 
 BACKGROUND = {"image": "a.png", "prompt": "background"}
 FOREGROUND = {"image": "b.png", "prompt": "foreground", "mask": "top.png"}
@@ -25,7 +28,8 @@ def annotated(tmp_path):
     """Writes rows beside two pictures, which are white on the left, and masks of their left and top halves."""
     y, x = np.mgrid[:32, :32]
     for name, marked in {"a": x < 16, "b": x < 16, "left": x < 16, "top": y < 16, "blank": x < 0}.items():
-        Image.fromarray(marked).save(tmp_path / f"{name}.png")
+        (note := PngImagePlugin.PngInfo()).add_text("name", name)  # so that none is a copy of another
+        Image.fromarray(marked).save(tmp_path / f"{name}.png", pnginfo=note)
 
     def write(*rows, name="rows.jsonl"):
         (tmp_path / name).write_text("\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows))
@@ -168,6 +172,76 @@ def test_rows_keep_to_their_split(kind, annotated, monkeypatch, caplog):
         found = [[clip.row for clip in side] for side in MaskedVideos(path).split(1)]
     assert [{row.source.stem for row in side} for side in found] == [{"a", "top"}, {"b", "blank"}]
     assert "Left out 1 rows" in caplog.text
+
+
+def bitmaps(folder, count, first=0):
+    """All of one name and size."""
+    for number in range(count):
+        (folder / f"s{number}").mkdir(exist_ok=True)
+        Image.fromarray(pattern(first + number, 16, 16) + number // 64).save(folder / f"s{number}" / "0001.bmp")
+
+
+def sides(data):
+    return [[row.source.parent.name for row in side] for side in data.rows[:2]]
+
+
+def test_held_out_pictures_are_known_by_their_content(tmp_path):
+    bitmaps(tmp_path, 10)
+    training, held_out = sides(first := ImageFolder(tmp_path, validation=0.3))
+    assert (len(training), held_out) == (7, ["s6", "s9", "s0"])
+    shutil.copy(tmp_path / "s6" / "0001.bmp", tmp_path / "s1" / "copy.bmp")
+    (tmp_path / "s9" / "0001.bmp").rename(tmp_path / "s9" / "renamed.bmp")
+    resumed = ImageFolder(tmp_path, validation=0.3)
+    resumed.past = first.state_dict()
+    assert (sides(resumed), resumed.comparable) == ([training, held_out], True)
+    fresh = ImageFolder(tmp_path, validation=0.5).rows
+    assert {row.source.read_bytes() for row in fresh.training}.isdisjoint(r.source.read_bytes() for r in fresh[1])
+
+
+def test_the_inventory_tells_pictures_of_the_same_name_and_size_apart(tmp_path):
+    bitmaps(tmp_path, 3)
+    before = packed(ImageFolder(tmp_path).inventory())
+    bitmaps(tmp_path, 2, first=20)
+    assert differences(before, packed(ImageFolder(tmp_path).inventory())) == "2 replaced (0001.bmp, 0001.bmp)"
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_every_marked_row_is_scored(kind, share, annotated, tmp_path):
+    bitmaps(tmp_path, 69)
+    rows = [{kind: f"s{n}/0001.bmp", "prompt": "background", "split": "val" if n else "train"} for n in range(69)]
+    path = annotated(*rows, rows[1] | {"mask": "top.png"})
+    if kind == "image":
+        found = ImageFolder(path, validation=share).rows[:2]
+    else:
+        found = MaskedVideos(path, validation=share).split(1)
+    assert list(map(len, found)) == [1, 69]
+
+
+def test_a_removal_row_takes_its_cut(annotated, tmp_path):
+    captioned(tmp_path / "a.mp4", 20)
+    captioned(tmp_path / "b.mp4", 20, first=30)
+    row = {"video": "a.mp4", "target": "b.mp4", "mask": "top.png", "prompt": "background"}
+    Image.fromarray(np.mgrid[:48, :64][0] < 9).save(tmp_path / "top.png")
+    cuts = (0, 10, "train"), (8, 13, "train"), (10, 15, "val")
+    path = annotated(*(row | {"start_frame": first, "End_Frame": end, "split": side} for first, end, side in cuts))
+    (training,), (held_out,) = MaskedVideos(path, size=(48, 64)).split(5)
+    assert [counter(frame) for shot in training.shots(5) for frame in shot.source] == [*range(10)]
+    assert [counter(frame) for shot in held_out.shots(5) for frame in shot.target] == [*range(40, 45)]
+    assert training.key != held_out.key
+    with pytest.raises(UserError, match=r"line 1.*rising whole numbers"):
+        read_annotations(annotated(row | {"start_frame": 9, "end_frame": 3}), "video")
+
+
+def test_a_run_that_never_read_splits_keeps_its_choice(annotated):
+    rows = [BACKGROUND | {"image": f"{name}.png"} for name in ("a", "b", "left", "top")]
+    chosen = ImageFolder(annotated(*rows)).rows.validation
+    past = {"fps": 16}
+    for _ in range(2):
+        data = ImageFolder(annotated(*(row | {"split": "val"} for row in rows)))
+        data.past = past
+        assert (len(data.rows.training), data.rows.validation) == (3, chosen)
+        past = data.state_dict()
 
 
 def test_an_object_s_mask_that_is_nearly_full_warns_once(annotated, tmp_path, caplog):

@@ -24,6 +24,7 @@ from lightning_video.data.task_scenes import Scene
 from lightning_video.data.task_visuals import OnDisk
 from lightning_video.metrics.ball import judge
 from lightning_video.metrics.understanding import Recall
+from tests.made_footage import captioned
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import DATASETS
 
@@ -254,6 +255,16 @@ def test_equal_captions_are_one_candidate():
     recall.update(torch.tensor([[1.0, 0], [1, 0.1], [1, 0.2]]), torch.eye(2)[[0, 0, 1]], [["a"], ["a"], ["b"]])
     found = recall.compute()
     assert [found["to_text_r1"], found["to_text_r5"], found["from_text_r1"]] == pytest.approx([200 / 3, 100, 100])
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_only_cuts_that_overlap_a_marked_one_leave_training(share, tmp_path, caplog):
+    caplog.set_level("INFO", "lightning_video")
+    captioned(tmp_path / "a.mp4", 28)
+    rows = ["a.mp4,early,train,0,14", "a.mp4,middle,train,10,20", "a.mp4,late,val,14,28"]
+    (manifest := tmp_path / "m.csv").write_text("\n".join(["path,caption,split,start_frame,end_frame", *rows]))
+    assert folder_split(manifest, validation=share) == [{"early"}, {"late"}]
+    assert "1 more rows are kept out of training" in caplog.text
 
 
 def test_a_manifest_s_split_decides_what_is_held_out(tmp_path):
