@@ -23,6 +23,7 @@ from lightning_video.models.codec import FrozenCodec
 from lightning_video.models.still_codec import StillCodec
 from lightning_video.ops.diffusion import cosine_loss
 from lightning_video.regimes import ImageRemovalRegime
+from tests.made_footage import pattern
 from tests.profiles.removal_image import PICTURES, SMALL, STOCK
 from tests.tiny import command, overrides, state, summary, train
 from tests.unit.test_batch_norm import SIZE
@@ -200,7 +201,9 @@ def test_bare_state_dicts_load_strictly(tmp_path):
 def test_a_stock_folder_is_student_and_teacher_on_annotations(kl, tmp_path, refusal):
     base, rows = shutil.copytree(kl, tmp_path / "base"), tmp_path / "rows.jsonl"
     STOCK_SIZE.build().diff_model.save_pretrained(base / "unet")
-    lines = [{"image": str(path), "prompt": "background"} for path in sorted((PICTURES / "images").iterdir())]
+    lines = [{"image": f"{number}.png", "prompt": "background"} for number in range(3)]
+    for number in range(3):
+        Image.fromarray(pattern(number)).save(rows.with_name(f"{number}.png"))
     rows.write_text("\n".join(map(json.dumps, lines)))
     line = ["+experiment=removal_image_226m", f"weights={base}", f"teacher={base}", f"codec.weights={base}"]
     line += [f"data.path={rows}", "data.size=32", "data.workers=0", "regime.sampler.steps=1", "trainer.accelerator=cpu"]
