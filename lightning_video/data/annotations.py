@@ -10,8 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
-from lightning_video.data.columns import SPLIT, Split, fields_of, plain, split_in
-from lightning_video.data.listing import _cut
+from lightning_video.data.columns import SPLIT, Split, cut_in, fields_of, plain, split_in
 from lightning_video.data.tables import Shape, read_table
 
 SUFFIX = ".jsonl"  # a run keeps a copy of every such file that its data's `path` and `*_path` settings name
@@ -68,7 +67,7 @@ def _row(entry: Any, kind: Kind, folder: Path, where: str) -> Row | None:
         raise UserError(f'a {"paired" if target else prompt} row needs a "mask" that outlines the object; add one')
     if target and prompt == "foreground":
         raise UserError('a row with a "target" teaches removal; make its prompt "background"')
-    split, cut = split_in(fields), _cut(fields_of(entry)) if kind == "video" else None
+    split, cut = split_in(fields), cut_in(fields_of(entry)) if kind == "video" else None
     return None if split == "test" else Row(source, prompt == "foreground", mask, target, where, split, cut)
 
 

@@ -67,7 +67,8 @@ def _record(entry: Entry, folder: Path) -> dict[str, Any] | None:
         elsewhere = ":" in row.name and not os.path.lexists(item.path)  # a URL, or a drive of another machine
         return None if row.fault else manifests.moved(row, row.name if elsewhere else path)
     if isinstance(item, Sample):
-        return {"path": path, "caption": item.caption, **(_mark(item.labelled_by) if item.labelled_by else {})}
+        marks = {name: value for name in ("cut", "crop", "split") if (value := getattr(item, name))}
+        return {"path": path, "caption": item.caption, **marks, **(_mark(item.labelled_by) if item.labelled_by else {})}
     return None
 
 

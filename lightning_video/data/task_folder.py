@@ -17,9 +17,10 @@ from lightning_video.data.cache import Cache
 from lightning_video.data.changes import Line
 from lightning_video.data.file_clip import printable, short_name_of
 from lightning_video.data.folder import MOST_SHOWN, Share, lines_of, nothing_usable
-from lightning_video.data.held_files import Placed, Traces, frames_of, marked
+from lightning_video.data.held_files import Placed, Traces, frames_of, left_to_train, marked
 from lightning_video.data.listing import Sample, Scan, Skipped, listed
 from lightning_video.data.ranks import Ranks, progress
+from lightning_video.data.samples import Withheld
 from lightning_video.data.survey import content_of, facts_of, part_of
 from lightning_video.data.task_items import Item, Items
 from lightning_video.data.task_mix import Batches, TaskData
@@ -128,7 +129,11 @@ class TaskFolder(TaskData):
             for file, own in files.items()
             for s in own
         ]
+        tests = (each.sample for each in self._listed.skipped if isinstance(each, Withheld) and self.heeds_splits)
+        barred = [frames_of(content_of(s.path, self.cache), s.cut) for s in tests if s.path.exists()]
         chosen = marked(rows) or map(frames_of, _held_out(files, self.validation))
+        free = {*left_to_train(rows, barred, ())}
+        rows = [row for row in rows if row in free or row.split == "validation" or not barred]
         self._sides = training, references = self.divided(rows, chosen, list, lambda s: (s.caption, s.crop))
         if not training:
             raise UserError("data.path: every file is held out; add some to train on, or give some the split train")

@@ -274,3 +274,11 @@ def test_a_manifest_s_split_decides_what_is_held_out(tmp_path):
     assert folder_split(manifest, validation=0.5) == [{"clip 0", "clip 3", "clip 4"}, {"clip 1"}]
     manifest.write_text(manifest.read_text().replace("val", "train"))
     assert not folder_split(manifest, validation=0.5)[1]
+
+
+def test_a_copy_of_a_test_row_s_file_is_not_trained_on(tmp_path):
+    add_stills(tmp_path, range(3))
+    (tmp_path / "copy.png").write_bytes((tmp_path / "2.png").read_bytes())
+    rows = ["0.png,clip 0,train", "1.png,clip 1,val", "2.png,clip 2,test", "copy.png,its copy,train"]
+    (manifest := tmp_path / "m.csv").write_text("\n".join(["path,caption,split", *rows]))
+    assert folder_split(manifest, validation=0.5) == [{"clip 0"}, {"clip 1"}]
