@@ -22,7 +22,7 @@ from lightning_video import options as o
 from lightning_video import regimes
 from lightning_video.core.batches import ClipFormat, LatentBatch
 from lightning_video.core.draws import Draws
-from lightning_video.data.clips import ClipData
+from lightning_video.datasets.clips import ClipData
 
 Settings = Mapping[str, Any]  # of each role that trains
 

@@ -26,10 +26,10 @@ from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
 import lightning_video as lv
 from lightning_video import config
+from lightning_video.backbones.published import published_config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.run_dir import STARTERS
 from lightning_video.core.video_out import write_video
-from lightning_video.models.published import published_config
 from lightning_video.training.dry_run import plan_of
 from lightning_video.training.launch import Launch
 from lightning_video.training.rehearsal import predict

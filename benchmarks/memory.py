@@ -32,11 +32,11 @@ from transformers import UMT5Config, UMT5EncoderModel
 import lightning_video as lv
 from lightning_video import data, engine, regimes
 from lightning_video import options as o
+from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.published import published_config
 from lightning_video.cli.command import CONF
 from lightning_video.core.run_dir import STARTERS
 from lightning_video.core.video_out import write_video
-from lightning_video.models.architecture import hollow
-from lightning_video.models.published import published_config
 from lightning_video.training.dry_run import USABLE, plan_of
 from lightning_video.training.launch import Launch
 from lightning_video.training.rehearsal import predict

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 import lightning_video as lv
 from lightning_video.core.demo import CAPTIONS
-from lightning_video.ops.token_attention import TEMPORAL, Pass
-from lightning_video.ops.token_layout import INTERPOLATION, Layout
-from lightning_video.ops.token_sampling import Decoder
+from lightning_video.diffusion.token_attention import TEMPORAL, Pass
+from lightning_video.diffusion.token_layout import INTERPOLATION, Layout
+from lightning_video.diffusion.token_sampling import Decoder
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.tokens import greedy, without_cache

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from lightning_video import config
+from lightning_video.backbones.as_trained import as_trained
 from lightning_video.core.building import check_trusted
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
-from lightning_video.data.base import RegimeData
-from lightning_video.data.in_memory import Clips
+from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.in_memory import Clips
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.collapse import GAP
-from lightning_video.models.as_trained import as_trained
+from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.regimes import Regime
-from lightning_video.regimes.chunks import ChunkRegime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.score import validated

@@ -23,8 +23,8 @@ def task(composed: DictConfig) -> None:
     import dataclasses
 
     from lightning_video import api, config
-    from lightning_video.data.captioning import Captioning
-    from lightning_video.models.card import public_name
+    from lightning_video.backbones.card import public_name
+    from lightning_video.datasets.captioning import Captioning
     from lightning_video.regimes import PerceiverRegime
     from lightning_video.training.messages import log, messages
 

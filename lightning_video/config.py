@@ -7,10 +7,10 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from lightning_video.backbones.stored import canonical
 from lightning_video.core.building import PARTIAL, PUBLIC, TARGET, UNRECORDED, build, check_keys, with_weights
 from lightning_video.core.files import absolute
 from lightning_video.core.option import joined
-from lightning_video.models.stored import canonical
 
 __all__ = ["TARGET", "build", "changes", "check_keys", "describe", "differences", "weights_in", "with_weights"]
 

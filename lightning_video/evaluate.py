@@ -14,10 +14,10 @@ def _from_folder(source: str) -> Any:
     """An exported understanding encoder, or else a CLIP-class model."""
     import torch
 
+    from lightning_video.backbones.perceiver_options import PART
+    from lightning_video.backbones.stored import read_config
+    from lightning_video.backbones.understanding import stored_reader
     from lightning_video.metrics import ClipJudge
-    from lightning_video.models.perceiver_options import PART
-    from lightning_video.models.stored import read_config
-    from lightning_video.models.understanding import stored_reader
 
     kind = None
     with suppress(UserError):  # ClipJudge says what is wrong

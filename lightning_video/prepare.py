@@ -20,7 +20,7 @@ def task(config: DictConfig) -> None:
 
 
 def recipe_task(config: DictConfig) -> None:
-    from lightning_video.cli.recipe.experiment import import_recipe
+    from lightning_video.cli.helios_recipe.experiment import import_recipe
 
     files = plain(config)
     import_recipe([absolute(files[key]) for key in ("recipe", "overlay") if files[key]], absolute(files["output"]))

@@ -58,8 +58,8 @@ OmegaConf.register_new_resolver("first_set", lambda value, other: other if value
 
 
 def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
+    from lightning_video.backbones.inherited import inherited
     from lightning_video.core.building import check_trusted
-    from lightning_video.models.inherited import inherited
 
     value = inherited(_root_.get("weights"), key)
     if value is None and key == "text.length":
@@ -70,7 +70,7 @@ def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 def _wan_negative(own: str) -> str:
-    from lightning_video.models.published import NEGATIVE_PROMPT
+    from lightning_video.backbones.published import NEGATIVE_PROMPT
 
     return own or NEGATIVE_PROMPT
 

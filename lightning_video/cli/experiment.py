@@ -9,11 +9,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_video import config
+from lightning_video.backbones.lora import Lora
+from lightning_video.backbones.stored import read_config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError, about, suggestion
-from lightning_video.data.base import RegimeData
-from lightning_video.models.lora import Lora
-from lightning_video.models.stored import read_config
+from lightning_video.datasets.base import RegimeData
 from lightning_video.regimes import Regime
 from lightning_video.training.changes import carried, refusal
 from lightning_video.training.prepare import prepare

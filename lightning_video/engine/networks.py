@@ -11,6 +11,11 @@ from accelerate import init_empty_weights
 from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
+from lightning_video.backbones.architecture import check_names, hollow
+from lightning_video.backbones.codec import split_forward
+from lightning_video.backbones.lean import Plan, make_lean
+from lightning_video.backbones.lora import Adapters, belongs
+from lightning_video.backbones.stored import Readers
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
 from lightning_video.core.draws import seed_of
@@ -20,11 +25,6 @@ from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
 from lightning_video.engine.offload import narrow, offloaded_names, stow
 from lightning_video.engine.role import Role
-from lightning_video.models.architecture import check_names, hollow
-from lightning_video.models.codec import split_forward
-from lightning_video.models.lean import Plan, make_lean
-from lightning_video.models.lora import Adapters, belongs
-from lightning_video.models.stored import Readers
 
 _ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
 

@@ -8,7 +8,7 @@ from lightning_video import config
 from lightning_video.core.checkpoint_file import read_checkpoint
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir, by_step
-from lightning_video.data.base import RegimeData
+from lightning_video.datasets.base import RegimeData
 from lightning_video.regimes import Regime
 from lightning_video.training import directory
 from lightning_video.training.bases import stand_on

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lightning_video.backbones.architecture import Stock, hollow
+from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.provenance import regime_of
+from lightning_video.backbones.stored import files_of, read_config, record_of
+from lightning_video.backbones.text import TextEncoder, hollow_encoder
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir
-from lightning_video.models.architecture import Stock, hollow
-from lightning_video.models.codec import Codec
-from lightning_video.models.provenance import regime_of
-from lightning_video.models.stored import files_of, read_config, record_of
-from lightning_video.models.text import TextEncoder, hollow_encoder
 from lightning_video.regimes import Regime
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from lightning_video.backbones.lora import Lora
 from lightning_video.core.errors import UserError
-from lightning_video.data.base import RegimeData
+from lightning_video.datasets.base import RegimeData
 from lightning_video.engine import FSDP
 from lightning_video.engine.role import Role
-from lightning_video.models.lora import Lora
 from lightning_video.regimes import Regime
 from lightning_video.training.downloads import download_of
 from lightning_video.training.launch import Launch

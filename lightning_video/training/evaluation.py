@@ -12,24 +12,24 @@ import torch
 from pydantic import Field
 
 from lightning_video import config
+from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, discard, drafting, is_taken, unused, write_json
 from lightning_video.core.option import Count, Location, Whole, option
 from lightning_video.core.run_dir import STARTERS, RunDir
 from lightning_video.core.tables import aligned, write_csv
 from lightning_video.data import DemoWorld, VideoFolder
-from lightning_video.data.clips import ClipData
-from lightning_video.data.file_clip import printable
-from lightning_video.data.listing import Sample, Scan, Skipped
-from lightning_video.data.prompts import read_prompts
-from lightning_video.data.ranks import progress
-from lightning_video.data.run_split import Recalled
+from lightning_video.datasets.clips import ClipData
+from lightning_video.datasets.file_clip import printable
+from lightning_video.datasets.listing import Sample, Scan, Skipped
+from lightning_video.datasets.prompts import read_prompts
+from lightning_video.datasets.ranks import progress
+from lightning_video.datasets.run_split import Recalled
 from lightning_video.engine.report import score_table, write_comparison
+from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.metrics import VideoFeatures
-from lightning_video.metrics.features import Judge
-from lightning_video.models.codec import pixel_frames
 from lightning_video.regimes import Regime, TokenRegime
-from lightning_video.regimes.chunks import ChunkRegime
+from lightning_video.scoring.features import Judge
 from lightning_video.training.messages import log
 from lightning_video.training.score import validated
 from lightning_video.training.video_scores import VideoScores, fidelity, name_in, shrunk, videos_in

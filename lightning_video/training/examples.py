@@ -9,21 +9,21 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
+from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.padding import padded_from
 from lightning_video.core.phyworld import PhysicsBatch, truth_of
-from lightning_video.data.base import RegimeData
-from lightning_video.data.clips import ClipData, Splits
-from lightning_video.data.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
-from lightning_video.data.physics import PhysicsData
-from lightning_video.data.stills import StillBatch, StillData
-from lightning_video.data.task_mix import Batches, TaskData
-from lightning_video.data.task_order import Order, Turn
-from lightning_video.data.token_rows import TokenBatch, TokenRows
-from lightning_video.models.codec import pixel_frames
-from lightning_video.ops.holes import MASK_CHANNELS
-from lightning_video.regimes.chunks import LEAST_COMPARED
+from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.clips import ClipData, Splits
+from lightning_video.datasets.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
+from lightning_video.datasets.physics import PhysicsData
+from lightning_video.datasets.stills import StillBatch, StillData
+from lightning_video.datasets.task_mix import Batches, TaskData
+from lightning_video.datasets.task_order import Order, Turn
+from lightning_video.datasets.token_rows import TokenBatch, TokenRows
+from lightning_video.diffusion.holes import MASK_CHANNELS
+from lightning_video.methods.chunks import LEAST_COMPARED
 
 _WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
 

@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
-from lightning_video.data.ranks import Ranks
+from lightning_video.datasets.ranks import Ranks
 from lightning_video.engine import DDP, DeepSpeed
 from lightning_video.engine.checkpoint_io import OneFile
 from lightning_video.engine.mechanics import Mechanics, on_rank_zero

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
+from lightning_video.backbones.stored import read_config
+from lightning_video.backbones.text import FrozenText, hollow_encoder
+from lightning_video.backbones.token_codecs import FrameTokenizer
 from lightning_video.core.rehearsal import Extremes
-from lightning_video.data.cache import CHUNKS_AT_ONCE
-from lightning_video.data.clips import ClipData
+from lightning_video.datasets.cache import CHUNKS_AT_ONCE
+from lightning_video.datasets.clips import ClipData
 from lightning_video.engine.fakes import Ledger
 from lightning_video.engine.mechanics import Sizes
-from lightning_video.models.architecture import hollow
-from lightning_video.models.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
-from lightning_video.models.stored import read_config
-from lightning_video.models.text import FrozenText, hollow_encoder
-from lightning_video.models.token_codecs import FrameTokenizer
 from lightning_video.training.rehearsal import Plan, Prediction, rebuilt, rehearsing
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
-from lightning_video.data.base import RegimeData
-from lightning_video.data.clips import ClipData
-from lightning_video.data.folder import VideoFolder
-from lightning_video.data.report import check_folder, write_report
+from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.clips import ClipData
+from lightning_video.datasets.folder import VideoFolder
+from lightning_video.datasets.report import check_folder, write_report
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages
 from lightning_video.training.settings import RunSettings

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_video import config
+from lightning_video.backbones.as_trained import as_trained
 from lightning_video.core.errors import about
 from lightning_video.core.run_dir import RunDir
-from lightning_video.models.as_trained import as_trained
 from lightning_video.training.messages import log, messages
 from lightning_video.training.settings import RECORDED, RunSettings
 

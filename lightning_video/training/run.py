@@ -17,7 +17,7 @@ from lightning.pytorch.profilers import PyTorchProfiler
 
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError, suggestion
-from lightning_video.data.base import RegimeData
+from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.checkpoints import Checkpoints
 from lightning_video.engine.loggers import MetricsFile
 from lightning_video.engine.report import Report, refresh_report, score_table, write_results

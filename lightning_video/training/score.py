@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
-from lightning_video.data.base import RegimeData
+from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.scores import Scores

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from lightning_video import config
 from lightning_video.core.option import Count, Location, Positive, Whole, option
-from lightning_video.data.base import RegimeData
+from lightning_video.datasets.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed, TensorBoardLogger, WandbLogger
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.regimes import Regime

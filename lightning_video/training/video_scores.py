@@ -16,14 +16,14 @@ from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.core.pictures import Note, Shown
 from lightning_video.core.video_in import fitted, shown_frames
-from lightning_video.data.file_clip import OVERSAMPLING, printable
-from lightning_video.data.listing import Sample, Scan, Skipped, listed
-from lightning_video.data.ranks import progress
-from lightning_video.data.survey import cropped_size
-from lightning_video.metrics.base import ClipMetric
-from lightning_video.metrics.clips import SSIM_WINDOW
-from lightning_video.metrics.drift import ClipDrift
-from lightning_video.metrics.features import Features, Judge
+from lightning_video.datasets.file_clip import OVERSAMPLING, printable
+from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
+from lightning_video.datasets.ranks import progress
+from lightning_video.datasets.survey import cropped_size
+from lightning_video.scoring.base import ClipMetric
+from lightning_video.scoring.clips import SSIM_WINDOW
+from lightning_video.scoring.drift import ClipDrift
+from lightning_video.scoring.features import Features, Judge
 
 _UNCAPTIONED = ("has no caption", "its caption is empty")  # reasons against training on a clip, not against scoring it
 

@@ -14,13 +14,13 @@ from huggingface_hub.utils import validate_repo_id
 import lightning_video as lv
 from lightning_video import options as o
 from lightning_video import regimes
+from lightning_video.backbones import card_code, transformer_export
+from lightning_video.backbones.pipeline import stock_sampler
+from lightning_video.backbones.sampling_record import sampling_record
+from lightning_video.backbones.stored import open_weights
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
-from lightning_video.models import card_code, transformer_export
-from lightning_video.models.pipeline import stock_sampler
-from lightning_video.models.sampling_record import sampling_record
-from lightning_video.models.stored import open_weights
-from lightning_video.ops.samplers import WanSampler
+from lightning_video.diffusion.samplers import WanSampler
 from tests import layouts
 from tests.cards import assert_card_generates, assert_generates
 from tests.contracts.stock_sampling import program, run_card
@@ -86,7 +86,7 @@ def student(wan, tmp_path_factory):
 
 @pytest.mark.parametrize("format", ["diffusers", "lora", "comfyui"])
 def test_a_student_on_an_earlier_lora_samples_in_four_calls(student, wan, format, tmp_path):
-    with mock.patch("lightning_video.regimes.base.Networks", side_effect=AssertionError("it needs no network")):
+    with mock.patch("lightning_video.methods.base.Networks", side_effect=AssertionError("it needs no network")):
         command("export", f"run={student}", f"format={format}", f"output_dir={tmp_path}")
     assert_card_generates(lv.load(student).cpu(), tmp_path, *[wan] * (format != "diffusers"))
     settings, card = read(tmp_path / "sampling.json"), (tmp_path / "README.md").read_text()

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from lightning_video.core.run_dir import RunDir
-from lightning_video.data import cache
+from lightning_video.datasets import cache
 from lightning_video.engine.scores import Scores
 from lightning_video.regimes import HistoryRegime
 from tests.made_footage import captioned, pattern

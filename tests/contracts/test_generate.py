@@ -7,8 +7,8 @@ import lightning_video as lv
 from lightning_video.cli.command import _as_typed
 from lightning_video.core.errors import UserError
 from lightning_video.data import read_video
-from lightning_video.metrics.ball import judge
 from lightning_video.regimes import Regime
+from lightning_video.scoring.ball import judge
 from tests.tiny import command
 
 

@@ -14,14 +14,14 @@ from safetensors.torch import load_file
 
 import lightning_video as lv
 from lightning_video import options as o
+from lightning_video.backbones.codec import FrozenCodec
+from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.video_out import to_frames
 from lightning_video.data import ImageScenes, read_video
-from lightning_video.data.scenes import scene
-from lightning_video.models.codec import FrozenCodec
-from lightning_video.models.still_codec import StillCodec
-from lightning_video.ops.diffusion import cosine_loss
+from lightning_video.datasets.scenes import scene
+from lightning_video.diffusion.diffusion import cosine_loss
 from lightning_video.regimes import ImageRemovalRegime
 from tests.made_footage import pattern
 from tests.profiles.removal_image import PICTURES, SMALL, STOCK

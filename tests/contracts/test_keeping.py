@@ -17,10 +17,10 @@ import torch
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
+from lightning_video.backbones.stored import open_weights
 from lightning_video.core.checkpoint_file import MAIN, shard_name
 from lightning_video.core.files import publishing, write_text
 from lightning_video.core.run_dir import RunDir
-from lightning_video.models.stored import open_weights
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
 UNSCORED = "+trainer.limit_val_batches=0"

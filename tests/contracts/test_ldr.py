@@ -14,7 +14,7 @@ from lightning_video.core.keypoint_views import error_map
 from lightning_video.core.phyworld import resized
 from lightning_video.core.video_out import write_video
 from lightning_video.data import PhyWorld, SimulatedPhysics, read_video
-from lightning_video.data.phyworld_file import PhyWorldFile
+from lightning_video.datasets.phyworld_file import PhyWorldFile
 from lightning_video.options import PhyWorldFiles
 from tests.distributed.launching import logged
 from tests.ldr import SAMPLE, SPLIT, vgg_tensors
@@ -63,7 +63,7 @@ def test_three_frames_or_a_clip_give_any_horizon(starter, three, monkeypatch):
     assert (short.shape, long.shape) == ((12, 32, 32, 3), (40, 32, 32, 3))
     assert torch.equal(short[:3], resized(read_video(three).frames, 32))
     torch.testing.assert_close(long[:12], short, atol=1, rtol=0)
-    monkeypatch.setattr("lightning_video.regimes.ldr.FRAMES_AT_ONCE", 4)
+    monkeypatch.setattr("lightning_video.methods.ldr.FRAMES_AT_ONCE", 4)
     torch.testing.assert_close(starter.generate(input=three).frames, short, atol=1, rtol=0)
 
 
@@ -91,7 +91,7 @@ def test_the_comparison_and_the_keypoints(starter, tmp_path):
 
 
 def test_bad_requests_are_refused_before_weights_load(three, tmp_path, refusal, monkeypatch):
-    monkeypatch.setattr("lightning_video.regimes.base.Networks", None)
+    monkeypatch.setattr("lightning_video.methods.base.Networks", None)
     two = shutil.copytree(three, tmp_path / "two")
     max(two.iterdir()).unlink()
     (tmp_path / "text.hdf5").write_text("text")

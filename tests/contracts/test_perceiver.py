@@ -13,11 +13,11 @@ from transformers import PreTrainedTokenizerFast
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
+from lightning_video.backbones.stored import open_weights
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.errors import UserError
 from lightning_video.core.video_out import to_frames, write_video
-from lightning_video.data.demo_world import BallClip
-from lightning_video.models.stored import open_weights
+from lightning_video.datasets.demo_world import BallClip
 from tests.distributed.launching import logged
 from tests.profiles.perceiver import SMALL, only
 from tests.tiny import command, overrides, state, summary, train
@@ -164,7 +164,7 @@ def test_a_folder_with_too_few_references_gives_no_recall_and_no_reward(folder, 
 
 def test_a_spread_of_0_is_refused():
     record = {"scores": {"values": {"val/a_cosine_typical": 0.3, "val/a_cosine_spread": 0.0}}}
-    with mock.patch("lightning_video.models.understanding.record_of", return_value=record):
+    with mock.patch("lightning_video.backbones.understanding.record_of", return_value=record):
         with pytest.raises(UserError, match="set spread"):
             o.PerceiverReward().check()
         o.PerceiverReward(spread=0.2).check()

@@ -17,14 +17,14 @@ from PIL import Image
 from torch.nn import functional as F
 
 import lightning_video as lv
+from lightning_video.backbones.condition import stored_condition
 from lightning_video.core.video_in import frame_rate
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import read_mask, read_video
-from lightning_video.data.edit import RemovalRequest
-from lightning_video.data.scenes import scene
+from lightning_video.datasets.edit import RemovalRequest
+from lightning_video.datasets.scenes import scene
 from lightning_video.metrics import HolePsnr
-from lightning_video.metrics.removal import mean_fill
-from lightning_video.models.condition import stored_condition
+from lightning_video.scoring.removal import mean_fill
 from tests.distributed.launching import logged
 from tests.profiles.removal import SEQUENCE
 from tests.tiny import FOOTAGE, PROFILES, command, overrides, state, summary, train
@@ -133,7 +133,7 @@ def test_the_command_writes_a_picture_for_a_picture_and_keeps_frame_names(tmp_pa
     command(*line, f"input={SEQUENCE / 'frames'}", "frames=3", "output=frames")
     assert sorted(path.name for path in Path("frames").iterdir()) == ["1.png", "2.png", "3.png"]
 
-    monkeypatch.setattr("lightning_video.regimes.base.Networks", None)
+    monkeypatch.setattr("lightning_video.methods.base.Networks", None)
     assert "would be lost" in refusal(*line, f"input={picture}", f"output={picture}")
     assert "cannot write '.png'" in refusal(*line, f"input={SEQUENCE / 'frames'}", "output=a.png")
     assert "leaves none of the 4 steps" in refusal(*line, f"input={picture}", "strength=0.1")

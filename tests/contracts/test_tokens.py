@@ -9,16 +9,16 @@ import torch
 
 import lightning_video as lv
 from lightning_video import data, regimes
+from lightning_video.backbones.stored import open_weights
+from lightning_video.backbones.token_codecs import FrameTokenizer
+from lightning_video.backbones.token_transformer import PART, is_temporal
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import DemoWorld, read_video
-from lightning_video.data.demo_world import BallClip
-from lightning_video.models.stored import open_weights
-from lightning_video.models.token_codecs import FrameTokenizer
-from lightning_video.models.token_transformer import PART, is_temporal
-from lightning_video.ops.token_sampling import Decoder, TokenSampler
+from lightning_video.datasets.demo_world import BallClip
+from lightning_video.diffusion.token_sampling import Decoder, TokenSampler
 from lightning_video.regimes import TokenRegime
 from tests.made_footage import captioned
 from tests.profiles.tokens import FIVE_FRAMES, image_model_beside, interpolator_beside, tokenizer_beside
@@ -203,7 +203,7 @@ def test_settings_that_do_not_fit_are_refused(experiment, settings, cause, refus
 
 
 def test_rows_are_cut_at_the_rate_of_all_clips_and_not_of_those_glanced_at(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("lightning_video.data.folder.GLANCED", 1)
+    monkeypatch.setattr("lightning_video.datasets.folder.GLANCED", 1)
     for number, rate in enumerate((24, 32, 32)):
         captioned(tmp_path / "clips" / f"{number}.mp4", 20, rate=rate)
     line = ["+experiment=tokens_interpolation", "data=folder", f"data.path={tmp_path}/clips"]

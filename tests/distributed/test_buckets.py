@@ -41,7 +41,7 @@ def test_two_ranks_equal_one_process_and_resume_exactly(micro, tmp_path):
 ONE_RANK_LOSES = """
 import runpy
 from lightning_video.core.errors import UserError
-from lightning_video.data.clips import Samples
+from lightning_video.datasets.clips import Samples
 
 def read(self, place, read=Samples.__getitem__):
     if self.order is not None and place == 11:  # of the second rank, in the third step

@@ -10,10 +10,10 @@ from lightning import Trainer
 
 import lightning_video as lv
 from lightning_video import options as o
+from lightning_video.backbones.helios import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
-from lightning_video.models.helios import Denoiser
 from tests.distributed.launching import STRATEGIES, logged, settings, started
 from tests.tiny import PROFILES, assert_same_weights, command, summary, train
 from tests.unit.test_dmd import QUIET

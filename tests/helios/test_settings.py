@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 import lightning_video as lv
 from lightning_video import config
 from lightning_video.cli.command import plain
-from lightning_video.cli.recipe.experiment import translate
-from lightning_video.cli.recipe.reading import Recipe
+from lightning_video.cli.helios_recipe.experiment import translate
+from lightning_video.cli.helios_recipe.reading import Recipe
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from tests.helios import files

@@ -94,8 +94,8 @@ def test_every_experiment_has_a_prediction(experiment, predicted, tmp_path, monk
 
 def test_it_reads_no_weights_writes_nothing_and_leaves_no_trace(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lightning_video.models.stored._from_run", None)
-    monkeypatch.setattr("lightning_video.models.stored._from_folder", None)
+    monkeypatch.setattr("lightning_video.backbones.stored._from_run", None)
+    monkeypatch.setattr("lightning_video.backbones.stored._from_folder", None)
     student = o.Role(weights="starter:pyramid", optim=o.Optim(), lora=o.Lora(rank=2))
     regime = regimes.OdeRegime(
         student=student,

@@ -6,11 +6,11 @@ from diffusers.hooks import apply_layerwise_casting
 
 import lightning_video as lv
 from lightning_video import options as o
+from lightning_video.backbones.architecture import Stock
 from lightning_video.core.errors import UserError
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.offload import check_blocks
-from lightning_video.models.architecture import Stock
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
 FLOAT8 = ["lora={rank:2}", "regime.transformer.recompute=true", "+regime.transformer.frozen_dtype=float8"]

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from lightning_video.data.clips import Samples
+from lightning_video.datasets.clips import Samples
 from lightning_video.engine import speed
 from lightning_video.regimes import HistoryRegime
 from tests.tiny import command, train

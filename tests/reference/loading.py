@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import torch
 
+from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.helios import Denoiser
+from lightning_video.backbones.lean import make_lean
 from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
-from lightning_video.models.architecture import Stock
-from lightning_video.models.helios import Denoiser
-from lightning_video.models.lean import make_lean
 from lightning_video.options import HistoryWindow
 
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 import yaml
 
+from lightning_video.backbones.wan import helios_tensors
 from lightning_video.cli.command import CONF
-from lightning_video.data.buckets import length_bucket, nearest
+from lightning_video.datasets.buckets import length_bucket, nearest
+from lightning_video.diffusion.corruption import blur
+from lightning_video.diffusion.flow import add_noise, shifted, token_count
+from lightning_video.diffusion.recycling import Recycling, errors_of
 from lightning_video.metrics import helios_bench
-from lightning_video.models.wan import helios_tensors
-from lightning_video.ops.corruption import blur
-from lightning_video.ops.flow import add_noise, shifted, token_count
-from lightning_video.ops.recycling import Recycling, errors_of
 from lightning_video.options import (
     Codec,
     Corruption,

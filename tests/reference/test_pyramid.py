@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from lightning_video.core.batches import Chunk, LatentBatch
-from lightning_video.ops.pyramid import local_level
-from lightning_video.ops.rollout import rollout
+from lightning_video.diffusion.pyramid import local_level
+from lightning_video.diffusion.rollout import rollout
 from lightning_video.options import Codec, DynamicShift, Helios, Optim, Pyramid, PyramidSampler, Role, TextEncoder
 from lightning_video.regimes import PyramidRegime
 from tests.reference.loading import (

@@ -3,11 +3,11 @@ import itertools
 import pytest
 import torch
 
-from lightning_video.models.token_codecs import duration_text
-from lightning_video.models.token_transformer import TokenTransformerModel, is_temporal
-from lightning_video.ops.token_attention import Pass
-from lightning_video.ops.token_layout import Layout, Specials, frame_losses, inputs_of, slot_losses, split_rows
-from lightning_video.ops.token_sampling import Decoder, doubled, draw, halvings
+from lightning_video.backbones.token_codecs import duration_text
+from lightning_video.backbones.token_transformer import TokenTransformerModel, is_temporal
+from lightning_video.diffusion.token_attention import Pass
+from lightning_video.diffusion.token_layout import Layout, Specials, frame_losses, inputs_of, slot_losses, split_rows
+from lightning_video.diffusion.token_sampling import Decoder, doubled, draw, halvings
 from lightning_video.options import Clusters, TokenSampler
 from tests.reference.loading import close
 from tests.tokens import greedy

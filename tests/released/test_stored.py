@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import lightning_video as lv
 from lightning_video import regimes
+from lightning_video.backbones.codec import FrozenCodec
+from lightning_video.backbones.stored import open_weights
+from lightning_video.backbones.text import FrozenText
 from lightning_video.core.run_dir import STARTERS
-from lightning_video.models.codec import FrozenCodec
-from lightning_video.models.stored import open_weights
-from lightning_video.models.text import FrozenText
 from tests.released.make import ROOT, RUNS, complete, results
 
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from lightning_video.core.errors import UserError
-from lightning_video.data.captioning import Captioning
-from lightning_video.data.listing import listed
+from lightning_video.datasets.captioning import Captioning
+from lightning_video.datasets.listing import listed
 
 SAID = "by the model"
 

@@ -11,10 +11,10 @@ import torch
 import lightning_video as lv
 from lightning_video.core.draws import Draws
 from lightning_video.core.video_out import to_frames, write_video
-from lightning_video.data.demo_world import BallClip
+from lightning_video.datasets.demo_world import BallClip
 from lightning_video.engine.collapse import collapses, ratios
+from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.regimes import DMDRegime
-from lightning_video.regimes.chunks import ChunkRegime
 from tests.tiny import FOOTAGE, command, summary, train
 
 TEACHER = {"motion": 0.2, "saturation": 0.1, "diversity": 40.0, "sharpness": 9.0}

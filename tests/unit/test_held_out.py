@@ -13,12 +13,12 @@ from lightning_video.core.batches import Encoding, Needs
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.data import Clips, Prompts, VideoFolder
-from lightning_video.data.cache import Cache
-from lightning_video.data.clips import digest_of
-from lightning_video.data.ranks import Ranks
-from lightning_video.data.report import check_folder, write_report
-from lightning_video.data.token_file import RowFormat, write_rows
-from lightning_video.data.token_rows import RowCutter, TokenRows
+from lightning_video.datasets.cache import Cache
+from lightning_video.datasets.clips import digest_of
+from lightning_video.datasets.ranks import Ranks
+from lightning_video.datasets.report import check_folder, write_report
+from lightning_video.datasets.token_file import RowFormat, write_rows
+from lightning_video.datasets.token_rows import RowCutter, TokenRows
 from lightning_video.options import HistoryWindow
 from tests.made_footage import captioned, counter, patterns
 

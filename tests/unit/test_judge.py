@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_video.data.demo_world import BallClip
+from lightning_video.datasets.demo_world import BallClip
 from lightning_video.metrics import FollowsPrompt, StartSpread
 
 CLIPS = [BallClip("judge", number, 1) for number in range(48)]

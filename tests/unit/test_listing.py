@@ -12,8 +12,8 @@ from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.sweep_dir import Job, SweepDir
 from lightning_video.data import scan
-from lightning_video.data.listing import files_under, listed
-from lightning_video.data.own_output import GENERATED
+from lightning_video.datasets.listing import files_under, listed
+from lightning_video.datasets.own_output import GENERATED
 from tests.profiles import FOOTAGE
 from tests.unit.test_video import EXPECTED
 

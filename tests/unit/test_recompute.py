@@ -8,10 +8,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_video import options as o
+from lightning_video.backbones import lean
+from lightning_video.backbones.helios import Denoiser
+from lightning_video.backbones.recompute import block_bytes
 from lightning_video.core.errors import UserError
-from lightning_video.models import lean
-from lightning_video.models.helios import Denoiser
-from lightning_video.models.recompute import block_bytes
 from tests.lean import WINDOW, adapted, assert_close, inputs, rows_seen
 from tests.unit.test_dmd import fit, make
 

@@ -1,7 +1,7 @@
 import torch
 from safetensors.torch import save_file
 
-from lightning_video.models.stored import Stored, open_weights
+from lightning_video.backbones.stored import Stored, open_weights
 
 
 def test_a_fingerprint_is_the_same_from_a_file_as_from_memory(tmp_path):

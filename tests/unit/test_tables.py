@@ -12,15 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_video.cli.recipe.reading import Recipe
+from lightning_video.cli.helios_recipe.reading import Recipe
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.data.annotations import read_annotations
-from lightning_video.data.listing import listed, rows_of
-from lightning_video.data.phyworld_file import read_split
-from lightning_video.data.prompts import read_prompts
-from lightning_video.data.task_files import TaskFiles
-from lightning_video.data.text_files import read_text
+from lightning_video.datasets.annotations import read_annotations
+from lightning_video.datasets.listing import listed, rows_of
+from lightning_video.datasets.phyworld_file import read_split
+from lightning_video.datasets.prompts import read_prompts
+from lightning_video.datasets.task_files import TaskFiles
+from lightning_video.datasets.text_files import read_text
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 WORDS = "café é à naïve Ärger über señor ¿qué? São crème ação œuf 5€ 10° ½ Größe ÉTÉ déjà ??? a ab ~{x~} þú © µm"
@@ -240,7 +240,7 @@ def captions(path):
 )
 def test_the_limit_on_rows_is_exact_and_is_found_without_reading(read, name, start, row, end, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MOST_ROWS", 5)
-    monkeypatch.setattr("lightning_video.data.json_files._BLOCK", 7)
+    monkeypatch.setattr("lightning_video.datasets.json_files._BLOCK", 7)
     (tmp_path / "a.png").touch()
     (path := tmp_path / name).write_text(start + (row * 5).removesuffix(",") + end)
     read(path)

@@ -11,9 +11,9 @@ from lightning_video import options as o
 from lightning_video.core.draws import Draws
 from lightning_video.core.tasks import Examples
 from lightning_video.engine.scores import Scores
-from lightning_video.metrics.understanding import Recall
-from lightning_video.regimes.task_scores import TaskScores
-from lightning_video.regimes.task_tokens import TaskTokens
+from lightning_video.methods.task_scores import TaskScores
+from lightning_video.methods.task_tokens import TaskTokens
+from lightning_video.scoring.understanding import Recall
 from tests.unit.test_perceiver import reader_of
 from tests.unit.test_task_data import file_tasks
 

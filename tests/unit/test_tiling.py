@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from lightning_video import options as o
+from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.core.rehearsal import Extremes
 from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.engine.fakes import Ledger
-from lightning_video.models.codec import FrozenCodec
 from lightning_video.training.rehearsal import rehearsing
 from tests.tiny import FOOTAGE
 

@@ -1,0 +1,83 @@
+"""Architectures: options that describe a network and build it, without weights."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from lightning_video.backbones.restricted import restrict, restriction
+from lightning_video.core.errors import UserError
+
+# The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
+_CLASSES = {
+    "transformer": ["diffusers.HeliosTransformer3DModel"],
+    "predictor": ["lightning_video.backbones.ldr.LDRModel"],
+    "token_transformer": ["lightning_video.backbones.token_transformer.TokenTransformerModel"],
+    "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
+    "perceiver": ["lightning_video.backbones.perceiver.PerceiverModel"],
+    "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
+    "unet": ["lightning_video.backbones.unets.MoebiusModel", "lightning_video.backbones.unets.TokenUNetModel"],
+}
+
+
+@runtime_checkable
+class Architecture(Protocol):
+    def config(self) -> dict[str, Any]:
+        """The network's diffusers config."""
+
+    def build(self) -> nn.Module:
+        """The network, freshly initialised."""
+
+
+def class_of(config: Mapping[str, Any], part: str) -> Any:
+    paths = {path.rpartition(".")[2]: path for path in _CLASSES[part]}
+    if (found := config.get("_class_name")) not in paths:
+        needed = " or ".join(paths)
+        raise UserError(f"this holds a {found}, but a {needed} is needed; give another model or other weights")
+    return pkgutil.resolve_name(paths[found])
+
+
+class Stock:
+    """The architecture that a diffusers config describes."""
+
+    def __init__(self, config: Mapping[str, Any], part: str) -> None:
+        self.kind = class_of(config, part)
+        defaults = {name: p.default for name, p in inspect.signature(self.kind).parameters.items()}
+        values = {name: config.get(name, default) for name, default in defaults.items()}
+        self.values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        self.restriction = restriction(config)
+
+    def config(self) -> dict[str, Any]:
+        return {"_class_name": self.kind.__name__, **self.values, **self.restriction}
+
+    def build(self) -> nn.Module:
+        network: nn.Module = self.kind(**self.values)
+        if self.restriction:
+            restrict(network, self.restriction)
+        return network
+
+    def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:
+        """The network with these weights, frozen, in fp32."""
+        network = hollow(self)
+        check_names(network, tensors)
+        state = {name: tensors[name]().to(like.dtype) for name, like in network.state_dict().items()}
+        network.load_state_dict(state, assign=True)
+        return network.requires_grad_(False).eval()
+
+
+def hollow(architecture: Architecture) -> nn.Module:
+    """The network with real buffers, but parameters that take no memory."""
+    with init_empty_weights(include_buffers=False):
+        return architecture.build()
+
+
+def check_names(network: nn.Module, tensors: Mapping[str, Any]) -> None:
+    """diffusers would leave a missing tensor random, and drop a surplus one, with only a warning."""
+    names = set(network.state_dict())
+    for problem, found in (("lack", names - set(tensors)), ("have surplus", set(tensors) - names)):
+        if found:
+            listed = ", ".join(sorted(found)[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+            raise UserError(f"the weights {problem} tensors for their own config: {listed}; give a complete model")

@@ -1,0 +1,42 @@
+"""Which checkpoint of another run a run was trained with, where its config names only that run's directory."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.still_codec import StillCodec
+from lightning_video.backbones.stored import open_start
+from lightning_video.backbones.token_codecs import FrameTokenizer
+from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.errors import UserError
+from lightning_video.core.run_dir import RunDir
+
+
+def _fingerprint(name: str, source: str, part: str, section: dict[str, Any]) -> str | None:
+    with suppress(UserError):  # a damaged checkpoint is not the one
+        if name != "codec":
+            return open_start(source, part, section.get("checkpoint_path")).fingerprint()
+        return (
+            FrameTokenizer(source) if part == "token_transformer" else StillCodec(Codec(weights=source))
+        ).fingerprint
+    return None
+
+
+def as_trained(run: RunDir, only: Collection[str] | None = None) -> dict[str, Any]:
+    """The regime's part of config.yaml, in which frozen weights are named by the checkpoint with their fingerprint.
+
+    Args:
+        only: The roles or encoders to look for; by default all.
+    """
+    regime = dict(run.read_config()["regime"])
+    for name, section in regime.items():
+        source = section.get("weights") if isinstance(section, dict) and (only is None or name in only) else None
+        if not (isinstance(source, str) and (meanings := run.meanings(source)[1:]) and run.checkpoints()):
+            continue
+        with suppress(UserError):  # whoever loads the run says what is wrong with it
+            record = run.checkpoint(verify=False)[RECORD]
+            if wanted := record["fingerprints"].get(name):
+                found = (each for each in meanings if _fingerprint(name, each, record["part"], section) == wanted)
+                regime[name] = section | {"weights": next(found, source)}
+    return regime

@@ -1,0 +1,88 @@
+"""Attention processors for the stock Helios class. Tokens are `[B, N, width]`, history first."""
+
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.transformers.transformer_helios import HeliosAttnProcessor
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_video.backbones.fused import rotated
+
+Keys = tuple[Tensor, Tensor]  # keys and values, each [B, N, heads, d]
+KeyCache = dict[nn.Module, Keys]  # by attention layer
+
+
+def _heads(attn: Any, x: Tensor) -> Tensor:
+    return x.unflatten(2, (attn.heads, -1))
+
+
+def _with_history_lora(x: Tensor, lora: nn.Module, tokens: Tensor, past: int) -> Tensor:
+    return torch.cat([x[:, :past] + lora(tokens[:, :past]), x[:, past:]], 1) if past else x
+
+
+class SelfAttention(HeliosAttnProcessor):
+    """If `restricted`, history does not see the target, and may have adapters of its own."""
+
+    def __init__(self, restricted: bool = False) -> None:
+        super().__init__()
+        self.restricted = restricted
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return dispatch_attention_fn(query, key, value, backend=self._attention_backend)
+
+    def __call__(
+        self,
+        attn: Any,
+        x: Tensor,
+        text: None,
+        mask: None,
+        rotary: Tensor,
+        targets: int,
+        target_only: bool = False,
+        cache: KeyCache | None = None,
+    ) -> Tensor:
+        """With `target_only` history gives keys and values, and gets no result.
+
+        A call with history fills a `cache`. Later ones leave the history out, and attend to what the cache holds.
+        """
+        past = x.shape[1] - targets
+        first = past if target_only else 0
+        query = attn.norm_q(attn.to_q(x[:, first:] if first else x))
+        key, value = attn.norm_k(attn.to_k(x)), attn.to_v(x)
+        if hasattr(attn, "q_loras"):
+            query = _with_history_lora(query, attn.q_loras, x, past - first)
+            key, value = (_with_history_lora(*pair, x, past) for pair in ((key, attn.k_loras), (value, attn.v_loras)))
+        query, key = rotated(_heads(attn, query), rotary[:, first:]), rotated(_heads(attn, key), rotary)
+        value, results = _heads(attn, value), []
+
+        if self.restricted and past > first:
+            results.append(self._attend(query[:, :past], key[:, :past], value[:, :past]))
+            query = query[:, past:]
+        if attn.is_amplify_history and past:
+            factor = 1 + (attn.max_scale - 1) * attn.history_key_scale.sigmoid().view(-1, 1)
+            key = torch.cat([(key[:, :past] * factor).to(key), key[:, past:]], 1)
+        if cache is not None and past:
+            cache[attn] = key[:, :past].clone(), value[:, :past].clone()
+        elif cache is not None and attn in cache:
+            key, value = (torch.cat(pair, 1) for pair in zip(cache[attn], (key, value), strict=True))
+        results.append(self._attend(query, key, value))
+        result = torch.cat(results, 1) if len(results) > 1 else results[0]
+        return torch.as_tensor(attn.to_out[0](result.flatten(2).type_as(query)))
+
+
+def text_keys(attn: Any, text: Tensor) -> Keys:
+    return _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
+
+
+class TextAttention(HeliosAttnProcessor):
+    def __call__(self, attn: Any, x: Tensor, keys: Keys, bias: Tensor | None, *_: None) -> Tensor:
+        """`bias` is added to the logits. Few of diffusers' backends take one, so torch's own attention does that."""
+        query = _heads(attn, attn.norm_q(attn.to_q(x)))
+        if bias is None:
+            result = dispatch_attention_fn(query, *keys, backend=self._attention_backend)
+        else:
+            q, k, v = (part.transpose(1, 2) for part in (query, *keys))
+            result = F.scaled_dot_product_attention(q, k, v, attn_mask=bias.to(query.dtype)).transpose(1, 2)
+        return torch.as_tensor(attn.to_out[0](result.flatten(2).type_as(query)))

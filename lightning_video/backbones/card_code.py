@@ -1,0 +1,229 @@
+"""The program on a model card, which samples the export in stock diffusers."""
+
+import json
+from fractions import Fraction
+from typing import Any
+
+import jinja2
+from diffusers import WanPipeline
+
+from lightning_video.backbones.architecture import Stock, hollow
+from lightning_video.backbones.card import code, public_name
+from lightning_video.backbones.codec import FrozenCodec
+from lightning_video.backbones.helios import HELIOS
+from lightning_video.backbones.lora_files import FILE_NAMES
+from lightning_video.backbones.pipeline import StockSampler
+from lightning_video.backbones.pipeline_files import is_ours, part_folder
+from lightning_video.backbones.stored import Stored, root_of
+from lightning_video.backbones.text import FrozenText
+from lightning_video.backbones.transformer_export import CONVERSION, NEW_LAYERS, transformer_class
+from lightning_video.backbones.wan import WAN
+from lightning_video.core.batches import ClipFormat
+from lightning_video.core.hub import HubId, is_hub_id
+from lightning_video.core.run_dir import STARTER
+
+# What a 24 GB card takes.
+WHOLE_PARAMETERS = 8e9  # of a transformer in bf16, beside its activations
+
+_PROGRAM = """\
+import json
+from fractions import Fraction
+{% if levels %}
+from functools import partial
+{% endif %}
+from pathlib import Path
+
+import av
+import diffusers
+{% if from_run %}
+import lightning_video
+{% endif %}
+import torch
+{% if weight_name %}
+import transformers
+{% endif %}
+{% if base_class != own_class %}
+from accelerate import init_empty_weights
+{% endif %}
+{% if sources.hub %}
+from huggingface_hub import snapshot_download
+{% endif %}
+{% if base_class != own_class == helios %}
+from safetensors.torch import load_file
+{% endif %}
+
+prompt = {% if prefix %}{{ prefix | literal }} + {% endif %}"your prompt"
+folder = Path(".")  # this export
+{% for name, value in sources.local.items() %}
+{% if from_run and name == "base" %}
+base = {{ value | literal }}
+{% else %}
+{{ name }} = Path({{ value | literal }}).resolve(strict=True)
+{% endif %}
+{% endfor %}
+{% for name, arguments in sources.hub.items() %}
+{{ name }} = snapshot_download(
+{% for key, value in arguments.items() if value %}
+    {{ key }}={{ value | literal }},
+{% endfor %}
+)
+{% endfor %}
+gpu = torch.cuda.is_available()
+dtype = torch.bfloat16 if gpu else torch.float32
+
+{% if not weight_name %}
+pipeline = diffusers.DiffusionPipeline.from_pretrained(str(folder), dtype={"vae": torch.float32, "default": dtype})
+{% else %}
+{% if from_run %}
+if not (folder / "exported_base").exists():
+    lightning_video.load(base).export(folder / "exported_base")
+{% endif %}
+transformer = diffusers.{{ base_class }}.from_pretrained({{ at.transformer }}, dtype=dtype)
+{% if base_class != own_class %}
+weights = transformer.state_dict()
+{% if own_class == helios %}
+weights["norm_out.scale_shift_table"] = weights.pop("scale_shift_table")
+weights |= {name: value.to(dtype) for name, value in load_file(folder / "{{ new_layers }}").items()}
+{% else %}
+weights["scale_shift_table"] = weights.pop("norm_out.scale_shift_table")
+{% endif %}
+config = json.loads((folder / "{{ conversion }}/config.json").read_bytes())
+with init_empty_weights(include_buffers=False):
+    transformer = diffusers.{{ own_class }}.from_config(config)
+transformer.load_state_dict({name: weights[name] for name in transformer.state_dict()}, assign=True)
+del weights
+{% endif %}
+pipeline = diffusers.{{ pipeline }}(
+    tokenizer=transformers.AutoTokenizer.from_pretrained({{ at.tokenizer }}),
+    text_encoder=transformers.UMT5EncoderModel.from_pretrained({{ at.text_encoder }}, dtype=dtype),
+    vae=diffusers.AutoencoderKLWan.from_pretrained({{ at.vae }}, dtype=torch.float32),
+    scheduler=diffusers.{{ scheduler }}.from_pretrained(folder / "scheduler"),
+    transformer=transformer.eval(),
+{% for name, value in flags.items() if value is not none %}
+    {{ name }}={{ value | literal }},
+{% endfor %}
+)
+pipeline.load_lora_weights(str(folder), weight_name="{{ weight_name }}")
+{% endif %}
+{% if levels %}
+levels = {{ levels | literal }}
+pipeline.scheduler.set_timesteps = partial(pipeline.scheduler.set_timesteps, **levels)
+{% endif %}
+{% if tiling %}
+pipeline.vae.enable_tiling{{ tiling }}
+{% endif %}
+if gpu:
+{% if large %}
+    pipeline.enable_sequential_cpu_offload()  # one layer is on the GPU at a time
+{% else %}
+    pipeline.enable_model_cpu_offload()  # one network is on the GPU at a time
+{% endif %}
+
+torch.manual_seed(0)
+settings = json.loads((folder / "sampling.json").read_bytes())
+frames = pipeline(prompt, **settings{{ generator }}).frames[0]
+
+with av.open("video.mp4", "w") as video:
+    stream = video.add_stream("libx264", Fraction("{{ fps }}"), width=frames.shape[2], height=frames.shape[1])
+    for frame in frames:
+        video.mux(stream.encode(av.VideoFrame.from_ndarray((255 * frame).round().astype("uint8"))))
+    video.mux(stream.encode())
+"""
+
+
+def _literal(value: Any) -> str:
+    """As Python, on one line, with nothing in it that could end the card's code block."""
+    return (json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else repr(value)).replace(
+        "`", r"\x60"
+    )
+
+
+_environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+_environment.filters["literal"] = _literal
+
+
+class _Sources:
+    """The variables that hold the folders of the base's components."""
+
+    def __init__(self) -> None:
+        self.names: dict[tuple[str, str], str] = {}  # by repository and revision, or by local source
+        self.hub: dict[str, dict[str, Any]] = {}  # the arguments of `snapshot_download`
+        self.local: dict[str, str] = {}
+
+    def on_disk(self, name: str, source: str) -> str:
+        name = self.names.setdefault((source, ""), name)
+        self.local[name] = source if source.startswith(STARTER) else f"./{public_name(source)}"
+        return name
+
+    def folder(self, name: str, source: str, part: str) -> str:
+        """The component's, as an expression."""
+        alone = part in ("transformer", "vae") and part_folder(source, part) == root_of(source, ["config.json"])
+        inside = [] if alone else [part]
+        if is_hub_id(source):
+            repository, subfolder, revision = HubId.of(source)
+            name = self.names.setdefault((repository, revision or ""), name)
+            inside = [root_of(source, ["config.json"]).name, *inside] if subfolder else inside  # in the Hub's own case
+            download: dict[str, Any] = {"repo_id": repository, "revision": revision, "allow_patterns": []}
+            files = ["/".join([*inside, "*"])] if inside else ["config.json", "diffusion_pytorch_model*"]
+            self.hub.setdefault(name, download)["allow_patterns"] += files
+        else:
+            name = self.on_disk(name, source)
+        return f"Path({', '.join([name, *map(_literal, inside)])})"
+
+
+def _components(base: str, codec: FrozenCodec, text: FrozenText) -> tuple[dict[str, str], _Sources]:
+    """A base that is a run is exported first. An encoder that only we can open is in the adapter's folder."""
+    sources = _Sources()
+    if is_ours(base):
+        sources.on_disk("base", base)
+        at = {"transformer": 'folder / "exported_base/transformer"'}
+    else:
+        at = {"transformer": sources.folder("base", base, "transformer")}
+    for name, source, parts in (("codec", codec.source, ["vae"]), ("text", text.source, ["tokenizer", "text_encoder"])):
+        at |= {part: f'folder / "{part}"' if is_ours(source) else sources.folder(name, source, part) for part in parts}
+    return at, sources
+
+
+def code_notes(
+    format: str, stock: StockSampler, product: Stored, codec: FrozenCodec, text: FrozenText, clip: ClipFormat
+) -> list[str]:
+    """The program, after what it needs."""
+    own_class = WAN if stock.pipeline is WanPipeline else HELIOS
+    base = product.adapted.base if product.adapted and format != "diffusers" else None
+    at, sources = ({}, _Sources()) if base is None else _components(base, codec, text)
+    parameters = hollow(Stock(product.config, "transformer")).parameters()
+    program = _environment.from_string(_PROGRAM).render(
+        prefix=text.prefix,
+        sources=sources,
+        at=at,
+        from_run=(from_run := base is not None and is_ours(base)),
+        base_class=own_class if base is None else transformer_class(base),
+        own_class=own_class,
+        helios=HELIOS,
+        conversion=CONVERSION,
+        new_layers=NEW_LAYERS,
+        weight_name=FILE_NAMES.get(format),
+        pipeline=stock.pipeline.__name__,
+        scheduler=type(stock.scheduler).__name__,
+        flags=stock.flags,
+        levels=stock.levels,
+        # Without one, the pyramid's noise ignores the seed.
+        generator=", generator=torch.default_generator" * ("is_distilled" in stock.flags),
+        large=sum(each.numel() for each in parameters) > WHOLE_PARAMETERS,
+        tiling=codec.tiling(clip.height, clip.width),
+        fps=Fraction(clip.fps).limit_denominator(1001),
+    )
+    packages = (
+        "lightning_video, which exports the base,"
+        if from_run
+        else '`pip install "diffusers>=0.43" transformers accelerate peft ftfy av`,'
+    )
+    needs = [f"This program needs {packages} and runs in this folder."]
+    for name, path in sources.local.items():
+        if not path.startswith(STARTER):
+            needs.append(f"Set `{name}` to the path of {code(path[2:])}, or link that here under its name.")
+    if stock.levels is not None:
+        needs.append("No scheduler's config holds this model's noise levels, so the program sets them.")
+    if format != "diffusers":
+        needs.append("Alpha is folded into the LoRA, so strength 1 is the trained strength.")
+    return [" ".join(needs), f"```python\n{program}```"]

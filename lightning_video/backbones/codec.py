@@ -1,0 +1,199 @@
+"""diffusers' Wan VAE and VQ model: their sizes, and the first as a frozen codec between pixels and latents."""
+
+import dataclasses
+import hashlib
+import types
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.stored import open_weights, read_config
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, Location, option
+
+VQ = "VQModel"
+TIME_STRIDE = 4
+PIXELS_AT_ONCE = 2**21  # chunks are batched up to this many pixels
+# The largest frame that is not tiled, in tiles' areas. Encoding takes about half the memory of decoding.
+DECODED_WHOLE, ENCODED_WHOLE = 2, 4
+
+
+def pixel_frames(latent_frames: int) -> int:
+    """A chunk's first latent frame is one image, and each later one is four."""
+    return TIME_STRIDE * (latent_frames - 1) + 1
+
+
+@option
+class WanVae:
+    """The size of an `AutoencoderKLWan`, under diffusers' names. The defaults are Wan 2.1's."""
+
+    base_dim: Count = 96  # the width of the first level
+    z_dim: Count = 16  # latent channels
+    dim_mult: tuple[Count, ...] = (1, 2, 4, 4)  # a width for each level; each but the last halves the picture
+    num_res_blocks: Count = 2  # in each level
+    is_residual: bool = False  # the blocks of Wan 2.2's VAE
+    patch_size: Count = 1  # pixels folded into channels before the first level
+
+    def __post_init__(self) -> None:
+        if len(self.dim_mult) < 3:
+            raise UserError(f"dim_mult={list(self.dim_mult)} needs three or more levels, to halve time twice")
+
+    def config(self) -> dict[str, Any]:
+        halvings = len(self.dim_mult) - 1
+        derived = {
+            "_class_name": "AutoencoderKLWan",
+            "temperal_downsample": [False] * (halvings - 2) + [True, True],
+            "in_channels": 3 * self.patch_size**2,
+            "out_channels": 3 * self.patch_size**2,
+            "scale_factor_spatial": self.patch_size * 2**halvings,
+            "latents_mean": [0.0] * self.z_dim,
+            "latents_std": [1.0] * self.z_dim,
+        }
+        return Stock(dataclasses.asdict(self) | derived, "vae").config()
+
+    def build(self) -> nn.Module:
+        return Stock(self.config(), "vae").build()
+
+
+@option
+class VqVae:
+    """The size of a `VQModel`, which turns each frame into a grid of codes. The names are diffusers'."""
+
+    block_out_channels: tuple[Count, ...] = (128, 256, 256, 512)  # widths; each level but the last halves the picture
+    layers_per_block: Count = 2  # residual blocks in a level
+    latent_channels: Count = 4  # the width of a code's vector
+    num_vq_embeddings: Count = 16384  # the number of codes
+    norm_num_groups: Count = 32  # of each group norm; it divides every width
+    mid_block_add_attention: bool = True  # attention over the whole grid, at the narrowest level
+
+    def __post_init__(self) -> None:
+        if not self.block_out_channels or any(width % self.norm_num_groups for width in self.block_out_channels):
+            raise UserError(
+                f"block_out_channels={list(self.block_out_channels)} must be one or more multiples of "
+                f"norm_num_groups={self.norm_num_groups}"
+            )
+
+    def config(self) -> dict[str, Any]:
+        levels = len(self.block_out_channels)
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
+        return Stock({"_class_name": VQ, **dataclasses.asdict(self), **blocks}, "vae").config()
+
+    def build(self) -> nn.Module:
+        vae: Any = Stock(self.config(), "vae").build()
+        # diffusers starts every code next to zero, where a few take all latents and the rest are never used.
+        nn.init.uniform_(vae.quantize.embedding.weight, -0.5, 0.5)
+        for name, parameter in vae.named_parameters():
+            if ".conv2." in name:  # each residual block starts as the identity, which trains several times faster
+                nn.init.zeros_(parameter)
+        return cast(nn.Module, vae)
+
+
+def stride_of(config: Mapping[str, Any]) -> int:
+    """The side of the square of pixels that one latent or code stands for."""
+    if config["_class_name"] == VQ:
+        return int(2 ** (len(config["block_out_channels"]) - 1))
+    return int(config["scale_factor_spatial"])
+
+
+def _encode_or_quantise(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None, share: float = 1) -> Any:
+    """Decoding gives the frames and the commitment loss. The latents go this `share` of the way to their codes."""
+    if latents is None:
+        return vae.encode(pixels).latents
+    quantised, commitment, _ = vae.quantize(latents)
+    vectors = quantised + (1 - share) * (latents - quantised)
+    return vae.decoder(vae.post_quant_conv(vectors), vectors if vae.config.norm_type == "spatial" else None), commitment
+
+
+def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None) -> Tensor:
+    return torch.as_tensor(vae.decode(latents).sample if pixels is None else vae.encode(pixels).latent_dist.parameters)
+
+
+def split_forward(vae: nn.Module) -> None:
+    """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
+    vae.forward = types.MethodType(_encode_or_quantise if hasattr(vae, "quantize") else _encode_or_decode, vae)
+
+
+@option
+class Codec:
+    """The frozen Wan VAE that a transformer's latents belong to."""
+
+    weights: Location = "starter:autoencoder"
+    # A frame of more than twice this side squared is decoded in tiles of this side; null never tiles.
+    tile: Annotated[int, Field(ge=64, multiple_of=64)] | None = 512
+
+
+class FrozenCodec:
+    """A `Codec` at work. Its weights load on first use. Every chunk is encoded and decoded on its own, in fp32."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.source, self.tile = codec.weights, codec.tile
+        self.device = torch.device("cpu")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = Stock(read_config(self.source, "vae"), "vae").config()
+        if config["_class_name"] == VQ:
+            raise UserError(f"'{self.source}' is a frame tokenizer, but a Wan VAE is needed; give other weights")
+        return config
+
+    @property
+    def stride(self) -> int:
+        return int(self.config["scale_factor_spatial"])
+
+    @property
+    def channels(self) -> int:
+        return int(self.config["z_dim"])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        weights = open_weights(self.source, "vae").fingerprint()
+        statistics = (self.config["latents_mean"], self.config["latents_std"])
+        return hashlib.sha256(repr((weights, statistics)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def vae(self) -> Any:
+        return Stock(self.config, "vae").filled(open_weights(self.source, "vae").tensors)
+
+    def tiling(self, height: int, width: int, most: int = DECODED_WHOLE) -> tuple[int, ...] | None:
+        """The arguments of diffusers' `enable_tiling` for a frame of more than `most` tiles' area."""
+        if self.tile is None or height * width <= most * self.tile**2:
+            return None
+        return self.tile, self.tile, self.tile * 3 // 4, self.tile * 3 // 4
+
+    def _placed(self, tiling: tuple[int, ...] | None) -> Any:
+        self.vae.enable_tiling(*tiling) if tiling else self.vae.disable_tiling()
+        return self.vae.to(self.device)
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        mean, std = (torch.tensor(self.config[f"latents_{name}"], device=self.device) for name in ("mean", "std"))
+        return mean.view(-1, 1, 1, 1), std.view(-1, 1, 1, 1)
+
+    @torch.no_grad()
+    def encode(self, pixels: Tensor, draws: Draws | None) -> Tensor:
+        """A sample of the posterior, or without draws its mode, for chunks of 4n + 1 frames."""
+        vae, (mean, std) = (
+            self._placed(self.tiling(pixels.shape[3], pixels.shape[4], ENCODED_WHOLE)),
+            self._statistics(),
+        )
+        with torch.autocast(self.device.type, enabled=False):
+            parts = [vae.encode(part.to(self.device)).latent_dist for part in _batches(pixels, pixels[0, 0].numel())]
+        centre, spread = torch.cat([p.mean for p in parts]), torch.cat([p.std for p in parts])
+        return ((centre if draws is None else centre + spread * draws.like(centre).to(centre)) - mean) / std
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        height, width = (side * self.stride for side in latents.shape[-2:])
+        vae, (mean, std) = self._placed(self.tiling(height, width)), self._statistics()
+        pixels = latents[0, 0].numel() * TIME_STRIDE * self.stride**2
+        with torch.autocast(self.device.type, enabled=False):
+            return torch.cat([vae.decode(part.to(std) * std + mean).sample for part in _batches(latents, pixels)])
+
+
+def _batches(x: Tensor, pixels_each: int) -> Sequence[Tensor]:
+    return x.split(max(PIXELS_AT_ONCE // pixels_each, 1))

@@ -1,0 +1,91 @@
+"""Defaults that follow from `weights`: a model brings its codec, text encoder, window and scheduler with it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lightning_video.backbones.as_trained import as_trained
+from lightning_video.backbones.bases import DamagedSettingsError, pipeline_of, read_json, sampler_of
+from lightning_video.backbones.codec import TIME_STRIDE
+from lightning_video.backbones.provenance import regime_of
+from lightning_video.backbones.published import NEGATIVE_PROMPT, published_config
+from lightning_video.backbones.stored import root_of
+from lightning_video.core.checkpoint_file import RECORD, check_format
+from lightning_video.core.errors import UserError
+from lightning_video.core.hub import is_hub_id
+from lightning_video.core.run_dir import STARTERS, RunDir
+
+TOKEN_TEXT = "text.json"  # in the export of a token stage: how its texts are written
+_PUBLISHED: dict[str, Any] = {
+    "negative_prompt": NEGATIVE_PROMPT,
+    "max_sequence_length": 512,
+    "num_latent_frames_per_chunk": 9,
+    "history_sizes": [16, 2, 1],
+}
+
+
+def _of_run(source: str, key: str) -> Any:
+    run, regime = RunDir.open(source), regime_of(source)
+    if key.startswith("scheduler."):  # of the many-step sampler; a student's own has other settings
+        sampler = regime.get("teacher_sampler") or regime.get("sampler") or {}
+        return sampler.get(key.partition(".")[2]) if "solver" in sampler and "pyramid" not in sampler else None
+    if key.startswith("data."):  # the starters' size and rate say nothing of what suits your footage
+        data, record = run.read_config()["data"], run.checkpoint(verify=False)[RECORD]
+        # A token stage's own format has the rate of what it generates.
+        rates = {"transformer": record["clip_format"][2], "token_transformer": data.get("fps")}
+        if record["part"] not in rates or run.path.is_relative_to(STARTERS):
+            return None
+        kind = str(data.get("_target_")).rpartition(".")[2]
+        if key == "data.fps":
+            return None if kind == "DemoWorld" else rates[record["part"]]
+        return data["size"] if kind == "VideoFolder" else None
+    value: Any = as_trained(run, only=[key.removesuffix(".weights")])
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return run.needed(value) if key.endswith(".weights") and value is not None else value
+
+
+def _of_token_export(source: str, root: Path, key: str) -> Any:
+    text = json.loads((root / TOKEN_TEXT).read_bytes()) if (root / TOKEN_TEXT).exists() else {"format": 1}
+    check_format(text.pop("format", None), 1, root / TOKEN_TEXT)
+    own = {f"text.{name}": value for name, value in text.items()}
+    return (own | {"codec.weights": source, "text.weights": source}).get(key)
+
+
+def _of_pipeline(given: str, key: str) -> Any:
+    if (source := pipeline_of(given)) is None:
+        root = root_of(given, [TOKEN_TEXT, "token_transformer/config.json"])
+        return _of_token_export(given, root, key) if (root / "token_transformer").is_dir() else None
+    if key.startswith("scheduler."):
+        return sampler_of(source).get(key.partition(".")[2])
+    sampling, is_ours = dict(_PUBLISHED), not (is_hub_id(source) and published_config(source, "vae"))
+    if key == "data.fps":
+        return read_json(source, "export.json").get("fps") if is_ours else None
+    if is_ours and (own := read_json(source, "sampling.json")):
+        sampling |= {"num_latent_frames_per_chunk": own.get("num_frames", 33) // TIME_STRIDE + 1} | own
+    return {
+        "codec.weights": source,
+        "text.weights": source,
+        "text.length": sampling["max_sequence_length"],
+        "text.negative": sampling["negative_prompt"],
+        "text.dropped": "",
+        "sampler.steps": sampling.get("num_inference_steps"),
+        "sampler.guidance": sampling.get("guidance_scale"),
+        "window.chunk": sampling["num_latent_frames_per_chunk"],
+        **dict(zip(("window.long", "window.mid", "window.short"), sampling["history_sizes"], strict=True)),
+    }.get(key)
+
+
+def inherited(source: Any, key: str) -> Any:
+    """The setting that `source` was trained with, or None if it does not say."""
+    if not isinstance(source, str):
+        return None
+    try:
+        is_run = not is_hub_id(source) and RunDir(root_of(source)).exists()
+        return _of_run(source, key) if is_run else _of_pipeline(source, key)
+    except DamagedSettingsError:
+        raise
+    except UserError:  # the check of `weights` itself follows, and refuses them under their own key
+        return None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"weights: sampling.json in {source} cannot be read ({error}); restore or remove it") from error

@@ -1,0 +1,132 @@
+"""The files of a diffusers pipeline around its transformer. They are the base's, but for what our sampler changes."""
+
+import inspect
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import diffusers
+from diffusers import WanPipeline
+
+from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.bases import MODEL_INDEX, SCHEDULER, pipeline_of, read_json
+from lightning_video.backbones.codec import FrozenCodec
+from lightning_video.backbones.helios import HELIOS
+from lightning_video.backbones.pipeline import StockSampler
+from lightning_video.backbones.stored import open_weights, record_of, root_of
+from lightning_video.backbones.text import FrozenText
+from lightning_video.backbones.wan import WAN
+from lightning_video.core.errors import UserError
+from lightning_video.core.files import write_json
+from lightning_video.core.run_dir import STARTER, RunDir
+
+# Arguments of the schedulers that change nothing in the ways that we sample.
+_IDLE = {
+    *("beta_start", "beta_end", "beta_schedule", "trained_betas", "rescale_betas_zero_snr", "timestep_spacing"),
+    *("steps_offset", "dynamic_thresholding_ratio", "sample_max_value"),
+    *("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len", "time_shift_type"),
+}
+_OF_KARRAS = {"beta_start", "beta_end", "beta_schedule", "trained_betas", "rescale_betas_zero_snr"}
+
+log = logging.getLogger(__name__)
+
+
+class BasePipeline(NamedTuple):
+    """The configs of the pipeline that a model came from."""
+
+    model_index: dict[str, Any]
+    scheduler: dict[str, Any]
+
+    def flags(self, stock: StockSampler) -> dict[str, Any]:
+        """The arguments of the pipeline's constructor that are no components."""
+        takes = inspect.signature(stock.pipeline).parameters
+        own = {name: value for name, value in self.model_index.items() if name in takes and not isinstance(value, list)}
+        return own | stock.flags
+
+    def save_scheduler(self, folder: Path, scheduler: Any) -> None:
+        """A setting that changes sampling is always the run's own, so that an export samples as it was validated."""
+        config = json.loads(scheduler.to_json_string())
+        if self.scheduler.get("_class_name") == config["_class_name"]:
+            unset = set(scheduler.config.get("_use_default_values", ())) | self.scheduler.keys() - config.keys()
+            respaced = config.get("use_karras_sigmas") or config.get("use_exponential_sigmas")
+            idle = _IDLE - _OF_KARRAS if respaced else _IDLE
+            for name in sorted(name for name in unset & self.scheduler.keys() if not name.startswith("_")):
+                if name in idle or name not in config:
+                    config[name] = self.scheduler[name]
+                elif config[name] != self.scheduler[name]:
+                    log.warning(
+                        "The base's scheduler has %s=%r. The export has %r, with which this run samples.",
+                        *(name, self.scheduler[name], config[name]),
+                    )
+        write_json(folder / SCHEDULER, config)
+
+
+def base_pipeline(*sources: str | None) -> BasePipeline:
+    """Of the first source that is a pipeline, or lies in one. The base of a run that trained in full may be gone."""
+    for source in filter(None, sources):
+        pipeline = None
+        with suppress(UserError):
+            pipeline = pipeline_of(source)
+        if pipeline is not None:
+            return BasePipeline(read_json(pipeline, MODEL_INDEX), read_json(pipeline, SCHEDULER))
+    return BasePipeline({}, {})
+
+
+def part_folder(source: str, part: str) -> Path:
+    """Where the config of a component is, in a pipeline or on its own."""
+    root = root_of(source, [f"{part}/config.json", "config.json"])
+    return root / part if (root / part / "config.json").is_file() else root
+
+
+def is_ours(source: str) -> bool:
+    """Whether these weights are a run, a starter or a run's copy of one, and so nothing that stock could find."""
+    holder = Path(source).parent
+    kept = holder.name == "starters" and RunDir(holder.parent).exists()
+    return kept or source.startswith(STARTER) or record_of(source) is not None
+
+
+def _save_vae(folder: Path, codec: FrozenCodec) -> None:
+    vae: Any = Stock(codec.config, "vae").filled(open_weights(codec.source, "vae").tensors)
+    vae.save_pretrained(folder / "vae")
+
+
+def _copy_text(folder: Path, text: FrozenText) -> None:
+    """Byte for byte: saving them again would need the encoder in memory, and write what transformers 4 cannot read."""
+    for part in ("tokenizer", "text_encoder"):
+        source = text.folder(part)
+        for file in filter(Path.is_file, source.rglob("*")):
+            (copy := folder / part / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def save_pipeline(folder: Path, stock: StockSampler, base: BasePipeline, codec: FrozenCodec, text: FrozenText) -> None:
+    """All but the transformer."""
+    _save_vae(folder, codec)
+    _copy_text(folder, text)
+    base.save_scheduler(folder, stock.scheduler)
+    tokenizer = base_pipeline(text.source).model_index.get("tokenizer")
+    index = {
+        "_class_name": stock.pipeline.__name__,
+        "_diffusers_version": diffusers.__version__,
+        "scheduler": ["diffusers", type(stock.scheduler).__name__],
+        "text_encoder": ["transformers", "UMT5EncoderModel"],
+        "tokenizer": tokenizer or ["transformers", type(text.tokenizer).__name__],
+        "transformer": ["diffusers", WAN if stock.pipeline is WanPipeline else HELIOS],
+        **({"transformer_2": [None, None]} if stock.pipeline is WanPipeline else {}),
+        "vae": ["diffusers", codec.config["_class_name"]],
+    }
+    write_json(folder / MODEL_INDEX, index | base.flags(stock))
+
+
+def save_beside_adapter(
+    folder: Path, stock: StockSampler, base: BasePipeline, codec: FrozenCodec, text: FrozenText
+) -> None:
+    """The scheduler, and the encoders that stock could not load from where they are."""
+    base.save_scheduler(folder, stock.scheduler)
+    if is_ours(codec.source):
+        _save_vae(folder, codec)
+    if is_ours(text.source):
+        _copy_text(folder, text)

@@ -1,0 +1,40 @@
+"""Helios's restricted self-attention, as a processor on the stock class: history does not see the target."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_video.backbones.attention import SelfAttention
+
+
+def restriction(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a config, under Helios's names, that the stock class does not know. None if it is unrestricted."""
+    if not config.get("restrict_self_attn"):
+        return {}
+    lora = {"restrict_lora": True, "restrict_lora_rank": config.get("restrict_lora_rank", 128)}
+    return {"restrict_self_attn": True, **(lora if config.get("restrict_lora") else {})}
+
+
+def can_cache(config: Mapping[str, Any]) -> bool:
+    """Whether the history's states depend on neither target, timestep nor text."""
+    return all(config.get(flag) for flag in ("restrict_self_attn", "zero_history_timestep", "guidance_cross_attn"))
+
+
+class HistoryLora(nn.Module):
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(width, rank, bias=False), nn.Linear(rank, width, bias=False)
+        nn.init.normal_(self.down.weight, std=1 / rank)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.as_tensor(self.up(self.down(x)))
+
+
+def restrict(network: Any, config: Mapping[str, Any]) -> None:
+    for block in network.blocks:
+        block.attn1.set_processor(SelfAttention(restricted=True))
+        for name in "qkv" if config.get("restrict_lora") else "":
+            block.attn1.add_module(f"{name}_loras", HistoryLora(block.attn1.inner_dim, config["restrict_lora_rank"]))

@@ -1,0 +1,107 @@
+"""How a model was sampled, in terms that other tools share: for `sampling.json`, and in words for the card."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_video.backbones.card import code, table
+from lightning_video.backbones.lora_files import FILE_NAMES
+from lightning_video.backbones.step_scheduler import ROUNDING
+from lightning_video.backbones.text import FrozenText
+from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
+from lightning_video.diffusion.flow import LEVELS, shift_factor, shifted, token_count
+from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, Sampler, WanSampler
+
+
+def _comfyui_scheduler(sigmas: Sequence[float], shift: float, tolerance: float) -> str | None:
+    """The one that spaces these levels, if any. They are compared before the shift."""
+    count, least = len(sigmas), shifted(1 / LEVELS, shift)
+    spacings = {
+        "simple": [1 - j * LEVELS // count / LEVELS for j in range(count)],
+        "normal": [1 - (1 - least) * j / max(count - 1, 1) for j in range(count)],
+    }
+    own = [shifted(sigma, 1 / shift) for sigma in sigmas]
+    errors = {name: max(abs(a - b) for a, b in zip(own, each, strict=True)) for name, each in spacings.items()}
+    return nearest if errors[nearest := min(errors, key=errors.__getitem__)] <= tolerance else None
+
+
+def _comfyui(sampler: Sampler, shape: Sequence[int], shift: float) -> dict[str, Any]:
+    if isinstance(sampler, StepListSampler):
+        name, sigmas, tolerance = "lcm", [step.sigma for step in sampler.grid(shape)], ROUNDING
+    else:
+        assert isinstance(sampler, WanSampler)
+        (scheduler := sampler.scheduler(shape)).set_timesteps(sampler.steps)
+        name, sigmas = "euler" if sampler.solver == "euler" else "uni_pc_bh2", scheduler.sigmas[:-1].tolist()
+        tolerance = 2 / LEVELS  # "simple" keeps to whole timesteps
+    return {
+        "steps": len(sigmas),
+        "cfg": sampler.guidance,
+        "sampler_name": name,
+        "scheduler": _comfyui_scheduler(sigmas, shift, tolerance),
+        "shift": shift,
+        "sigmas": [*(round(sigma, 6) for sigma in sigmas), 0.0],
+    }
+
+
+def sampling_record(sampler: Sampler, shape: Sequence[int], history: bool) -> dict[str, Any]:
+    """A dynamic shift is given as its value at this shape. With a pyramid, steps and shift are by stage."""
+    record: dict[str, Any]
+    if isinstance(sampler, FewStepSampler | PyramidSampler):
+        shifts = [sampler.factor(k, shape) for k in range(len(sampler.steps))]
+        record = {"steps": list(sampler.steps), "shift": shifts, "pyramid_shift": sampler.pyramid.shift}
+    elif isinstance(sampler, StepListSampler):
+        record = {"steps": sampler.calls, "shift": sampler.factor(shape), "timesteps": list(sampler.timesteps)}
+    else:
+        assert isinstance(sampler, FlowSampler)
+        record = {"steps": sampler.steps, "shift": shift_factor(sampler.shift, token_count(shape))}
+    if isinstance(sampler, FlowSampler | PyramidSampler):
+        record["solver"] = sampler.solver
+    comfyui = None if history else _comfyui(sampler, shape, record["shift"])
+    return record | {"guidance": sampler.guidance, "comfyui": comfyui}
+
+
+def as_argument(record: Mapping[str, Any]) -> dict[str, Any]:
+    """`sampling.json` is unpacked into a pipeline's call, which has no `shift`. It passes over what it finds here."""
+    return {"attention_kwargs": {"sampler": record}}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+def _comfyui_notes(settings: Mapping[str, Any] | None, format: str) -> list[str]:
+    lora = f"Put `{FILE_NAMES['comfyui']}` in `models/loras`, and load it on the base model at strength 1. "
+    if settings is None:
+        unfit = "It was trained with history, which ComfyUI's sampler lacks, so no settings there sample it as trained."
+        return [lora * (format == "comfyui") + unfit]
+    rows = {
+        "`ModelSamplingSD3`: `shift`": settings["shift"],
+        **{f"`KSampler`: `{name}`": settings[name] for name in ("steps", "cfg", "sampler_name", "scheduler")},
+        "Noise levels": settings["sigmas"],
+    }
+    notes = [
+        (lora if format == "comfyui" else "A LoRA run exports a file for ComfyUI with `format=comfyui`. ")
+        + "ComfyUI itself was not run: these are the sampler's settings under its names.",
+        table({name: _shown(value) for name, value in rows.items() if value is not None}),
+    ]
+    if settings["scheduler"] is None:
+        notes.append("No `scheduler` has these noise levels. Use `SamplerCustom`, and give them in `ManualSigmas`.")
+    return notes
+
+
+def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str) -> list[str]:
+    """The card's sections on settings."""
+    names = [name for name in ("steps", "guidance", "shift", "pyramid_shift", "solver", "timesteps") if name in record]
+    notes = ["## Settings", table({name.capitalize().replace("_", " "): _shown(record[name]) for name in names})]
+    if isinstance(record["steps"], list):
+        notes.append("Steps and shift are those of each pyramid stage of a chunk, coarse first.")
+    if "timesteps" in record:
+        notes.append("The timesteps are given before the shift. Each step after the first starts from fresh noise.")
+    if text.prefix:
+        notes.append(f"Begin each prompt with {code(text.prefix)}, as its captions did.")
+    if record["guidance"] > 1:
+        notes.append(f"The negative prompt is {code(text.negative) if text.negative.strip() else 'empty'}.")
+    if record["comfyui"] is not None or format == "comfyui":
+        notes += ["## In ComfyUI", *_comfyui_notes(record["comfyui"], format)]
+    return [*notes, "## In diffusers"]

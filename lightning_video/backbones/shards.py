@@ -1,0 +1,67 @@
+"""Which safetensors files of a model's folder hold its weights. Older saves often leave others beside them."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from lightning_video.backbones.spaced import InFile, TensorFile
+from lightning_video.core.errors import UserError
+
+# In the order in which diffusers, and then transformers, look for them.
+_USUAL = (
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+)
+INDEX = "*.safetensors.index.json"
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """The file that holds each tensor."""
+    try:
+        files = dict(json.loads(index.read_bytes())["weight_map"])
+        if all(Path(name).name == name for name in files.values()):
+            return files
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UserError(f"{index} does not list the files beside it as a weight_map; copy or download it again")
+
+
+def wanted(folder: Path) -> list[str]:
+    """The names, or else a pattern, of the files to fetch into a folder that has its index if there is one."""
+    index = next(folder.glob(INDEX), None)
+    return ["*.safetensors"] if index is None else sorted({*weight_map(index).values(), "model.safetensors"})
+
+
+def _opened(path: Path) -> dict[str, InFile]:
+    try:
+        file = TensorFile(path)
+    except FileNotFoundError as error:
+        raise UserError(f"{path} is missing; copy or download it again") from error
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}); copy or download it again") from error
+    return {name: InFile(file, name) for name in file.starts}
+
+
+def _indexed(index: Path) -> dict[str, InFile]:
+    homes = weight_map(index)
+    files = {name: _opened(index.with_name(name)) for name in sorted(set(homes.values()))}
+    for tensor, name in homes.items():
+        if tensor not in files[name]:
+            raise UserError(f"{index.with_name(name)} lacks {tensor}, which its index lists; copy or download it again")
+    return {key: read for name, file in files.items() for key, read in file.items() if homes.get(key, name) == name}
+
+
+def read_folder(folder: Path) -> dict[str, InFile]:
+    """Readers of the tensors that the stock loaders would take. Where no file has a usual name, all are read."""
+    if usual := next((folder / name for name in _USUAL if (folder / name).is_file()), None):
+        return _indexed(usual) if usual.suffix == ".json" else _opened(usual)
+    readers: dict[str, InFile] = {}
+    # Files with a further dot, like model.fp16.safetensors, are variants of the same tensors.
+    for path in sorted(path for path in folder.glob("*.safetensors") if "." not in path.stem):
+        for name, read in _opened(path).items():
+            if (first := readers.setdefault(name, read)) is not read:
+                raise UserError(f"{first.file.path} and {path.name} both hold {name}; remove the one that is stale")
+    return readers

@@ -1,0 +1,203 @@
+"""Weights where they are kept: a run directory, a starter, a diffusers folder or a Hub id.
+
+They are read one tensor at a time, so that nothing has to hold a whole model.
+"""
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning_video.backbones import shards, unet_files
+from lightning_video.backbones.helios_files import read_helios_checkpoint
+from lightning_video.backbones.lora import merged
+from lightning_video.backbones.published import published_config
+from lightning_video.backbones.spaced import spaced_values
+from lightning_video.backbones.wan import WAN, Readers, helios_config, helios_tensors, modern_name
+from lightning_video.core.checkpoint_file import RECORD, whole
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute
+from lightning_video.core.hub import SOURCES, HubId, UnreachableError, is_hub_id
+from lightning_video.core.rehearsal import REHEARSAL
+from lightning_video.core.run_dir import STARTER, RunDir, locate
+
+log = logging.getLogger(__name__)
+
+
+class Adapted(NamedTuple):
+    """Weights as a base that has no adapter, and the adapters of one run after another, each with its scale."""
+
+    base: str
+    adapters: tuple[tuple[Readers, float], ...]
+
+
+class Stored(NamedTuple):
+    config: dict[str, Any]
+    tensors: Readers
+    unmerged: Readers | None = None  # base and adapters as they are stored, where `tensors` adds them up
+    adapted: Adapted | None = None
+
+    def fingerprint(self) -> str:
+        """Tells these weights from others, from evenly spaced values of every tensor.
+
+        It uses no computed value, whose last bit could differ on another machine.
+        """
+        if REHEARSAL.get():
+            return ""
+        digest, tensors = hashlib.sha256(), self.unmerged or self.tensors
+        for name in sorted(tensors):
+            digest.update(name.encode() + spaced_values(tensors[name]).float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def with_adapter(self, source: str, adapter: Readers, scale: float) -> "Stored":
+        """`source` names these weights."""
+        below, (base, earlier) = self.unmerged or self.tensors, self.adapted or (source, ())
+        unmerged = {**below, **{f"{len(below)}.{scale}.{name}": read for name, read in adapter.items()}}
+        adapted = Adapted(base, (*earlier, (adapter, scale)))
+        return Stored(self.config, merged(self.tensors, adapter, scale), unmerged, adapted)
+
+
+def canonical(source: str) -> str:
+    """`source` in a form that means the same from any working directory."""
+    return source if source.startswith(STARTER) or is_hub_id(source) else str(absolute(source))
+
+
+def root_of(source: str, files: Sequence[str] = ()) -> Path:
+    """The local folder of `source`. From the Hub, only the files that match these patterns are fetched."""
+    if is_hub_id(source):
+        return HubId.of(source).fetch(files)
+    root = locate(source)
+    if not root.is_dir() and not (root.exists() and (RunDir(root).chosen or root.suffix == ".bin")):
+        raise UserError(f"'{source}' {'is not a folder' if root.exists() else 'does not exist'}; give {SOURCES}")
+    return root
+
+
+def record_of(source: str) -> dict[str, Any] | None:
+    """What the newest checkpoint says of itself, if `source` is a run."""
+    if is_hub_id(source) or not (run := RunDir(root_of(source))).exists():
+        return None
+    return dict(run.checkpoint(verify=False)[RECORD])
+
+
+def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:
+    root = root_of(source, [*files, f"{part}/config.json", "config.json", "transformer_2/config.json"])
+    if part == "transformer" and (root / "transformer_2").is_dir():
+        raise UserError(f"'{source}' has two transformers that share the noise levels; give a model with one")
+    for folder in (root / part, root):
+        if (folder / "config.json").is_file():
+            return folder
+    raise UserError(f"'{source}' has no {part}/config.json; give {SOURCES}")
+
+
+def files_of(source: str, part: str) -> list[str]:
+    """Patterns for `root_of` that match a component's config and weights, and no stale shard."""
+    names = shards.wanted(_folder(source, part, [f"{part}/{shards.INDEX}"]))
+    return [f"{part}/{name}" for name in ("config.json", shards.INDEX, *names)]
+
+
+def _bare_file(source: str, part: str) -> Path | None:
+    return unet_files.bare_file(root_of(source)) if part == unet_files.PART and not is_hub_id(source) else None
+
+
+def read_config(source: str, part: str) -> dict[str, Any]:
+    """The architecture of one component, such as `transformer` or `vae`. No weights are read or fetched."""
+    if (record := record_of(source)) is not None:
+        if record["part"] != part:
+            raise UserError(f"'{source}' trained a {record['part']}, but a {part} is needed here; give another run")
+        return dict(record["config"])
+    if _bare_file(source, part):
+        return dict(unet_files.BARE_CONFIG)
+    config = stored_config(source, part)
+    if config.get("_class_name") == "WanModel":
+        raise UserError(f"'{source}' is in Wan's original layout; give the same model's Diffusers version")
+    return helios_config(config) if config.get("_class_name") == WAN else config
+
+
+@functools.cache
+def _warn_of_assumed_size(source: str) -> None:
+    log.warning(
+        "%s cannot be fetched. The settings are checked against its published size, but it cannot load.", source
+    )
+
+
+def stored_config(source: str, part: str) -> dict[str, Any]:
+    try:
+        path = _folder(source, part) / "config.json"
+    except UnreachableError:
+        if (known := published_config(source, part)) is None:
+            raise
+        _warn_of_assumed_size(source)
+        return known
+    try:
+        config = dict(json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore it") from error
+    return unet_files.adopted_config(config)
+
+
+def _from_folder(source: str, part: str) -> Readers:
+    if readers := shards.read_folder(_folder(source, part, files_of(source, part))):
+        return readers
+    folder = _folder(source, part, [f"{part}/{unet_files.STATE_DICT}"])
+    if not (folder / unet_files.STATE_DICT).is_file():
+        raise UserError(f"{folder} holds no .safetensors file; save the model there with save_pretrained")
+    return unet_files.read_state_dict(folder / unet_files.STATE_DICT)
+
+
+def _from_run(run: RunDir) -> Stored:
+    """The run's product: its average where it keeps one, and any adapter merged into the base."""
+    checkpoint = run.checkpoint()
+    record, state = checkpoint[RECORD], checkpoint["state_dict"]
+    keys = record.get("live_tensors", record["tensors"]) if run.live else record["tensors"]
+    if run.live and any(key not in state or ".averages." in key for key in keys.values()):
+        raise UserError(f"{run.path} has kept only the moving average of its weights; remove ema=false")
+    trained: Readers = {name: partial(whole, state[key]) for name, key in keys.items()}
+    if record["lora_scale"] is None:
+        return Stored(record["config"], trained)
+    role = run.read_config()["regime"][record["product"]]
+    source = role["weights"]
+    refusal: UserError | None = None
+    for meaning in run.meanings(source):
+        try:
+            with about(f"the base of the LoRA in {run.config_file}"):
+                base = open_start(meaning, record["part"], role.get("checkpoint_path"))
+        except UserError as error:
+            refusal = refusal or error
+            continue
+        if base.fingerprint() == record["fingerprints"][record["product"]]:
+            named = run.needed(source) if meaning == run.pinned(source) else meaning
+            return base.with_adapter(named, trained, record["lora_scale"])._replace(config=record["config"])
+    raise refusal or UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
+
+
+def open_weights(source: str, part: str) -> Stored:
+    config = read_config(source, part)
+    if rehearsal := REHEARSAL.get():
+        return Stored(config, rehearsal.weights(config))
+    if record_of(source) is not None:
+        return _from_run(RunDir.open(source))
+    if file := _bare_file(source, part):
+        return Stored(config, unet_files.read_state_dict(file))
+    tensors = unet_files.adopted_tensors(config, _from_folder(source, part))
+    if stored_config(source, part).get("_class_name") == WAN:
+        return Stored(config, helios_tensors(tensors), tensors)
+    renamed = {modern_name(name): read for name, read in tensors.items()}
+    return Stored(config, renamed if part == "transformer" else tensors)
+
+
+def open_start(source: str, part: str, checkpoint_path: str | None) -> Stored:
+    """A role's starting weights, with any checkpoint of Helios's trainer merged in."""
+    base = open_weights(source, part)
+    if checkpoint_path is None:
+        return base
+    tensors, scale, config = read_helios_checkpoint(absolute(checkpoint_path))
+    for name in (name.replace(".lora_A.", ".") for name in tensors if ".lora_A." in name):
+        if name not in base.tensors:
+            raise UserError(
+                f"{checkpoint_path} adapts {name}, which {source} lacks; give the weights that it was trained on"
+            )
+    return base.with_adapter(source, tensors, scale)._replace(config=base.config | config)

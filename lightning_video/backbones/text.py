@@ -1,0 +1,133 @@
+"""The frozen UMT5 text encoder with its tokenizer."""
+
+import hashlib
+import html
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import ftfy
+import torch
+from pydantic import Field
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+from transformers.utils import logging as transformers_logging
+
+from lightning_video.backbones.stored import files_of, open_weights, read_config, root_of
+from lightning_video.core.devices import HOST, device_named
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import Location, option
+from lightning_video.core.rehearsal import REHEARSAL
+
+
+def clean_caption(caption: str) -> str:
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
+
+
+@contextmanager
+def _whole(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"text.weights: {folder} is incomplete or damaged; download it again. {error}") from error
+
+
+def hollow_encoder(config: Mapping[str, Any]) -> Any:
+    """Its parameters take no memory."""
+    with torch.device("meta"):
+        return UMT5EncoderModel(UMT5Config.from_dict(dict(config))).eval()
+
+
+@option
+class TextEncoder:
+    """A folder or Hub id with `text_encoder` and `tokenizer` in it, and how it is used."""
+
+    weights: Location = "starter:text"
+    # Tokens kept. The transformer has no text mask, so a model must be sampled at the length that it trained at.
+    length: Annotated[int, Field(ge=2)] = 16
+    negative: str = ""  # the prompt that guidance steers away from
+    prefix: str = ""  # put before every caption and prompt, such as an identifier token and a space
+    dropped: str | None = None  # what caption dropout puts in a caption's place; the negative prompt if absent
+    dtype: Literal["float32", "bfloat16"] | None = None  # by default bfloat16 on a GPU, and as stored on a CPU
+    device: str | None = None  # such as cpu or cuda:1; by default that of the transformer
+
+
+class FrozenText:
+    """A `TextEncoder` at work. Its weights load on first use."""
+
+    def __init__(self, text: TextEncoder) -> None:
+        self.source, self.length, self.negative = text.weights, text.length, text.negative
+        self.prefix, self.dropped = text.prefix, text.negative if text.dropped is None else text.dropped
+        self.option, self.device = text, HOST  # the regime's, which the option's own device overrules
+
+    @property
+    def place(self) -> torch.device:
+        with about("text.device"):
+            return self.device if self.option.device is None else device_named(self.option.device)
+
+    def dtype(self, on_gpu: bool) -> torch.dtype | None:
+        """None is as stored."""
+        return getattr(torch, self.option.dtype) if self.option.dtype else torch.bfloat16 if on_gpu else None
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.dtype(self.place.type != "cpu") == torch.bfloat16
+
+    @cached_property
+    def width(self) -> int:
+        config = read_config(self.source, "text_encoder")
+        if config.get("model_type") != "umt5":
+            raise UserError(f"'{self.source}' holds no UMT5 text encoder; give a Wan or Helios model, or starter:text")
+        return int(config["d_model"])
+
+    def folder(self, part: str) -> Path:
+        folder = root_of(self.source, [f"{part}/*"] if part == "tokenizer" else files_of(self.source, part)) / part
+        if not folder.is_dir():
+            raise UserError(f"'{self.source}' has no {part} folder; give a Wan or Helios model, or starter:text")
+        return folder
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with _whole(folder := self.folder("tokenizer")):
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    @cached_property
+    def model(self) -> Any:
+        folder, dtype = self.folder("text_encoder"), self.dtype(self.place.type != "cpu") or "auto"
+        shows_bars = transformers_logging.is_progress_bar_enabled()
+        transformers_logging.disable_progress_bar()
+        with _whole(folder):
+            model, report = UMT5EncoderModel.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        if shows_bars:
+            transformers_logging.enable_progress_bar()
+        if report["missing_keys"]:
+            raise UserError(f"{folder} lacks {sorted(report['missing_keys'])[0]}; give a complete text encoder")
+        return model.requires_grad_(False).eval()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if REHEARSAL.get():
+            return ""
+        weights = open_weights(self.source, "text_encoder").fingerprint()
+        return hashlib.sha256(repr((weights, sorted(self.tokenizer.get_vocab().items()))).encode()).hexdigest()[:16]
+
+    @torch.no_grad()
+    def encode(self, caption: str) -> tuple[Tensor, int]:
+        """A row for each token that is kept, and the number of tokens that the whole caption has."""
+        caption = clean_caption(caption)
+        kept = self.tokenizer(caption, truncation=True, max_length=self.length, return_tensors="pt").input_ids
+        with torch.autocast((device := self.place).type, enabled=False):
+            rows = self.model.to(device)(kept.to(device)).last_hidden_state[0]
+        return rows.float().cpu(), len(self.tokenizer(caption, verbose=False).input_ids)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        return F.pad(rows, (0, 0, 0, self.length - len(rows)))
+
+    def unload(self) -> None:
+        """Free its memory. It loads again for the next caption."""
+        if (model := vars(self).pop("model", None)) is not None:
+            model.to("meta")  # at once, whatever still refers to it

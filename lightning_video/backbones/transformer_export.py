@@ -1,0 +1,123 @@
+"""A video transformer in each export format. What is written is read back by stock diffusers and compared."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.helios import HELIOS, Denoiser
+from lightning_video.backbones.lora import folded
+from lightning_video.backbones.lora_files import load_in_stock, save_adapter
+from lightning_video.backbones.pipeline_files import part_folder
+from lightning_video.backbones.provenance import regime_of
+from lightning_video.backbones.restricted import restriction
+from lightning_video.backbones.stored import Readers, Stored, open_weights
+from lightning_video.backbones.streamed import streamed
+from lightning_video.backbones.wan import HISTORY_PATCHES, WAN, Wan, without_history
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.files import write_json
+from lightning_video.diffusion.history import HistoryWindow
+
+TOLERANCE = 1e-4  # relative L2
+CONVERSION = "conversion"  # the folder that turns a Wan base into a Helios one, or the reverse
+NEW_LAYERS = f"{CONVERSION}/history_layers.safetensors"
+
+log = logging.getLogger(__name__)
+
+
+def transformer_class(source: str) -> str:
+    """The stock class that loads these weights, or for a run its export."""
+    if regime := regime_of(source):
+        return HELIOS if regime.get("history", True) else WAN
+    return str(json.loads((part_folder(source, "transformer") / "config.json").read_bytes())["_class_name"])
+
+
+def _adapted(name: str) -> str:
+    return name.partition(".lora_")[0] + ".weight"
+
+
+def _save_conversion(folder: Path, stock: Stock, layers: Readers) -> Readers:
+    """The config of the class that the adapter needs, and the layers that the base lacks. Returns those, read back."""
+    write_json(folder / CONVERSION / "config.json", stock.config())
+    if not layers:
+        return {}
+    save_file({name: read().float().clone() for name, read in layers.items()}, folder / NEW_LAYERS)
+    return {name: value.clone for name, value in load_file(folder / NEW_LAYERS).items()}
+
+
+class TransformerExport:
+    """Without `history` the result is a plain Wan model."""
+
+    def __init__(self, product: Stored, window: HistoryWindow, history: bool) -> None:
+        self.product, self.window, self.history = product, window, history
+        if restriction(product.config):
+            raise UserError(
+                "this model has restricted attention, which stock diffusers lacks, so an export would give other "
+                "outputs; use the run with generate, or train on with attention.restrict=false"
+            )
+        self.helios = Stock(product.config, "transformer")
+        self.stock = self.helios if history else Wan(product.config)
+
+    def _named(self, tensors: Readers) -> Readers:
+        return tensors if self.history else without_history(tensors)
+
+    @torch.no_grad()
+    def _output(self, network: Any) -> Tensor:
+        """For a small input that passes through every layer."""
+        config, window, draws = self.product.config, self.window, Draws(("export",), [0])
+        noisy = draws.normal(config["in_channels"], min(window.chunk, 2), 8, 8)
+        history = window.advance(window.empty(noisy), draws.normal(len(noisy[0]), window.length, 8, 8), noisy[:, :, :1])
+        denoise = Denoiser(network.eval(), network, window, self.history)
+        return denoise(noisy, torch.tensor([0.6]), draws.normal(8, config["text_dim"]), history)
+
+    def _compare(self, reloaded: Any) -> None:
+        ours = self._output(streamed(self.helios, self.product.tensors))
+        if not ours.isfinite().all():
+            raise UserError("the model's output is not finite, so nothing was written; export an earlier checkpoint")
+        error = float((self._output(reloaded) - ours).norm() / ours.norm())
+        if not error <= TOLERANCE:
+            raise UserError(
+                f"stock diffusers reads this export with an error of {error:.1e} in its output, so nothing was "
+                "written; try another format, or the diffusers version in constraints.txt"
+            )
+        log.info("Reloaded in stock diffusers: the outputs differ by %.1e.", error)
+
+    def save_merged(self, folder: Path) -> None:
+        """One copy of the weights is in memory at a time, in fp32."""
+        network: Any = self.stock.filled(self._named(self.product.tensors))
+        network.save_pretrained(folder)
+        del network
+        self._compare(self.stock.kind.from_pretrained(folder))
+
+    def save_adapter(self, folder: Path, format: str) -> None:
+        """One layer of the base is in memory at a time. A base of the other class also gets `CONVERSION`."""
+        adapted = self.product.adapted
+        assert adapted is not None
+        converts = transformer_class(adapted.base) != self.stock.kind.__name__
+        base = open_weights(adapted.base, "transformer")
+        new = {name for name in base.tensors if converts and self.history and name.partition(".")[0] in HISTORY_PATCHES}
+        layers, adapters = {name: base.tensors[name] for name in new}, list[tuple[Readers, float]]()
+        for tensors, scale in adapted.adapters:
+            full = {name: read for name, read in tensors.items() if ".lora_" not in name}
+            for name in sorted(full.keys() - (new if format == "lora" else set())):
+                raise UserError(f"format={format} cannot carry {name}, which was trained in full; use format=diffusers")
+            # A tensor that was trained in full holds whatever the adapters before it added.
+            layers |= full
+            adapters = [({k: v for k, v in each.items() if _adapted(k) not in full}, by) for each, by in adapters]
+            adapters.append((self._named({k: v for k, v in tensors.items() if k not in full}), scale))
+        for name, value in Stock(base.config, "transformer").config().items():
+            if (own := self.helios.config()[name]) != value and self.history:
+                raise UserError(
+                    f"format={format} cannot carry {name}={own}, which its base lacks; use format=diffusers"
+                )
+        save_adapter(folder, folded([(tensors, scale) for tensors, scale in adapters if tensors]), format)
+        written = _save_conversion(folder, self.stock, layers) if converts else {}
+        network = streamed(self.stock, self._named({**base.tensors, **written}))
+        load_in_stock(network, folder, format)
+        self._compare(network)

@@ -1,0 +1,1 @@
+"""Data modules, the readers of footage and captions, and the cache."""

@@ -1,0 +1,188 @@
+"""What every data module shares: loaders whose order depends on the seed and the step alone."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_video.core.batches import ClipFormat
+from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.run_dir import RunDir
+from lightning_video.core.signals import leave_signals_to_parent
+from lightning_video.datasets.changes import Line, differences, digest, packed
+from lightning_video.datasets.held_files import Frames, Placed, Traces, left_to_train, report_unused, scored_in
+from lightning_video.datasets.order import TrainingPlaces, bucketed_places
+from lightning_video.datasets.recovery import Batches, collated, recovered
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class RegimeData(LightningDataModule):
+    """A subclass supplies `check` and `datasets`.
+
+    A dataset is indexed by place, and its samples carry `place` and `real`. Training places count up without end.
+    Validation places from the dataset's length on are padding: they give any sample, with `real` false.
+    """
+
+    arguments: dict[str, Any]
+    past: dict[str, Any] | None = None  # the `state_dict` of the run that goes on
+    comparable = True  # whether the held-out samples are still those of that run
+    _used = False
+    _held_files: list[Frames] | None = None  # that are held out
+    _scored: str | None = None  # a digest of the rows that are scored
+    _traces = Traces({}, None, b"")
+    _has_dropped = False  # the scores of the start
+    _inventory: str | None = None
+
+    def __init__(self, batch_size: int, validation_batch_size: int, workers: int) -> None:
+        super().__init__()
+        self.batch_size, self.validation_batch_size, self.workers = batch_size, validation_batch_size, workers
+
+    def check(self) -> ClipFormat:
+        """Refuse what can be refused without decoding, and return the format that clips are brought to."""
+        raise NotImplementedError
+
+    def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
+        """For training, and for validation. The second has a length."""
+        raise NotImplementedError
+
+    def buckets(self, validation: Any) -> list[int]:
+        """The lengths of the runs of validation samples that may share a batch."""
+        return [len(validation)]
+
+    def rate(self) -> float | None:
+        """The frame rate, of data that a run must keep at it."""
+        return None
+
+    def inventory(self) -> Iterable[Line] | None:
+        """What the data is made of, found without encoding. None if that cannot be told."""
+        return None
+
+    @property
+    def heeds_splits(self) -> bool:
+        """False in a run that chose its held-out files without reading the rows' splits, and so keeps that choice."""
+        return self.past is None or ("files" in self.past and self.past.get("splits", True))
+
+    def divided(
+        self,
+        rows: Sequence[Placed[T]],
+        chosen: Iterable[Frames],
+        pick: Callable[[list[Placed[T]]], list[Placed[T]]],
+        identity: Callable[[T], object],
+    ) -> tuple[list[T], list[T]]:
+        """For data that holds out files: the rows to train on and to score, by the run's choice, or else by `chosen`.
+
+        Args:
+            pick: Which rows of a held-out file are scored, where none is marked.
+            identity: Whatever a row's scores depend on, besides its frames.
+        """
+        past = self.past or {}
+        self._held_files = held = [(file, first, end) for file, first, end in past.get("files", chosen)]
+        scored = scored_in(rows, held, pick)
+        training = left_to_train(rows, held, scored)
+        report_unused(rows, {*training, *scored})
+        self._scored = digest([(each.frames, identity(each.row)) for each in scored])
+        self.comparable = self._scored == past.get("scored", self._scored)
+        return [each.row for each in training], [each.row for each in scored]
+
+    def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
+        """After `datasets`, where the checkpoint does not name its held-out files: whether they are those chosen."""
+        raise NotImplementedError
+
+    def fits_previews(self, count: int) -> bool:
+        """Whether the checkpoint's previews can be of this many held-out samples."""
+        ranks = self.trainer.world_size if self.trainer else 1
+        return self._traces.allow_count(count, min(self.validation_batch_size, -(-count // ranks)))
+
+    def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
+        return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
+
+    def follow(self, regime: Any, checkpoint: dict[str, Any] | None, run: RunDir | None = None) -> None:
+        """Before the regime's check: keep the rate and the held-out samples of a checkpoint's run. None begins anew."""
+        if self._used:  # by an earlier run in this process, since which the files may have changed
+            for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
+                delattr(self, name)
+            self._used, regime._checked = False, None
+        self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint, run), True
+        self._has_dropped = False
+        if checkpoint and "files" not in (self.past or {}):
+            self._traces = Traces.of(checkpoint[RECORD]["scores"]["clips"], checkpoint["global_step"], run)
+
+    def changes(self, regime: Any) -> str | None:
+        """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.
+
+        Nothing is encoded. The text is empty if the data is the same, wherever it now lies.
+        """
+        self._used = True
+        if self.past is None or "inventory" not in self.past or (lines := self.inventory()) is None:
+            return None
+        return differences(self.past["inventory"], packed(lines))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "fps": self.rate(),
+            "inventory": self._inventory,
+            "files": self._held_files,
+            "scored": self._scored,
+            "splits": None if self._held_files is None or self.heeds_splits else False,
+        }
+        return {name: value for name, value in state.items() if value is not None}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        regime: Any = self.trainer and self.trainer.lightning_module
+        if self.past is None and state_dict != self.state_dict():  # a plain Trainer reads its checkpoint after `setup`
+            self.past = state_dict
+            regime.check(self)
+            self.setup("fit")
+        if self._inventory and (changes := differences(state_dict.get("inventory", self._inventory), self._inventory)):
+            log.warning("The data has changed since the checkpoint: %s. Training goes on with it.", changes)
+        self.drop_stale_scores(regime)
+
+    def drop_stale_scores(self, regime: Any) -> None:
+        """Once the checkpoint's scores are loaded. Lightning calls `load_state_dict` only if the data had a state."""
+        if not self.comparable and not self._has_dropped:
+            self._has_dropped = True
+            log.warning("The held-out samples have changed, so the scores from before training are dropped.")
+            regime.scores.forget_start(validates=bool(self.val_dataloader()))
+
+    def setup(self, stage: str) -> None:
+        regime: Any = self.trainer and self.trainer.lightning_module
+        regime.check_once(self)
+        self._used = True
+        self._training, self._validation = self.datasets(regime)
+        if self._held_files is not None and self.past is not None and "files" not in self.past:
+            self.comparable = self.is_as_before(self.past, self._traces)
+            if not self.comparable:
+                log.warning("The checkpoint does not say what was held out, so the run may have seen what is now.")
+        self._step_size = self.batch_size * regime.accumulate
+        self._inventory = None if (lines := self.inventory()) is None else packed(lines)
+
+    def _loader(self, samples: Dataset[Any], places: Any) -> DataLoader[Any]:
+        more: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
+        more |= {"collate_fn": collated, "generator": torch.Generator()}
+        return DataLoader(Batches(samples), batch_sampler=places, **more)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if (trainer := self.trainer) is None or not hasattr(self, "_training"):
+            return batch
+        samples = self._training if trainer.training else self._validation
+        return recovered(batch, samples, getattr(self, "cache", None), trainer)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        trainer = self.trainer
+        assert trainer is not None
+        places = TrainingPlaces(self._step_size, trainer.global_rank, trainer.world_size, lambda: trainer.global_step)
+        return self._loader(self._training, places)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        trainer = self.trainer
+        assert trainer is not None
+        counts = self.buckets(self._validation)
+        places = bucketed_places(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
+        return self._loader(self._validation, places)

@@ -1,0 +1,253 @@
+"""The data module behind every source of captioned clips: it caches them and serves a regime's batches."""
+
+import contextlib
+import itertools
+import logging
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+
+from lightning_video.core.batches import Chunk, ClipBatch, Encoding, History, LatentBatch, Needs
+from lightning_video.core.draws import seed_of
+from lightning_video.core.errors import UserError
+from lightning_video.core.padding import padded_like
+from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.cache import Cache, CacheError, Clip, Entry, Joined
+from lightning_video.datasets.changes import digest
+from lightning_video.datasets.order import Mixture
+from lightning_video.datasets.ranks import Ranks, progress
+
+log = logging.getLogger(__name__)
+
+
+class Span(NamedTuple):
+    """Frames `[first, end)` of a file, which is known by its content."""
+
+    file: str
+    first: int
+    end: int
+
+
+class Item(NamedTuple):
+    """A cached clip, and the chunks of it that may be a target."""
+
+    clip: Clip
+    entry: Entry
+    chunks: range
+    source: int = 0
+    target: Entry | None = None  # the same clip at a smaller size, which history does not come from
+    spans: tuple[Span, ...] = ()  # where each chunk of the entry comes from
+    split: Literal["train", "validation"] | None = None  # the side that the user has put it on
+
+    @property
+    def bucket(self) -> tuple[int, ...]:
+        """Items that share this can share a batch."""
+        return self.entry.shape[1:] + (self.target.shape[-2:] if self.target else ())
+
+
+class Splits(NamedTuple):
+    training: list[Item]
+    validation: list[Item]
+
+
+def digest_of(items: list[Item]) -> str:
+    return digest([(item.clip.key, item.clip.caption, item.chunks) for item in items])
+
+
+def _pieces(clip: Clip) -> Sequence[Clip]:
+    """What is cached of a clip: itself, or its consecutive chunks and then the one that reaches its end."""
+    return getattr(clip, "pieces", (clip,))
+
+
+class Samples(Dataset[ClipBatch | LatentBatch]):
+    """One sample for each place. Training visits the items in a seeded order; validation, in their own."""
+
+    def __init__(
+        self, items: list[Item], encoding: Encoding | None, texts: dict[str, Entry], order: Mixture | None
+    ) -> None:
+        self.items, self.texts, self.order = items, texts, order
+        self.encoded = encoding is not None
+        if encoding is not None:  # the encoders themselves stay out of loader workers
+            self.window, self.picks = encoding.window, encoding.picks
+            self.length, self.negative = encoding.text.length, encoding.text.negative
+            if order is not None and encoding.dropped is not None:
+                self.negative = encoding.dropped
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def _text(self, caption: str) -> Tensor:
+        rows = self.texts[caption].read()
+        return F.pad(rows, (0, 0, 0, self.length - len(rows)))
+
+    def _chunk(self, item: Item, index: int) -> Chunk:
+        entry, first = item.entry, max(index - self.window.reach, 0)
+        chunks = entry.read(slice(first, index + 1))
+        if first:
+            chunks = torch.cat([entry.read(slice(0, 1)), chunks])  # for the anchor
+        latents, history = self.window.cut(chunks.transpose(0, 1).flatten(1, 2)[None], len(chunks) - 1)
+        return Chunk(
+            item.target.read(index) if item.target else latents[0], History(history.frames[0], history.present[0])
+        )
+
+    def __getitem__(self, place: int) -> ClipBatch | LatentBatch:
+        count = len(self.items)
+        item = self.items[place % count if self.order is None else self.order.at(place)]
+        pick = random.Random(seed_of(self.order.seed if self.order else 0, "chunk", place)).choice
+        where = torch.tensor(place), torch.tensor(self.order is not None or place < count)
+        if not self.encoded:
+            return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where)
+        chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.picks)]
+        return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
+
+
+def mixture(items: list[Item], weights: Sequence[float], batch: int, seed: int) -> Mixture:
+    sources: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, item in enumerate(items):
+        sources[item.source][item.bucket].append(index)
+    return Mixture([list(each.values()) for each in sources.values()], [weights[n] for n in sources], batch, seed)
+
+
+class ClipData(RegimeData):
+    """Subclasses say what the clips are, and which chunks are held out. The regime says what is made of them."""
+
+    has_clips = True
+    is_demo_world = False  # whether the ball judge can score samples
+    weights: Sequence[float] = (1.0,)  # of the sources that items name
+    model_rate: float | None = None  # that the regime's weights were trained at, if they say
+    unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
+    needs: Needs  # set by `fill`
+
+    def __init__(self, batch_size: int, validation_batch_size: int, workers: int, cache: str | None) -> None:
+        super().__init__(batch_size, validation_batch_size, workers)
+        self.cache = Cache(cache)
+        self.held_out: list[dict[str, Any]] = []  # what a checkpoint says of each held-out sample
+
+    @property
+    def uses_ends(self) -> bool:
+        """Whether clips are used to their end where there is no history. A run stays as it began."""
+        return self.past is None or bool(self.past.get("ends"))
+
+    def rate(self) -> float:
+        return self.check().fps
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """Each height and width that batches come in, that of `check` first."""
+        return [self.check()[:2]]
+
+    def check_smaller(self, height: int, width: int) -> None:
+        if self.unit is not None and (height % self.unit or width % self.unit):
+            raise UserError(
+                f"data: the reduced {height}x{width} is no multiple of {self.unit}; change data.reductions or .smaller"
+            )
+
+    def find_rate(self, ranks: Ranks) -> None:
+        """The rate that `check` gives is provisional until then."""
+
+    def survey(self, needs: Needs, ranks: Ranks) -> None:
+        """Find out which clips can be used, without an encoder. The sizes are provisional until then."""
+
+    def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
+        """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
+        raise NotImplementedError
+
+    def settle(self, regime: Any, ranks: Ranks, check: Callable[[Any], None]) -> Needs:
+        """Survey the clips, and have the regime check them again if they are not as they seemed."""
+        before = self.check(), self.sizes()
+        self.find_rate(ranks)
+        needs: Needs = regime.needs(self)
+        self.survey(needs, ranks)
+        if (self.check(), self.sizes()) != before:
+            check(self)
+        return needs
+
+    def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
+        items, skipped = [], []
+        pieces = {piece.key: piece for clip in clips for piece in _pieces(clip)}
+        for clip in ranks.share(list(pieces.values()), "Encoding clips"):
+            with contextlib.suppress(UserError):  # every rank meets it again below
+                self.cache.clip(clip, needs.frames, needs.codec)
+        for clip in progress(clips, "Encoding clips"):
+            try:
+                head, *tail = (self.cache.clip(piece, needs.frames, needs.codec) for piece in _pieces(clip))
+                entry = cast(Entry, Joined(head, *tail)) if tail else head
+                items.append(Item(clip, entry, range(entry.length)))
+            except CacheError:
+                raise
+            except UserError as error:
+                skipped.append(f"{clip.name}: {error}")
+                log.warning("Skipped %s", skipped[-1])
+        if not items:
+            raise UserError(f"data.path: no clip can be used. {skipped[0]}")
+        return items
+
+    def recalled(self, clip: Clip) -> Entry | None:
+        """The entry of a clip that cannot be read any more, if that is enough to score it."""
+        if self.needs.cutter is None or not self.needs.cutter.with_pixels:
+            with contextlib.suppress(UserError):
+                return self.cache.clip(clip, self.needs.frames, self.needs.codec)
+        return None
+
+    def _texts(self, items: list[Item], encoding: Encoding, ranks: Ranks) -> dict[str, Entry]:
+        text, clips = encoding.text, {(item.clip.name, item.clip.caption): None for item in items}
+        bare = {each: each for each in (text.negative, encoding.dropped) if each is not None}
+        captions = {**bare, **{caption: text.prefix + caption for _, caption in clips}}
+        for caption in ranks.share(list(captions.values()), "Encoding captions"):
+            with contextlib.suppress(UserError):
+                self.cache.caption(caption, text)
+        texts = {key: self.cache.caption(captions[key], text) for key in progress(captions, "Encoding captions")}
+        lengths = [(name, texts[caption].length) for name, caption in [*clips, ("text.negative", text.negative)]]
+        if cut := [f"{name} ({length} tokens)" for name, length in lengths if length > text.length]:
+            log.warning(
+                "%d captions are truncated to text.length=%d tokens; raise it to keep them whole: %s",
+                *(len(cut), text.length, ", ".join(cut[:10]) + (", ..." if len(cut) > 10 else "")),
+            )
+        return texts
+
+    def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
+        """Encode what the cache lacks, and set `splits`. Returns the captions' entries."""
+        if (encoder := needs.encoding or needs.cutter) is not None:
+            encoder.ready(ranks.device)
+            _ = encoder.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
+        self.cache.sweep()
+        self.needs = needs
+        self.splits = self.split(lambda clips: self._cached(clips, needs, ranks))
+        items = self.splits.training + self.splits.validation
+        return self._texts(items, needs.encoding, ranks) if needs.encoding else {}
+
+    def datasets(self, regime: Any) -> tuple[Samples, Samples]:
+        needs = self.settle(regime, ranks := Ranks.of(regime.trainer.strategy), regime.check)
+        texts, (training, held_out) = self.fill(needs, ranks), self.splits
+        order = mixture(training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed)
+        # The preview comes from the first batch, so the fullest bucket goes first.
+        counts = Counter(item.bucket for item in held_out)
+        held_out = sorted(held_out, key=lambda item: (-counts[item.bucket], item.bucket))
+        if needs.cutter is not None:
+            return needs.cutter.samples(training, order), needs.cutter.samples(held_out, None)
+        return Samples(training, needs.encoding, texts, order), Samples(held_out, needs.encoding, texts, None)
+
+    def buckets(self, validation: Samples) -> list[int]:
+        return [len(list(run)) for _, run in itertools.groupby(item.bucket for item in validation.items)]
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Where the texts end is read on the host, so that no call has to wait for the device."""
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, LatentBatch):
+            padded_like(moved.text, batch.text)
+            padded_like(moved.negative, batch.negative)
+        return moved
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"clips": digest_of(self.splits.training), "held_out": self.held_out, "ends": self.uses_ends}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if "inventory" not in state_dict and state_dict["clips"] != digest_of(self.splits.training):
+            log.warning("The clips or captions have changed since the checkpoint; training goes on with the new ones.")

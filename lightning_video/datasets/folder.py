@@ -1,0 +1,322 @@
+"""Your own footage: folders of captioned clips, stills and frames, or manifests that list them."""
+
+import logging
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, cast
+
+import torch
+from pydantic import Field
+
+from lightning_video.core import limits
+from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.errors import UserError, about, suggestion
+from lightning_video.core.files import absolute
+from lightning_video.core.option import Count, Location, Positive, Whole, described, explained, option
+from lightning_video.core.run_dir import RunDir
+from lightning_video.core.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
+from lightning_video.datasets.buckets import Size, chunk_starts, chunking, ladder, length_bucket, nearest
+from lightning_video.datasets.cache import Clip, Entry
+from lightning_video.datasets.changes import Line, named
+from lightning_video.datasets.clips import ClipData, Item, Span, Splits
+from lightning_video.datasets.file_clip import FileClip, printable, short_name_of
+from lightning_video.datasets.listing import Sample, Scan, Skipped, Withheld, listed
+from lightning_video.datasets.ranks import Ranks, progress
+from lightning_video.datasets.run_split import run_split, unrecorded_changes
+from lightning_video.datasets.survey import content_of, cropped_size, facts_of, part_of, recalled, stamp
+
+GLANCED = 16  # clips of each source that `check` looks at
+MOST_SHOWN = 100  # skipped files that are named in the log
+MOST_READERS = 8  # files that are decoded at once
+
+Sources = Annotated[dict[str, dict[str, Location | float]], Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=0.5)]
+
+log = logging.getLogger(__name__)
+
+
+@option
+class Source:
+    path: Location
+    weight: Positive = 1.0
+
+
+class Seen(NamedTuple):
+    """A clip's own size and rate."""
+
+    source: int
+    height: int
+    width: int
+    fps: float | None
+
+
+def _source(key: str, given: dict[str, str | float]) -> Source:
+    for name in given.keys() - {"path", "weight"}:
+        raise UserError(f"{key}.{name} is not a setting; {suggestion(name, ['path', 'weight'])}")
+    with explained(key, given):
+        return Source(**given)  # type: ignore[arg-type]
+
+
+def sources_of(path: str | None, sources: Sources | None) -> tuple[dict[str, Path], list[float]]:
+    """Each source's path under its dotted key, and their weights."""
+    if path is None and sources is None:
+        raise UserError("data.path is missing; add data.path=<a folder or a manifest>")
+    if path is not None and sources is not None:
+        raise UserError("data.path and data.sources are both set; move the path into data.sources")
+    found = {f"data.sources.{n}.path": _source(f"sources.{n}", each) for n, each in (sources or {}).items()}
+    if path is not None:
+        found["data.path"] = Source(path=path)
+    return {key: absolute(each.path) for key, each in found.items()}, [each.weight for each in found.values()]
+
+
+def lines_of(samples: Iterable[Sample], content: Callable[[Path], str], source: int = 0) -> Iterator[Line]:
+    for sample in samples:
+        frames = source, content(sample.path), sample.cut, sample.crop, sample.split
+        yield Line.of(short_name_of(sample), frames, sample.caption)
+
+
+def nothing_usable(key: str, path: Path, skipped: list[Skipped]) -> UserError:
+    reasons = "".join(f"\n  {printable(item.path)}: {printable(item.reason)}" for item in skipped[:10])
+    reasons += f"\n  and {len(skipped) - 10} more" * (len(skipped) > 10)
+    fix = "" if skipped else "; add videos, each with its caption in a .txt file"
+    return UserError(f"{key}: no clip can be used in '{printable(path)}'{fix}{reasons}")
+
+
+class VideoFolder(ClipData):
+    """Clips are brought to one frame rate and to the nearest of a few sizes, and encoded on first use.
+
+    Args:
+        path: A folder, in which `clip.mp4` has its caption in `clip.txt`, or a manifest.
+        sources: In place of `path`, several by name, each `{"path": ..., "weight": ...}`. A source's share of the
+            steps is in proportion to its weight, whatever its size.
+        size: A side, for sizes of about that square's area; or one (height, width); or a list of those.
+        fps: The rate to train at. By default, the median rate of the clips that the run began with.
+        reductions: Each clip is also trained with its target's sides divided by each of these, and full-size history.
+        lengths: Use no more of a clip than the largest of these numbers of frames that it has.
+        validation: The share of chunks that is held out, unless a manifest marks clips for validation.
+    """
+
+    @described
+    def __init__(
+        self,
+        path: Location | None = None,
+        *,
+        sources: Sources | None = None,
+        size: Count | tuple[Count, Count] | Annotated[list[tuple[Count, Count]], Field(min_length=1)] = 64,
+        fps: Annotated[float, Field(gt=0, le=1000)] | None = None,
+        reductions: tuple[Annotated[int, Field(ge=2)], ...] = (),
+        lengths: tuple[Count, ...] = (),
+        validation: Share = 0.1,
+        batch_size: Count = 8,
+        validation_batch_size: Count = 8,
+        workers: Whole = 0,
+        cache: Location | None = None,
+    ) -> None:
+        super().__init__(batch_size, validation_batch_size, workers, cache)
+        self.sources, self.weights = sources_of(path, sources)
+        self.paths, self.reductions, self.lengths = list(self.sources.values()), reductions, lengths
+        self.size, self.fps, self.validation = size, fps, validation
+        self._found_rate: float | None = None
+        self.clips: list[FileClip] = []  # these three are filled by `survey`
+        self.skipped: list[Skipped] = []
+        self.notes: list[str] = []
+
+    @cached_property
+    def _listed(self) -> list[Scan]:
+        found = []
+        for key, path in zip(self.sources, self.paths, strict=True):
+            with about(key):
+                found.append(listed(path))
+        return found
+
+    def _withheld(self) -> list[Sample]:
+        return [item.sample for found in self._listed for item in found.skipped if isinstance(item, Withheld)]
+
+    def _glance(self, source: int, sample: Sample) -> Seen:
+        if (facts := recalled(sample.path, self.cache)) is not None:
+            part = part_of(sample, facts)
+            return Seen(source, part.height, part.width, part.fps)
+        size = next(shown_frames(sample.path, lambda note: None)).size
+        return Seen(source, *cropped_size(sample, *size), frame_rate(sample.path))
+
+    @cached_property
+    def _glanced(self) -> list[Seen]:
+        """The first frames of a few clips, spread over each source."""
+        seen: list[Seen] = []
+        for source, (key, (samples, skipped)) in enumerate(zip(self.sources, self._listed, strict=True)):
+            step, failed, before = max(len(samples) // GLANCED, 1), [], len(seen)
+            for sample in (sample for first in range(step) for sample in samples[first::step]):
+                try:
+                    seen.append(self._glance(source, sample))
+                except (UserError, OSError) as error:
+                    failed.append(Skipped(sample.path, str(error)))
+                if len(seen) == before + GLANCED:
+                    break
+            if len(seen) == before:
+                raise nothing_usable(key, self.paths[source], skipped + failed)
+        return seen
+
+    def _choices(self) -> list[Size]:
+        if isinstance(self.size, int):
+            return ladder(self.size, self.unit)
+        return self.size if isinstance(self.size, list) else [self.size]
+
+    def _rate(self, rates: Iterable[float | None]) -> float:
+        return self.fps or statistics.median_low([round(rate, 3) for rate in rates if rate] or [DEFAULT_FPS])
+
+    def sizes(self) -> list[Size]:
+        choices = self._choices()
+        clips = [(clip.source, *clip.format[:2]) for clip in self.clips] or [seen[:3] for seen in self._glanced]
+        counts, shares = Counter(source for source, *_ in clips), dict.fromkeys(choices, 0.0)
+        for (source, height, width), count in Counter(clips).items():
+            shares[nearest(choices, height, width)] += self.weights[source] * count / counts[source]
+        return sorted(filter(shares.get, shares), key=lambda size: -shares[size])
+
+    def check(self) -> ClipFormat:
+        fps = self.fps or (self.past or {}).get("fps") or self._found_rate
+        return ClipFormat(*self.sizes()[0], fps or self._rate(seen.fps for seen in self._glanced))
+
+    def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
+        past = super()._past_in(regime, checkpoint, run)
+        if "held_out" not in past and hasattr(regime, "output_rate"):  # then only its log has the rate of the data
+            logged = run.log_file.read_bytes() if run and run.log_file.exists() else b""
+            rates = re.findall(rb"and skipped \d+, at ([\d.]+) fps", logged)
+            past["fps"] = float(rates[-1]) if rates else None
+        return past
+
+    def inventory(self) -> Iterator[Line]:
+        content = cache(partial(content_of, cache=self.cache))
+        for source, found in enumerate(self._listed):
+            yield from lines_of(found.samples, content, source)
+        used = {sample.path for found in self._listed for sample in found.samples}
+        for sample in (sample for sample in self._withheld() if sample.path in used):
+            yield Line.of(short_name_of(sample), (content(sample.path), sample.cut, "test"))
+
+    def changes(self, regime: Any) -> str | None:
+        if self.past is None or "inventory" in self.past:
+            return super().changes(regime)
+
+        def unencoded(clips: Sequence[Any]) -> list[Item]:
+            shapes = [(clip.chunk_count, clip.length, *clip.format[:2]) for clip in clips]
+            return [Item(c, Entry(Path(), s[0], s), range(s[0])) for c, s in zip(clips, shapes, strict=True)]
+
+        self._used = True
+        self.settle(regime, Ranks(), regime.check)
+        return unrecorded_changes(self._items(unencoded), self.validation, self.past.get("clips", ""))
+
+    def _rates(self, ranks: Ranks) -> list[float | None]:
+        """Of the usable samples. This is the pass that decodes each new file."""
+        files: dict[Path, list[Sample]] = {sample.path: [] for sample in self._withheld()}
+        for sample in (sample for found in self._listed for sample in found.samples):
+            files.setdefault(sample.path, []).append(sample)
+
+        def rates(path: Path) -> list[float | None]:
+            facts, found = facts_of(path, self.cache), []
+            for sample in files[path]:
+                with suppress(UserError):
+                    found.append(part_of(sample, facts).fps)
+            return found
+
+        for path in ranks.share(list(files), "Reading clips"):
+            rates(path)
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_READERS)) as pool:
+            return [rate for each in progress(pool.map(rates, files), "Reading clips", len(files)) for rate in each]
+
+    def find_rate(self, ranks: Ranks) -> None:
+        self._found_rate = self._rate(self._rates(ranks))
+
+    def _clip(self, source: int, sample: Sample, fps: float, needs: Needs) -> FileClip:
+        state, facts = stamp(sample.path), facts_of(sample.path, self.cache)
+        part = part_of(sample, facts)
+        first = sample.cut[0] if sample.cut else 0
+        frames: Sequence[int] = range(first, first + len(part.times))  # the file's own, at each tick of the rate
+        if part.fps is not None:
+            frames = list(resampled(zip(part.times.tolist(), frames, strict=True), fps))
+        usable = length_bucket(len(frames), self.lengths)
+        count, length = chunking(usable, needs.frames, needs.shorter, fps if len(part.times) > 1 else None)
+        starts = chunk_starts(usable, count, length, to_end=self.uses_ends and not needs.history)
+        self.notes += map(printable, part.notes)
+        clip_format = ClipFormat(*nearest(self._choices(), part.height, part.width), fps)
+        return FileClip(
+            *(sample, source, facts.content, state, float(part.times[0]), part.fps, clip_format, count, length),
+            tail=starts[-1] * (len(starts) > count),
+            left_out=len(frames) - starts[-1] - length,
+            spans=tuple((frames[start], frames[start + length - 1] + 1) for start in starts),
+        )
+
+    def survey(self, needs: Needs, ranks: Ranks) -> None:
+        if self.reductions and not needs.shorter:
+            raise UserError("data.reductions is for the history and pyramid experiments; remove it")
+        fps, clips = self.check().fps, list[FileClip]()
+        self.skipped, self.notes = [], []
+        for source, (key, found) in enumerate(zip(self.sources, self._listed, strict=True)):
+            skipped, before = list(found.skipped), len(clips)
+            for sample in found.samples:
+                try:
+                    clips.append(self._clip(source, sample, fps, needs))
+                except (UserError, OSError) as error:
+                    skipped.append(Skipped(sample.path, str(error)))
+            if len(clips) == before:
+                raise nothing_usable(key, self.paths[source], skipped)
+            self.skipped += skipped
+        self.clips, self.notes = clips, list(dict.fromkeys(self.notes))
+        if (longest := max(clip.length for clip in clips)) < needs.frames:
+            self.notes.append(
+                f"No clip has the {needs.frames} frames of a chunk at {fps:g} fps, so the model trains on {longest} at "
+                f"most, and yet generates {needs.frames}. Give longer clips, or lower regime.window.chunk."
+            )
+        self._report()
+
+    def _report(self) -> None:
+        for path, reason in self.skipped[:MOST_SHOWN]:
+            log.warning("Skipped %s: %s", printable(path), printable(reason))
+        if len(self.skipped) > MOST_SHOWN:
+            log.warning("Skipped %d more; prepare's report.json lists them all.", len(self.skipped) - MOST_SHOWN)
+        for note in self.notes:
+            log.warning(note)
+        log.info("Kept %d clips and skipped %d, at %g fps:", len(self.clips), len(self.skipped), self.check().fps)
+        buckets = Counter((*clip.format[:2], clip.length) for clip in self.clips)
+        for (height, width, length), count in buckets.most_common():
+            log.info(
+                "%7d at %dx%d, %s", count, height, width, f"in chunks of {length} frames" if length > 1 else "still"
+            )
+        if cut := sorted((clip for clip in self.clips if clip.left_out), key=lambda clip: -clip.left_out):
+            lost = sum(clip.left_out for clip in cut)
+            used = sum(clip.tail + clip.length if clip.tail else clip.chunk_count * clip.length for clip in self.clips)
+            log.info(
+                "%d of %d frames are left out, after the last chunks of %d clips: %s",
+                *(lost, lost + used, len(cut), named([f"{clip.left_out} of {clip.short_name}" for clip in cut])),
+            )
+
+    def _reduced(self, items: list[Item], factor: int, cached: Callable[[Sequence[Clip]], list[Item]]) -> list[Item]:
+        full = {}
+        for item in items:
+            height, width, fps = (clip := cast(FileClip, item.clip)).format
+            self.check_smaller(height // factor, width // factor)
+            full[clip._replace(format=ClipFormat(height // factor, width // factor, fps))] = item
+        return [full[cast(FileClip, small.clip)]._replace(target=small.entry) for small in cached(list(full))]
+
+    def _items(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> list[Item]:
+        items = []
+        for item in cached(self.clips):
+            clip = cast(FileClip, item.clip)
+            spans = tuple(Span(clip.content, *span) for span in clip.spans)
+            items.append(item._replace(source=clip.source, spans=spans, split=clip.sample.split))
+        return items + [item for factor in self.reductions for item in self._reduced(items, factor, cached)]
+
+    def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
+        whole = 0, limits.MOST_FRAMES
+        test = [Span(facts_of(each.path, self.cache).content, *(each.cut or whole)) for each in self._withheld()]
+        splits = run_split(self, items := self._items(cached), self.validation, test)
+        clips = sum(item.target is None for item in items)
+        chunks = sum(len(item.chunks) for item in splits.training)
+        log.info("%d clips: %d chunks to train on, %d held out.", clips, chunks, len(splits.validation))
+        if not splits.validation:
+            log.warning("No chunk is held out, so there will be no validation and no samples.")
+        return splits

@@ -1,0 +1,94 @@
+"""Files of prompts: plain text, or a table."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_video.core import limits
+from lightning_video.core.errors import UserError
+from lightning_video.datasets.columns import CAPTIONS, caption_column, caption_in, fields_of, first_text, plain, tidy
+from lightning_video.datasets.locating import is_media
+from lightning_video.datasets.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, layout_of, read_table
+from lightning_video.datasets.text_files import lines_of, read_lines, start_of
+
+
+def _entries(value: Any) -> list[Any] | None:
+    """Of a list, of an object that holds one, or of an object whose keys are files or numbers."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict):
+        return None
+    if column := caption_column(fields := fields_of(value)):
+        if isinstance(own := fields[column], list | dict):
+            return _entries(own)
+        if not column.endswith("description"):  # which may be that of the whole file
+            return None
+    if len(lists := [each for each in value.values() if isinstance(each, list)]) == 1 and not any(map(is_media, value)):
+        return lists[0]
+    if not all(key.isdecimal() or is_media(key) for key in value):
+        return None
+    return [first_text(each) if is_media(key) and isinstance(each, list) else each for key, each in value.items()]
+
+
+def _is_header(cells: list[str]) -> bool:
+    """A prompt such as "a poster, text, bold" is none."""
+    names = [name for name in map(plain, cells) if name in CAPTIONS]
+    is_certain = any("prompt" in name or "caption" in name for name in names)
+    return is_certain or (bool(names) and all(len(cell.split()) < 2 or cell.istitle() for cell in cells))
+
+
+_SHAPE = Shape(
+    wanted="add a header with a column named prompt, or save whole lines as .txt",
+    is_header=_is_header,
+    columns_of=lambda cells: ["prompt"],
+    known=CAPTIONS,
+    prose=CAPTIONS,
+    entries=_entries,
+)
+
+
+def _check_top(path: Path) -> None:
+    """In a single column, a title, a header and a prompt have the same form."""
+    if (layout := layout_of(start := start_of(path), _SHAPE)) is None or len(layout.columns) > 1:
+        return
+    lines = [(number, line.strip(' \t,;|"\ufeff')) for number, line in lines_of(start)]
+    rows = [(number, line) for number, line in lines if line and line.lower() != "sep="]
+    if not rows:
+        return
+    number, first = rows[0]
+    if layout.has_header:
+        if number < layout.start:
+            raise UserError(
+                f"line {layout.start} of {path}, {layout.columns[0]!r}, may be a header below a title, or a prompt; "
+                "make the first line the header prompt, or save whole lines as .txt"
+            )
+        return
+    is_short = all(len(cell.split()) < 3 for cell in re.split(r"[\t,;|]", first))
+    is_only_word = re.fullmatch(r"[!-~]+", first) and any(" " in line for _, line in rows)
+    if is_only_word or (is_short and re.search("prompt|caption|_", first, re.IGNORECASE)):
+        raise UserError(f"line {number} of {path}, {first[:80]!r}, may be a header or a prompt; {_SHAPE.wanted}")
+
+
+def _from_table(path: Path) -> Iterator[str]:
+    for place, value, fault in read_table(path, _SHAPE):
+        if isinstance(value, list):
+            fault = 'is a list, whose items have no names; write a text, or {"prompt": ...}'
+        prompt = caption_in(fields_of(value)) if isinstance(value, dict) else first_text(value)
+        if fault or not prompt.strip():
+            raise UserError(f"{place} of {path} " + (fault or 'has no "prompt"; add one, or remove the row'))
+        yield tidy(prompt)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        _check_top(path)
+
+
+def read_prompts(path: Path) -> list[str]:
+    """A table's column of prompts. Any other file has one on each line that is not blank, taken as it stands."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file; give a text file with one prompt on each line, or a table")
+    is_table = path.suffix.lower() in (*TABLE_SUFFIXES, *JSON_SUFFIXES)
+    if not (prompts := list(_from_table(path) if is_table else (line.strip() for _, line in read_lines(path)))):
+        raise UserError(f"{path} holds no prompt; write one on each line")
+    if max(map(len, prompts)) > limits.LARGEST_CAPTION:
+        raise UserError(f"{path} has too long a prompt: the limit is {limits.LARGEST_CAPTION // 2**20} MiB; split it")
+    return prompts

@@ -1,0 +1,165 @@
+"""What a file really holds, found by decoding it once, and which part of it a sample takes."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+import torch
+
+from lightning_video.core import limits
+from lightning_video.core.errors import UserError
+from lightning_video.core.pictures import frame_files
+from lightning_video.core.video_in import IMAGE_SUFFIXES, shown_frames
+from lightning_video.datasets.cache import Cache
+from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
+
+READER = 2  # rises whenever the same file would give other pixels
+SHORTEST = 5  # frames of the shortest 4n + 1 clip that is no still
+_NTSC = (23.976, 29.97, 59.94, 119.88)
+
+log = logging.getLogger(__name__)
+
+
+class Facts(NamedTuple):
+    times: np.ndarray  # of the frames, in seconds
+    height: int = 0
+    width: int = 0
+    content: str = ""  # a hash of the bytes
+    notes: tuple[str, ...] = ()
+    fault: str = ""
+
+
+class Part(NamedTuple):
+    """The frames that a sample takes from its file."""
+
+    times: np.ndarray
+    height: int
+    width: int
+    fps: float | None  # None for stills and frame folders, which take whatever rate is trained at
+    notes: tuple[str, ...]
+
+
+def _files(path: Path) -> list[Path]:
+    return frame_files(path) if path.is_dir() else [path]
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does. The time of the last change of status shows an edit that restores the date."""
+    states = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in _files(path)]
+    return hashlib.sha256(repr((str(path), states)).encode()).hexdigest()
+
+
+def _content(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in _files(path):
+        with file.open("rb") as opened:
+            digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _examined(path: Path, hashed: bool) -> Facts:
+    notes, times, size = list[str](), list[float](), (0, 0)
+    try:
+        for shown in shown_frames(path, notes.append):
+            if not times:
+                shown.pixels(max(min(shown.size) // 16, 1))  # a file can decode and yet not convert
+            times.append(shown.time)
+            size = shown.size
+    except UserError as error:
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno and error.__cause__.errno > 0:
+            raise  # the system's failure may pass, so it is not remembered
+        return Facts(np.zeros(0), fault=str(error))
+    return Facts(np.array(times), *size, _content(path) if hashed else "", tuple(notes))
+
+
+def _key(path: Path) -> tuple[int, str, str]:
+    return READER, av.__version__, stamp(path)
+
+
+def recalled(path: Path, cache: Cache) -> Facts | None:
+    if (found := cache.recall("files", _key(path))) is None:
+        return None
+    times, rest = found
+    return Facts(times.numpy(), **rest | {"notes": tuple(rest["notes"])})
+
+
+def content_of(path: Path, cache: Cache | None) -> str:
+    """The hash that `facts_of` gives, without decoding. It is empty for a file that cannot be read."""
+    try:
+        return facts.content if cache and (facts := recalled(path, cache)) and facts.content else _content(path)
+    except (UserError, OSError):
+        return ""
+
+
+def facts_of(path: Path, cache: Cache | None) -> Facts:
+    """With a cache, an unchanged file is decoded and hashed only once."""
+    try:
+        if cache is None:
+            return _examined(path, hashed=False)
+        if (facts := recalled(path, cache)) is None:
+            key, facts = _key(path), _examined(path, hashed=True)
+            rest = {name: value for name, value in facts._asdict().items() if name != "times"}
+            cache.remember("files", key, torch.from_numpy(facts.times), rest)
+        return facts
+    except UserError as error:
+        return Facts(np.zeros(0), fault=str(error))
+    except OSError as error:
+        return Facts(np.zeros(0), fault=f"it cannot be read ({error.strerror}); restore or remove it")
+
+
+def usual_rate(times: np.ndarray) -> float:
+    """The pace of most frames, as a rate that cameras have, so that one more clip seldom changes a folder's rate."""
+    gaps = np.diff(times)
+    middle = np.sort(gaps)[len(gaps) // 2]
+    rate = float(1 / gaps[np.abs(gaps - middle) < 0.3 * middle].mean())
+    if ntsc := [each for each in _NTSC if abs(rate / each - 1) < 2e-4]:
+        return ntsc[0]
+    return float(round(rate)) if abs(round(rate) / rate - 1) < 0.02 else float(f"{rate:.3g}")
+
+
+def cropped_size(sample: Sample, height: int, width: int) -> tuple[int, int]:
+    left, right, top, bottom = sample.crop or (0, width, 0, height)
+    if right > width or bottom > height:
+        raise UserError(
+            f"its crop {[left, right, top, bottom]} leaves the frame, which is {width} wide and {height} high; "
+            "write [x0, x1, y0, y1]"
+        )
+    return bottom - top, right - left
+
+
+def part_of(sample: Sample, facts: Facts) -> Part:
+    """Refuses a sample that no regime could use."""
+    if facts.fault:
+        raise UserError(facts.fault)
+    times, notes, count = facts.times[slice(*sample.cut or (None,))], facts.notes, len(facts.times)
+    is_still = count == 1 and (sample.path.is_dir() or sample.path.suffix.lower() in {*IMAGE_SUFFIXES, ".gif"})
+    if len(times) < (1 if is_still else SHORTEST):
+        within = f" in its cut {list(sample.cut)}, of {count} in all," if sample.cut else ""
+        raise UserError(f"it is too short: it has {len(times)} frames{within} and needs at least {SHORTEST}")
+    if sample.cut and count < sample.cut[1] < limits.MOST_FRAMES:
+        notes += (f"{sample.path} ends after {count} frames, inside its cut {list(sample.cut)}; those are used.",)
+    fps = None if is_still or sample.path.is_dir() else usual_rate(times)
+    return Part(times, *cropped_size(sample, facts.height, facts.width), fps, notes)
+
+
+def _usable(samples: Iterable[Sample], skipped: list[Skipped]) -> Iterator[Sample]:
+    path, facts = None, Facts(np.zeros(0))
+    for sample in samples:
+        if sample.path != path:
+            path, facts = sample.path, facts_of(sample.path, None)
+        try:
+            for note in part_of(sample, facts).notes:
+                log.warning(note)
+            yield sample
+        except UserError as error:
+            skipped.append(Skipped(sample.path, str(error)))
+
+
+def scan(path: str | Path) -> Scan:
+    """The usable clips of a folder or a manifest, and why each of the others is not. Every clip is decoded."""
+    samples, skipped = listed(path)
+    return Scan(list(_usable(samples, skipped)), skipped)

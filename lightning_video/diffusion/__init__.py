@@ -1,0 +1,1 @@
+"""The tensor maths of flow matching, history and sampling, with no weights or files."""

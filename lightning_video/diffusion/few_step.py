@@ -1,0 +1,218 @@
+"""A distilled model's samplers, and their backward simulation, which stops each stage at a given step."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, option
+from lightning_video.diffusion.distill import score_sigma
+from lightning_video.diffusion.flow import (
+    LEVELS,
+    DynamicShift,
+    Shift,
+    add_noise,
+    sample_mean,
+    shift_factor,
+    shifted,
+    to_clean,
+    token_count,
+)
+from lightning_video.diffusion.pyramid import local_level
+from lightning_video.diffusion.samplers import StagedSampler, Velocity, each, truncated
+
+
+class Step(NamedTuple):
+    time: float
+    sigma: float
+
+
+class StageOutput(NamedTuple):
+    """Score this stage's result instead of the last one's."""
+
+    stage: int
+    sigma: float  # of the noise that is taken out of it
+
+
+class Simulated(NamedTuple):
+    """One chunk from backward simulation. Each field has a row for each sample."""
+
+    chunk: Tensor  # what later chunks continue
+    scored: Tensor  # the same, or an earlier stage's result
+    exit_time: Tensor
+    gap: Tensor  # summed over the stages that took several steps: half the squared distance of exit from earlier steps
+    gaps: Tensor  # how many stages those are
+
+    def where(self, chosen: Tensor, other: "Simulated") -> "Simulated":
+        rows = (chosen.view(-1, *[1] * (own.ndim - 1)) for own in self)
+        return Simulated(*map(torch.where, rows, self, other))
+
+
+def _run(velocity: Velocity, start: Tensor, grid: list[Step], graph: bool, draws: Draws | None) -> list[Tensor]:
+    """Each step's clean estimate. Between steps `start` is mixed back in, or with `draws` fresh noise."""
+    estimates: list[Tensor] = []
+    for j, step in enumerate(grid):
+        noisy, sigma = start, each(step.sigma, start)
+        if estimates:
+            noisy = add_noise(estimates[-1], start.detach() if draws is None else draws.like(start), sigma).noisy
+        with torch.set_grad_enabled(torch.is_grad_enabled() and graph and j == len(grid) - 1):
+            estimates.append(to_clean(noisy, velocity(noisy, each(step.time, start)), sigma))
+    return estimates
+
+
+def _simulated(stages: Sequence[list[Tensor]], chunk: Tensor, scored: Tensor, exit_time: float) -> Simulated:
+    gaps = [0.5 * sample_mean((torch.stack(early, 1) - last[:, None]) ** 2) for *early, last in stages if early]
+    return Simulated(chunk, scored, each(exit_time, chunk), sum(gaps, each(0, chunk)), each(len(gaps), chunk))
+
+
+@option
+class FewStepSampler(StagedSampler):
+    """Climbs the pyramid: estimate the stage's end point, then mix the stage's own start back in."""
+
+    amplify: bool = False  # twice the steps for a chunk that has no history
+
+    @property
+    def guidance(self) -> float:
+        return 1.0
+
+    @property
+    def calls(self) -> int:
+        return sum(self.steps)
+
+    @property
+    def counts(self) -> Sequence[int]:
+        """Of the steps of each stage."""
+        return self.steps
+
+    def doubled(self) -> Self:
+        return dataclasses.replace(self, steps=tuple(2 * n for n in self.steps), amplify=False)
+
+    def opening(self) -> Self:
+        """For a chunk that has no history."""
+        return self.doubled() if self.amplify else self
+
+    def indices(self, k: int) -> Tensor:
+        """Where stage `k`'s steps lie in its table."""
+        return torch.arange(self.steps[k], dtype=torch.float64) * (LEVELS - 1) / self.steps[k]
+
+    def levels(self, k: int, shape: Sequence[int], indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Times and sigmas at these, possibly fractional, entries of stage `k`'s table."""
+        stage, sigmas = self.pyramid.stage(k), shifted(local_level(indices), self.factor(k, shape))
+        if self.shift is None:
+            return stage.time(indices), sigmas
+        return stage.last_time + (stage.first_time - stage.last_time) * sigmas, sigmas
+
+    def sigma_at(self, k: int, shape: Sequence[int], times: Tensor) -> Tensor:
+        """From the table entries that are nearest in time, as training takes it."""
+        table_times, table_sigmas = self.levels(k, shape, torch.arange(LEVELS, dtype=torch.float64))
+        return table_sigmas[(table_times - times[:, None]).abs().argmin(1)]
+
+    def grid(self, k: int, shape: Sequence[int], training: bool) -> list[Step]:
+        """Stage `k`'s steps. Sampling truncates the time."""
+        times, sigmas = self.levels(k, shape, self.indices(k))
+        if not training:
+            return [Step(truncated(t * LEVELS), s) for t, s in zip(times.tolist(), sigmas.tolist(), strict=True)]
+        return [Step(*pair) for pair in zip(times.tolist(), self.sigma_at(k, shape, times).tolist(), strict=True)]
+
+    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
+        x = None
+        for k in range(len(self.steps)):
+            start = self.pyramid.start(k, x, shape, draws)
+            x = _run(velocity, start, self.grid(k, shape, training=False), False, None)[-1]
+        assert x is not None
+        return x
+
+    def simulate(
+        self,
+        velocity: Velocity,
+        shape: Sequence[int],
+        draws: Draws,
+        exits: Sequence[int],
+        every_graph: bool = False,
+        output: StageOutput | None = None,
+    ) -> Simulated:
+        """Only exit steps carry gradient.
+
+        It reaches a stage through later stages that exit at their first step, so no other builds a graph unless
+        `every_graph` asks for it.
+        """
+        scored = len(exits) - 1 if output is None else output.stage
+        first_graph = max((k for k in range(scored + 1) if exits[k] > 0 and not every_graph), default=0)
+        stages, results = [], list[Tensor]()
+        for k, last in enumerate(exits):
+            start = self.pyramid.start(k, results[-1] if results else None, shape, draws)
+            grid = self.grid(k, shape, training=True)[: last + 1]
+            stages.append(_run(velocity, start, grid, every_graph or first_graph <= k <= scored, None))
+            results.append(stages[-1][-1])
+            if output is not None and k == scored:
+                results[k] = (results[k] - output.sigma * draws.like(start)) / (1 - output.sigma)
+        time = grid[-1].time
+        if output is not None:
+            time = self.pyramid.stage(scored).time(exits[scored] * (LEVELS - 1) / self.steps[scored])
+        return _simulated(stages, results[-1], results[scored], time)
+
+
+@option
+class StepListSampler:
+    """A few steps at full size, with fresh noise between them, as in Self Forcing."""
+
+    # falling, from 1000 for pure noise
+    timesteps: Annotated[tuple[Annotated[int, Field(gt=0, le=LEVELS)], ...], Field(min_length=1)] = (
+        1000,
+        750,
+        500,
+        250,
+    )
+    shift: Shift = 5.0
+    frames: Count | None = None  # latent frames whose tokens a dynamic shift counts; a chunk's by default
+
+    def __post_init__(self) -> None:
+        if self.timesteps[0] != LEVELS or any(a <= b for a, b in itertools.pairwise(self.timesteps)):
+            raise UserError(f"timesteps={list(self.timesteps)} must fall, from {LEVELS}")
+        if self.frames is not None and not isinstance(self.shift, DynamicShift):
+            raise UserError("frames has no effect without a dynamic shift; remove it")
+
+    @property
+    def guidance(self) -> float:
+        return 1.0
+
+    @property
+    def calls(self) -> int:
+        return len(self.timesteps)
+
+    @property
+    def counts(self) -> Sequence[int]:
+        return [self.calls]
+
+    def opening(self) -> Self:
+        return self
+
+    def factor(self, shape: Sequence[int]) -> float:
+        return shift_factor(self.shift, token_count((self.frames or shape[-3], *shape[-2:])))
+
+    def grid(self, shape: Sequence[int]) -> list[Step]:
+        factor = self.factor(shape)
+        times = shifted(torch.tensor(self.timesteps, dtype=torch.float64) / LEVELS, max(factor, 1.0))
+        return [Step(*pair) for pair in zip(times.tolist(), score_sigma(times, factor).tolist(), strict=True)]
+
+    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
+        return _run(velocity, draws.normal(*shape), self.grid(shape), False, draws)[-1]
+
+    def simulate(
+        self,
+        velocity: Velocity,
+        shape: Sequence[int],
+        draws: Draws,
+        exits: Sequence[int],
+        every_graph: bool = False,
+        output: StageOutput | None = None,
+    ) -> Simulated:
+        """With a single stage, the last two arguments have nothing to choose."""
+        estimates = _run(velocity, draws.normal(*shape), self.grid(shape)[: exits[0] + 1], True, draws)
+        return _simulated([estimates], estimates[-1], estimates[-1], self.timesteps[exits[0]] / LEVELS)

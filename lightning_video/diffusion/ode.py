@@ -1,0 +1,134 @@
+"""ODE regression: a student learns to jump from points on a teacher's trajectory to the end of their stage."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from diffusers import HeliosScheduler
+from torch import Tensor
+
+from lightning_video.core.batches import History
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, Location, Positive, option
+from lightning_video.diffusion.few_step import FewStepSampler
+from lightning_video.diffusion.flow import LEVELS, sample_mean, to_clean
+from lightning_video.diffusion.history import Denoise, HistoryWindow
+from lightning_video.diffusion.samplers import Guidance, Velocity, each, text_guided
+from lightning_video.diffusion.self_rollout import ChunkRange
+
+
+class Leg(NamedTuple):
+    """One sample's way through one stage."""
+
+    times: Tensor  # [N], in [0, 1]
+    latents: Tensor  # [N + 1, C, T, h, w]: the solver's input at each of those, then the stage's end
+
+
+Trajectory = list[list[Leg]]  # by chunk, then by stage
+
+
+@option
+class Pairs:
+    """How the teacher's trajectories are sampled. Each is made when it is first needed, and then cached."""
+
+    chunks: Count = 5  # in a trajectory
+    steps: Count = 20  # of UniPC in each stage, besides the student's own times
+    guidance: Guidance = 5.0  # the teacher's, as diffusers' guidance scale
+    variants: Count = 1  # trajectories, each from other noise, for one prompt
+
+    def _stage(
+        self, velocity: Velocity, x: Tensor, sampler: FewStepSampler, k: int, shape: Sequence[int]
+    ) -> tuple[Tensor, list[Leg]]:
+        visited, own = sampler.indices(k), torch.linspace(0, LEVELS - 1, self.steps, dtype=torch.float64)
+        apart = (own[:, None] - visited).abs().amin(1) >= 1  # a step of no length would divide by zero
+        indices = torch.cat([own[apart], visited]).sort().values
+        times, sigmas = sampler.levels(k, shape, indices)
+        scheduler = HeliosScheduler(stages=1, stage_range=[0, 1], scheduler_type="unipc")
+        scheduler.set_timesteps(len(indices), sigmas=sigmas.numpy())
+        inputs = []
+        for timestep, time in zip(scheduler.timesteps, times.tolist(), strict=True):
+            inputs.append(x)
+            v = velocity(x, each(time, x))
+            with torch.autocast(x.device.type, enabled=False):
+                x = scheduler.step(v, timestep, x, return_dict=False)[0]
+        kept = torch.isin(indices, visited)
+        latents = torch.stack([*(point for point, keep in zip(inputs, kept, strict=True) if keep), x], 1)
+        return x, [Leg(times[kept], one.cpu()) for one in latents]
+
+    @torch.no_grad()
+    def sample(
+        self,
+        denoise: Denoise,
+        sampler: FewStepSampler,
+        window: HistoryWindow,
+        like: Tensor,
+        texts: tuple[Tensor, Tensor],
+        draws: Draws,
+    ) -> list[Trajectory]:
+        """For each sample. `texts` are the prompts and the negative prompts."""
+        history, result = window.empty(like), [Trajectory() for _ in like]
+        guide = text_guided(denoise, *texts, self.guidance)
+        for number in range(self.chunks):
+            velocity = partial(guide, history=history)
+            x, stages = None, []
+            for k in range(sampler.pyramid.stages):
+                start = sampler.pyramid.start(k, x, like.shape[1:], draws)
+                x, legs = self._stage(velocity, start, sampler if number else sampler.opening(), k, like.shape[1:])
+                stages.append(legs)
+            for trajectory, own in zip(result, zip(*stages, strict=True), strict=True):
+                trajectory.append(list(own))
+            assert x is not None
+            history = window.advance(history, x, None if number else x[:, :, :1])
+        return result
+
+
+@option
+class OdeRegression:
+    """Regression on a teacher's trajectories."""
+
+    weight: Positive = 1.0
+    chunks: Count | ChunkRange = 3  # of each trajectory, in one update
+    pairs: Pairs | None = None  # made by the regime's ODE teacher; by default with the settings of Helios
+    pairs_path: Location | None = None  # instead, a folder of the pairs that Helios's own script wrote
+
+    def __post_init__(self) -> None:
+        if self.pairs is not None and self.pairs_path is not None:
+            raise UserError("pairs says how to make what pairs_path already holds; set one of them to null")
+        if self.pairs_path is None and self.most > (made := (self.pairs or Pairs()).chunks):
+            raise UserError(f"chunks={self.most} is more than a trajectory has; set pairs.chunks above {made}")
+
+    @property
+    def most(self) -> int:
+        return self.chunks if isinstance(self.chunks, int) else self.chunks.most
+
+    def losses(
+        self,
+        denoise: Denoise,
+        text: Tensor,
+        trajectories: Sequence[Trajectory],
+        sampler: FewStepSampler,
+        window: HistoryWindow,
+        last_only: bool,
+        step: int,
+        draws: Draws,
+    ) -> Iterator[Tensor]:
+        """One part for each chunk and stage, with a value for each sample. They add up to the weighted loss."""
+        count = self.chunks if isinstance(self.chunks, int) else self.chunks.draw(draws.shared, step)
+        ends = [torch.cat([chunk[-1].latents[-1] for chunk in own], 1)[None] for own in trajectories]
+        order = draws.uniform(min(map(len, trajectories))).argsort(1)
+        for numbers in order[:, :count].T.tolist():
+            pasts = [window.cut(end, number).history for end, number in zip(ends, numbers, strict=True)]
+            history = History(*(torch.cat(each).to(draws.device) for each in zip(*pasts, strict=True)))
+            shape = (len(history.frames[0]), window.chunk, *history.frames.shape[-2:])
+            for k in range(sampler.pyramid.stages):
+                legs = [own[number][k] for own, number in zip(trajectories, numbers, strict=True)]
+                picks = [
+                    (leg, len(leg.times) - 1 if last_only else int(u * len(leg.times)))
+                    for leg, u in zip(legs, draws.uniform().tolist(), strict=True)
+                ]
+                rows = [(leg.latents[j], leg.times[j], leg.latents[-1]) for leg, j in picks]
+                noisy, time, end = (torch.stack(column).to(draws.device) for column in zip(*rows, strict=True))
+                estimate = to_clean(noisy, denoise(noisy, time, text, history), sampler.sigma_at(k, shape, time.cpu()))
+                yield self.weight * 0.5 * sample_mean((estimate - end) ** 2) / (count * sampler.pyramid.stages)

@@ -1,0 +1,50 @@
+"""Chunk after chunk, each conditioned on those before it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import History
+from lightning_video.core.draws import Draws
+from lightning_video.diffusion.corruption import mix_noise
+from lightning_video.diffusion.history import Denoise, HistoryWindow
+from lightning_video.diffusion.samplers import Sampler, text_guided
+
+GIVEN_NOISE = (0.111, 0.135)  # the share of noise that the stock pipelines mix into a given image or clip
+
+
+def rollout(
+    denoise: Denoise,
+    sampler: Sampler,
+    window: HistoryWindow,
+    history: History,
+    text: Tensor | Iterable[Tensor],
+    negative: Tensor,
+    draws: Draws,
+    opening: Sampler | None = None,
+) -> Iterator[Tensor]:
+    """Yield chunks without end, or one for each of several texts.
+
+    Where `history` has no anchor, the first generated frame becomes it. `opening` samples the first chunk.
+    """
+    _, channels, _, height, width = history.frames.shape
+    projected, last = getattr(sampler, "zero_star", None) is not None, None
+    for own in itertools.repeat(text) if isinstance(text, Tensor) else text:
+        if own is not last:  # an unchanged text stays one object, by which a denoiser knows it again
+            last, guide = own, text_guided(denoise, own, negative, sampler.guidance, projected)
+        velocity = partial(guide, history=history)
+        chunk, opening = (opening or sampler).sample(velocity, (channels, window.chunk, height, width), draws), None
+        yield chunk
+        anchor = torch.where(history.present[:, :1, None, None, None], history.frames[:, :, :1], chunk[:, :, :1])
+        history = window.advance(history, chunk, anchor)
+
+
+def given_history(window: HistoryWindow, anchor: Tensor, latents: Tensor, draws: Draws) -> History:
+    """History that continues a given image or clip, lightly noised as in training."""
+    frames = torch.cat([anchor, latents], 2)
+    low, high = GIVEN_NOISE
+    frames = mix_noise(frames, draws.like(frames), low + (high - low) * draws.uniform(frames.shape[2]))
+    return window.advance(window.empty(frames), frames[:, :, 1:], frames[:, :, :1])

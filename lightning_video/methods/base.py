@@ -1,0 +1,462 @@
+"""What every regime shares: building its roles, one iteration of updates, validation scores and checkpoints."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import Timer
+from torch import Tensor
+
+from lightning_video.backbones.architecture import Stock, hollow
+from lightning_video.backbones.as_trained import as_trained
+from lightning_video.backbones.bases import check_trainable, lacks_history
+from lightning_video.backbones.card import public_name, write_card
+from lightning_video.backbones.lora import ALL_LINEAR, Lora, belongs
+from lightning_video.backbones.stored import Stored, open_weights
+from lightning_video.backbones.wan import HISTORY_PATCHES
+from lightning_video.core.batches import ClipFormat
+from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
+from lightning_video.core.devices import HOST, device_named
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
+from lightning_video.core.option import recording
+from lightning_video.core.request import Request
+from lightning_video.core.run_dir import RunDir
+from lightning_video.core.video_in import Video, frame_rate
+from lightning_video.core.video_out import check_output, write_video
+from lightning_video.datasets.base import RegimeData
+from lightning_video.engine.mechanics import Mechanics, mechanics_of
+from lightning_video.engine.networks import Heads, Networks
+from lightning_video.engine.offload import check_blocks
+from lightning_video.engine.optim import Optim
+from lightning_video.engine.role import Role
+from lightning_video.engine.scores import Scores
+from lightning_video.engine.stepping import Figure, Stepper
+from lightning_video.methods.pretrained import pretrained_arguments
+
+_NETWORKS = "networks."
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+Losses = Mapping[str, Tensor | Figure]
+
+
+class Regime(LightningModule):
+    """One `training_step` is one iteration, in which each role that is due makes one update.
+
+    The constructor only describes; weights appear in `configure_model`. A subclass supplies `losses`, and where they
+    mean something `validate`, `stream` and `save`.
+
+    Args:
+        roles: The networks, by name. The first is the product: what `generate` and `export` use.
+        accumulate: Batches whose gradients are averaged into one update.
+    """
+
+    part: ClassVar[str] = "transformer"  # the product's name in a diffusers folder
+    data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
+    request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
+    baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
+    formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
+    arguments: dict[str, Any]
+    run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
+    loaded = False  # whether `load` made it
+    precision: str = "32-true"  # that it was trained in, and generates in
+    networks: Networks
+    clip_format: ClipFormat
+
+    def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.strict_loading = False  # checkpoints leave frozen weights out; on_load_checkpoint checks the rest
+        self.roles, self.accumulate = dict(roles), accumulate
+        self.product = next(iter(roles))
+        self.seed = 0
+        self.scores = Scores()
+        self.stepper = Stepper()
+        self._checked: RegimeData | None = None
+        self._restored: RunDir | None = None
+        self._global_batch: int | None = None
+        self._validating = ExitStack()
+        if self.roles[self.product].optim is None:
+            raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
+        super().__init_subclass__(**keywords)
+        if "__init__" in vars(cls) and not hasattr(cls.__init__, "__wrapped__"):
+            cls.__init__ = recording(cls.__init__)  # type: ignore[method-assign]
+
+    @classmethod
+    def from_pretrained(
+        cls, weights: str | Path, *, lora: Lora | None = None, optim: Optim | None = None, **arguments: Any
+    ) -> Self:
+        """A regime that is ready to `fit` from `weights`: a run, a starter, a diffusers folder or a Hub id.
+
+        A run of this class passes on its settings, but for those of the trained role; other weights bring their
+        encoders and window. `arguments` take precedence. They are the constructor's, further fields of the trained role
+        such as `recompute`, and `trust` as for `load`. A frozen role such as `teacher` may be given as its weights.
+        """
+        return cls(**pretrained_arguments(cls, str(weights), lora, optim or Optim(), arguments))
+
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+        """For `from_pretrained`: the arguments that follow from weights that no run of this class made."""
+        return {}
+
+    # What a subclass supplies.
+
+    def losses(self, batch: Any, role: str, draws: Draws) -> Losses | Iterator[Losses]:
+        """Named batch means, which are summed and logged. Yield them in parts to free each part's graph early."""
+        raise NotImplementedError
+
+    @property
+    def uses_history(self) -> bool:
+        """Whether its transformers are given earlier frames."""
+        return False
+
+    def period(self, role: str) -> int:
+        """The role is updated at every step that is a multiple of this."""
+        return 1
+
+    def heads(self) -> dict[str, Heads]:
+        """Further modules, each trained with the role that it is listed under."""
+        return {}
+
+    def validate(self, batch: Any, draws: Draws) -> None:
+        """Add to `self.scores`. The draws are the same at every validation."""
+
+    def stream(self, request: Any) -> Iterator[Tensor]:
+        """Generate uint8 `[H, W, 3]` frames, one at a time."""
+        raise UserError(f"{type(self).__name__} does not generate video")
+
+    def save(self, folder: Path) -> None:
+        """Write the product in the layout of diffusers."""
+        network = self.stock_network()
+        network.save_pretrained(folder)
+        torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
+
+    def save_adapter(self, folder: Path, format: str) -> None:
+        """Write the product's LoRA, in one of the further `formats`."""
+        raise NotImplementedError
+
+    def export_notes(self, format: str) -> list[str]:
+        """Further paragraphs of the model card."""
+        return []
+
+    def check(self, data: Any) -> None:
+        """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
+        self.clip_format = data.check()
+        for name, role in self.roles.items():
+            self.config_of(name)
+            if role.lora is not None or role.offload or role.frozen_dtype == "float8":
+                check_blocks(name, role, network := hollow(role.architecture(self.part)))
+            if role.lora is not None:
+                role.lora.layers(network)
+
+    def check_bases(self) -> None:
+        """Refuse to begin a run on a model that it would train wrongly."""
+        for name, role in self.roles.items():
+            if role.weights is not None and self.part == "transformer":
+                with about(f"regime.{name}.weights"):
+                    check_trainable(role.weights)
+
+    def check_request(self, request: Any) -> None:
+        """Refuse what `generate` could not use. No weights have been loaded yet."""
+        if request.source is not None:
+            with about("input"):
+                frame_rate(request.source)
+
+    def encode_requests(self, requests: Iterable[Any]) -> None:
+        """Do for all of them at once what needs a large model that then leaves the device."""
+
+    def output_suffix(self, request: Any) -> str:
+        """Of the file that the `generate` command writes when it is given no name."""
+        return ".mp4"
+
+    def check_output(self, request: Any, output: Path) -> None:
+        check_output(output, input=request.source)
+
+    def write(self, request: Any, output: Path) -> None:
+        """What the `generate` command writes: a video file, or a folder of PNGs."""
+        write_video(output, self.frames(request), self.clip_format.fps)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Identifies everything frozen that the trained weights depend on."""
+        return dict(self.networks.fingerprints)
+
+    # Building.
+
+    def config_of(self, role: str) -> dict[str, Any]:
+        with about(f"regime.{role}.weights"):
+            return self.roles[role].architecture(self.part).config()
+
+    def configure_callbacks(self) -> list[Callback]:
+        """The first hook of a Trainer, so what it refuses costs no time."""
+        trainer = self.trainer
+        mechanics_of(trainer.strategy).check(self.roles)
+        timed = any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        bounded = trainer.max_steps >= 0 or isinstance(trainer.limit_train_batches, int) or timed
+        if trainer.state.fn == "fit" and not bounded:
+            raise UserError("training data has no end, and so no epochs; give the Trainer max_steps")
+        return []
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.precision = self.trainer.precision
+            if self.run_dir is None:  # under a plain Trainer
+                self.check_bases()
+        if isinstance(data := getattr(self.trainer, "datamodule", None), RegimeData):
+            self.check_once(data)
+
+    def check_once(self, data: RegimeData) -> None:
+        if self._checked is not data:
+            if not isinstance(data, self.data_kind):
+                kinds = ", ".join(sorted(kind.__name__ for kind in self.data_kind.__subclasses__()))
+                raise UserError(
+                    f"data: {type(self).__name__} cannot train on {type(data).__name__}; "
+                    f"choose data of the kind {kinds or self.data_kind.__name__}"
+                )
+            self.check(data)
+            self._checked = data
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "networks"):
+            mechanics = mechanics_of(self.trainer.strategy) if self._trainer else Mechanics()
+            device = self.trainer.strategy.root_device if self._trainer else HOST
+            self.roles = {name: self._with_history_layers(name, role) for name, role in self.roles.items()}
+            with HOST:  # Lightning has made the GPU the default device
+                self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads(), device)
+
+    def _with_history_layers(self, name: str, role: Role) -> Role:
+        """A LoRA also adapts the history convolutions if they are new. A resumed run keeps the layers that it has."""
+        if not (self.uses_history and role.lora and role.weights and lacks_history(role.weights)):
+            return role
+        layers = [layer for layer in HISTORY_PATCHES if not belongs(layer, role.lora.full + role.lora.exclude)]
+        if self.run_dir is not None and (run := RunDir(self.run_dir)).checkpoints():
+            saved = run.checkpoint()["state_dict"]
+            layers = [layer for layer in layers if any(key.endswith(f".{layer}.lora_A.{name}.weight") for key in saved)]
+        targets = tuple(dict.fromkeys([*(role.lora.targets or [ALL_LINEAR]), *layers]))
+        return dataclasses.replace(role, lora=dataclasses.replace(role.lora, targets=targets))
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        if self._restored is not None:
+            raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
+        return self.networks.mechanics.make_optimizers(self.networks.trainees())
+
+    def recall(self, run: RunDir) -> None:
+        """Take what a run says of itself, but no weights."""
+        checkpoint = run.checkpoint()
+        self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
+        self.run_dir, self.precision = run.path, (run.read_config().get("trainer") or {}).get("precision", "32-true")
+        self.scores.load(checkpoint[RECORD]["scores"])
+
+    def restore_for_export(self, run: RunDir) -> Self:
+        """As much of `restore` as `export` needs."""
+        return self.restore(run)
+
+    def restore(self, run: RunDir) -> Self:
+        """Load a run's product and no other network, to generate or export."""
+        self.recall(run)
+        role = self.roles[self.product]
+        if role.frozen_dtype != "float32":
+            base = run.pinned(as_trained(run, only=[self.product])[self.product]["weights"])
+            role = self._with_history_layers(self.product, dataclasses.replace(role, weights=base))
+        role = role.of_result(run.source)
+        with HOST:
+            self.networks = Networks({self.product: role}, self.part, Mechanics(), self.seed, {}, self.device)
+        if role.lora is not None:
+            adapted = open_weights(run.source, self.part).adapted
+            assert adapted is not None
+            self.networks.set_adapter(self.product, adapted.adapters[-1][0])
+        return self.eval()
+
+    def open(self, run: RunDir, device: str | torch.device | None = None, requests: Iterable[Any] = ()) -> Self:
+        """`restore` onto a device, by default the best one, once the text of `requests` has been encoded there."""
+        with about("device"):
+            self.on_best_device() if device is None else self.to(device_named(device))
+        self.encode_requests(requests)
+        return self.restore(run).to(self.device)
+
+    def start_over(self) -> None:
+        """Be as the constructor left it. What was trained is in `run_dir`."""
+        arguments = self.arguments
+        self.__dict__.clear()
+        type(self).__init__(self, **arguments)
+
+    def on_best_device(self) -> Self:
+        return self.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    # Training.
+
+    def on_any_rank(self, flags: Tensor) -> list[bool]:
+        """For a choice that depends on the data, and changes which network calls are made."""
+        counts = self.trainer.strategy.reduce(flags.float(), reduce_op="sum") if self._trainer else flags
+        return list(map(bool, counts))
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        self.stepper.iterate(self, batch)
+        self._global_batch = len(batch.place) * self.trainer.world_size
+        self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.place))
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.networks.mechanics.clip(self)
+
+    # Validation.
+
+    def on_validation_epoch_start(self) -> None:
+        self._validating.enter_context(self.networks.averaged())
+        self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.scores.batch(batch.place, batch.real)
+        self.validate(batch, Draws((self.seed, "validation"), batch.place.tolist(), self.device))
+
+    def on_validation_epoch_end(self) -> None:
+        self._validating.close()
+        if not self.scores.interrupted:
+            self.log_dict({**self.scores.end(), "step": float(self.global_step)})
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        others = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(_NETWORKS)}
+        checkpoint["state_dict"] = others | {_NETWORKS + key: value for key, value in self.networks.saved().items()}
+        role = self.roles[self.product]
+        checkpoint[RECORD] = {
+            "format": CHECKPOINT_FORMAT,
+            "part": self.part,
+            "product": self.product,
+            "config": self.networks.configs[self.product],
+            "tensors": {name: _NETWORKS + key for name, key in self.networks.product_keys(self.product).items()},
+            "live_tensors": {
+                name: _NETWORKS + key for name, key in self.networks.product_keys(self.product, live=True).items()
+            },
+            "lora_scale": role.lora and role.lora.scale,
+            "fingerprints": self.fingerprints(),
+            "clip_format": list(self.clip_format),
+            "layout": self.networks.mechanics.layout(self.trainer.world_size),
+            "global_batch": self._global_batch,
+            "latest": self.stepper.latest,
+            "skips": self.stepper.skips,
+            "scores": self.scores.state(),
+        }
+        for entry, live in (("tensors", False), ("live_tensors", True)):
+            if kept := self.networks.kept_keys(self.product, live):
+                checkpoint[RECORD].setdefault("heads", {})[entry] = {k: _NETWORKS + key for k, key in kept.items()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = checkpoint.get(RECORD, {})
+        check_format(record.get("format"), CHECKPOINT_FORMAT, "the checkpoint")
+        for name, fingerprint in self.fingerprints().items():
+            if record["fingerprints"].get(name) != fingerprint:
+                raise UserError(f"the frozen weights of {name} are not those that this run trained with; restore them")
+        state = checkpoint["state_dict"]
+        self.networks.load({k.removeprefix(_NETWORKS): state.pop(k) for k in list(state) if k.startswith(_NETWORKS)})
+        self.stepper.latest, self.stepper.skips = dict(record["latest"]), dict(record["skips"])
+        self.scores.load(record["scores"])
+
+    # Using the result.
+
+    def generate(self, prompt: str | None = None, **settings: Any) -> Video:
+        """A clip. `settings` are those of the `generate` command, such as `frames`, `seed` and `input`."""
+        video = torch.stack(list(self.frames(self.request(prompt=prompt, **settings))))
+        return Video(video, torch.arange(len(video), dtype=torch.float64) / self.clip_format.fps)
+
+    def request(self, **settings: Any) -> Request:
+        request = self.request_kind.of(settings, type(self).__name__)
+        self.check_request(request)
+        return request
+
+    def frames(self, request: Request) -> Iterator[Tensor]:
+        self._check_built()
+        training = [module for module in self.modules() if module.training]
+        self.eval()
+        try:
+            with self.networks.averaged():
+                with self.inference():
+                    stream = self.stream(request)
+                # Entered for each frame, as both modes would otherwise stay on in the caller's loop.
+                yield from iter(self.inference()(partial(next, stream, None)), None)
+        finally:
+            for module in training:
+                module.training = True
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, and the precision of the run's validation."""
+        dtype = _AUTOCAST.get(self.precision)
+        with torch.no_grad(), torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
+            yield
+
+    def _check_built(self) -> None:
+        if not hasattr(self, "networks"):
+            raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
+        if self.networks.mechanics.shards:
+            raise UserError("this regime's weights are split over ranks; open its run directory with load")
+
+    def stored(self) -> Stored:
+        """The product's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
+        if self._restored is not None:
+            return open_weights(self._restored.source, self.part)
+        role = self.roles[self.product]
+        if role.lora is None or role.weights is None:
+            return Stored(self.networks.configs[self.product], self.networks.merged(self.product))
+        state = self.networks.state_dict()
+        adapter = {name: state[key].cpu for name, key in self.networks.product_keys(self.product).items()}
+        base = role.start(self.part).with_adapter(role.weights, adapter, role.lora.scale)
+        return base._replace(config=self.networks.configs[self.product])
+
+    def stock_network(self) -> Any:
+        """The product as its stock diffusers class."""
+        stored = self.stored()
+        return Stock(stored.config, self.part).filled(stored.tensors)
+
+    def _write_card(self, folder: Path, format: str) -> None:
+        run, role, stored = self._restored, self.roles[self.product], self.stored()
+        live = run is not None and run.live
+        facts = {
+            "kind": format,
+            "regime": type(self).__name__,
+            "class": self.stock_class(),
+            "step": self.global_step if run is None else run.checkpoint()["global_step"],
+            "ema": role.ema is not None and not live,
+            "base": public_name(stored.adapted.base if stored.adapted else role.weights),
+            **self.clip_format._asdict(),
+        }
+        scores = {} if live and role.ema else self.scores.values  # they are the average's
+        write_card(folder, facts, scores, self.export_notes(format))
+
+    def stock_class(self) -> str:
+        return str(self.networks.configs[self.product]["_class_name"])
+
+    def check_export(self, folder: Path, format: str) -> None:
+        """No weights have been loaded yet."""
+        if format not in self.formats:
+            known = " or ".join(f"format={each}" for each in self.formats)
+            raise UserError(f"format={format} is not one that {type(self).__name__} writes; use {known}")
+        if is_taken(folder):
+            raise UserError(f"output_dir: {folder} is not empty; give a new folder, or remove that one")
+        with about("output_dir"):
+            check_writable(folder)
+
+    def export(self, output_dir: str | Path | None = None, format: str = "diffusers") -> Path:
+        """Write a folder with a model card: the whole model, or with `format` "lora" or "comfyui" its adapter.
+
+        By default it is a new folder in the run directory.
+        """
+        if self._restored is None:
+            self._check_built()
+        if output_dir is None:
+            if self.run_dir is None:
+                raise UserError("output_dir is missing, and this regime has no run directory; give a folder")
+            output_dir = unused(RunDir(self.run_dir).export_dir(format))
+        self.check_export(folder := absolute(output_dir), format)
+        with publishing(folder) as draft:
+            self.save(draft) if format == "diffusers" else self.save_adapter(draft, format)
+            self._write_card(draft, format)
+        return folder

@@ -1,0 +1,348 @@
+"""Few-step distillation: stage 3 of Helios, after DMD and DMD2 (Yin et al., 2024)."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_video.backbones.codec import Codec, pixel_frames
+from lightning_video.backbones.gan_heads import GanHeads
+from lightning_video.backbones.helios import PATCH
+from lightning_video.backbones.provenance import regime_of
+from lightning_video.backbones.text import TextEncoder
+from lightning_video.core.batches import History, LatentBatch
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import Count, NonNegative, described
+from lightning_video.core.video_out import to_frames
+from lightning_video.datasets.clips import ClipData
+from lightning_video.diffusion.corruption import Corruption, Saturation
+from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution_matching, score_sigma
+from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
+from lightning_video.diffusion.flow import Shift, add_noise, sample_mean, shift_factor, to_clean, token_count
+from lightning_video.diffusion.gan import Gan
+from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
+from lightning_video.diffusion.ode import OdeRegression
+from lightning_video.diffusion.regularizers import Consistency, Regularizer, Rollout, Smoothness
+from lightning_video.diffusion.reward import Reward
+from lightning_video.diffusion.samplers import FlowSampler, Sampler, WanSampler, both_texts, text_guided
+from lightning_video.diffusion.self_rollout import SelfRollout
+from lightning_video.engine.networks import Heads
+from lightning_video.engine.role import Role
+from lightning_video.engine.stepping import Figure
+from lightning_video.methods.base import Losses
+from lightning_video.methods.simulation import Sample, SimulatingRegime
+from lightning_video.methods.trajectories import Trajectories, teacher_role
+
+_OWN_NAMES = {
+    "adversarial",
+    "dmd",
+    "flow",
+    "gan",
+    "guidance",
+    "loss",
+    "ode",
+    "r1",
+    "r2",
+    "reward_weight",
+}  # logged losses
+
+log = logging.getLogger(__name__)
+
+
+class DMDRegime(SimulatingRegime):
+    """The critic learns the student's distribution, and the student moves from the critic's towards the teacher's.
+
+    Args:
+        sampler: The student's steps, in training and afterwards.
+        teacher_sampler: Only for the comparison in validation.
+        ratio: Critic updates for each student update.
+        teacher_guidance: w in `conditional + w * (conditional - negative)`: diffusers' guidance scale, less 1.
+        critic_guidance: The same for the critic.
+        score_shift: The shift of both score times.
+        self_rollout: Without it, every sample continues real history.
+        last_step_only: Simulation takes every step of each stage, instead of stopping at a random one.
+        stage_output: Score the result of a random stage, at that stage's size.
+        regularizers: Further terms of the student's loss, by the names that they are logged under.
+        ode: Adds ODE regression to each student update, with pairs from `ode_teacher`.
+        history: Without it the networks are plain Wan models, and a chunk is a whole video.
+    """
+
+    picks = 2  # one for each update
+
+    @described
+    def __init__(
+        self,
+        *,
+        student: Role,
+        critic: Role,
+        teacher: Role,
+        codec: Codec,
+        text: TextEncoder,
+        window: HistoryWindow = HistoryWindow(),
+        sampler: FewStepSampler | StepListSampler = FewStepSampler(),
+        teacher_sampler: FlowSampler = FlowSampler(),
+        ratio: Count = 5,
+        teacher_guidance: NonNegative = 3.0,
+        critic_guidance: NonNegative = 0.0,
+        student_time: ScoreTime = ScoreTime(),
+        critic_time: ScoreTime = ScoreTime(),
+        score_shift: Shift = None,
+        self_rollout: SelfRollout | None = None,
+        last_step_only: bool = False,
+        stage_output: bool = False,
+        decoupled: Decoupled | None = None,
+        gan: Gan | None = None,
+        regularizers: dict[str, Regularizer | None] | None = None,
+        reward: Reward | None = None,
+        ode: OdeRegression | None = None,
+        ode_teacher: Role | None = None,
+        history: bool = True,
+        dropout: HistoryDropout | None = None,
+        corruption: Corruption | None = None,
+        saturation: Saturation | None = None,
+        accumulate: Count = 1,
+    ) -> None:
+        roles = {"student": student, "critic": critic, "teacher": teacher, **teacher_role(ode, ode_teacher)}
+        super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
+        self.teacher_sampler, self.ratio, self.self_rollout, self.gan = teacher_sampler, ratio, self_rollout, gan
+        self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
+        self.times, self.score_shift = {"student": student_time, "critic": critic_time}, score_shift
+        self.last_step_only, self.stage_output, self.decoupled, self.reward = (
+            last_step_only,
+            stage_output,
+            decoupled,
+            reward,
+        )
+        self.regularizers = {name: term for name, term in (regularizers or {}).items() if term is not None}
+        self.every_graph = any(isinstance(term, Consistency) for term in self.regularizers.values())
+        if critic.optim is None or teacher.optim is not None:
+            raise UserError("the critic must train and the teacher must not; give an optim to the critic alone")
+        if critic.ema is not None:
+            raise UserError("critic.ema would never be used; remove it")
+        if isinstance(score_shift, float) and score_shift < 1:
+            raise UserError(f"score_shift={score_shift} has no effect below 1; raise it, or set it to null")
+        if self_rollout is not None:
+            self_rollout.check(window)
+        if not history:
+            self.leave_history_out(self_rollout=self_rollout)
+            self.teacher_sampler = WanSampler.of(teacher_sampler)
+        self.trajectories = None if ode is None else Trajectories(self, ode, last_step_only)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        own, chunk, staged = self.self_rollout, self.window.chunk, isinstance(self.sampler, FewStepSampler)
+        kinds = {type(term) for term in self.regularizers.values()}
+        several = own is not None and own.probability == 1 and self.scored_frames >= 2 * chunk
+        for refused, reason in (
+            (
+                self.gan and self.scored_frames != chunk,
+                f"gan compares with real chunks; set self_rollout.frames={chunk}, or gan=null",
+            ),
+            (
+                self.decoupled and (beta := self.times["student"].beta) and self.decoupled.start < beta.steps,
+                "decoupled.start comes before student_time.beta has relaxed; raise it to beta.steps or more",
+            ),
+            (self.stage_output and not staged, "stage_output needs a sampler with stages; remove it"),
+            (self.stage_output and self.gan, "stage_output gives small samples, and gan needs real ones; turn one off"),
+            (staged and not self.history, "history=false needs a sampler at one size; add regime/sampler=step_list"),
+            (
+                self.decoupled and (not self.guidance["teacher"] or self.guidance["critic"]),
+                "decoupled takes the teacher's guidance alone; set teacher_guidance above 0 and critic_guidance=0",
+            ),
+            (
+                Smoothness in kinds and not (several and self.scored_frames % chunk == 0),
+                f"Smoothness needs two or more whole chunks; set self_rollout={{chunks:2,frames:{2 * chunk}}}",
+            ),
+            (
+                Consistency in kinds and max(self.sampler.opening().counts) == 1,
+                "Consistency compares the steps of a stage; give a stage two or more steps, or remove it",
+            ),
+            (
+                set(self.regularizers) & _OWN_NAMES,
+                f"regularizers may not be named {', '.join(sorted(_OWN_NAMES))}; rename it",
+            ),
+        ):
+            if refused:
+                raise UserError(reason)
+
+    def period(self, role: str) -> int:
+        return self.ratio if role == "student" else 1
+
+    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
+        if role == "critic":
+            with torch.no_grad():
+                sample = self.simulate(batch.chunks[1], batch.text, draws)
+            yield from self.critic_losses(sample, batch.chunks[1].latents, batch.text, draws)
+            return
+        yield self.student_losses(self.simulate(batch.chunks[0], batch.text, draws), batch, draws)
+        if self.trajectories is not None:
+            yield from ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
+
+    def _factor(self, x: Tensor) -> float:
+        return shift_factor(self.score_shift, token_count(x.shape))
+
+    @torch.no_grad()
+    def _estimate(
+        self, role: str, noisy: Tensor, time: Tensor, history: History | None, batch: LatentBatch, w: float
+    ) -> Tensor:
+        """The clean sample, by a score network under guidance `w`."""
+        velocity = text_guided(self.denoiser(role), batch.text, batch.negative, 1 + w)(noisy, time, history=history)
+        return self._clean(noisy, velocity, time)
+
+    def _clean(self, noisy: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
+        return to_clean(noisy, velocity, score_sigma(time, self._factor(noisy)))
+
+    def _noised(self, x: Tensor, time: Tensor, draws: Draws) -> Tensor:
+        return add_noise(x, draws.like(x), score_sigma(time, self._factor(x))).noisy
+
+    def _matching(self, x: Tensor, sample: Sample, batch: LatentBatch, time: Tensor, draws: Draws) -> dict[str, Tensor]:
+        noisy, history = self._noised(x.detach(), time, draws), sample.history
+        teacher, critic = (
+            self._estimate(role, noisy, time, history, batch, 0 if self.decoupled else w)
+            for role, w in self.guidance.items()
+        )
+        losses = {"dmd": distribution_matching(x, teacher, critic - teacher)}
+        if self.decoupled is not None:
+            factor = self._factor(x) if isinstance(self.sampler, StepListSampler) else 1.0
+            highest = self.decoupled.highest(self.global_step, sample.exit_time)
+            time = self.times["student"].draw(draws, self.global_step, factor, highest)
+            noisy = self._noised(x.detach(), time, draws)
+            with torch.no_grad():
+                velocities = self.denoiser("teacher")(noisy, time, both_texts(batch.text, batch.negative), history)
+            prompted, negative = (self._clean(noisy, velocity, time) for velocity in velocities.chunk(2))
+            losses["guidance"] = distribution_matching(x, prompted, self.guidance["teacher"] * (negative - prompted))
+        return losses
+
+    def student_losses(self, sample: Sample, batch: LatentBatch, draws: Draws) -> Losses:
+        x, pixels = self.window_of(sample, "student", draws)
+        time = self.times["student"].draw(draws, self.global_step, self._factor(x))
+        losses = self._matching(x, sample, batch, time, draws)
+        if self.gan is not None and self.global_step >= self.gan.start:
+            losses["adversarial"] = self.gan.generator_loss(
+                lambda y: self.judge(y, time, batch.text, sample.history)[1], self._noised(x, time, draws), draws
+            )
+        shown = Rollout(
+            x,
+            sample.latents,
+            self.window.chunk,
+            sample.gap,
+            lambda z: self.codec.encode(self.codec.decode(z)[:, :, -1:], draws),
+        )
+        losses |= {name: term(shown) for name, term in self.regularizers.items()}
+        if self.reward is None or self.global_step < self.reward.start:
+            return {name: loss.mean() for name, loss in losses.items()}
+        pixels = self.decoded(x)[:, :, : pixel_frames(x.shape[2])] if pixels is None else pixels
+        with torch.no_grad():
+            weight = self.reward(to_frames(pixels).movedim(-1, 2).to(x.device), batch.captions).to(x.device)
+        return {
+            "reward_weight": Figure(weight.mean()),
+            **{name: (weight * loss).mean() for name, loss in losses.items()},
+        }
+
+    def critic_losses(self, sample: Sample, real: Tensor, text: Tensor, draws: Draws) -> Iterator[Losses]:
+        x, history = self.window_of(sample, "critic", draws)[0], sample.history
+        time = self.times["critic"].draw(draws, self.global_step, self._factor(x))
+        noise, sigma = draws.like(x), score_sigma(time, self._factor(x))
+        fake = add_noise(x, noise, sigma)
+        gan = self.gan if self.gan is not None and self.global_step >= self.gan.start else None
+        losses, logits = {}, None
+        if gan is None or gan.crop:  # this graph is freed before the discriminator builds its own
+            yield {"flow": ((self.denoiser("critic")(fake.noisy, time, text, history) - fake.velocity) ** 2).mean()}
+        else:
+            velocity, logits = self.judge(fake.noisy, time, text, history, gan.heads_only)
+            losses["flow"] = ((velocity - fake.velocity) ** 2).mean()
+        if gan is not None:
+            real = add_noise(real, noise, sigma).noisy
+            yield losses | gan.critic_losses(
+                lambda y: self.logits(y, time, text, history, gan.heads_only), fake.noisy, real, draws, logits
+            )
+
+    def logits(self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool) -> Tensor:
+        """`judge` without the velocity, so that with `heads_only` the critic needs no graph."""
+        if not heads_only:
+            return self.judge(noisy, time, text, history)[1]
+        with torch.no_grad():
+            features = self._features(noisy, time, text, history)[1]
+        return torch.as_tensor(self.networks.heads["critic"](features))
+
+    def _features(
+        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The critic's velocity, and what its heads read."""
+        assert self.gan is not None
+        velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
+        return velocity, [each.float() for each in [velocity] * self.gan.final + features]
+
+    def judge(
+        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The critic's velocity, and its heads' logits."""
+        assert self.gan is not None
+        velocity, features = self._features(noisy, time, text, history)
+        logits = self.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
+        # Sharded weights are gathered for a backward pass only if it passes through the network's output.
+        return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
+
+    def heads(self) -> dict[str, Heads]:
+        if self.gan is None:
+            return {}
+        config, (channels, frames, *_) = self.config_of("critic"), self.shape
+        height, width = (min(sides) // self.codec.stride for sides in zip(*self.sizes, strict=True))  # of any bucket
+        if self.gan.crop:
+            height, width = height // 2, width // 2
+        inputs = [(channels, frames, height, width)] * self.gan.final
+        for block in self.gan.blocks:
+            if block >= config["num_layers"]:
+                raise UserError(f"blocks names block {block}, but the critic's are 0 to {config['num_layers'] - 1}")
+            tokens = config["num_attention_heads"] * config["attention_head_dim"]
+            inputs.append((tokens, frames, height // PATCH, width // PATCH))
+        return {"critic": Heads(partial(GanHeads, inputs, self.gan.width), self.gan.start)}
+
+    def check(self, data: ClipData) -> None:
+        super().check(data)
+        self.has_clips, own = data.has_clips, self.self_rollout
+        if not data.has_clips and (self.gan or (self.history and not (own and own.probability == 1))):
+            raise UserError(
+                "data: prompts alone give no real history or chunks; set regime.self_rollout={chunks:1} regime.gan=null"
+            )
+        if self.trajectories is not None:
+            self.trajectories.check(data)
+        for name in ("teacher", "critic"):
+            if "pyramid" in regime_of(self.roles[name].weights).get("sampler", {}):
+                raise UserError(f"teacher: the {name}'s weights denoise in stages, not at one size; give a history run")
+        if self.reward is not None:
+            self.reward.check()
+        with about("regime.gan"), torch.device("meta"):
+            for heads in self.heads().values():
+                heads.build()
+
+    def on_train_start(self) -> None:
+        if self.dropout is not None and self.self_rollout is not None and self.self_rollout.probability == 1:
+            log.warning("regime.dropout acts on real history, which this self-rollout never uses.")
+        if self.gan is not None and 0 <= self.trainer.max_steps <= self.gan.start:
+            log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", self.gan.start)
+
+    def remedies(self) -> dict[str, str]:
+        calmer = "a lower regime.student.optim.lr, or a higher regime.ratio so that the critic keeps up"
+        return {
+            "": calmer,
+            "frozen motion": f"regime/reward=motion, a higher regime.score_shift, {calmer}",
+            "oversaturation": f"a lower regime.teacher_guidance, +regime/regularizers=[mean_variance], {calmer}",
+            "mode collapse": f"a higher regime.score_shift, a lower regime.teacher_guidance, {calmer}",
+            "blur": f"more regime.sampler.steps, the GAN (regime/gan=heads), {calmer}",
+        }
+
+    def validate(self, batch: LatentBatch, draws: Draws) -> None:
+        self._score("student", self.sampler, batch, draws, "")
+        if self.scores.wants_teacher:
+            self._score("teacher", self.teacher_sampler, batch, draws, "teacher")
+
+    def _score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
+        if self.has_clips:
+            truth, history = batch.chunks[0]
+            chunk = next(self.chunks(role, sampler, history, batch.text, batch.negative, draws, fresh=False))
+            self.scores.mean("chunk_error", sample_mean((chunk - truth) ** 2), subject)
+        self.score_samples(role, sampler, batch, subject)

@@ -1,0 +1,47 @@
+"""What the two regimes that fit a velocity to real chunks share."""
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.batches import History, LatentBatch, Needs
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.padding import padded_like
+from lightning_video.datasets.clips import ClipData
+from lightning_video.methods.latent import LatentRegime
+
+VALIDATION_LEVELS = (0.125, 0.375, 0.625, 0.875)  # values of u, the same at every validation
+
+
+class FlowRegime(LatentRegime):
+    shorter = True
+    caption_dropout: float
+
+    def check(self, data: ClipData) -> None:
+        super().check(data)
+        if not data.has_clips:
+            raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")
+
+    def needs(self, data: ClipData) -> Needs:
+        needs, dropped = super().needs(data), self.text.dropped if self.caption_dropout else None
+        assert needs.encoding is not None
+        return needs._replace(encoding=needs.encoding._replace(dropped=dropped))
+
+    def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:
+        """The text and history that training sees: dropped, then corrupted, then saturated."""
+        text, dropped = batch.text, draws.chance(self.caption_dropout, 1, 1)
+        if self.caption_dropout:
+            text = padded_like(torch.where(dropped, batch.negative, text), batch.negative, text)
+        return text, self.saturated(self.corrupted(self.dropped(batch.chunks[0].history, draws), draws), draws)
+
+    def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
+        """The loss of each sample, with its own caption and untouched history."""
+        raise NotImplementedError
+
+    def validate(self, batch: LatentBatch, draws: Draws) -> None:
+        latents = batch.chunks[0].latents
+        for u in VALIDATION_LEVELS:
+            self.scores.mean(
+                "loss", self.held_out_loss(batch, draws.like(latents), latents.new_full(latents.shape[:1], u))
+            )
+        self.score_samples(self.product, self.sampler, batch)

@@ -1,0 +1,108 @@
+"""Autoregressive history training: stage 1 of Helios."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.text import TextEncoder
+from lightning_video.core.batches import History, LatentBatch
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, Probability, described
+from lightning_video.diffusion.corruption import Corruption, InputCorruption, Saturation
+from lightning_video.diffusion.flow import FlowSchedule, add_noise, shift_factor, token_count
+from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
+from lightning_video.diffusion.recycling import Banks, Errors, Recycling, errors_of
+from lightning_video.diffusion.samplers import FlowSampler, WanSampler
+from lightning_video.engine.role import Role
+from lightning_video.methods.base import Losses
+from lightning_video.methods.flow import FlowRegime
+
+
+class HistoryRegime(FlowRegime):
+    """Denoise one chunk, given three tiers of earlier frames and the clip's first.
+
+    Args:
+        caption_dropout: The share of samples whose caption is replaced by `text.dropped`, which guidance needs.
+        bare: The share of steps with no history tokens at all, which is how a self-rollout calls its teacher.
+        history: Without it this is plain Wan fine-tuning: a chunk is a whole video, and the export a `WanPipeline`.
+    """
+
+    @described
+    def __init__(
+        self,
+        *,
+        transformer: Role,
+        codec: Codec,
+        text: TextEncoder,
+        window: HistoryWindow = HistoryWindow(),
+        schedule: FlowSchedule = FlowSchedule(),
+        sampler: FlowSampler = FlowSampler(),
+        dropout: HistoryDropout | None = None,
+        corruption: Corruption | None = None,
+        saturation: Saturation | None = None,
+        input_corruption: InputCorruption | None = None,
+        recycling: Recycling | None = None,
+        caption_dropout: Probability = 0.0,
+        bare: Probability = 0.0,
+        history: bool = True,
+        accumulate: Count = 1,
+    ) -> None:
+        roles = {"transformer": transformer}
+        super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
+        self.schedule, self.caption_dropout, self.bare = schedule, caption_dropout, bare
+        self.input_corruption, self.recycling = input_corruption, recycling
+        self.banks: Banks = {}
+        self._errors: list[Errors] = []  # of the update that is under way
+        if recycling and (corruption or input_corruption):
+            raise UserError(
+                "recycling takes the place of both corruptions; set corruption and input_corruption to null"
+            )
+        if not history:
+            self.leave_history_out(bare=bare)
+            self.sampler = WanSampler.of(sampler)
+
+    def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
+        return self.denoiser("transformer")(add_noise(seen, noise, sigma).noisy, sigma, text, history)
+
+    def flow_loss(self, clean: Tensor, noise: Tensor, u: Tensor, text: Tensor, history: History | None) -> Tensor:
+        sigma = self.schedule.sigma(u, clean.shape)
+        return self.schedule.loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma)
+
+    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses:
+        clean, (text, kept) = batch.chunks[0].latents, self.conditions(batch, draws)
+        history = None if draws.shared.random() < self.bare else kept
+        noise, sigma = draws.like(clean), self.schedule.sigma(self.schedule.draw(draws), clean.shape)
+        seen = clean if self.input_corruption is None else self.input_corruption(clean, draws)
+        if self.recycling is not None:
+            bins = self.recycling.bin_of(sigma, shift_factor(self.schedule.shift, token_count(clean.shape)))
+            seen, noise, history, spared = self.recycling.inject(
+                self.banks, clean, noise, history, bins, self.window, draws
+            )
+        prediction = self._velocity(seen, noise, sigma, text, history)
+        if self.recycling is not None:
+            self._errors.append(Errors(*errors_of(prediction, noise - clean, sigma), bins, spared.long(), batch.place))
+        return {"flow": self.schedule.loss(prediction, noise - clean, sigma).mean()}
+
+    def training_step(self, batch: LatentBatch, batch_idx: int) -> None:
+        """Every rank stores the errors of all, so that the banks are alike and a checkpoint holds them once."""
+        super().training_step(batch, batch_idx)
+        if self.recycling is not None:
+            own, self._errors = map(torch.cat, zip(*self._errors, strict=True)), []
+            errors = Errors(*(self.trainer.strategy.all_gather(each).view(-1, *each.shape[1:]) for each in own))
+            self.recycling.store(self.banks, errors, Draws((self.seed, self.global_step, "recycling"), ()).shared)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["error_banks"] = self.banks
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        banks = checkpoint.get("error_banks", {})
+        self.banks = {key: [[error.clone() for error in each] for each in bank] for key, bank in banks.items()}
+
+    def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
+        clean, history = batch.chunks[0]
+        return self.flow_loss(clean, noise, u, batch.text, history)

@@ -1,0 +1,225 @@
+"""Latent Dynamics Reasoning (arXiv 2608.09926): predicting a clip from three frames by rolling keypoints out."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Literal
+
+import h5py
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric
+
+from lightning_video.backbones.image_distance import Distance, PixelPyramid, ResNetPyramid, VggPyramid
+from lightning_video.backbones.ldr import ENCODER_STRIDE, Prediction
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.keypoint_views import error_map, with_keypoints
+from lightning_video.core.option import Count, NonNegative, Whole, described, option
+from lightning_video.core.phyworld import GIVEN, TASKS, PhysicsBatch, Truth, resized, to_pixels
+from lightning_video.core.request import Request
+from lightning_video.core.video_in import iter_frames
+from lightning_video.core.video_out import to_frames
+from lightning_video.datasets.physics import PhysicsData
+from lightning_video.datasets.phyworld_file import PhyWorldFile, shard_name
+from lightning_video.diffusion.keypoints import horizon_at
+from lightning_video.engine.role import Role
+from lightning_video.engine.stepping import Figure
+from lightning_video.methods.base import Losses, Regime
+from lightning_video.scoring.physics import PositionError, RadiusError
+
+COLLAPSED = 0.98  # the background's weight, everywhere in a frame, from which nothing moves
+FRAMES_AT_ONCE = 32  # that `generate` renders
+
+log = logging.getLogger(__name__)
+
+
+@option
+class RolloutRequest(Request):
+    """`frames` counts the three given frames too."""
+
+    shard: str | Whole | None = None  # with `row`, the clip of an HDF5 `input`; by default the first
+    row: Whole | None = None
+    view: Literal["prediction", "comparison"] = "prediction"  # the second is truth | error | prediction
+    keypoints: bool = False  # draw them on the prediction
+    size: Count | None = None  # the side of each picture that is written
+
+    def clip(self, frames: int) -> Tensor:
+        """Up to this many of the input's frames, uint8 `[T, H, W, 3]`."""
+        if (source := self.source) is None:
+            raise UserError(f"LDR continues {GIVEN} frames; give input=<frame folder, clip or PhyWorld file>")
+        with about("input"):
+            if source.suffix.lower() in (".hdf5", ".h5") or (source.is_file() and h5py.is_hdf5(source)):
+                file = PhyWorldFile(source)
+                shard = file.shards()[0] if self.shard is None else shard_name(self.shard)
+                return file.video(shard, self.row or 0)[:frames]
+            if self.shard is not None or self.row is not None:
+                raise UserError(f"{source} is not an HDF5 file, so it has no shard or row; remove them")
+            return torch.stack([torch.from_numpy(x) for _, x in itertools.islice(iter_frames(source), frames)])
+
+
+class LDRRegime(Regime):
+    """Learns from pixels alone. The labels of its data serve only the scores.
+
+    Args:
+        predictor: The network.
+        distance: How pictures are compared. The paper's is `VggPyramid`.
+        frames: The length of a clip, of which three frames are given.
+        full_horizon_at: The curriculum's length in steps: the rollout starts at 4 frames and doubles after each
+            quarter of it. 0 for none.
+        reconstruction_weight: Of rendering each frame from its own keypoints.
+        latent_weight: Of the squared error between the rolled-out and the encoded keypoints.
+    """
+
+    part = "predictor"
+    data_kind = PhysicsData
+    request_kind = RolloutRequest
+    baselines = ("true_frames", "repeat_last")
+
+    @described
+    def __init__(
+        self,
+        *,
+        predictor: Role,
+        distance: PixelPyramid | VggPyramid | ResNetPyramid,
+        frames: Count = 32,
+        full_horizon_at: Whole = 8000,
+        reconstruction_weight: NonNegative = 1.0,
+        latent_weight: NonNegative = 0.5,
+        accumulate: Count = 1,
+    ) -> None:
+        super().__init__({"predictor": predictor}, accumulate)
+        if frames <= GIVEN:
+            raise UserError(
+                f"frames={frames} leaves nothing to predict from the {GIVEN} given; use {GIVEN + 1} or more"
+            )
+        if predictor.lora or predictor.recompute:
+            raise UserError(
+                "predictor trains in full, with no lora or recompute; to save memory, lower data.batch_size"
+            )
+        self.distance, self.length, self.full_horizon_at = Distance(distance), frames, full_horizon_at
+        self.reconstruction_weight, self.latent_weight = reconstruction_weight, latent_weight
+
+    def check(self, data: PhysicsData) -> None:
+        super().check(data)
+        if data.size % ENCODER_STRIDE or data.size < 2 * ENCODER_STRIDE:
+            raise UserError(f"data.size={data.size} must be a multiple of {ENCODER_STRIDE}, and 16 or more")
+        with about("regime.distance"):
+            self.distance.kind.check(data.size)
+        data.check_clips(self.length)
+        self.tasks = data.tasks
+
+    def fingerprints(self) -> dict[str, str]:
+        with about("regime.distance"):
+            fingerprint = self.distance.fingerprint
+        return super().fingerprints() | ({"distance": fingerprint} if fingerprint else {})
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":  # a network that is missing ends the run now, not after the first validation
+            with about("regime.distance"):
+                _ = self.distance.network
+
+    def _predict(self, pixels: Tensor, horizon: int, **settings: int) -> Prediction:
+        return Prediction(*self.networks.call("predictor", pixels=pixels, horizon=horizon, **settings))
+
+    def losses(self, batch: PhysicsBatch, role: str, draws: Draws) -> Losses:
+        horizon = horizon_at(self.global_step, self.full_horizon_at, self.length - GIVEN)
+        pixels, future = to_pixels(batch.frames), slice(GIVEN, GIVEN + horizon)
+        result = self._predict(pixels, horizon, reconstruct=True)
+        rolled, rebuilt = result.pixels.split([horizon, self.length], 2)
+        rollout, reconstruction = self.distance(pixels, (rolled, future), (rebuilt, slice(None)))
+        return {
+            "horizon": Figure(rollout.new_full((), horizon, dtype=torch.float32)),
+            "rollout": rollout,
+            "reconstruction": self.reconstruction_weight * reconstruction,
+            "latent": self.latent_weight * (result.rolled - result.encoded[:, future].detach()).square().mean(),
+        }
+
+    # Validation.
+
+    def on_validation_epoch_start(self) -> None:
+        super().on_validation_epoch_start()
+        tasks = ["", *self.tasks] if len(self.tasks) > 1 else [""]  # all together, and each alone
+        self._errors: dict[tuple[str, str], list[Metric]] = {
+            key: [PositionError().to(self.device), RadiusError().to(self.device)]
+            for key in itertools.product(tasks, ("", *self.baselines))
+        }
+        self._least_background = [MeanMetric().to(self.device)]  # in a list, so that it is no part of the module
+
+    def validate(self, batch: PhysicsBatch, draws: Draws) -> None:
+        pixels = to_pixels(batch.frames)
+        given, result = pixels[:, :, :GIVEN], self._predict(pixels[:, :, :GIVEN], self.length - GIVEN)
+        videos = {
+            "true_frames": pixels,
+            "repeat_last": torch.cat([given, given[:, :, -1:].expand_as(result.pixels)], 2),
+            "": torch.cat([given, result.pixels], 2),
+        }
+        for (task, subject), metrics in self._errors.items():
+            rows = batch.real & (batch.truth.task == TASKS.index(task)) if task in TASKS else batch.real
+            for metric in metrics:
+                metric.update(
+                    videos[subject][rows], Truth(*(x[rows] for x in batch.truth)), batch.in_distribution[rows]
+                )
+        self.scores.mean("background", result.background.mean((1, 2, 3)))
+        self._least_background[0].update(result.background.amin((2, 3))[batch.real])
+        kinds = zip(batch.truth.task.tolist(), batch.in_distribution.tolist(), strict=True)
+        self.scores.show(pixels, subject="true_frames")
+        self.scores.show(videos[""], [f"{TASKS[task]}, {'ID' if inside else 'OOD'}" for task, inside in kinds])
+
+    def on_validation_epoch_end(self) -> None:
+        if self.scores.interrupted:
+            return super().on_validation_epoch_end()
+        # A figure that has become undefined must not keep its last value.
+        values = {key: value for key, value in self.scores.values.items() if key.endswith("_before")}
+        for (task, subject), metrics in self._errors.items():
+            subject = subject or "before" * self.scores.at_start
+            for name, value in itertools.chain.from_iterable(metric.compute().items() for metric in metrics):
+                values["val/" + "_".join(filter(None, (task, name, subject)))] = float(value)
+        self.scores.values = values
+        if self._least_background[0].compute() > COLLAPSED:
+            log.warning(
+                "Step %d: the blend has collapsed to the background, so predictions repeat the third frame. This "
+                "seldom recovers; start again with another seed or a lower regime.predictor.optim.lr.",
+                self.global_step,
+            )
+        super().on_validation_epoch_end()
+
+    # Using the result.
+
+    def _shown(self, request: RolloutRequest) -> tuple[Tensor, int]:
+        """The input's frames that are needed, and how many frames to write."""
+        frames, compared = request.frames or self.length, request.view == "comparison"
+        if frames <= GIVEN:
+            raise UserError(f"frames={frames} counts the {GIVEN} given frames too; use {GIVEN + 1} or more")
+        clip = request.clip(frames if compared else GIVEN)
+        if len(clip) < GIVEN:
+            raise UserError(f"input: a rollout starts from {GIVEN} frames, but {request.source} has {len(clip)}")
+        if compared and len(clip) < (request.frames or GIVEN + 1):
+            fix = "give a whole clip" if len(clip) == GIVEN else f"set frames={len(clip)}"
+            raise UserError(f"view=comparison needs the true frames, but input has only {len(clip)}; {fix}")
+        return clip, len(clip) if compared else frames
+
+    def check_request(self, request: RolloutRequest) -> None:
+        if request.size is not None and request.size % 2:
+            raise UserError(f"size={request.size} is odd, which H.264 cannot store; use {request.size + 1}")
+        if request.seed:
+            log.warning("seed has no effect: LDR predicts one future from its input.")
+        self._shown(request)
+
+    def _rollout(self, given: Tensor, frames: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each frame with its pose, from the given ones on."""
+        pixels, horizon = to_pixels(given)[None].to(self.device), frames - GIVEN
+        for skip in range(0, horizon, FRAMES_AT_ONCE):
+            result = self._predict(pixels, min(skip + FRAMES_AT_ONCE, horizon), skip=skip)
+            if skip == 0:
+                yield from zip(given, result.encoded[0], strict=True)
+            yield from zip(to_frames(result.pixels[0]), result.rolled[0, skip:], strict=True)
+
+    def stream(self, request: RolloutRequest) -> Iterator[Tensor]:
+        clip, frames = self._shown(request)
+        truth, size = resized(clip, self.clip_format.height), request.size or self.clip_format.height
+        for index, (frame, pose) in enumerate(self._rollout(truth[:GIVEN], frames)):
+            beside = [truth[index], error_map(truth[index], frame)] if request.view == "comparison" else []
+            *others, shown = resized(torch.stack([*beside, frame]), size)
+            yield torch.cat([*others, with_keypoints(shown, pose) if request.keypoints else shown], 1)

@@ -1,0 +1,70 @@
+"""ODE regression, with which Helios prepares a student for distillation."""
+
+from collections.abc import Iterator
+
+from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.text import TextEncoder
+from lightning_video.core.batches import LatentBatch
+from lightning_video.core.draws import Draws
+from lightning_video.core.option import Count, described
+from lightning_video.datasets.clips import ClipData
+from lightning_video.diffusion.few_step import FewStepSampler
+from lightning_video.diffusion.history import HistoryWindow
+from lightning_video.diffusion.ode import OdeRegression, Pairs
+from lightning_video.diffusion.samplers import PyramidSampler
+from lightning_video.engine.role import Role
+from lightning_video.methods.base import Losses
+from lightning_video.methods.latent import LatentRegime
+from lightning_video.methods.trajectories import TEACHER, Trajectories, teacher_role
+
+
+class OdeRegime(LatentRegime):
+    """At each of its few steps, the student predicts where a pyramid teacher's solver ends the stage.
+
+    Of the data it uses the captions alone.
+
+    Args:
+        ode_teacher: A pyramid model, which makes the pairs unless `ode.pairs_path` holds them.
+        last_step_only: Train only the last step of each stage.
+    """
+
+    @described
+    def __init__(
+        self,
+        *,
+        student: Role,
+        codec: Codec,
+        text: TextEncoder,
+        ode_teacher: Role | None = None,
+        ode: OdeRegression = OdeRegression(),
+        window: HistoryWindow = HistoryWindow(),
+        sampler: FewStepSampler = FewStepSampler(),
+        last_step_only: bool = False,
+        accumulate: Count = 1,
+    ) -> None:
+        roles = {"student": student, **teacher_role(ode, ode_teacher)}
+        super().__init__(roles, sampler, codec, text, window, None, None, None, accumulate)
+        self.trajectories = Trajectories(self, ode, last_step_only)
+
+    def check(self, data: ClipData) -> None:
+        super().check(data)
+        self.trajectories.check(data)
+
+    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
+        return ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
+
+    def remedies(self) -> dict[str, str]:
+        remedies = {
+            "": "a lower regime.student.optim.lr, or more regime.sampler.steps",
+            "oversaturation": "a lower regime.ode.pairs.guidance, or a lower regime.student.optim.lr",
+            "mode collapse": "more regime.ode.pairs.variants, or a lower regime.student.optim.lr",
+        }
+        return remedies if TEACHER in self.roles else {}
+
+    def validate(self, batch: LatentBatch, draws: Draws) -> None:
+        self.score_samples("student", self.sampler, batch)
+        if TEACHER in self.roles and self.scores.wants_teacher:
+            pairs, own = self.trajectories.ode.pairs or Pairs(), self.trajectories.sampler
+            pyramid, steps, shift, count = own.pyramid, (pairs.steps,) * len(own.steps), own.shift, own.count
+            sampler = PyramidSampler(pyramid=pyramid, steps=steps, shift=shift, count=count, guidance=pairs.guidance)
+            self.score_samples(TEACHER, sampler, batch, "teacher")

@@ -1,0 +1,81 @@
+"""The constructor arguments that follow from a model's weights."""
+
+import dataclasses
+import inspect
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_video.backbones.as_trained import as_trained
+from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.inherited import inherited
+from lightning_video.backbones.lora import Lora
+from lightning_video.backbones.provenance import regime_of
+from lightning_video.backbones.stored import read_config
+from lightning_video.backbones.text import TextEncoder
+from lightning_video.core.building import TARGET, build, check_keys, with_weights
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.run_dir import RunDir
+from lightning_video.diffusion.history import HistoryWindow
+from lightning_video.engine.optim import Optim
+from lightning_video.engine.role import Role
+
+# What a model brings with it to any regime.
+_BROUGHT: dict[str, tuple[type, tuple[str, ...]]] = {
+    "codec": (Codec, ("weights",)),
+    "text": (TextEncoder, ("weights", "length", "negative", "prefix", "dropped")),
+    "window": (HistoryWindow, ("chunk", "long", "mid", "short")),
+}
+
+
+def settings_of(weights: str, section: str, names: tuple[str, ...]) -> dict[str, Any]:
+    """Those of a section's settings that `weights` say they were trained with."""
+    return {name: value for name in names if (value := inherited(weights, f"{section}.{name}")) is not None}
+
+
+def _is_role(parameter: inspect.Parameter) -> bool:
+    return Role in (parameter.annotation, *typing.get_args(parameter.annotation))
+
+
+def _of_own_run(kind: Any, weights: str, wanted: set[str], trust: bool) -> dict[str, Any] | None:
+    """The arguments of the run, if `kind` or one of its bases made it."""
+    saved = regime_of(weights)
+    if str(saved.get(TARGET)).rpartition(".")[2] not in {base.__name__ for base in kind.__mro__}:
+        return None
+    saved = with_weights(as_trained(run := RunDir.open(weights), wanted), run.needed)
+    names = (wanted & saved.keys()) - {"accumulate"}  # which suited that run's machine
+    return {name: build(saved[name], f"regime.{name}", trust=trust) for name in names}
+
+
+def pretrained_arguments(
+    kind: Any, weights: str, lora: Lora | None, optim: Optim, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The regime's first role starts from `weights`."""
+    signatures = (inspect.signature(base.__init__).parameters for base in kind.__mro__)
+    parameters = next((each for each in signatures if any(map(_is_role, each.values()))), None)
+    if parameters is None:
+        raise UserError(f"{kind.__name__} takes no Role; call from_pretrained on a regime such as HistoryRegime")
+    product, *others = (name for name, parameter in parameters.items() if _is_role(parameter))
+    if product in given:
+        raise UserError(f"from_pretrained makes {product} from the weights; remove it, or call {kind.__name__}(...)")
+    given = dict(given)
+    trust, of_role = given.pop("trust", False), {field.name for field in dataclasses.fields(Role)} - parameters.keys()
+    fields = {name: given.pop(name) for name in given.keys() & of_role}
+    check_keys(given, kind, "regime")
+    with about("weights"):
+        read_config(weights, kind.part)
+    given = {k: Role(weights=v) if k in others and isinstance(v, str | os.PathLike) else v for k, v in given.items()}  # type: ignore[arg-type]
+    role, wanted = Role(weights=weights, lora=lora, optim=optim, **fields), parameters.keys() - given.keys() - {product}
+    found = _of_own_run(kind, weights, wanted, trust)
+    if found is None:
+        brought = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _BROUGHT.items()}
+        found = {name: option(**known) for name, (option, known) in brought.items() if known and name in wanted}
+        found |= kind.defaults_for(given, role)
+    elif "critic" in found and "teacher" in given:  # a critic starts from its teacher
+        found["critic"] = dataclasses.replace(found["critic"], weights=given["teacher"].weights)
+    arguments = {**found, **given, product: role}
+    required = [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
+    if missing := [name for name in required if name not in arguments]:
+        raise UserError(f"{weights} does not say which {' and '.join(missing)} to use; pass that to from_pretrained")
+    return arguments

@@ -1,0 +1,70 @@
+"""What the regimes that remove objects share: their request, their scores, and a result in the source's form."""
+
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_video.core.video_in import Video
+from lightning_video.datasets.edit import RemovalRequest
+from lightning_video.diffusion.paste import Paste
+from lightning_video.methods.base import Regime
+from lightning_video.scoring.removal import BASELINES, score_fills
+
+log = logging.getLogger(__name__)
+
+
+class RemovingRegime(Regime):
+    """A subclass sets `paste`, and its `stream` yields one frame for each of `request.edit`."""
+
+    request_kind = RemovalRequest
+    baselines: ClassVar[tuple[str, ...]] = BASELINES
+    paste: Paste
+
+    def check_request(self, request: RemovalRequest) -> None:
+        _ = request.edit
+
+    def output_suffix(self, request: RemovalRequest) -> str:
+        return ".png" if request.edit.is_picture else ".mp4"
+
+    def check_output(self, request: RemovalRequest, output: Path) -> None:
+        request.edit.check_output(output)
+
+    def write(self, request: RemovalRequest, output: Path) -> None:
+        request.edit.write(output, self.frames(request))
+
+    def generate(self, prompt: str | None = None, **settings: Any) -> Video:
+        """`input` without what `mask` marks, with the source's size and times."""
+        request: Any = self.request(prompt=prompt, **settings)
+        return Video(torch.stack(list(self.frames(request))), torch.tensor(request.edit.times, dtype=torch.float64))
+
+    @staticmethod
+    def usable_guidance(guidance: float, knows_foreground: bool) -> float:
+        if guidance != 1 and not knows_foreground:
+            log.warning(
+                "guidance=%g steers away from the foreground tokens, which these weights never trained; 1 is used.",
+                guidance,
+            )
+            return 1.0
+        return guidance
+
+    def score(
+        self, fills: Mapping[str, Tensor], source: Tensor, target: Tensor, mask: Tensor, seams: Sequence[int] = ()
+    ) -> None:
+        """Score pasted results beside the baselines, and show source | mask | result.
+
+        Frames are uint8 `[B, T, H, W, 3]` and masks bool `[B, T, H, W]`. `fills` are by subject: "" for the network's,
+        and "ceiling" for the codec's copy of the target.
+        """
+        real = self.scores.real
+        kept = {subject: fill[real] for subject, fill in fills.items()}
+        region = self.paste.region(mask[real])
+        score_fills(self.scores.metric, kept, source[real], target[real], mask[real], region, seams)
+        white = mask[..., None].expand_as(source) * 255
+        shown = {subject: fill for subject, fill in fills.items() if subject not in BASELINES}
+        for subject, frames in itertools.chain({"source": source, "mask": white}.items(), shown.items()):
+            self.scores.show(frames.movedim(-1, 1) / 127.5 - 1, subject=subject)

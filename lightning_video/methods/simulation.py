@@ -1,0 +1,106 @@
+"""Where a DMD student's samples come from: backward simulation, on real history or its own."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_video.backbones.codec import pixel_frames
+from lightning_video.core.batches import Chunk, History
+from lightning_video.core.draws import Draws
+from lightning_video.diffusion.distill import score_sigma
+from lightning_video.diffusion.few_step import FewStepSampler, Simulated, StageOutput, StepListSampler
+from lightning_video.diffusion.flow import Shift, shift_factor, token_count
+from lightning_video.diffusion.self_rollout import SelfRollout
+from lightning_video.methods.latent import LatentRegime
+
+
+class Sample(NamedTuple):
+    """The student's output, and the history that the teacher and critic see with it."""
+
+    latents: Tensor  # chunks, joined in time
+    history: History | None
+    exit_time: Tensor  # [B]
+    gap: Tensor  # [B]
+    reencode: bool = False
+
+
+class SimulatingRegime(LatentRegime):
+    sampler: FewStepSampler | StepListSampler
+    self_rollout: SelfRollout | None
+    score_shift: Shift
+    last_step_only: bool
+    stage_output: bool
+    every_graph: bool  # whether a loss looks at the exit steps that the sample does not depend on
+
+    @property
+    def scored_frames(self) -> int:
+        return (self.self_rollout and self.self_rollout.frames) or self.window.chunk
+
+    def _output(self, like: Tensor, draws: Draws) -> StageOutput | None:
+        if not self.stage_output:
+            return None
+        assert isinstance(self.sampler, FewStepSampler)
+        pyramid = self.sampler.pyramid
+        if (stage := draws.shared.randrange(pyramid.stages)) == pyramid.stages - 1:
+            return None
+        tokens = token_count((self.scored_frames, *like.shape[-2:])) // 4 ** (pyramid.stages - 1 - stage)
+        time = torch.tensor([pyramid.stage(stage).last_time], dtype=torch.float64)
+        return StageOutput(stage, float(score_sigma(time, shift_factor(self.score_shift, tokens))))
+
+    def simulate(self, real: Chunk, text: Tensor, draws: Draws) -> Sample:
+        usual, opening = self.sampler, self.sampler.opening()
+        exits = {
+            sampler: [count - 1 if self.last_step_only else draws.shared.randrange(count) for count in sampler.counts]
+            for sampler in dict.fromkeys([usual, opening])
+        }
+        output, own = self._output(real.latents, draws), self.self_rollout
+        # With several chunks, a stage's later steps reach the sample through the history of the next chunk.
+        every_graph = self.every_graph or (output is not None and self.scored_frames > self.window.chunk)
+
+        denoise = self.sampling("student")
+
+        def chunk(history: History, opens: bool, draws: Draws = draws) -> Simulated:
+            velocity = partial(denoise, text=text, history=self.saturated(history, draws))
+            sampler = opening if opens else usual
+            return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], every_graph, output)
+
+        both_updates = Draws((self.seed, self.global_step), ()).shared
+        if own is not None and both_updates.random() < own.probability:
+            count = own.count(both_updates, self.global_step)
+            chunks = own(lambda h, k: chunk(self.corrupted(h, draws), k == 0), self.window, real.latents, count)
+            return self._joined(chunks, None, own.reencode)
+        history = self.corrupted(self.dropped(real.history, draws), draws)
+        if opening is usual:
+            return self._joined([chunk(history, False)], history)
+        # All ranks make the same calls, and a sample's draws do not depend on which others share its batch.
+        empty = ~history.present.any(1)
+        needed = self.on_any_rank(torch.stack([~empty.all(), empty.any()]))
+        kinds = [chunk(history, opens, draws.branch(opens)) for opens in (False, True) if needed[opens]]
+        return self._joined([kinds[-1].where(empty, kinds[0])], history)
+
+    def _joined(self, chunks: Sequence[Simulated], history: History | None, reencode: bool = False) -> Sample:
+        latents = torch.cat([each.scored for each in chunks], 2)
+        gap, gaps = torch.stack([torch.stack([each.gap, each.gaps]) for each in chunks]).sum(0)
+        frames = None if reencode else self.scored_frames
+        return Sample(latents[:, :, :frames], history, chunks[-1].exit_time, gap / gaps.clamp(min=1), reencode)
+
+    def decoded(self, latents: Tensor) -> Tensor:
+        """Each chunk on its own."""
+        return torch.cat([self.codec.decode(chunk) for chunk in latents.split(self.window.chunk, 2)], 2)
+
+    def window_of(self, sample: Sample, role: str, draws: Draws) -> tuple[Tensor, Tensor | None]:
+        """The latents that are scored, and their pixels if those had to be made.
+
+        A student's gradient passes straight through the re-encoding, so it sees the first or the last frames.
+        """
+        if not sample.reencode:
+            return sample.latents, None
+        pixels, frames = self.decoded(sample.latents), self.scored_frames
+        spare, last = pixels.shape[2] - pixel_frames(frames), role == "student" and draws.shared.randrange(2)
+        first = spare * last if role == "student" else draws.shared.randrange(spare + 1)
+        pixels = pixels[:, :, first : first + pixel_frames(frames)]
+        x = sample.latents[:, :, -frames:] if last else sample.latents[:, :, :frames]
+        return x + (self.codec.encode(pixels, draws) - x).detach(), pixels

@@ -1,0 +1,156 @@
+"""What the two video stages of a token transformer share: rounds of interpolation, and raising a clip's rate."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import option
+from lightning_video.core.video_in import Video, fitted, frame_rate, frames_at, shown_frames
+from lightning_video.core.video_out import to_frames, write_video
+from lightning_video.diffusion.token_sampling import TokenSampler, doubled, halvings
+from lightning_video.engine.role import Role
+from lightning_video.methods.token_stage import TokenRequest, TokenStage
+
+MOST_ROUNDS = 6
+
+log = logging.getLogger(__name__)
+
+
+@option
+class VideoRequest(TokenRequest):
+    rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None  # of interpolation; each doubles the rate
+
+
+def check_backbone(transformer: Role, random_backbone: bool) -> None:
+    if transformer.weights is None and not random_backbone:
+        raise UserError(
+            "weights=null would freeze an image model that was never trained; give a run of tokens_image as weights, "
+            "or allow it with regime.random_backbone=true"
+        )
+    if transformer.weights is not None and random_backbone:
+        raise UserError("random_backbone has no effect on a model with weights; set weights=null, or remove it")
+
+
+def is_clip(request: TokenRequest) -> bool:
+    """Whether the input has more than one frame."""
+    with about("input"):
+        return request.source is not None and len(list(itertools.islice(shown_frames(request.source), 2))) > 1
+
+
+class VideoStage(TokenStage):
+    """A subclass says which of its roles interpolates, and how."""
+
+    request_kind = VideoRequest
+    interpolator: str | None
+    interpolation: TokenSampler
+
+    def trained_on(self) -> tuple[int, Sequence[float]]:
+        """The gaps in each of the interpolator's groups, and the durations that it knows."""
+        raise NotImplementedError
+
+    def own_rate(self, request: Any) -> float:
+        """Of the frames before any interpolation."""
+        assert request.source is not None
+        return frame_rate(request.source)
+
+    def spans(self, rate: float, rounds: int | None = None, least: int = 0) -> list[float]:
+        """The seconds that a group spans in each round. By default rounds go on to the shortest that was trained."""
+        if self.interpolator is None:
+            return []
+        gaps, durations = self.trained_on()
+        if rounds is None:  # a rate such as 7.99 counts as 8
+            rounds = min(max(len(list(halvings(gaps / rate, 0.99 * min(durations)))), least), MOST_ROUNDS)
+        return [gaps / rate / 2**index for index in range(rounds)]
+
+    def known(self, span: float) -> float:
+        return min(self.trained_on()[1], key=lambda duration: abs(math.log(duration / span)))
+
+    def spans_of(self, request: VideoRequest) -> list[float]:
+        return self.spans(self.own_rate(request), request.rounds, least=int(is_clip(request)))
+
+    def interpolated(
+        self, clips: Tensor, captions: Sequence[list[int]], spans: Sequence[float], sampler: TokenSampler, draws: Draws
+    ) -> Tensor:
+        """Codes `[B, N, P]` after a round for each span. The groups of a round are one batch."""
+        for span in spans:
+
+            def fill(groups: Tensor, duration: float = self.known(span)) -> Tensor:
+                assert self.interpolator is not None
+                batch, count, given, area = groups.shape
+                uniform = draws.uniform(count, (given - 1) * area).flatten(0, 1)
+                each = [caption for caption in captions for _ in range(count)]
+                durations = [self.words.duration(duration)] * len(each)
+                filled = self.sample(self.interpolator, sampler, durations, each, groups.flatten(0, 1), uniform)
+                return filled.unflatten(0, (batch, count))
+
+            clips = doubled(clips, self.trained_on()[0], fill)
+        return clips
+
+    def check_request(self, request: VideoRequest) -> None:
+        super().check_request(request)
+        if self.interpolator is None and (request.rounds or is_clip(request)):
+            raise UserError(
+                "this run has no interpolator to raise a frame rate with; use run=<a run of tokens_interpolation>"
+            )
+        if is_clip(request):
+            assert request.source is not None
+            if request.rounds == 0:
+                raise UserError("rounds=0 would leave the input's rate as it is; give 1 or more")
+            with about("input"):
+                count, needed = (
+                    sum(1 for _ in self._source(request, self.trained_on()[0] + 1)),
+                    self.trained_on()[0] + 1,
+                )
+            if count < needed:
+                raise UserError(f"input: {request.source} has {count} frames; give a clip of {needed} or more")
+        for span in self.spans_of(request):
+            if not math.isclose(span, self.known(span), rel_tol=0.02):
+                log.warning(
+                    "The interpolator was not trained on groups of %.3g s; it is told %g.", span, self.known(span)
+                )
+
+    def _source(self, request: VideoRequest, count: int | None) -> Iterator[Any]:
+        assert request.source is not None
+        return itertools.islice(frames_at(request.source, frame_rate(request.source)), count)
+
+    def given_frames(self, request: VideoRequest, count: int | None) -> Iterator[Tensor]:
+        """The input's first frames at the size of training, each `[1, 3, 1, H, W]`."""
+        with about("input"):
+            for pixels in self._source(request, count):
+                yield fitted(pixels, *self.clip_format[:2])[None, :, None]
+
+    def codes_of(self, frames: Iterator[Tensor]) -> Tensor:
+        return torch.cat([self.codec.encode(frame)[:, 0].flatten(2) for frame in frames], 1).long()
+
+    def raised(self, request: VideoRequest) -> Iterator[Tensor]:
+        """The input's own frames, with new ones between them. Only the codes of the whole clip are held."""
+        self.codec.device, spans = self.device, self.spans_of(request)
+        step, gaps = 2 ** len(spans), self.trained_on()[0]
+        count = request.frames and max(math.ceil((request.frames - 1) / step), gaps) + 1
+        sampler = request.sampler(self.interpolation, guided=True)
+        draws = Draws((request.seed, "generate"), [0], self.device)
+        codes = self.codes_of(self.given_frames(request, count))
+        codes = self.interpolated(codes, [self.prompt_ids(request)], spans, sampler, draws)
+        given = self.given_frames(request, count)
+        for index in range(codes.shape[1])[: request.frames]:
+            yield to_frames(self.pixels(codes[:, index : index + 1]) if index % step else next(given))[0, 0]
+
+    def rate_of(self, request: VideoRequest) -> float:
+        return float(self.own_rate(request) * 2 ** len(self.spans_of(request)))
+
+    def write(self, request: VideoRequest, output: Path) -> None:
+        write_video(output, self.frames(request), self.rate_of(request))
+
+    def generate(self, prompt: str | None = None, **settings: Any) -> Video:
+        request: Any = self.request(prompt=prompt, **settings)
+        video = torch.stack(list(self.frames(request)))
+        return Video(video, torch.arange(len(video), dtype=torch.float64) / self.rate_of(request))

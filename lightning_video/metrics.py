@@ -1,0 +1,45 @@
+"""torchmetrics classes."""
+
+from lightning_video.scoring.backbones import ClipJudge, VideoFeatures
+from lightning_video.scoring.ball import FollowsPrompt, StartSpread
+from lightning_video.scoring.clips import (
+    ChunkSeams,
+    ColourSaturation,
+    Diversity,
+    MotionMagnitude,
+    Psnr,
+    Sharpness,
+    Ssim,
+    TemporalFlicker,
+)
+from lightning_video.scoring.drift import Drift
+from lightning_video.scoring.features import FrechetDistance, KernelDistance, TextSimilarity
+from lightning_video.scoring.helios_bench import helios_bench
+from lightning_video.scoring.physics import PositionError, RadiusError
+from lightning_video.scoring.removal import Flicker, HolePsnr, OutsideChange, SeamError
+
+__all__ = [
+    "ChunkSeams",
+    "ClipJudge",
+    "ColourSaturation",
+    "Diversity",
+    "Drift",
+    "Flicker",
+    "FollowsPrompt",
+    "FrechetDistance",
+    "HolePsnr",
+    "KernelDistance",
+    "MotionMagnitude",
+    "OutsideChange",
+    "PositionError",
+    "Psnr",
+    "RadiusError",
+    "SeamError",
+    "Sharpness",
+    "Ssim",
+    "StartSpread",
+    "TemporalFlicker",
+    "TextSimilarity",
+    "VideoFeatures",
+    "helios_bench",
+]

@@ -1,1 +1,0 @@
-"""Wrappers around the stock diffusers, transformers and peft classes."""

@@ -1,1 +1,0 @@
-"""Tensor maths: no weights and no I/O."""

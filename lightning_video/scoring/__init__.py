@@ -1,0 +1,1 @@
+"""Metrics of videos, as torchmetrics classes."""

@@ -1,0 +1,111 @@
+"""Scores of a filled hole. Frames are uint8 `[B, T, H, W, 3]`, and masks are bool `[B, T, H, W]`, true in holes.
+
+Scores over whole frames would mostly measure the part that was never touched.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_video.scoring.base import MeanOverClips
+
+BASELINES = ("input", "mean_fill", "ceiling")
+
+
+class _InHoles(MeanOverClips):
+    """Clips without a hole are left out."""
+
+    @staticmethod
+    def _in_holes(errors: Tensor, mask: Tensor) -> Tensor:
+        """The mean of `[B, T, H, W, 3]` over the holes of each clip that has any."""
+        area = mask.sum((1, 2, 3))
+        return ((errors.mean(-1) * mask).sum((1, 2, 3), dtype=torch.float64) / area)[area > 0]
+
+
+class HolePsnr(_InHoles):
+    """PSNR inside the mask, in dB, up to 100."""
+
+    higher_is_better = True
+
+    def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
+        error = self._in_holes(((result.float() - target.float()) / 255) ** 2, mask)
+        self._add(-10 * error.clamp(min=1e-10).log10())
+
+
+class Flicker(_InHoles):
+    """The mean error of the change from frame to frame, in 8-bit levels, where either frame has a hole."""
+
+    higher_is_better = False
+
+    def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
+        self._steps_into(range(1, result.shape[1]), result, target, mask)
+
+    def _steps_into(self, frames: Sequence[int], result: Tensor, target: Tensor, mask: Tensor) -> None:
+        after, before, error = list(frames), [frame - 1 for frame in frames], result.float() - target.float()
+        self._add(self._in_holes((error[:, after] - error[:, before]).abs(), mask[:, after] | mask[:, before]))
+
+
+class SeamError(Flicker):
+    """`Flicker` at the seams alone: `seams` are the frames, from 1 on, with which a new chunk begins."""
+
+    def __init__(self, seams: Sequence[int]) -> None:
+        super().__init__()
+        self.seams = seams
+
+    def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
+        self._steps_into(self.seams, result, target, mask)
+
+
+class OutsideChange(Metric):
+    """The largest change to a pixel outside the edit region, in 8-bit levels."""
+
+    full_state_update = False
+    higher_is_better = False
+    largest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("largest", torch.zeros(()), "max")
+
+    def update(self, result: Tensor, source: Tensor, region: Tensor) -> None:
+        changes = (result[~region].float() - source[~region].float()).abs()
+        self.largest = torch.cat([changes.flatten(), self.largest.view(1)]).max()
+
+    def compute(self) -> Tensor:
+        return self.largest
+
+
+def mean_fill(source: Tensor, mask: Tensor) -> Tensor:
+    """Each frame's holes in the mean colour of the rest of that frame, or grey where there is no rest."""
+    known = ~mask[..., None]
+    area = known.sum((-3, -2), keepdim=True)
+    colour = torch.where(area > 0, (source * known).sum((-3, -2), keepdim=True) / area, 128)
+    return torch.where(known, source, colour.round().byte())
+
+
+def score_fills(
+    metric: Callable[[str, Callable[[], Metric], str], Metric],
+    fills: Mapping[str, Tensor],
+    source: Tensor,
+    target: Tensor,
+    mask: Tensor,
+    region: Tensor,
+    seams: Sequence[int] = (),
+) -> None:
+    """Score the real samples of a batch, beside the untouched input and a mean-colour fill.
+
+    Args:
+        metric: `Scores.metric`.
+        fills: Pasted results by subject: "" for the network's, and "ceiling" for the codec's copy of the target.
+        region: The edit region.
+    """
+    for subject, result in {"input": source, "mean_fill": mean_fill(source, mask), **fills}.items():
+        metric("hole_psnr", HolePsnr, subject).update(result, target, mask)
+        if source.shape[1] > 1:
+            metric("flicker", Flicker, subject).update(result, target, mask)
+        if seams:
+            metric("seam_error", lambda: SeamError(seams), subject).update(result, target, mask)
+        if subject not in BASELINES:
+            metric("outside_change", OutsideChange, subject).update(result, source, region)
