@@ -32,7 +32,6 @@ from lightning_video.diffusion.ode import OdeRegression, Pairs
 from lightning_video.diffusion.paste import Paste
 from lightning_video.diffusion.pyramid import Pyramid
 from lightning_video.diffusion.random_masks import RandomMasks
-from lightning_video.diffusion.recycling import Recycling
 from lightning_video.diffusion.regularizers import Consistency, MeanVariance, Smoothness
 from lightning_video.diffusion.reward import MotionReward, Reward
 from lightning_video.diffusion.routing import Capacity, Experts
@@ -45,6 +44,7 @@ from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.perceiver_role import LayerwiseOptim, PerceiverRole
 from lightning_video.engine.role import Ema, Role
+from lightning_video.methods.flow.recycling import Recycling
 
 __all__ = [
     "LDR",

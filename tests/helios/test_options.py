@@ -18,8 +18,8 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.pickles import read_pickle
 from lightning_video.core.run_dir import RunDir
-from lightning_video.diffusion.recycling import Errors
 from lightning_video.diffusion.rollout import rollout
+from lightning_video.methods.flow.recycling import Errors
 from lightning_video.regimes import HistoryRegime
 from tests.helios import files
 from tests.helios.files import randn

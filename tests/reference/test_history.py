@@ -9,7 +9,7 @@ from lightning_video.cli.command import CONF
 from lightning_video.datasets.buckets import length_bucket, nearest
 from lightning_video.diffusion.corruption import blur
 from lightning_video.diffusion.flow import add_noise, shifted, token_count
-from lightning_video.diffusion.recycling import Recycling, errors_of
+from lightning_video.methods.flow.recycling import Recycling, errors_of
 from lightning_video.metrics import helios_bench
 from lightning_video.options import (
     Codec,

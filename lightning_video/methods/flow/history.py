@@ -14,11 +14,11 @@ from lightning_video.core.option import Count, Probability, described
 from lightning_video.diffusion.corruption import Corruption, InputCorruption, Saturation
 from lightning_video.diffusion.flow import FlowSchedule, add_noise, shift_factor, token_count
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.recycling import Banks, Errors, Recycling, errors_of
 from lightning_video.diffusion.samplers import FlowSampler, WanSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
-from lightning_video.methods.flow import FlowRegime
+from lightning_video.methods.flow.base import FlowRegime
+from lightning_video.methods.flow.recycling import Banks, Errors, Recycling, errors_of
 
 
 class HistoryRegime(FlowRegime):

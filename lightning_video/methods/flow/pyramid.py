@@ -21,7 +21,7 @@ from lightning_video.diffusion.pyramid import Item
 from lightning_video.diffusion.samplers import PyramidSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
-from lightning_video.methods.flow import FlowRegime
+from lightning_video.methods.flow.base import FlowRegime
 
 
 class PyramidRegime(FlowRegime):

@@ -1,0 +1,1 @@
+"""Flow matching on clips: plain Wan, history and pyramid training."""
