@@ -16,8 +16,8 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
 from lightning_video.engine.checkpoints import KeepBest
-from lightning_video.engine.collapse import GAP
 from lightning_video.methods.chunks import ChunkRegime
+from lightning_video.methods.distill.collapse import GAP
 from lightning_video.regimes import Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train

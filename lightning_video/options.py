@@ -24,19 +24,14 @@ from lightning_video.diffusion.diffusion import Ddim, NoiseSchedule
 from lightning_video.diffusion.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import DynamicShift, FlowSchedule
-from lightning_video.diffusion.gan import Gan, Penalty
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.holes import MovingMasks
 from lightning_video.diffusion.joint import Masking, Mixup
-from lightning_video.diffusion.ode import OdeRegression, Pairs
 from lightning_video.diffusion.paste import Paste
 from lightning_video.diffusion.pyramid import Pyramid
 from lightning_video.diffusion.random_masks import RandomMasks
-from lightning_video.diffusion.regularizers import Consistency, MeanVariance, Smoothness
-from lightning_video.diffusion.reward import MotionReward, Reward
 from lightning_video.diffusion.routing import Capacity, Experts
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, ZeroStar
-from lightning_video.diffusion.self_rollout import ChunkRange, SelfRollout
 from lightning_video.diffusion.teaching import Distillation, FeatureTaps, Perceptual
 from lightning_video.diffusion.token_sampling import Clusters, TokenSampler
 from lightning_video.diffusion.views import Frames
@@ -44,6 +39,11 @@ from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.perceiver_role import LayerwiseOptim, PerceiverRole
 from lightning_video.engine.role import Ema, Role
+from lightning_video.methods.distill.gan import Gan, Penalty
+from lightning_video.methods.distill.regression import OdeRegression, Pairs
+from lightning_video.methods.distill.regularizers import Consistency, MeanVariance, Smoothness
+from lightning_video.methods.distill.reward import MotionReward, Reward
+from lightning_video.methods.distill.self_rollout import ChunkRange, SelfRollout
 from lightning_video.methods.flow.recycling import Recycling
 
 __all__ = [

@@ -2,12 +2,12 @@
 
 from lightning_video.methods.autoencoder import AutoencoderRegime
 from lightning_video.methods.base import Regime
-from lightning_video.methods.dmd import DMDRegime
+from lightning_video.methods.distill.dmd import DMDRegime
+from lightning_video.methods.distill.ode import OdeRegime
 from lightning_video.methods.flow.history import HistoryRegime
 from lightning_video.methods.flow.pyramid import PyramidRegime
 from lightning_video.methods.image_removal import ImageRemovalRegime
 from lightning_video.methods.ldr import LDRRegime
-from lightning_video.methods.ode import OdeRegime
 from lightning_video.methods.perceiver import PerceiverRegime
 from lightning_video.methods.removal import RemovalRegime
 from lightning_video.methods.tokens import TokenImageRegime, TokenInterpolationRegime, TokenRegime

@@ -31,9 +31,9 @@ from lightning_video.diffusion.flow import FlowSchedule
 from lightning_video.diffusion.history import Denoise, HistoryDropout, HistoryWindow
 from lightning_video.diffusion.rollout import rollout
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
-from lightning_video.engine.collapse import collapses
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Regime
+from lightning_video.methods.distill.collapse import collapses
 from lightning_video.methods.pretrained import settings_of
 from lightning_video.metrics import ColourSaturation, Diversity, FollowsPrompt, MotionMagnitude, Sharpness, StartSpread
 

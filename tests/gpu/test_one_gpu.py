@@ -15,8 +15,8 @@ from lightning_video.core.batches import History
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from tests.distributed.launching import STRATEGIES, logged, settings, started
+from tests.methods.distill.test_dmd import QUIET
 from tests.tiny import PROFILES, assert_same_weights, command, summary, train
-from tests.unit.test_dmd import QUIET
 from tests.unit.test_engine import data, regime
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]

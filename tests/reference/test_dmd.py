@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from lightning_video import options as o
-from lightning_video.backbones.gan_heads import head
 from lightning_video.core.batches import Chunk, LatentBatch
 from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.flow import add_noise, shift_factor, to_clean, token_count
-from lightning_video.diffusion.ode import Leg
-from lightning_video.methods.simulation import Sample
+from lightning_video.methods.distill.gan_heads import head
+from lightning_video.methods.distill.regression import Leg
+from lightning_video.methods.distill.simulation import Sample
 from lightning_video.regimes import DMDRegime
 from tests import stand_ins
 from tests.reference import loading

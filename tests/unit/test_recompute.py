@@ -13,7 +13,7 @@ from lightning_video.backbones.helios import Denoiser
 from lightning_video.backbones.recompute import block_bytes
 from lightning_video.core.errors import UserError
 from tests.lean import WINDOW, adapted, assert_close, inputs, rows_seen
-from tests.unit.test_dmd import fit, make
+from tests.methods.distill.test_dmd import fit, make
 
 TOKENS, TARGETS = 70, 36
 

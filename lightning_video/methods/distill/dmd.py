@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lightning_video.backbones.codec import Codec, pixel_frames
-from lightning_video.backbones.gan_heads import GanHeads
 from lightning_video.backbones.helios import PATCH
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
@@ -22,19 +21,20 @@ from lightning_video.diffusion.corruption import Corruption, Saturation
 from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution_matching, score_sigma
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import Shift, add_noise, sample_mean, shift_factor, to_clean, token_count
-from lightning_video.diffusion.gan import Gan
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.ode import OdeRegression
-from lightning_video.diffusion.regularizers import Consistency, Regularizer, Rollout, Smoothness
-from lightning_video.diffusion.reward import Reward
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, WanSampler, both_texts, text_guided
-from lightning_video.diffusion.self_rollout import SelfRollout
 from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.methods.base import Losses
-from lightning_video.methods.simulation import Sample, SimulatingRegime
-from lightning_video.methods.trajectories import Trajectories, teacher_role
+from lightning_video.methods.distill.gan import Gan
+from lightning_video.methods.distill.gan_heads import GanHeads
+from lightning_video.methods.distill.regression import OdeRegression
+from lightning_video.methods.distill.regularizers import Consistency, Regularizer, Rollout, Smoothness
+from lightning_video.methods.distill.reward import Reward
+from lightning_video.methods.distill.self_rollout import SelfRollout
+from lightning_video.methods.distill.simulation import Sample, SimulatingRegime
+from lightning_video.methods.distill.trajectories import Trajectories, teacher_role
 
 _OWN_NAMES = {
     "adversarial",

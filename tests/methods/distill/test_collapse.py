@@ -12,8 +12,8 @@ import lightning_video as lv
 from lightning_video.core.draws import Draws
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
-from lightning_video.engine.collapse import collapses, ratios
 from lightning_video.methods.chunks import ChunkRegime
+from lightning_video.methods.distill.collapse import collapses, ratios
 from lightning_video.regimes import DMDRegime
 from tests.tiny import FOOTAGE, command, summary, train
 

@@ -10,12 +10,12 @@ from lightning_video.core.option import Count, described
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.history import HistoryWindow
-from lightning_video.diffusion.ode import OdeRegression, Pairs
 from lightning_video.diffusion.samplers import PyramidSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
+from lightning_video.methods.distill.regression import OdeRegression, Pairs
+from lightning_video.methods.distill.trajectories import TEACHER, Trajectories, teacher_role
 from lightning_video.methods.latent import LatentRegime
-from lightning_video.methods.trajectories import TEACHER, Trajectories, teacher_role
 
 
 class OdeRegime(LatentRegime):

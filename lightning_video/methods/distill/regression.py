@@ -16,7 +16,7 @@ from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import LEVELS, sample_mean, to_clean
 from lightning_video.diffusion.history import Denoise, HistoryWindow
 from lightning_video.diffusion.samplers import Guidance, Velocity, each, text_guided
-from lightning_video.diffusion.self_rollout import ChunkRange
+from lightning_video.methods.distill.self_rollout import ChunkRange
 
 
 class Leg(NamedTuple):

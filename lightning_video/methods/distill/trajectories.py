@@ -18,8 +18,8 @@ from lightning_video.datasets.clips import ClipData
 from lightning_video.datasets.helios_cache import pickles_in
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import LEVELS
-from lightning_video.diffusion.ode import Leg, OdeRegression, Pairs, Trajectory
 from lightning_video.engine.role import Role
+from lightning_video.methods.distill.regression import Leg, OdeRegression, Pairs, Trajectory
 from lightning_video.methods.latent import LatentRegime
 
 TEACHER = "ode_teacher"

@@ -13,7 +13,7 @@ from lightning_video.core.draws import Draws
 from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.few_step import FewStepSampler, Simulated, StageOutput, StepListSampler
 from lightning_video.diffusion.flow import Shift, shift_factor, token_count
-from lightning_video.diffusion.self_rollout import SelfRollout
+from lightning_video.methods.distill.self_rollout import SelfRollout
 from lightning_video.methods.latent import LatentRegime
 
 
