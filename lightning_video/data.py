@@ -5,17 +5,17 @@ from lightning_video.datasets.demo_world import DemoWorld
 from lightning_video.datasets.folder import VideoFolder
 from lightning_video.datasets.helios_cache import HeliosCache
 from lightning_video.datasets.in_memory import Clips
-from lightning_video.datasets.masked_sources import MaskedScenes, MaskedVideos
-from lightning_video.datasets.masks import read_mask
 from lightning_video.datasets.physics import PhyWorld, SimulatedPhysics
 from lightning_video.datasets.phyworld_file import write_phyworld
 from lightning_video.datasets.prompt_list import Prompts
-from lightning_video.datasets.still_folder import ImageFolder
-from lightning_video.datasets.stills import ImageScenes
 from lightning_video.datasets.survey import scan
 from lightning_video.datasets.task_folder import TaskFolder
 from lightning_video.datasets.task_mix import TaskMix
 from lightning_video.datasets.token_rows import TokenRows
+from lightning_video.methods.removal.image.data import ImageScenes
+from lightning_video.methods.removal.image.folder import ImageFolder
+from lightning_video.methods.removal.masks import read_mask
+from lightning_video.methods.removal.video.sources import MaskedScenes, MaskedVideos
 
 __all__ = [
     "Clips",

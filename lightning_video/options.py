@@ -12,7 +12,6 @@ from lightning_video.backbones.text import TextEncoder
 from lightning_video.backbones.token_codecs import TokenText
 from lightning_video.backbones.token_transformer import TokenTransformer
 from lightning_video.backbones.understanding import PerceiverReward
-from lightning_video.backbones.unets import Moebius, StockUNet
 from lightning_video.core.option import described, option
 from lightning_video.datasets.physics import PhyWorldFiles
 from lightning_video.datasets.task_files import TaskFiles
@@ -20,19 +19,14 @@ from lightning_video.datasets.task_scenes import TaskScenes
 from lightning_video.datasets.tasks import Task
 from lightning_video.diffusion.beam import BeamSearch
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation
-from lightning_video.diffusion.diffusion import Ddim, NoiseSchedule
 from lightning_video.diffusion.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import DynamicShift, FlowSchedule
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.holes import MovingMasks
 from lightning_video.diffusion.joint import Masking, Mixup
-from lightning_video.diffusion.paste import Paste
 from lightning_video.diffusion.pyramid import Pyramid
-from lightning_video.diffusion.random_masks import RandomMasks
 from lightning_video.diffusion.routing import Capacity, Experts
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, ZeroStar
-from lightning_video.diffusion.teaching import Distillation, FeatureTaps, Perceptual
 from lightning_video.diffusion.token_sampling import Clusters, TokenSampler
 from lightning_video.diffusion.views import Frames
 from lightning_video.engine.checkpoints import KeepBest
@@ -45,6 +39,12 @@ from lightning_video.methods.distill.regularizers import Consistency, MeanVarian
 from lightning_video.methods.distill.reward import MotionReward, Reward
 from lightning_video.methods.distill.self_rollout import ChunkRange, SelfRollout
 from lightning_video.methods.flow.recycling import Recycling
+from lightning_video.methods.removal.image.diffusion import Ddim, NoiseSchedule
+from lightning_video.methods.removal.image.unets import Moebius, StockUNet
+from lightning_video.methods.removal.paste import Paste
+from lightning_video.methods.removal.random_masks import RandomMasks
+from lightning_video.methods.removal.teaching import Distillation, FeatureTaps, Perceptual
+from lightning_video.methods.removal.video.holes import MovingMasks
 
 __all__ = [
     "LDR",

@@ -19,7 +19,10 @@ _CLASSES = {
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
     "perceiver": ["lightning_video.backbones.perceiver.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
-    "unet": ["lightning_video.backbones.unets.MoebiusModel", "lightning_video.backbones.unets.TokenUNetModel"],
+    "unet": [
+        "lightning_video.methods.removal.image.unets.MoebiusModel",
+        "lightning_video.methods.removal.image.unets.TokenUNetModel",
+    ],
 }
 
 

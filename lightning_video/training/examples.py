@@ -16,14 +16,14 @@ from lightning_video.core.padding import padded_from
 from lightning_video.core.phyworld import PhysicsBatch, truth_of
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData, Splits
-from lightning_video.datasets.masked_clips import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.datasets.physics import PhysicsData
-from lightning_video.datasets.stills import StillBatch, StillData
 from lightning_video.datasets.task_mix import Batches, TaskData
 from lightning_video.datasets.task_order import Order, Turn
 from lightning_video.datasets.token_rows import TokenBatch, TokenRows
-from lightning_video.diffusion.holes import MASK_CHANNELS
 from lightning_video.methods.chunks import LEAST_COMPARED
+from lightning_video.methods.removal.image.data import StillBatch, StillData
+from lightning_video.methods.removal.video.data import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
+from lightning_video.methods.removal.video.holes import MASK_CHANNELS
 
 _WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
 

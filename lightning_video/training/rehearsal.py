@@ -17,7 +17,6 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import _CLASSES, Stock, hollow
-from lightning_video.backbones.condition import RemovalCondition
 from lightning_video.core.batches import slice_batch
 from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
@@ -26,6 +25,7 @@ from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
 from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee
 from lightning_video.engine.scores import Scores
+from lightning_video.methods.removal.video.condition import RemovalCondition
 from lightning_video.regimes import Regime
 from lightning_video.training.examples import examples
 

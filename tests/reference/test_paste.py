@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_video.diffusion import paste
+from lightning_video.methods.removal import paste
 from lightning_video.options import Paste
 from tests.reference.loading import close, load
 

@@ -13,10 +13,11 @@ from torch.nn import functional as F
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import hollow
-from lightning_video.backbones.lambda_layers import CrossLambda, SelfLambda
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.diffusion import diffusion, teaching
+from lightning_video.methods.removal import teaching
+from lightning_video.methods.removal.image import diffusion
+from lightning_video.methods.removal.image.lambda_layers import CrossLambda, SelfLambda
 from lightning_video.regimes import ImageRemovalRegime
 from tests.reference import loading
 
@@ -184,7 +185,7 @@ def test_the_regime_distils_from_bare_state_dicts(values, tmp_path):
     )
     regime.configure_model()
     clean, noise, condition = latents_of(group)
-    with mock.patch("lightning_video.methods.image_removal.weighted", wraps=teaching.weighted) as weighted:
+    with mock.patch("lightning_video.methods.removal.image.regime.weighted", wraps=teaching.weighted) as weighted:
         losses = regime.eval().denoising_losses(clean, condition, foreground_of(group), T(group["timesteps"]), noise)
     check_weights(losses, weighted.call_args.args[1], values["distill_tiny"])
     sum(losses.values()).backward()

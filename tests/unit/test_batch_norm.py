@@ -8,7 +8,7 @@ import torch
 from lightning_video import options as o
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
-from lightning_video.engine.probes import Probes
+from lightning_video.methods.removal.probes import Probes
 
 SIZE = o.Moebius(
     sample_size=4,

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from lightning_video.cli.helios_recipe.reading import Recipe
 from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.datasets.annotations import read_annotations
 from lightning_video.datasets.listing import listed, rows_of
 from lightning_video.datasets.phyworld_file import read_split
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.task_files import TaskFiles
 from lightning_video.datasets.text_files import read_text
+from lightning_video.methods.removal.annotations import read_annotations
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 WORDS = "café é à naïve Ärger über señor ¿qué? São crème ação œuf 5€ 10° ½ Größe ÉTÉ déjà ??? a ab ~{x~} þú © µm"

@@ -12,8 +12,8 @@ from PIL import Image
 from lightning_video.core.errors import UserError
 from lightning_video.core.video_out import write_video
 from lightning_video.data import read_mask
-from lightning_video.datasets.edit import RemovalRequest
-from lightning_video.diffusion.paste import bounds
+from lightning_video.methods.removal.paste import bounds
+from lightning_video.methods.removal.request import RemovalRequest
 from tests.profiles import FOOTAGE
 
 EXPECTED = json.loads((FOOTAGE / "masks" / "expected.json").read_text())["files"]

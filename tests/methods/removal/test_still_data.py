@@ -10,12 +10,12 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.mask_presets import FOLDER, NAMES
 from lightning_video.data import ImageFolder, MaskedVideos
-from lightning_video.datasets.annotations import read_annotations
 from lightning_video.datasets.changes import differences, packed
-from lightning_video.datasets.masked_sources import RowClip
-from lightning_video.diffusion.still_samples import square_around
+from lightning_video.methods.removal.annotations import read_annotations
+from lightning_video.methods.removal.image.crops import square_around
+from lightning_video.methods.removal.mask_presets import FOLDER, NAMES
+from lightning_video.methods.removal.video.sources import RowClip
 from lightning_video.options import RandomMasks
 from tests.made_footage import captioned, counter, pattern
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.core.mask_presets import read_preset
 from lightning_video.core.option import NonNegative, Probability, option
 from lightning_video.diffusion.flow import sample_mean
-from lightning_video.diffusion.paste import bounds
-from lightning_video.diffusion.random_masks import RandomMasks
+from lightning_video.methods.removal.mask_presets import read_preset
+from lightning_video.methods.removal.paste import bounds
+from lightning_video.methods.removal.random_masks import RandomMasks
 
 MASK_CHANNELS = 4  # one for each pixel frame of a latent frame
 SIDE = 240  # the short side that speeds are stated for

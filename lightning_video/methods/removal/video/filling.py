@@ -11,8 +11,8 @@ from lightning_video.backbones.codec import TIME_STRIDE, FrozenCodec, pixel_fram
 from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.history import HistoryWindow
-from lightning_video.diffusion.holes import MASK_CHANNELS, latent_mask
-from lightning_video.diffusion.paste import Paste, from_pixels, resized_mask, to_pixels
+from lightning_video.methods.removal.paste import Paste, from_pixels, resized_mask, to_pixels
+from lightning_video.methods.removal.video.holes import MASK_CHANNELS, latent_mask
 
 # (condition, history, a way to get the source's own latents) -> filled latents
 Sample = Callable[[Tensor, History | None, Callable[[], Tensor]], Tensor]

@@ -17,8 +17,6 @@ from lightning_video.backbones.architecture import hollow
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.backbones.unet_files import PART
-from lightning_video.backbones.unet_origin import TASK, TASK_FILE, TASK_FORMAT, check_codec, task_of
-from lightning_video.backbones.unets import TokenUNetModel
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.devices import HOST
@@ -29,20 +27,22 @@ from lightning_video.core.option import Count, Positive, described, explained
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_in import DEFAULT_FPS
 from lightning_video.core.video_out import to_frames
-from lightning_video.datasets.album import AlbumRequest
-from lightning_video.datasets.stills import StillBatch, StillData
-from lightning_video.diffusion.diffusion import BETAS, Ddim, NoiseSchedule, add_noise, cosine_loss, to_clean
-from lightning_video.diffusion.paste import Paste, from_pixels, resized_mask, to_pixels
-from lightning_video.diffusion.still_samples import window_around
-from lightning_video.diffusion.teaching import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.optim import Optim
-from lightning_video.engine.probes import Probes
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
-from lightning_video.methods.removing import RemovingRegime
-from lightning_video.scoring.removal import BASELINES
+from lightning_video.methods.removal.base import RemovingRegime
+from lightning_video.methods.removal.image.album import AlbumRequest
+from lightning_video.methods.removal.image.crops import window_around
+from lightning_video.methods.removal.image.data import StillBatch, StillData
+from lightning_video.methods.removal.image.diffusion import BETAS, Ddim, NoiseSchedule, add_noise, cosine_loss, to_clean
+from lightning_video.methods.removal.image.unet_origin import TASK, TASK_FILE, TASK_FORMAT, check_codec, task_of
+from lightning_video.methods.removal.image.unets import TokenUNetModel
+from lightning_video.methods.removal.metrics import BASELINES
+from lightning_video.methods.removal.paste import Paste, from_pixels, resized_mask, to_pixels
+from lightning_video.methods.removal.probes import Probes
+from lightning_video.methods.removal.teaching import Distillation, Perceptual, adaptive_factors, weighted
 
 LONGEST = 4  # times the trained side: what a network is shown of a long picture, at most
 

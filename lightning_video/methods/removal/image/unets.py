@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.lambda_layers import (
+from lightning_video.backbones.unet_files import PART, with_tokens
+from lightning_video.core.errors import UserError, suggestion
+from lightning_video.core.option import Count, option
+from lightning_video.methods.removal.image.lambda_layers import (
     CrossLambda,
     LambdaBlock,
     SelfLambda,
@@ -22,9 +25,6 @@ from lightning_video.backbones.lambda_layers import (
     SeparableResidual,
     holding,
 )
-from lightning_video.backbones.unet_files import PART, with_tokens
-from lightning_video.core.errors import UserError, suggestion
-from lightning_video.core.option import Count, option
 
 Tokens = Annotated[int, Field(ge=2, multiple_of=2)]
 

@@ -18,8 +18,8 @@ from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.cache import Cache, CacheError, Entry
 from lightning_video.datasets.order import item_at
-from lightning_video.diffusion.holes import MovingMasks
-from lightning_video.diffusion.paste import dilate, resized_mask, to_pixels
+from lightning_video.methods.removal.paste import dilate, resized_mask, to_pixels
+from lightning_video.methods.removal.video.holes import MovingMasks
 
 SCORED_CHUNKS = 2  # of a held-out clip: the second shows the seam
 LENT_FRAMES = 64  # the most masks that one clip lends another

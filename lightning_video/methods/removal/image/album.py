@@ -12,8 +12,8 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
 from lightning_video.core.option import option
 from lightning_video.core.pictures import frame_files, upright
-from lightning_video.datasets.edit import Edit, RemovalRequest
-from lightning_video.datasets.masks import MaskFile
+from lightning_video.methods.removal.masks import MaskFile
+from lightning_video.methods.removal.request import Edit, RemovalRequest
 
 
 def _size(path: Path) -> tuple[int, int] | None:

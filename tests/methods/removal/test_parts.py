@@ -9,18 +9,18 @@ import torch
 from torch.nn import functional as F
 
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.filling import Filler
 from lightning_video.backbones.helios import Denoiser
 from lightning_video.core.batches import History
-from lightning_video.datasets.masked_clips import Order, Version
-from lightning_video.datasets.masked_sources import Scene
-from lightning_video.datasets.scenes import scene
-from lightning_video.diffusion.holes import hole_emphasis, latent_mask
-from lightning_video.diffusion.paste import bounds, close, focus, to_pixels
+from lightning_video.methods.removal.metrics import mean_fill
+from lightning_video.methods.removal.paste import bounds, close, focus, to_pixels
+from lightning_video.methods.removal.video.data import Order, Version
+from lightning_video.methods.removal.video.filling import Filler
+from lightning_video.methods.removal.video.holes import hole_emphasis, latent_mask
+from lightning_video.methods.removal.video.scenes import scene
+from lightning_video.methods.removal.video.sources import Scene
 from lightning_video.metrics import Flicker, HolePsnr, OutsideChange, SeamError
 from lightning_video.options import Codec, HistoryWindow, MovingMasks, Optim, Paste, Role
 from lightning_video.regimes import RemovalRegime
-from lightning_video.scoring.removal import mean_fill
 
 WINDOW = HistoryWindow(chunk=3, long=4, mid=2, short=1)
 

@@ -13,9 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lightning_video.backbones import condition as conditions
 from lightning_video.backbones.codec import Codec, FrozenCodec, pixel_frames
-from lightning_video.backbones.filling import Conditioner, Filler, Sample
 from lightning_video.backbones.helios import PATCH, Denoiser
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
 from lightning_video.backbones.stored import Stored
@@ -28,21 +26,23 @@ from lightning_video.core.option import Count, NonNegative, Positive, described
 from lightning_video.core.padding import padded_from
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.video_out import to_frames
-from lightning_video.datasets.edit import RemovalRequest
-from lightning_video.datasets.masked_clips import MaskedClipData, Order, PairBatch, RemovalBatch
 from lightning_video.diffusion.corruption import Corruption
 from lightning_video.diffusion.flow import FlowSchedule, add_noise, per_sample
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.holes import hole_emphasis
-from lightning_video.diffusion.paste import Box, Paste, close, focus
 from lightning_video.diffusion.samplers import FlowSampler, guided
-from lightning_video.diffusion.teaching import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.engine.networks import Heads
-from lightning_video.engine.probes import Probes
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
-from lightning_video.methods.removing import RemovingRegime
-from lightning_video.scoring.removal import BASELINES
+from lightning_video.methods.removal.base import RemovingRegime
+from lightning_video.methods.removal.metrics import BASELINES
+from lightning_video.methods.removal.paste import Box, Paste, close, focus
+from lightning_video.methods.removal.probes import Probes
+from lightning_video.methods.removal.request import RemovalRequest
+from lightning_video.methods.removal.teaching import Distillation, Perceptual, adaptive_factors, weighted
+from lightning_video.methods.removal.video import condition as conditions
+from lightning_video.methods.removal.video.data import MaskedClipData, Order, PairBatch, RemovalBatch
+from lightning_video.methods.removal.video.filling import Conditioner, Filler, Sample
+from lightning_video.methods.removal.video.holes import hole_emphasis
 
 EXPORT_FORMAT = 1
 

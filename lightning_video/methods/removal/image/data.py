@@ -14,9 +14,9 @@ from lightning_video.core.option import Count, Probability, Whole, described
 from lightning_video.core.video_in import DEFAULT_FPS
 from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.base import RegimeData
-from lightning_video.datasets.scenes import SIZE, scene
-from lightning_video.diffusion.paste import dilate
-from lightning_video.diffusion.random_masks import RandomMasks
+from lightning_video.methods.removal.paste import dilate
+from lightning_video.methods.removal.random_masks import RandomMasks
+from lightning_video.methods.removal.video.scenes import SIZE, scene
 
 
 class Still(NamedTuple):

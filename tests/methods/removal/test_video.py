@@ -17,14 +17,14 @@ from PIL import Image
 from torch.nn import functional as F
 
 import lightning_video as lv
-from lightning_video.backbones.condition import stored_condition
 from lightning_video.core.video_in import frame_rate
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import read_mask, read_video
-from lightning_video.datasets.edit import RemovalRequest
-from lightning_video.datasets.scenes import scene
+from lightning_video.methods.removal.metrics import mean_fill
+from lightning_video.methods.removal.request import RemovalRequest
+from lightning_video.methods.removal.video.condition import stored_condition
+from lightning_video.methods.removal.video.scenes import scene
 from lightning_video.metrics import HolePsnr
-from lightning_video.scoring.removal import mean_fill
 from tests.distributed.launching import logged
 from tests.profiles.removal import SEQUENCE
 from tests.tiny import FOOTAGE, PROFILES, command, overrides, state, summary, train

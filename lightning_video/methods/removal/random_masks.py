@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
-from lightning_video.core.mask_presets import NAMES, Boxes, Preset, Strokes, read_preset
 from lightning_video.core.option import Count, Location, Probability, option
+from lightning_video.methods.removal.mask_presets import NAMES, Boxes, Preset, Strokes, read_preset
 
 MOST_DRAWS = 1000  # before an area range counts as out of a preset's reach
 

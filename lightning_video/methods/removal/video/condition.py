@@ -14,7 +14,7 @@ from lightning_video.backbones.stored import Stored, open_weights, record_of, ro
 from lightning_video.core.checkpoint_file import RECORD, check_format, whole
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
-from lightning_video.diffusion.holes import MASK_CHANNELS
+from lightning_video.methods.removal.video.holes import MASK_CHANNELS
 
 PART = "condition"  # its folder in an export
 FORMAT = 1

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.video_in import Video
-from lightning_video.datasets.edit import RemovalRequest
-from lightning_video.diffusion.paste import Paste
 from lightning_video.methods.base import Regime
-from lightning_video.scoring.removal import BASELINES, score_fills
+from lightning_video.methods.removal.metrics import BASELINES, score_fills
+from lightning_video.methods.removal.paste import Paste
+from lightning_video.methods.removal.request import RemovalRequest
 
 log = logging.getLogger(__name__)
 

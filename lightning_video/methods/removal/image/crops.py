@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from lightning_video.diffusion.paste import Box, bounds, dilate, focus
+from lightning_video.methods.removal.paste import Box, bounds, dilate, focus
 
 
 def thickened(mask: Tensor, rng: random.Random) -> Tensor:

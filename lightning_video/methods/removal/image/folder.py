@@ -31,16 +31,16 @@ from lightning_video.core.video_in import (
     natural_order,
     shown_frames,
 )
-from lightning_video.datasets.annotations import SUFFIX, Row, read_annotations, unmarked
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.held_files import Placed, Traces, frames_of, marked
 from lightning_video.datasets.listing import files_under
-from lightning_video.datasets.masks import MaskFile
 from lightning_video.datasets.order import item_at
-from lightning_video.datasets.stills import Still, StillData
-from lightning_video.diffusion.paste import resized_mask
-from lightning_video.diffusion.random_masks import RandomMasks
-from lightning_video.diffusion.still_samples import square_around, thickened
+from lightning_video.methods.removal.annotations import SUFFIX, Row, read_annotations, unmarked
+from lightning_video.methods.removal.image.crops import square_around, thickened
+from lightning_video.methods.removal.image.data import Still, StillData
+from lightning_video.methods.removal.masks import MaskFile
+from lightning_video.methods.removal.paste import resized_mask
+from lightning_video.methods.removal.random_masks import RandomMasks
 
 MOST_HELD_OUT = 64  # pictures; each costs time at every validation
 MOST_SKIPS = 50  # unusable rows in a row before the run stops

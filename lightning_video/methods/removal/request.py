@@ -19,8 +19,8 @@ from lightning_video.core.option import Count, Location, Whole, option
 from lightning_video.core.pictures import frame_files, profile_of, unconverted
 from lightning_video.core.request import Request
 from lightning_video.core.video_in import IMAGE_SUFFIXES, frame_rate, iter_frames
-from lightning_video.datasets.masks import MaskFile
-from lightning_video.diffusion.paste import Paste, resized_mask
+from lightning_video.methods.removal.masks import MaskFile
+from lightning_video.methods.removal.paste import Paste, resized_mask
 
 STEADY = 1.5e-3  # seconds by which a frame may miss its tick: some containers round to milliseconds
 

@@ -1,0 +1,1 @@
+"""Removing a masked object from a video or a picture."""

@@ -1,0 +1,1 @@
+"""Removal with Moebius's U-Net."""

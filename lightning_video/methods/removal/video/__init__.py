@@ -1,0 +1,1 @@
+"""Removal with a Wan or Helios transformer."""
