@@ -13,12 +13,12 @@ from torch.nn import functional as F
 
 import lightning_video as lv
 from lightning_video.core.demo import CAPTIONS
-from lightning_video.diffusion.token_attention import TEMPORAL, Pass
-from lightning_video.diffusion.token_layout import INTERPOLATION, Layout
-from lightning_video.diffusion.token_sampling import Decoder
+from lightning_video.methods.tokens.attention import TEMPORAL, Pass
+from lightning_video.methods.tokens.layout import INTERPOLATION, Layout
+from lightning_video.methods.tokens.sampling import Decoder
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.tokens import greedy, without_cache
+from tests.methods.tokens.tiny import greedy, without_cache
 
 PUBLISHED = Layout(64, (20, 20), 5, 512, INTERPOLATION, 10)
 HEADS, HEAD_WIDTH = 48, 64

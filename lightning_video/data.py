@@ -11,11 +11,11 @@ from lightning_video.datasets.prompt_list import Prompts
 from lightning_video.datasets.survey import scan
 from lightning_video.datasets.task_folder import TaskFolder
 from lightning_video.datasets.task_mix import TaskMix
-from lightning_video.datasets.token_rows import TokenRows
 from lightning_video.methods.removal.image.data import ImageScenes
 from lightning_video.methods.removal.image.folder import ImageFolder
 from lightning_video.methods.removal.masks import read_mask
 from lightning_video.methods.removal.video.sources import MaskedScenes, MaskedVideos
+from lightning_video.methods.tokens.data import TokenRows
 
 __all__ = [
     "Clips",

@@ -9,8 +9,6 @@ from lightning_video.backbones.lora import Lora
 from lightning_video.backbones.perceiver_options import Perceiver, PromptTuning
 from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.backbones.token_codecs import TokenText
-from lightning_video.backbones.token_transformer import TokenTransformer
 from lightning_video.backbones.understanding import PerceiverReward
 from lightning_video.core.option import described, option
 from lightning_video.datasets.physics import PhyWorldFiles
@@ -27,7 +25,6 @@ from lightning_video.diffusion.joint import Masking, Mixup
 from lightning_video.diffusion.pyramid import Pyramid
 from lightning_video.diffusion.routing import Capacity, Experts
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, ZeroStar
-from lightning_video.diffusion.token_sampling import Clusters, TokenSampler
 from lightning_video.diffusion.views import Frames
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
@@ -45,6 +42,9 @@ from lightning_video.methods.removal.paste import Paste
 from lightning_video.methods.removal.random_masks import RandomMasks
 from lightning_video.methods.removal.teaching import Distillation, FeatureTaps, Perceptual
 from lightning_video.methods.removal.video.holes import MovingMasks
+from lightning_video.methods.tokens.sampling import Clusters, TokenSampler
+from lightning_video.methods.tokens.tokenizers import TokenText
+from lightning_video.methods.tokens.transformer import TokenTransformer
 
 __all__ = [
     "LDR",

@@ -10,7 +10,7 @@ from lightning_video.methods.ldr import LDRRegime
 from lightning_video.methods.perceiver import PerceiverRegime
 from lightning_video.methods.removal.image.regime import ImageRemovalRegime
 from lightning_video.methods.removal.video.regime import RemovalRegime
-from lightning_video.methods.tokens import TokenImageRegime, TokenInterpolationRegime, TokenRegime
+from lightning_video.methods.tokens.regimes import TokenImageRegime, TokenInterpolationRegime, TokenRegime
 
 __all__ = [
     "AutoencoderRegime",

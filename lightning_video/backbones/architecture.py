@@ -15,7 +15,7 @@ from lightning_video.core.errors import UserError
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
     "predictor": ["lightning_video.backbones.ldr.LDRModel"],
-    "token_transformer": ["lightning_video.backbones.token_transformer.TokenTransformerModel"],
+    "token_transformer": ["lightning_video.methods.tokens.transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
     "perceiver": ["lightning_video.backbones.perceiver.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],

@@ -7,10 +7,10 @@ from typing import Any
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.backbones.stored import open_start
-from lightning_video.backbones.token_codecs import FrameTokenizer
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
+from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 
 
 def _fingerprint(name: str, source: str, part: str, section: dict[str, Any]) -> str | None:

@@ -19,11 +19,11 @@ from lightning_video.datasets.clips import ClipData, Splits
 from lightning_video.datasets.physics import PhysicsData
 from lightning_video.datasets.task_mix import Batches, TaskData
 from lightning_video.datasets.task_order import Order, Turn
-from lightning_video.datasets.token_rows import TokenBatch, TokenRows
 from lightning_video.methods.chunks import LEAST_COMPARED
 from lightning_video.methods.removal.image.data import StillBatch, StillData
 from lightning_video.methods.removal.video.data import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.methods.removal.video.holes import MASK_CHANNELS
+from lightning_video.methods.tokens.data import TokenBatch, TokenRows
 
 _WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
 

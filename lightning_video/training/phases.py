@@ -9,12 +9,12 @@ from lightning_video.backbones.architecture import hollow
 from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
 from lightning_video.backbones.stored import read_config
 from lightning_video.backbones.text import FrozenText, hollow_encoder
-from lightning_video.backbones.token_codecs import FrameTokenizer
 from lightning_video.core.rehearsal import Extremes
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
 from lightning_video.engine.fakes import Ledger
 from lightning_video.engine.mechanics import Sizes
+from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.training.rehearsal import Plan, Prediction, rebuilt, rehearsing
 
 

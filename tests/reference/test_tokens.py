@@ -3,14 +3,14 @@ import itertools
 import pytest
 import torch
 
-from lightning_video.backbones.token_codecs import duration_text
-from lightning_video.backbones.token_transformer import TokenTransformerModel, is_temporal
-from lightning_video.diffusion.token_attention import Pass
-from lightning_video.diffusion.token_layout import Layout, Specials, frame_losses, inputs_of, slot_losses, split_rows
-from lightning_video.diffusion.token_sampling import Decoder, doubled, draw, halvings
+from lightning_video.methods.tokens.attention import Pass
+from lightning_video.methods.tokens.layout import Layout, Specials, frame_losses, inputs_of, slot_losses, split_rows
+from lightning_video.methods.tokens.sampling import Decoder, doubled, draw, halvings
+from lightning_video.methods.tokens.tokenizers import duration_text
+from lightning_video.methods.tokens.transformer import TokenTransformerModel, is_temporal
 from lightning_video.options import Clusters, TokenSampler
+from tests.methods.tokens.tiny import greedy
 from tests.reference.loading import close
-from tests.tokens import greedy
 
 ATOL = 1e-4
 

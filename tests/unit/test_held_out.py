@@ -17,8 +17,8 @@ from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.clips import digest_of
 from lightning_video.datasets.ranks import Ranks
 from lightning_video.datasets.report import check_folder, write_report
-from lightning_video.datasets.token_file import RowFormat, write_rows
-from lightning_video.datasets.token_rows import RowCutter, TokenRows
+from lightning_video.methods.tokens.data import RowCutter, TokenRows
+from lightning_video.methods.tokens.row_file import RowFormat, write_rows
 from lightning_video.options import HistoryWindow
 from tests.made_footage import captioned, counter, patterns
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_video.backbones.token_transformer import TokenTransformerModel
 from lightning_video.core.errors import UserError
-from lightning_video.datasets.token_file import RowFile, RowFormat, write_rows
-from lightning_video.diffusion.token_layout import Specials, inputs_of
-from lightning_video.diffusion.token_sampling import Decoder, doubled, kmeans
+from lightning_video.methods.tokens.layout import Specials, inputs_of
+from lightning_video.methods.tokens.row_file import RowFile, RowFormat, write_rows
+from lightning_video.methods.tokens.sampling import Decoder, doubled, kmeans
+from lightning_video.methods.tokens.transformer import TokenTransformerModel
 from lightning_video.options import Clusters, TokenSampler
-from tests.tokens import greedy, scrambled, without_cache
+from tests.methods.tokens.tiny import greedy, scrambled, without_cache
 
 CODES, IDS, TEXTS = 7, Specials(7, 8, 9), [[10, 8, 11, 12], [11, 8]]
 # The stage, grid, frames and window.
@@ -145,7 +145,7 @@ def test_bad_rows_are_refused_by_name(path, values, cause):
 
 
 def test_a_row_that_the_first_scan_passed_over_is_refused_when_it_is_read(path, monkeypatch):
-    monkeypatch.setattr("lightning_video.datasets.token_file.MOST_SCANNED", FORM.width)
+    monkeypatch.setattr("lightning_video.methods.tokens.row_file.MOST_SCANNED", FORM.width)
     path.write_bytes(np.array([*ROWS[0], *ROWS[1][:-1], 99], "<i4").tobytes())
     file = opened(path)
     with pytest.raises(UserError, match="frame id 99 in row 1"):

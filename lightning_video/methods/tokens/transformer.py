@@ -17,8 +17,8 @@ from lightning_video.backbones.stored import Readers
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, option
-from lightning_video.diffusion.token_attention import SPATIAL, TEMPORAL, Cache, Pass, Step
-from lightning_video.diffusion.token_layout import IMAGE, Layout
+from lightning_video.methods.tokens.attention import SPATIAL, TEMPORAL, Cache, Pass, Step
+from lightning_video.methods.tokens.layout import IMAGE, Layout
 
 PART = "token_transformer"
 DEVIATION = 0.02

@@ -19,8 +19,8 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.hub import is_hub_id
 from lightning_video.core.option import Location, Whole, option
-from lightning_video.diffusion.token_layout import Specials
-from lightning_video.diffusion.token_sampling import kmeans
+from lightning_video.methods.tokens.layout import Specials
+from lightning_video.methods.tokens.sampling import kmeans
 
 PIXELS_AT_ONCE = 2**17  # frames are batched up to this many pixels
 _TEXT_FILES = ["tokenizer/*", "tokenizer*", "special_tokens_map.json", "vocab*", "merges.txt", "*.model", "config.json"]

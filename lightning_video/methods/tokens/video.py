@@ -16,9 +16,9 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import option
 from lightning_video.core.video_in import Video, fitted, frame_rate, frames_at, shown_frames
 from lightning_video.core.video_out import to_frames, write_video
-from lightning_video.diffusion.token_sampling import TokenSampler, doubled, halvings
 from lightning_video.engine.role import Role
-from lightning_video.methods.token_stage import TokenRequest, TokenStage
+from lightning_video.methods.tokens.base import TokenRequest, TokenStage
+from lightning_video.methods.tokens.sampling import TokenSampler, doubled, halvings
 
 MOST_ROUNDS = 6
 

@@ -14,8 +14,6 @@ from torch import Tensor
 from lightning_video.backbones.card import code
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.inherited import TOKEN_TEXT
-from lightning_video.backbones.token_codecs import FrameTokenizer, TokenText, Words, check_tokenizers
-from lightning_video.backbones.token_transformer import PART, layout_of
 from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.draws import Draws, seed_of
@@ -26,9 +24,14 @@ from lightning_video.core.pictures import DEFAULT_FPS
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.clips import ClipData
-from lightning_video.datasets.token_file import RowFormat
-from lightning_video.datasets.token_rows import Pace, RowCutter, TokenBatch, TokenRows, offsets_of
-from lightning_video.diffusion.token_layout import (
+from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.networks import Networks
+from lightning_video.engine.role import Role
+from lightning_video.engine.stepping import Figure
+from lightning_video.methods.base import Losses, Regime
+from lightning_video.methods.pretrained import settings_of
+from lightning_video.methods.tokens.data import Pace, RowCutter, TokenBatch, TokenRows, offsets_of
+from lightning_video.methods.tokens.layout import (
     IMAGE,
     Layout,
     frame_losses,
@@ -37,14 +40,11 @@ from lightning_video.diffusion.token_layout import (
     split_rows,
     split_text,
 )
-from lightning_video.diffusion.token_sampling import Clusters, Decoder, TokenSampler, draw
-from lightning_video.engine.mechanics import Mechanics
-from lightning_video.engine.networks import Networks
-from lightning_video.engine.role import Role
-from lightning_video.engine.stepping import Figure
-from lightning_video.engine.token_role import StagedRole
-from lightning_video.methods.base import Losses, Regime
-from lightning_video.methods.pretrained import settings_of
+from lightning_video.methods.tokens.role import StagedRole
+from lightning_video.methods.tokens.row_file import RowFormat
+from lightning_video.methods.tokens.sampling import Clusters, Decoder, TokenSampler, draw
+from lightning_video.methods.tokens.tokenizers import FrameTokenizer, TokenText, Words, check_tokenizers
+from lightning_video.methods.tokens.transformer import PART, layout_of
 
 PRODUCT = "transformer"
 STARTER_CODEC = Codec(weights="starter:tokens_tokenizer")

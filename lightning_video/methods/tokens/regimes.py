@@ -14,8 +14,6 @@ from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.codec import Codec
-from lightning_video.backbones.token_codecs import TokenText
-from lightning_video.backbones.token_transformer import PART
 from lightning_video.core.batches import Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
@@ -23,12 +21,9 @@ from lightning_video.core.option import Count, Positive, Probability, described,
 from lightning_video.core.video_out import check_output, is_picture, to_frames, write_picture
 from lightning_video.datasets.clips import ClipData
 from lightning_video.datasets.demo_world import FPS
-from lightning_video.datasets.token_rows import TokenBatch, offsets_of
 from lightning_video.diffusion.flow import psnr
-from lightning_video.diffusion.token_layout import IMAGE, INTERPOLATION, KEY_FRAMES, split_text
-from lightning_video.diffusion.token_sampling import TokenSampler
 from lightning_video.engine.role import Role
-from lightning_video.methods.token_stage import (
+from lightning_video.methods.tokens.base import (
     PRODUCT,
     STARTER_CODEC,
     Dropout,
@@ -37,7 +32,12 @@ from lightning_video.methods.token_stage import (
     TokenStage,
     Window,
 )
-from lightning_video.methods.token_video import VideoRequest, VideoStage, check_backbone, is_clip
+from lightning_video.methods.tokens.data import TokenBatch, offsets_of
+from lightning_video.methods.tokens.layout import IMAGE, INTERPOLATION, KEY_FRAMES, split_text
+from lightning_video.methods.tokens.sampling import TokenSampler
+from lightning_video.methods.tokens.tokenizers import TokenText
+from lightning_video.methods.tokens.transformer import PART
+from lightning_video.methods.tokens.video import VideoRequest, VideoStage, check_backbone, is_clip
 from lightning_video.scoring.ball import FollowsPrompt, StartSpread, judge
 
 HELPER = "interpolator"

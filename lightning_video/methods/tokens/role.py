@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning_video.backbones.architecture import Architecture, Stock, check_names, hollow
 from lightning_video.backbones.stored import Stored
-from lightning_video.backbones.token_transformer import is_temporal, temporal_start
 from lightning_video.core.option import option
-from lightning_video.diffusion.token_layout import IMAGE
 from lightning_video.engine.role import Role
+from lightning_video.methods.tokens.layout import IMAGE
+from lightning_video.methods.tokens.transformer import is_temporal, temporal_start
 
 
 @option

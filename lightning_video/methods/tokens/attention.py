@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.diffusion.token_layout import Layout
+from lightning_video.methods.tokens.layout import Layout
 
 SPATIAL, TEMPORAL = "spatial", "temporal"
 

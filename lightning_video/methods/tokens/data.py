@@ -28,7 +28,7 @@ from lightning_video.datasets.clips import Item, Splits
 from lightning_video.datasets.file_clip import FileClip
 from lightning_video.datasets.held_out import MOST_HELD_OUT
 from lightning_video.datasets.order import Mixture, item_at
-from lightning_video.datasets.token_file import TYPE, RowFile, RowFormat, write_rows
+from lightning_video.methods.tokens.row_file import TYPE, RowFile, RowFormat, write_rows
 
 FILE_NAME = "rows.bin"
 GLANCED = 1024  # rows in which durations are looked for

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_video.diffusion.token_layout import INTERPOLATION, inputs_of
+from lightning_video.methods.tokens.layout import INTERPOLATION, inputs_of
 
 
 def greedy(seen):

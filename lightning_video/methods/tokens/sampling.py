@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, NonNegative, Positive, option
-from lightning_video.diffusion.token_attention import Cache
-from lightning_video.diffusion.token_layout import Layout, Specials, inputs_of
+from lightning_video.methods.tokens.attention import Cache
+from lightning_video.methods.tokens.layout import Layout, Specials, inputs_of
 
 TEXT_BOOST = 1.4
 KMEANS_ROUNDS = 25

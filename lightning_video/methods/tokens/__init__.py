@@ -1,0 +1,1 @@
+"""Video as sequences of codes, after CogVideo."""
