@@ -9,8 +9,8 @@ from lightning_video.datasets.physics import PhyWorld, SimulatedPhysics
 from lightning_video.datasets.phyworld_file import write_phyworld
 from lightning_video.datasets.prompt_list import Prompts
 from lightning_video.datasets.survey import scan
-from lightning_video.datasets.task_folder import TaskFolder
-from lightning_video.datasets.task_mix import TaskMix
+from lightning_video.methods.perceiver.data.folder import TaskFolder
+from lightning_video.methods.perceiver.data.mix import TaskMix
 from lightning_video.methods.removal.image.data import ImageScenes
 from lightning_video.methods.removal.image.folder import ImageFolder
 from lightning_video.methods.removal.masks import read_mask

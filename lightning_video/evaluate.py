@@ -14,9 +14,9 @@ def _from_folder(source: str) -> Any:
     """An exported understanding encoder, or else a CLIP-class model."""
     import torch
 
-    from lightning_video.backbones.perceiver_options import PART
     from lightning_video.backbones.stored import read_config
-    from lightning_video.backbones.understanding import stored_reader
+    from lightning_video.methods.perceiver.options import PART
+    from lightning_video.methods.perceiver.reader import stored_reader
     from lightning_video.metrics import ClipJudge
 
     kind = None

@@ -6,29 +6,19 @@ from lightning_video.backbones.history_attention import HistoryAttention
 from lightning_video.backbones.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.backbones.ldr import LDR
 from lightning_video.backbones.lora import Lora
-from lightning_video.backbones.perceiver_options import Perceiver, PromptTuning
 from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.backbones.understanding import PerceiverReward
 from lightning_video.core.option import described, option
 from lightning_video.datasets.physics import PhyWorldFiles
-from lightning_video.datasets.task_files import TaskFiles
-from lightning_video.datasets.task_scenes import TaskScenes
-from lightning_video.datasets.tasks import Task
-from lightning_video.diffusion.beam import BeamSearch
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation
 from lightning_video.diffusion.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import DynamicShift, FlowSchedule
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.joint import Masking, Mixup
 from lightning_video.diffusion.pyramid import Pyramid
-from lightning_video.diffusion.routing import Capacity, Experts
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, ZeroStar
-from lightning_video.diffusion.views import Frames
 from lightning_video.engine.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
-from lightning_video.engine.perceiver_role import LayerwiseOptim, PerceiverRole
 from lightning_video.engine.role import Ema, Role
 from lightning_video.methods.distill.gan import Gan, Penalty
 from lightning_video.methods.distill.regression import OdeRegression, Pairs
@@ -36,6 +26,16 @@ from lightning_video.methods.distill.regularizers import Consistency, MeanVarian
 from lightning_video.methods.distill.reward import MotionReward, Reward
 from lightning_video.methods.distill.self_rollout import ChunkRange, SelfRollout
 from lightning_video.methods.flow.recycling import Recycling
+from lightning_video.methods.perceiver.beam import BeamSearch
+from lightning_video.methods.perceiver.data.files import TaskFiles
+from lightning_video.methods.perceiver.data.scenes import TaskScenes
+from lightning_video.methods.perceiver.data.tasks import Task
+from lightning_video.methods.perceiver.joint import Masking, Mixup
+from lightning_video.methods.perceiver.options import Perceiver, PromptTuning
+from lightning_video.methods.perceiver.reader import PerceiverReward
+from lightning_video.methods.perceiver.role import LayerwiseOptim, PerceiverRole
+from lightning_video.methods.perceiver.routing import Capacity, Experts
+from lightning_video.methods.perceiver.views import Frames
 from lightning_video.methods.removal.image.diffusion import Ddim, NoiseSchedule
 from lightning_video.methods.removal.image.unets import Moebius, StockUNet
 from lightning_video.methods.removal.paste import Paste

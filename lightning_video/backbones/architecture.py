@@ -17,7 +17,7 @@ _CLASSES = {
     "predictor": ["lightning_video.backbones.ldr.LDRModel"],
     "token_transformer": ["lightning_video.methods.tokens.transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
-    "perceiver": ["lightning_video.backbones.perceiver.PerceiverModel"],
+    "perceiver": ["lightning_video.methods.perceiver.encoder.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": [
         "lightning_video.methods.removal.image.unets.MoebiusModel",

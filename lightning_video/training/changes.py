@@ -15,7 +15,7 @@ from lightning_video.core.building import PUBLIC
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import joined
 from lightning_video.core.run_dir import RunDir
-from lightning_video.engine.perceiver_role import LayerwiseOptim
+from lightning_video.methods.perceiver.role import LayerwiseOptim
 from lightning_video.methods.removal.annotations import SUFFIX
 from lightning_video.regimes import Regime
 from lightning_video.training.bases import narrows

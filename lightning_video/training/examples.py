@@ -17,9 +17,9 @@ from lightning_video.core.phyworld import PhysicsBatch, truth_of
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData, Splits
 from lightning_video.datasets.physics import PhysicsData
-from lightning_video.datasets.task_mix import Batches, TaskData
-from lightning_video.datasets.task_order import Order, Turn
 from lightning_video.methods.chunks import LEAST_COMPARED
+from lightning_video.methods.perceiver.data.mix import Batches, TaskData
+from lightning_video.methods.perceiver.data.order import Order, Turn
 from lightning_video.methods.removal.image.data import StillBatch, StillData
 from lightning_video.methods.removal.video.data import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.methods.removal.video.holes import MASK_CHANNELS

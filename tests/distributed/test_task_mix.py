@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from lightning_video.datasets.task_order import TaskOrder
+from lightning_video.methods.perceiver.data.order import TaskOrder
 from tests.distributed.launching import (
     MAIN_STRATEGIES,
     assert_identical_runs,

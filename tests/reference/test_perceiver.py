@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional as F
 
 from lightning_video import options as o
-from lightning_video.backbones.perceiver import PerceiverModel, sincos
-from lightning_video.backbones.understanding import Reader
-from lightning_video.core.tasks import TEMPERATURES, VOCABULARY, attributes
-from lightning_video.diffusion import joint, views
-from lightning_video.diffusion.packing import Tokens, caption_mask
-from lightning_video.scoring.understanding import Recall
+from lightning_video.methods.perceiver import joint, views
+from lightning_video.methods.perceiver.batches import TEMPERATURES, VOCABULARY, attributes
+from lightning_video.methods.perceiver.encoder import PerceiverModel, sincos
+from lightning_video.methods.perceiver.metrics import Recall
+from lightning_video.methods.perceiver.packing import Tokens, caption_mask
+from lightning_video.methods.perceiver.reader import Reader
 from tests.reference import loading
 
 

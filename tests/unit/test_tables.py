@@ -18,8 +18,8 @@ from lightning_video.core.errors import UserError
 from lightning_video.datasets.listing import listed, rows_of
 from lightning_video.datasets.phyworld_file import read_split
 from lightning_video.datasets.prompts import read_prompts
-from lightning_video.datasets.task_files import TaskFiles
 from lightning_video.datasets.text_files import read_text
+from lightning_video.methods.perceiver.data.files import TaskFiles
 from lightning_video.methods.removal.annotations import read_annotations
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]

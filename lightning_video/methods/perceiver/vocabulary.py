@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from lightning_video.backbones.stored import root_of
 from lightning_video.backbones.text import clean_caption
 from lightning_video.core.errors import UserError
-from lightning_video.core.tasks import ANSWER
+from lightning_video.methods.perceiver.batches import ANSWER
 
 TOKENIZER = "tokenizer"  # its folder in an export
 _BYTES = 256

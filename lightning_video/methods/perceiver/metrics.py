@@ -9,7 +9,7 @@ from torchmetrics.retrieval import RetrievalHitRate
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_video.core.draws import seed_of
-from lightning_video.diffusion.joint import cosines
+from lightning_video.methods.perceiver.joint import cosines
 
 RANKS = (1, 5, 10)
 

@@ -15,7 +15,7 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, option
 from lightning_video.datasets.demo_world import BRIGHT, DARK, FPS
-from lightning_video.datasets.task_items import Item, Items
+from lightning_video.methods.perceiver.data.items import Item, Items
 
 LENGTH = 9  # frames
 STILL = "still"

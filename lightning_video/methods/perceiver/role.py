@@ -13,16 +13,16 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_video.backbones.architecture import Architecture, Stock
-from lightning_video.backbones.mae import FromMae
-from lightning_video.backbones.perceiver_options import PART, PromptTuning
 from lightning_video.backbones.stored import Stored
-from lightning_video.backbones.vocabulary import with_own_tokenizer
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, NonNegative, Positive, Probability, option
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
+from lightning_video.methods.perceiver.mae import FromMae
+from lightning_video.methods.perceiver.options import PART, PromptTuning
+from lightning_video.methods.perceiver.vocabulary import with_own_tokenizer
 
 _NORM = re.compile(r"(^|\.)ln(\d|_\w+)\.")  # not a gate's
 _TEMPORAL = "embedding.temporal_table"

@@ -17,13 +17,13 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.video_in import read_video
 from lightning_video.datasets.demo_world import BallClip
 from lightning_video.datasets.listing import Sample
-from lightning_video.datasets.task_items import Item, fraction_of
-from lightning_video.datasets.task_mix import Batches
-from lightning_video.datasets.task_order import Order, TaskOrder, Turn
-from lightning_video.datasets.task_scenes import Scene
-from lightning_video.datasets.task_visuals import OnDisk
+from lightning_video.methods.perceiver.data.items import Item, fraction_of
+from lightning_video.methods.perceiver.data.mix import Batches
+from lightning_video.methods.perceiver.data.order import Order, TaskOrder, Turn
+from lightning_video.methods.perceiver.data.scenes import Scene
+from lightning_video.methods.perceiver.data.visuals import OnDisk
+from lightning_video.methods.perceiver.metrics import Recall
 from lightning_video.scoring.ball import judge
-from lightning_video.scoring.understanding import Recall
 from tests.made_footage import captioned
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import DATASETS

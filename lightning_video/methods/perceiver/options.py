@@ -8,10 +8,10 @@ from torch import nn
 
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.stored import canonical
-from lightning_video.backbones.vocabulary import own_size
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, Positive, Whole, option
-from lightning_video.diffusion.routing import Experts
+from lightning_video.methods.perceiver.routing import Experts
+from lightning_video.methods.perceiver.vocabulary import own_size
 
 PART = "perceiver"
 Rate = Annotated[float, Field(ge=0, lt=1)]

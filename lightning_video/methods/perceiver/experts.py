@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.core.tasks import ROUTES
-from lightning_video.diffusion.packing import Layout, Segment
-from lightning_video.diffusion.routing import Experts, load_figures
+from lightning_video.methods.perceiver.batches import ROUTES
+from lightning_video.methods.perceiver.packing import Layout, Segment
+from lightning_video.methods.perceiver.routing import Experts, load_figures
 
 TABLE_STD = 0.02
 JITTER = 0.01

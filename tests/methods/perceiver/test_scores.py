@@ -9,13 +9,13 @@ import torch
 from lightning_video import data
 from lightning_video import options as o
 from lightning_video.core.draws import Draws
-from lightning_video.core.tasks import Examples
 from lightning_video.engine.scores import Scores
-from lightning_video.methods.task_scores import TaskScores
-from lightning_video.methods.task_tokens import TaskTokens
-from lightning_video.scoring.understanding import Recall
-from tests.unit.test_perceiver import reader_of
-from tests.unit.test_task_data import file_tasks
+from lightning_video.methods.perceiver.batches import Examples
+from lightning_video.methods.perceiver.metrics import Recall
+from lightning_video.methods.perceiver.scores import TaskScores
+from lightning_video.methods.perceiver.tokens import TaskTokens
+from tests.methods.perceiver.test_data import file_tasks
+from tests.methods.perceiver.test_parts import reader_of
 
 
 def scored(task, texts, *, truth=None, logits=None, said=(), views=1):

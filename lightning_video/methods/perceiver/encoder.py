@@ -13,13 +13,13 @@ from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.backbones.experts import Choice, ExpertLinear, Gate, linear, table
-from lightning_video.backbones.perceiver_options import PromptTuning
 from lightning_video.core.errors import UserError
-from lightning_video.core.tasks import TEMPERATURES
-from lightning_video.diffusion.joint import cosines, scale_of
-from lightning_video.diffusion.packing import Layout, Segment, Tokens
-from lightning_video.diffusion.routing import Experts
+from lightning_video.methods.perceiver.batches import TEMPERATURES
+from lightning_video.methods.perceiver.experts import Choice, ExpertLinear, Gate, linear, table
+from lightning_video.methods.perceiver.joint import cosines, scale_of
+from lightning_video.methods.perceiver.options import PromptTuning
+from lightning_video.methods.perceiver.packing import Layout, Segment, Tokens
+from lightning_video.methods.perceiver.routing import Experts
 
 _NO_PROMPTS = PromptTuning(deep=0)
 

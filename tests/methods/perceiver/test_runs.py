@@ -19,9 +19,9 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
 from tests.distributed.launching import logged
+from tests.methods.perceiver.test_data import file_tasks
 from tests.profiles.perceiver import SMALL, only
 from tests.tiny import command, overrides, state, summary, train
-from tests.unit.test_task_data import file_tasks
 
 SIZES = {"layers": 1, "width": 8, "heads": 2, "size": 16, "patch": 8, "frames": 2, "text_positions": 32}
 OPPOSITE = {"left": "right", "right": "left", "up": "down", "down": "up"}
@@ -164,7 +164,7 @@ def test_a_folder_with_too_few_references_gives_no_recall_and_no_reward(folder, 
 
 def test_a_spread_of_0_is_refused():
     record = {"scores": {"values": {"val/a_cosine_typical": 0.3, "val/a_cosine_spread": 0.0}}}
-    with mock.patch("lightning_video.backbones.understanding.record_of", return_value=record):
+    with mock.patch("lightning_video.methods.perceiver.reader.record_of", return_value=record):
         with pytest.raises(UserError, match="set spread"):
             o.PerceiverReward().check()
         o.PerceiverReward(spread=0.2).check()

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from lightning_video.core.errors import UserError
-from lightning_video.datasets.captioning import Captioning
 from lightning_video.datasets.listing import listed
+from lightning_video.methods.perceiver.captioning import Captioning
 
 SAID = "by the model"
 

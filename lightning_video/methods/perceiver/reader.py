@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.perceiver import Encoded
-from lightning_video.backbones.perceiver_options import PART
 from lightning_video.backbones.stored import open_weights, read_config, record_of
-from lightning_video.backbones.vocabulary import Vocabulary, normalised, padded, with_own_tokenizer
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.option import Location, Positive, option
-from lightning_video.core.tasks import ANSWER, VOCABULARY
-from lightning_video.diffusion.beam import BeamSearch
-from lightning_video.diffusion.packing import Memory, Tokens
-from lightning_video.diffusion.views import as_image, spaced_frames, squares
+from lightning_video.methods.perceiver.batches import ANSWER, VOCABULARY
+from lightning_video.methods.perceiver.beam import BeamSearch
+from lightning_video.methods.perceiver.encoder import Encoded
+from lightning_video.methods.perceiver.options import PART
+from lightning_video.methods.perceiver.packing import Memory, Tokens
+from lightning_video.methods.perceiver.views import as_image, spaced_frames, squares
+from lightning_video.methods.perceiver.vocabulary import Vocabulary, normalised, padded, with_own_tokenizer
 
 QUESTION = "{0}" + ANSWER  # the template of VQA
 MOST_AT_ONCE = 4096  # members of a target set in one call without gradient

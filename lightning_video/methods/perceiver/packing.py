@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_video.core.draws import Draws
-from lightning_video.core.tasks import attributes
+from lightning_video.methods.perceiver.batches import attributes
 
 
 class Memory:

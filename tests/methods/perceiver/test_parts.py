@@ -9,14 +9,14 @@ from torch.nn import functional as F
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.perceiver import sincos
-from lightning_video.backbones.understanding import Reader
-from lightning_video.backbones.vocabulary import Vocabulary
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.diffusion import joint, views
-from lightning_video.diffusion.packing import Tokens
-from lightning_video.diffusion.routing import load_figures
+from lightning_video.methods.perceiver import joint, views
+from lightning_video.methods.perceiver.encoder import sincos
+from lightning_video.methods.perceiver.packing import Tokens
+from lightning_video.methods.perceiver.reader import Reader
+from lightning_video.methods.perceiver.routing import load_figures
+from lightning_video.methods.perceiver.vocabulary import Vocabulary
 
 SIZES = {"layers": 2, "width": 8, "heads": 2, "size": 8, "patch": 4, "frames": 2, "layer_scale": 1.0}
 TIGHT = o.Capacity(training=0.5, evaluation=0.5, least=1)

@@ -13,16 +13,16 @@ from pydantic import Field
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, option
-from lightning_video.core.tasks import TEXT_KINDS
 from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.columns import tidy
 from lightning_video.datasets.json_files import read_json
 from lightning_video.datasets.listing import Sample
 from lightning_video.datasets.locating import Locator
-from lightning_video.datasets.task_items import Item, Items
-from lightning_video.datasets.task_tables import Labelled, class_key, labelled_texts, numbered
-from lightning_video.datasets.task_visuals import OnDisk
 from lightning_video.datasets.text_files import lines_of, read_lines, read_text
+from lightning_video.methods.perceiver.batches import TEXT_KINDS
+from lightning_video.methods.perceiver.data.items import Item, Items
+from lightning_video.methods.perceiver.data.tables import Labelled, class_key, labelled_texts, numbered
+from lightning_video.methods.perceiver.data.visuals import OnDisk
 
 ZOOM = (256 / 224, 320 / 224)
 JOINED_WORDS = 512  # a run of a corpus's lines ends once it has so many

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_video.backbones.understanding import QUESTION, Reader
-from lightning_video.backbones.vocabulary import padded
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.core.tasks import Examples
-from lightning_video.datasets.task_mix import TaskData
-from lightning_video.datasets.tasks import Task
-from lightning_video.diffusion.joint import UNLABELLED, Masking
-from lightning_video.diffusion.packing import Tokens
+from lightning_video.methods.perceiver.batches import Examples
+from lightning_video.methods.perceiver.data.mix import TaskData
+from lightning_video.methods.perceiver.data.tasks import Task
+from lightning_video.methods.perceiver.joint import UNLABELLED, Masking
+from lightning_video.methods.perceiver.packing import Tokens
+from lightning_video.methods.perceiver.reader import QUESTION, Reader
+from lightning_video.methods.perceiver.vocabulary import padded
 
 USUAL_LENGTH = 128
 WORDS = " vocabulary"  # the key of that target set, which no task's name can be

@@ -13,10 +13,10 @@ from lightning_video.core.files import check_writable
 from lightning_video.datasets import manifests
 from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.file_clip import printable
-from lightning_video.datasets.inventory import Entry, Inventory
 from lightning_video.datasets.listing import Folder, Sample, Uncaptioned
 from lightning_video.datasets.locating import MEDIA_SUFFIXES
-from lightning_video.datasets.task_visuals import OnDisk
+from lightning_video.methods.perceiver.data.visuals import OnDisk
+from lightning_video.methods.perceiver.inventory import Entry, Inventory
 
 CAPTION_FORMAT = 1
 _FIX = "output=<a new .jsonl file>"

@@ -7,12 +7,12 @@ from pydantic import Field
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, NonNegative, Positive, Probability, option
-from lightning_video.core.tasks import ANSWER, TEXT_KINDS, Kind, Temperature
-from lightning_video.datasets.task_files import TaskFiles
-from lightning_video.datasets.task_items import Item, Items, fraction_of
-from lightning_video.datasets.task_scenes import TaskScenes
-from lightning_video.diffusion.joint import Masking, Mixup
-from lightning_video.diffusion.views import Frames
+from lightning_video.methods.perceiver.batches import ANSWER, TEXT_KINDS, Kind, Temperature
+from lightning_video.methods.perceiver.data.files import TaskFiles
+from lightning_video.methods.perceiver.data.items import Item, Items, fraction_of
+from lightning_video.methods.perceiver.data.scenes import TaskScenes
+from lightning_video.methods.perceiver.joint import Masking, Mixup
+from lightning_video.methods.perceiver.views import Frames
 
 _TEMPERATURES = {"retrieval": "retrieve", "caption": "caption", "masked_lm": "text_mlm"}
 _SMOOTHED = ("classification", "retrieval", "text_classification")

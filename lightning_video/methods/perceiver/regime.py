@@ -10,31 +10,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.backbones.perceiver import Encoded
-from lightning_video.backbones.perceiver_options import PART, Rate
-from lightning_video.backbones.understanding import MOST_VIEWS, QUESTION, Reader
-from lightning_video.backbones.vocabulary import TOKENIZER
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.tasks import TEMPERATURES, Examples, TaskBatch
 from lightning_video.core.video_in import fitted, frames_at
 from lightning_video.core.video_out import comparison, to_frames
 from lightning_video.datasets.listing import Sample
-from lightning_video.datasets.task_mix import TaskData
-from lightning_video.datasets.task_order import SHARED_MIXES
-from lightning_video.datasets.task_visuals import windows_of
-from lightning_video.diffusion.beam import BeamSearch
-from lightning_video.diffusion.joint import contrastive, cross_entropy, drawn_labels, mixed_targets
-from lightning_video.diffusion.packing import Tokens
-from lightning_video.engine.perceiver_role import PerceiverRole
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.methods.base import Losses, Regime
-from lightning_video.methods.task_scores import TaskScores
-from lightning_video.methods.task_tokens import TaskTokens
+from lightning_video.methods.perceiver.batches import TEMPERATURES, Examples, TaskBatch
+from lightning_video.methods.perceiver.beam import BeamSearch
+from lightning_video.methods.perceiver.data.mix import TaskData
+from lightning_video.methods.perceiver.data.order import SHARED_MIXES
+from lightning_video.methods.perceiver.data.visuals import windows_of
+from lightning_video.methods.perceiver.encoder import Encoded
+from lightning_video.methods.perceiver.joint import contrastive, cross_entropy, drawn_labels, mixed_targets
+from lightning_video.methods.perceiver.options import PART, Rate
+from lightning_video.methods.perceiver.packing import Tokens
+from lightning_video.methods.perceiver.reader import MOST_VIEWS, QUESTION, Reader
+from lightning_video.methods.perceiver.role import PerceiverRole
+from lightning_video.methods.perceiver.scores import TaskScores
+from lightning_video.methods.perceiver.tokens import TaskTokens
+from lightning_video.methods.perceiver.vocabulary import TOKENIZER
 
 SHOWN = 256  # the side of the video that `generate` writes
 

@@ -15,7 +15,7 @@ from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.file_clip import OVERSAMPLING, printable
 from lightning_video.datasets.listing import Sample
 from lightning_video.datasets.survey import cropped_size, facts_of, usual_rate
-from lightning_video.diffusion.views import spaced_frames, squares, with_short_side
+from lightning_video.methods.perceiver.views import spaced_frames, squares, with_short_side
 
 MOST_WINDOWS = 16  # of a clip that is captioned
 

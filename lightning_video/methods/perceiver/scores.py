@@ -11,15 +11,15 @@ from torchmetrics import MeanMetric, Metric
 from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy, MulticlassF1Score, MulticlassMatthewsCorrCoef
 from torchmetrics.text import BLEUScore
 
-from lightning_video.backbones.vocabulary import normalised
 from lightning_video.core.draws import Draws
-from lightning_video.core.tasks import Examples
-from lightning_video.diffusion.beam import BeamSearch
-from lightning_video.diffusion.packing import Tokens
-from lightning_video.diffusion.views import from_image
 from lightning_video.engine.scores import Scores
-from lightning_video.methods.task_tokens import WORDS, TaskTokens
-from lightning_video.scoring.understanding import Recall
+from lightning_video.methods.perceiver.batches import Examples
+from lightning_video.methods.perceiver.beam import BeamSearch
+from lightning_video.methods.perceiver.metrics import Recall
+from lightning_video.methods.perceiver.packing import Tokens
+from lightning_video.methods.perceiver.tokens import WORDS, TaskTokens
+from lightning_video.methods.perceiver.views import from_image
+from lightning_video.methods.perceiver.vocabulary import normalised
 
 HELD = 4  # times that a preview shows each frame
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.perceiver_options import PART
 from lightning_video.core.errors import UserError
 from lightning_video.core.pickles import read_pickle
+from lightning_video.methods.perceiver.options import PART
 
 _IN_BLOCK = {"ln1": "norm1", "qkv": "attn.qkv", "out": "attn.proj", "ln2": "norm2", "fc1": "mlp.fc1", "fc2": "mlp.fc2"}
 

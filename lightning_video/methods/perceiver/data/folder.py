@@ -22,12 +22,12 @@ from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.samples import Withheld
 from lightning_video.datasets.survey import content_of, facts_of, part_of
-from lightning_video.datasets.task_items import Item, Items
-from lightning_video.datasets.task_mix import Batches, TaskData
-from lightning_video.datasets.task_order import Mix
-from lightning_video.datasets.task_visuals import OnDisk
-from lightning_video.datasets.tasks import Task
-from lightning_video.diffusion.views import Frames
+from lightning_video.methods.perceiver.data.items import Item, Items
+from lightning_video.methods.perceiver.data.mix import Batches, TaskData
+from lightning_video.methods.perceiver.data.order import Mix
+from lightning_video.methods.perceiver.data.tasks import Task
+from lightning_video.methods.perceiver.data.visuals import OnDisk
+from lightning_video.methods.perceiver.views import Frames
 
 log = logging.getLogger(__name__)
 

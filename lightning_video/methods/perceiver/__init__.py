@@ -1,0 +1,1 @@
+"""One encoder for classification, retrieval and captioning, after Uni-Perceiver."""

@@ -1,0 +1,1 @@
+"""The tasks' annotation files, and how their batches are mixed."""
