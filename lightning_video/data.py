@@ -5,10 +5,10 @@ from lightning_video.datasets.demo_world import DemoWorld
 from lightning_video.datasets.folder import VideoFolder
 from lightning_video.datasets.helios_cache import HeliosCache
 from lightning_video.datasets.in_memory import Clips
-from lightning_video.datasets.physics import PhyWorld, SimulatedPhysics
-from lightning_video.datasets.phyworld_file import write_phyworld
 from lightning_video.datasets.prompt_list import Prompts
 from lightning_video.datasets.survey import scan
+from lightning_video.methods.ldr.data import PhyWorld, SimulatedPhysics
+from lightning_video.methods.ldr.phyworld_file import write_phyworld
 from lightning_video.methods.perceiver.data.folder import TaskFolder
 from lightning_video.methods.perceiver.data.mix import TaskMix
 from lightning_video.methods.removal.image.data import ImageScenes

@@ -1,5 +1,6 @@
 """torchmetrics classes."""
 
+from lightning_video.methods.ldr.metrics import PositionError, RadiusError
 from lightning_video.methods.removal.metrics import Flicker, HolePsnr, OutsideChange, SeamError
 from lightning_video.scoring.backbones import ClipJudge, VideoFeatures
 from lightning_video.scoring.ball import FollowsPrompt, StartSpread
@@ -16,7 +17,6 @@ from lightning_video.scoring.clips import (
 from lightning_video.scoring.drift import Drift
 from lightning_video.scoring.features import FrechetDistance, KernelDistance, TextSimilarity
 from lightning_video.scoring.helios_bench import helios_bench
-from lightning_video.scoring.physics import PositionError, RadiusError
 
 __all__ = [
     "ChunkSeams",

@@ -3,13 +3,10 @@
 from lightning_video.backbones.codec import Codec, VqVae, WanVae
 from lightning_video.backbones.helios import Helios
 from lightning_video.backbones.history_attention import HistoryAttention
-from lightning_video.backbones.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
-from lightning_video.backbones.ldr import LDR
 from lightning_video.backbones.lora import Lora
 from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.option import described, option
-from lightning_video.datasets.physics import PhyWorldFiles
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation
 from lightning_video.diffusion.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
@@ -26,6 +23,9 @@ from lightning_video.methods.distill.regularizers import Consistency, MeanVarian
 from lightning_video.methods.distill.reward import MotionReward, Reward
 from lightning_video.methods.distill.self_rollout import ChunkRange, SelfRollout
 from lightning_video.methods.flow.recycling import Recycling
+from lightning_video.methods.ldr.data import PhyWorldFiles
+from lightning_video.methods.ldr.image_distance import PixelPyramid, ResNetPyramid, VggPyramid
+from lightning_video.methods.ldr.network import LDR
 from lightning_video.methods.perceiver.beam import BeamSearch
 from lightning_video.methods.perceiver.data.files import TaskFiles
 from lightning_video.methods.perceiver.data.scenes import TaskScenes

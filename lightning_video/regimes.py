@@ -6,7 +6,7 @@ from lightning_video.methods.distill.dmd import DMDRegime
 from lightning_video.methods.distill.ode import OdeRegime
 from lightning_video.methods.flow.history import HistoryRegime
 from lightning_video.methods.flow.pyramid import PyramidRegime
-from lightning_video.methods.ldr import LDRRegime
+from lightning_video.methods.ldr.regime import LDRRegime
 from lightning_video.methods.perceiver.regime import PerceiverRegime
 from lightning_video.methods.removal.image.regime import ImageRemovalRegime
 from lightning_video.methods.removal.video.regime import RemovalRegime

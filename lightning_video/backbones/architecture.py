@@ -14,7 +14,7 @@ from lightning_video.core.errors import UserError
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
 _CLASSES = {
     "transformer": ["diffusers.HeliosTransformer3DModel"],
-    "predictor": ["lightning_video.backbones.ldr.LDRModel"],
+    "predictor": ["lightning_video.methods.ldr.network.LDRModel"],
     "token_transformer": ["lightning_video.methods.tokens.transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
     "perceiver": ["lightning_video.methods.perceiver.encoder.PerceiverModel"],

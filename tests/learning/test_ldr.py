@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_video.core.phyworld import TASKS
+from lightning_video.methods.ldr.phyworld import TASKS
 from tests.learning.test_demo import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

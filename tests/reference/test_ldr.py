@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from lightning_video.backbones.image_distance import Distance, pyramid
-from lightning_video.core.keypoint_views import error_map
-from lightning_video.core.phyworld import resized, to_pixels, truth_of
-from lightning_video.datasets.phyworld_file import PhyWorldFile, read_split
-from lightning_video.diffusion.keypoints import Motion, horizon_at, soft_argmax
+from lightning_video.methods.ldr.image_distance import Distance, pyramid
+from lightning_video.methods.ldr.keypoints import Motion, horizon_at, soft_argmax
+from lightning_video.methods.ldr.metrics import tracks
+from lightning_video.methods.ldr.phyworld import resized, to_pixels, truth_of
+from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, read_split
+from lightning_video.methods.ldr.views import error_map
 from lightning_video.metrics import PositionError, RadiusError
 from lightning_video.options import LDR, PixelPyramid
-from lightning_video.scoring.physics import tracks
-from tests.ldr import PHYWORLD, batch_of, built, discs
+from tests.methods.ldr.tiny import PHYWORLD, batch_of, built, discs
 from tests.reference.loading import close
 
 
@@ -52,7 +52,7 @@ def test_rollout(case, monkeypatch):
     network = LDR(**sizes, bound=case["bound"], kappa=case["kappa"]).build()
     for layer, weights in zip(network.correction[::2], case["layers"], strict=True):
         layer.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
-    monkeypatch.setattr("lightning_video.backbones.ldr.soft_argmax", lambda logits: given)
+    monkeypatch.setattr("lightning_video.methods.ldr.network.soft_argmax", lambda logits: given)
     close(network(torch.zeros(1, 3, 3, 16, 16), case["steps"]).rolled, case["latents"])
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lightning_video.backbones.architecture import Stock
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, Whole, option
-from lightning_video.core.phyworld import GIVEN
-from lightning_video.diffusion.keypoints import Motion, resize, roll_out, sample, soft_argmax
+from lightning_video.methods.ldr.keypoints import Motion, resize, roll_out, sample, soft_argmax
+from lightning_video.methods.ldr.phyworld import GIVEN
 
 ENCODER_STRIDE = 8
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.phyworld import FRAME_TIME, GIVEN, TASKS, WORLD, Truth
+from lightning_video.methods.ldr.phyworld import FRAME_TIME, GIVEN, TASKS, WORLD, Truth
 
 Figures = dict[str, tuple[float, float]]  # by name: what a clip adds to a sum, and to its divisor
 

@@ -10,14 +10,14 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import lightning_video as lv
-from lightning_video.core.keypoint_views import error_map
-from lightning_video.core.phyworld import resized
 from lightning_video.core.video_out import write_video
 from lightning_video.data import PhyWorld, SimulatedPhysics, read_video
-from lightning_video.datasets.phyworld_file import PhyWorldFile
+from lightning_video.methods.ldr.phyworld import resized
+from lightning_video.methods.ldr.phyworld_file import PhyWorldFile
+from lightning_video.methods.ldr.views import error_map
 from lightning_video.options import PhyWorldFiles
 from tests.distributed.launching import logged
-from tests.ldr import SAMPLE, SPLIT, vgg_tensors
+from tests.methods.ldr.tiny import SAMPLE, SPLIT, vgg_tensors
 from tests.tiny import command, overrides, summary, train
 
 CLIP = {"input": SAMPLE, "shard": "00000", "row": 1}
@@ -63,7 +63,7 @@ def test_three_frames_or_a_clip_give_any_horizon(starter, three, monkeypatch):
     assert (short.shape, long.shape) == ((12, 32, 32, 3), (40, 32, 32, 3))
     assert torch.equal(short[:3], resized(read_video(three).frames, 32))
     torch.testing.assert_close(long[:12], short, atol=1, rtol=0)
-    monkeypatch.setattr("lightning_video.methods.ldr.FRAMES_AT_ONCE", 4)
+    monkeypatch.setattr("lightning_video.methods.ldr.regime.FRAMES_AT_ONCE", 4)
     torch.testing.assert_close(starter.generate(input=three).frames, short, atol=1, rtol=0)
 
 

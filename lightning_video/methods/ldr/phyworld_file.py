@@ -17,9 +17,9 @@ from torch import Tensor
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute, check_writable, publishing, write_text
-from lightning_video.core.phyworld import FRAME_TIME, GIVEN, TASKS, Task, Truth, truth_of
 from lightning_video.datasets.json_files import read_json
-from lightning_video.datasets.simulator import FRAMES, SIZE, draw_scene, paint, simulate
+from lightning_video.methods.ldr.phyworld import FRAME_TIME, GIVEN, TASKS, Task, Truth, truth_of
+from lightning_video.methods.ldr.simulator import FRAMES, SIZE, draw_scene, paint, simulate
 
 VIDEO, POSITION, INIT, RADIUS = (f"{name}_streams" for name in ("video", "position", "init", "radius"))
 SHARD_CLIPS = 1000

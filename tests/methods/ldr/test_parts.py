@@ -11,13 +11,13 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_video import options as o
-from lightning_video.backbones.image_distance import Distance, VggFeatures
 from lightning_video.core.errors import UserError
-from lightning_video.core.phyworld import resized, to_pixels
-from lightning_video.datasets.simulator import draw_scene, paint, simulate
-from lightning_video.diffusion.keypoints import Motion, roll_out
 from lightning_video.engine.stepping import Figure
-from tests.ldr import VGG_CONVOLUTIONS, batch_of, built, sized, vgg_tensors
+from lightning_video.methods.ldr.image_distance import Distance, VggFeatures
+from lightning_video.methods.ldr.keypoints import Motion, roll_out
+from lightning_video.methods.ldr.phyworld import resized, to_pixels
+from lightning_video.methods.ldr.simulator import draw_scene, paint, simulate
+from tests.methods.ldr.tiny import VGG_CONVOLUTIONS, batch_of, built, sized, vgg_tensors
 
 MEAN, STD = torch.tensor([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], dtype=torch.float64)[..., None, None]
 
@@ -107,7 +107,7 @@ def test_shared_work_changes_no_gradient(case, vgg, monkeypatch):
     network.encoder[-1].weight.data *= 8  # narrow keypoints that move, and so leave holes
     if vgg_levels:
         regime.distance.network.double()
-    monkeypatch.setattr("lightning_video.methods.ldr.to_pixels", lambda x: to_pixels(x).double())
+    monkeypatch.setattr("lightning_video.methods.ldr.regime.to_pixels", lambda x: to_pixels(x).double())
     video = torch.randint(256, (clips, frames, size, size, 3), dtype=torch.uint8)
 
     def features(x):

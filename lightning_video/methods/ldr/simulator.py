@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_video.core.phyworld import FRAME_TIME, WORLD, Task, Truth, truth_of
+from lightning_video.methods.ldr.phyworld import FRAME_TIME, WORLD, Task, Truth, truth_of
 
 SIZE = 256  # pixels
 FRAMES = 32  # of PhyWorld's clips

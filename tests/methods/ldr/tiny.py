@@ -7,7 +7,7 @@ import yaml
 
 from lightning_video import options as o
 from lightning_video.cli.command import CONF
-from lightning_video.core.phyworld import PhysicsBatch
+from lightning_video.methods.ldr.phyworld import PhysicsBatch
 from lightning_video.regimes import LDRRegime
 
 PHYWORLD = Path(__file__).parent / "phyworld"

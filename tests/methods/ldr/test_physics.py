@@ -12,15 +12,15 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.phyworld import TASKS, resized, to_pixels, truth_of
 from lightning_video.core.video_out import write_video
 from lightning_video.data import PhyWorld, SimulatedPhysics, write_phyworld
-from lightning_video.datasets.phyworld_file import PhyWorldFile, read_split
-from lightning_video.datasets.simulator import Scene, draw_scene, paint, simulate
+from lightning_video.methods.ldr.metrics import parse
+from lightning_video.methods.ldr.phyworld import TASKS, resized, to_pixels, truth_of
+from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, read_split
+from lightning_video.methods.ldr.simulator import Scene, draw_scene, paint, simulate
 from lightning_video.metrics import PositionError, RadiusError
 from lightning_video.options import PhyWorldFiles
-from lightning_video.scoring.physics import parse
-from tests.ldr import SAMPLE, SPLIT, discs
+from tests.methods.ldr.tiny import SAMPLE, SPLIT, discs
 
 
 def datasets(data, frames=6, seed=0):
@@ -94,7 +94,7 @@ def test_training_follows_the_seed_and_validation_does_not():
 
 @pytest.mark.parametrize("task", ["collision", "looming", "bouncing"])
 def test_a_written_file_reads_back(task, tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_video.datasets.phyworld_file.SHARD_CLIPS", 2)
+    monkeypatch.setattr("lightning_video.methods.ldr.phyworld_file.SHARD_CLIPS", 2)
     split = write_phyworld(path := tmp_path / "clips.hdf5", task, 2, 1, frames=5)
     assert json.loads(split.read_text()) == [["00000", 0, True], ["00000", 1, True], ["00001", 0, False]]
     file = PhyWorldFile(path)

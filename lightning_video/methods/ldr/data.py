@@ -17,11 +17,11 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Location, Probability, Whole, described, option
-from lightning_video.core.phyworld import PLAYBACK_FPS, TASKS, PhysicsBatch, Task, Truth, resized
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.order import item_at
-from lightning_video.datasets.phyworld_file import Entry, PhyWorldFile, read_split, shard_name
-from lightning_video.datasets.simulator import draw_scene, paint, simulate
+from lightning_video.methods.ldr.phyworld import PLAYBACK_FPS, TASKS, PhysicsBatch, Task, Truth, resized
+from lightning_video.methods.ldr.phyworld_file import Entry, PhyWorldFile, read_split, shard_name
+from lightning_video.methods.ldr.simulator import draw_scene, paint, simulate
 
 log = logging.getLogger(__name__)
 

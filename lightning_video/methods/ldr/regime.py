@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
-from lightning_video.backbones.image_distance import Distance, PixelPyramid, ResNetPyramid, VggPyramid
-from lightning_video.backbones.ldr import ENCODER_STRIDE, Prediction
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.keypoint_views import error_map, with_keypoints
 from lightning_video.core.option import Count, NonNegative, Whole, described, option
-from lightning_video.core.phyworld import GIVEN, TASKS, PhysicsBatch, Truth, resized, to_pixels
 from lightning_video.core.request import Request
 from lightning_video.core.video_in import iter_frames
 from lightning_video.core.video_out import to_frames
-from lightning_video.datasets.physics import PhysicsData
-from lightning_video.datasets.phyworld_file import PhyWorldFile, shard_name
-from lightning_video.diffusion.keypoints import horizon_at
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.methods.base import Losses, Regime
-from lightning_video.scoring.physics import PositionError, RadiusError
+from lightning_video.methods.ldr.data import PhysicsData
+from lightning_video.methods.ldr.image_distance import Distance, PixelPyramid, ResNetPyramid, VggPyramid
+from lightning_video.methods.ldr.keypoints import horizon_at
+from lightning_video.methods.ldr.metrics import PositionError, RadiusError
+from lightning_video.methods.ldr.network import ENCODER_STRIDE, Prediction
+from lightning_video.methods.ldr.phyworld import GIVEN, TASKS, PhysicsBatch, Truth, resized, to_pixels
+from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, shard_name
+from lightning_video.methods.ldr.views import error_map, with_keypoints
 
 COLLAPSED = 0.98  # the background's weight, everywhere in a frame, from which nothing moves
 FRAMES_AT_ONCE = 32  # that `generate` renders

@@ -1,0 +1,1 @@
+"""Predicting physics from keypoints, by Latent Dynamics Reasoning."""
