@@ -60,7 +60,7 @@ def peak_megabytes() -> float:
 
 def child(work: str, *arguments: str) -> None:
     import lightning_video.cli.experiment  # noqa: F401
-    from lightning_video.core.video_in import iter_frames
+    from lightning_video.media.video_in import iter_frames
 
     memory, began, printed = peak_megabytes(), time.process_time(), io.StringIO()
     if work == "read":

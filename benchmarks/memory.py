@@ -36,10 +36,10 @@ from lightning_video.backbones.architecture import hollow
 from lightning_video.backbones.published import published_config
 from lightning_video.cli.command import CONF
 from lightning_video.core.run_dir import STARTERS
-from lightning_video.core.video_out import write_video
-from lightning_video.training.dry_run import USABLE, plan_of
+from lightning_video.media.video_out import write_video
 from lightning_video.training.launch import Launch
-from lightning_video.training.rehearsal import predict
+from lightning_video.training.memory.dry_run import USABLE, plan_of
+from lightning_video.training.memory.estimate import predict
 from lightning_video.training.settings import RunSettings
 
 TOLERANCE = 0.15

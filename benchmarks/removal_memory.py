@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import lightning_video as lv
-from lightning_video.core.video_out import write_video
+from lightning_video.media.video_out import write_video
 
 HEIGHT, WIDTH = 360, 640
 LENGTHS = (90, 900)

@@ -15,7 +15,7 @@ from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
-from lightning_video.engine.checkpoints import KeepBest
+from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.methods.distill.collapse import GAP
 from lightning_video.regimes import Regime

@@ -23,7 +23,7 @@ def task(composed: DictConfig) -> None:
     import dataclasses
 
     from lightning_video import api, config
-    from lightning_video.backbones.card import public_name
+    from lightning_video.backbones.export.card import public_name
     from lightning_video.methods.perceiver.captioning import Captioning
     from lightning_video.regimes import PerceiverRegime
     from lightning_video.training.messages import log, messages

@@ -1,12 +1,12 @@
 """Data modules, and the readers of footage."""
 
-from lightning_video.core.video_in import read_video
 from lightning_video.datasets.demo_world import DemoWorld
 from lightning_video.datasets.folder import VideoFolder
 from lightning_video.datasets.helios_cache import HeliosCache
 from lightning_video.datasets.in_memory import Clips
 from lightning_video.datasets.prompt_list import Prompts
 from lightning_video.datasets.survey import scan
+from lightning_video.media.video_in import read_video
 from lightning_video.methods.ldr.data import PhyWorld, SimulatedPhysics
 from lightning_video.methods.ldr.phyworld_file import write_phyworld
 from lightning_video.methods.perceiver.data.folder import TaskFolder

@@ -29,8 +29,8 @@ def _output(given: str | None, suffix: str) -> Path:
 
 def _jobs(where: Destination, path: str, settings: dict[str, Any]) -> dict[Path, dict[str, Any]]:
     """The file to write for each prompt in `path`, with its settings."""
-    from lightning_video.core.video_out import check_output
     from lightning_video.datasets.prompts import read_prompts
+    from lightning_video.media.video_out import check_output
 
     output = _output(where.output, "")
     with about("output"):
@@ -59,8 +59,8 @@ def _change_text(regime: Any, changes: dict[str, Any]) -> None:
 
 def task(composed: DictConfig) -> None:
     from lightning_video import api, config
-    from lightning_video.core.video_out import is_picture
     from lightning_video.datasets.own_output import GENERATED
+    from lightning_video.media.video_out import is_picture
 
     settings = plain(composed)
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}

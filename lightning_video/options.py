@@ -1,10 +1,9 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
 from lightning_video.backbones.codec import Codec, VqVae, WanVae
-from lightning_video.backbones.helios import Helios
+from lightning_video.backbones.helios.model import Helios
+from lightning_video.backbones.helios.recompute import Recompute
 from lightning_video.backbones.history_attention import HistoryAttention
-from lightning_video.backbones.lora import Lora
-from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.option import described, option
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation
@@ -14,7 +13,7 @@ from lightning_video.diffusion.flow import DynamicShift, FlowSchedule
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.pyramid import Pyramid
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, ZeroStar
-from lightning_video.engine.checkpoints import KeepBest
+from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.role import Ema, Role
 from lightning_video.methods.distill.gan import Gan, Penalty
@@ -45,6 +44,7 @@ from lightning_video.methods.removal.video.holes import MovingMasks
 from lightning_video.methods.tokens.sampling import Clusters, TokenSampler
 from lightning_video.methods.tokens.tokenizers import TokenText
 from lightning_video.methods.tokens.transformer import TokenTransformer
+from lightning_video.weights.lora import Lora
 
 __all__ = [
     "LDR",

@@ -7,7 +7,7 @@ from peft import LoraConfig
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.lean import make_lean
+from lightning_video.backbones.helios.lean import make_lean
 from lightning_video.core.batches import History
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks

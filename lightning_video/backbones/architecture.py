@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from lightning_video.backbones.restricted import restrict, restriction
+from lightning_video.backbones.helios.restricted import restrict, restriction
 from lightning_video.core.errors import UserError
 
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.

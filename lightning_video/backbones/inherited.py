@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_video.backbones.as_trained import as_trained
-from lightning_video.backbones.bases import DamagedSettingsError, pipeline_of, read_json, sampler_of
 from lightning_video.backbones.codec import TIME_STRIDE
+from lightning_video.backbones.pipelines import DamagedSettingsError, pipeline_of, read_json, sampler_of
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.published import NEGATIVE_PROMPT, published_config
 from lightning_video.backbones.stored import root_of

@@ -12,18 +12,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_video.backbones import shards, unet_files
-from lightning_video.backbones.helios_files import read_helios_checkpoint
-from lightning_video.backbones.lora import merged
+from lightning_video.backbones import unet_files
+from lightning_video.backbones.helios.from_wan import WAN, Readers, helios_config, helios_tensors, modern_name
+from lightning_video.backbones.helios.trainer_files import read_helios_checkpoint
 from lightning_video.backbones.published import published_config
-from lightning_video.backbones.spaced import spaced_values
-from lightning_video.backbones.wan import WAN, Readers, helios_config, helios_tensors, modern_name
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.hub import SOURCES, HubId, UnreachableError, is_hub_id
 from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.core.run_dir import STARTER, RunDir, locate
+from lightning_video.weights import shards
+from lightning_video.weights.lora import merged
+from lightning_video.weights.spaced import spaced_values
 
 log = logging.getLogger(__name__)
 

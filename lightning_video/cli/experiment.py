@@ -9,7 +9,6 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_video import config
-from lightning_video.backbones.lora import Lora
 from lightning_video.backbones.stored import read_config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError, about, suggestion
@@ -20,6 +19,7 @@ from lightning_video.training.prepare import prepare
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.settings import RunSettings
+from lightning_video.weights.lora import Lora
 
 _SETTINGS = [field.name for field in dataclasses.fields(RunSettings)]
 

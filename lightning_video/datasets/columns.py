@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
+from lightning_video.media import limits
 
 # Plain names, the likeliest first.
 _TEXTS = ("caption", "prompt", "cap", "text", "description")

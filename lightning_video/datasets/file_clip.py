@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
-from lightning_video.core.pictures import Shown
-from lightning_video.core.video_in import fitted, resampled, shown_frames
 from lightning_video.datasets.listing import Sample
 from lightning_video.datasets.survey import READER, stamp
+from lightning_video.media.pictures import Shown
+from lightning_video.media.video_in import fitted, resampled, shown_frames
 
 OVERSAMPLING = 2  # a large frame is first shrunk cheaply, to no less than so many times the size that it ends at
 

@@ -14,13 +14,11 @@ from typing import Annotated, Any, NamedTuple, cast
 import torch
 from pydantic import Field
 
-from lightning_video.core import limits
 from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described, explained, option
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
 from lightning_video.datasets.buckets import Size, chunk_starts, chunking, ladder, length_bucket, nearest
 from lightning_video.datasets.cache import Clip, Entry
 from lightning_video.datasets.changes import Line, named
@@ -30,6 +28,8 @@ from lightning_video.datasets.listing import Sample, Scan, Skipped, Withheld, li
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.run_split import run_split, unrecorded_changes
 from lightning_video.datasets.survey import content_of, cropped_size, facts_of, part_of, recalled, stamp
+from lightning_video.media import limits
+from lightning_video.media.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
 
 GLANCED = 16  # clips of each source that `check` looks at
 MOST_SHOWN = 100  # skipped files that are named in the log

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from lightning_video.core import limits
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.changes import named
 from lightning_video.datasets.columns import Split
+from lightning_video.media import limits
 
 PREVIEWED = 4  # the most samples in the previews of a checkpoint that does not name its held-out files
 

@@ -17,13 +17,13 @@ from lightning_video.core.batches import ClipFormat, Encoding, Needs
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.pickles import read_pickle
-from lightning_video.core.video_in import is_clutter
 from lightning_video.datasets.cache import Clip, Entry
 from lightning_video.datasets.changes import Line, digest
 from lightning_video.datasets.clips import ClipData, Item, Span
 from lightning_video.datasets.folder import Share, Sources, sources_of
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.run_split import run_split
+from lightning_video.media.video_in import is_clutter
 
 _NAME = re.compile(r"(?P<id>.+)_(?P<frames>\d+)_(?P<height>\d+)_(?P<width>\d+)")
 _SMALLER = {"mid": 2, "low": 4}  # subfolders, and what the sides of their clips are divided by

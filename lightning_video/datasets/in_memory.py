@@ -13,13 +13,13 @@ from torch import Tensor
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, Positive, Whole, described
-from lightning_video.core.video_in import DEFAULT_FPS, Video, fitted
 from lightning_video.datasets.cache import Clip
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.clips import ClipData, Item, Span, Splits
 from lightning_video.datasets.folder import Share
 from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.run_split import run_split
+from lightning_video.media.video_in import DEFAULT_FPS, Video, fitted
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.text_files import START, read_lines, read_text, skimmed
+from lightning_video.media import limits
 
 _DECODER = json.JSONDecoder(strict=False)  # which lets a string hold a tab or a line break
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))

@@ -10,9 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.video_in import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_clutter, natural_order
 from lightning_video.datasets import manifests, own_output
 from lightning_video.datasets.columns import (
     MARKS,
@@ -44,6 +42,8 @@ from lightning_video.datasets.samples import (
 )
 from lightning_video.datasets.tables import JSON_SUFFIXES, TABLE_SUFFIXES
 from lightning_video.datasets.text_files import read_text, start_of
+from lightning_video.media import limits
+from lightning_video.media.video_in import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_clutter, natural_order
 
 __all__ = ["UNREAD", "Folder", "Found", "Rows", "Sample", "Scan", "Skipped", "Uncaptioned", "Walk", "Withheld"]
 __all__ += ["files_under", "listed", "real", "rows_of", "walked"]

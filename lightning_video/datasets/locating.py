@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_in import IMAGE_SUFFIXES, PHONE_PHOTOS, VIDEO_SUFFIXES
+from lightning_video.media.video_in import IMAGE_SUFFIXES, PHONE_PHOTOS, VIDEO_SUFFIXES
 
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | PHONE_PHOTOS
 _HOLDERS = ("", "videos", "clips", "images")  # where bare names are looked for

@@ -12,13 +12,13 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.pickles import read_pickle
-from lightning_video.core.pictures import DEFAULT_FPS
 from lightning_video.datasets.cache import Clip, Entry
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.clips import ClipData, Item, Splits, digest_of
 from lightning_video.datasets.helios_cache import Captioned, embedding_of, pickles_in, signature
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.ranks import Ranks, progress
+from lightning_video.media.pictures import DEFAULT_FPS
 
 
 class Blank(NamedTuple):

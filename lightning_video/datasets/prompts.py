@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.columns import CAPTIONS, caption_column, caption_in, fields_of, first_text, plain, tidy
 from lightning_video.datasets.locating import is_media
 from lightning_video.datasets.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, layout_of, read_table
 from lightning_video.datasets.text_files import lines_of, read_lines, start_of
+from lightning_video.media import limits
 
 
 def _entries(value: Any) -> list[Any] | None:

@@ -10,12 +10,12 @@ import av
 import numpy as np
 import torch
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.core.pictures import frame_files
-from lightning_video.core.video_in import IMAGE_SUFFIXES, shown_frames
 from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
+from lightning_video.media import limits
+from lightning_video.media.pictures import frame_files
+from lightning_video.media.video_in import IMAGE_SUFFIXES, shown_frames
 
 READER = 2  # rises whenever the same file would give other pixels
 SHORTEST = 5  # frames of the shortest 4n + 1 clip that is no still

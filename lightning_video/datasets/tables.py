@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.datasets import json_files
 from lightning_video.datasets.columns import plain
 from lightning_video.datasets.json_files import Record
 from lightning_video.datasets.text_files import START, lines_of, read_text, skimmed, skimmed_lines
+from lightning_video.media import limits
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

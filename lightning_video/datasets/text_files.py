@@ -9,8 +9,8 @@ from typing import TextIO
 
 import chardet
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
+from lightning_video.media import limits
 
 START = 2**20  # characters by which a file's form is judged
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")

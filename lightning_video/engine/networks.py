@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import check_names, hollow
 from lightning_video.backbones.codec import split_forward
-from lightning_video.backbones.lean import Plan, make_lean
-from lightning_video.backbones.lora import Adapters, belongs
+from lightning_video.backbones.helios.lean import Plan, make_lean
 from lightning_video.backbones.stored import Readers
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
@@ -25,6 +24,7 @@ from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.mechanics import Mechanics, Trainee
 from lightning_video.engine.offload import narrow, offloaded_names, stow
 from lightning_video.engine.role import Role
+from lightning_video.weights.lora import Adapters, belongs
 
 _ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
 

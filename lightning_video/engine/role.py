@@ -7,17 +7,17 @@ from diffusers.models import attention_dispatch
 from pydantic import Field
 
 from lightning_video.backbones.architecture import Architecture, Stock, class_of
-from lightning_video.backbones.helios import HELIOS
-from lightning_video.backbones.helios_files import read_helios_checkpoint
+from lightning_video.backbones.helios.lean import Plan
+from lightning_video.backbones.helios.model import HELIOS
+from lightning_video.backbones.helios.recompute import Budget, Recompute
+from lightning_video.backbones.helios.trainer_files import read_helios_checkpoint
 from lightning_video.backbones.history_attention import HistoryAttention
-from lightning_video.backbones.lean import Plan
-from lightning_video.backbones.lora import Lora
-from lightning_video.backbones.recompute import Budget, Recompute
 from lightning_video.backbones.stored import Stored, canonical, open_start, read_config
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
+from lightning_video.weights.lora import Lora
 
 
 def _check_backend(name: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
-from lightning_video.core.video_out import to_frames
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.distill.collapse import ratios
 
 SHOWN = 4  # clips in a preview

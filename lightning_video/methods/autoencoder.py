@@ -15,11 +15,11 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Whole, described
 from lightning_video.core.request import Request
-from lightning_video.core.video_in import fitted, frames_at
-from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.flow import psnr, sample_mean
 from lightning_video.engine.role import Role
+from lightning_video.media.video_in import fitted, frames_at
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses, Regime
 
 KL_WEIGHT, COMMIT_WEIGHT = 1e-6, 1.0

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock, hollow
 from lightning_video.backbones.as_trained import as_trained
-from lightning_video.backbones.bases import check_trainable, lacks_history
-from lightning_video.backbones.card import public_name, write_card
-from lightning_video.backbones.lora import ALL_LINEAR, Lora, belongs
+from lightning_video.backbones.export.card import public_name, write_card
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
+from lightning_video.backbones.pipelines import check_trainable, lacks_history
 from lightning_video.backbones.stored import Stored, open_weights
-from lightning_video.backbones.wan import HISTORY_PATCHES
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.devices import HOST, device_named
@@ -28,8 +27,6 @@ from lightning_video.core.files import absolute, check_writable, is_taken, publi
 from lightning_video.core.option import recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_in import Video, frame_rate
-from lightning_video.core.video_out import check_output, write_video
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
@@ -38,7 +35,10 @@ from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
+from lightning_video.media.video_in import Video, frame_rate
+from lightning_video.media.video_out import check_output, write_video
 from lightning_video.methods.pretrained import pretrained_arguments
+from lightning_video.weights.lora import ALL_LINEAR, Lora, belongs
 
 _NETWORKS = "networks."
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}

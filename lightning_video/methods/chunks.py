@@ -14,12 +14,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_video.backbones.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
-from lightning_video.backbones.helios import PATCH, Denoiser
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, wan_config
+from lightning_video.backbones.helios.model import PATCH, Denoiser
+from lightning_video.backbones.helios.restricted import can_cache
 from lightning_video.backbones.inherited import inherited
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
-from lightning_video.backbones.restricted import can_cache
 from lightning_video.backbones.text import FrozenText, TextEncoder
-from lightning_video.backbones.wan import HISTORY_PATCHES, wan_config
 from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about

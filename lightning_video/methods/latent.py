@@ -12,15 +12,20 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lightning_video.backbones.card_code import code_notes
 from lightning_video.backbones.codec import pixel_frames
-from lightning_video.backbones.helios import HELIOS
-from lightning_video.backbones.pipeline import StockSampler, step_arguments, stock_sampler
-from lightning_video.backbones.pipeline_files import BasePipeline, base_pipeline, save_beside_adapter, save_pipeline
-from lightning_video.backbones.sampling_record import as_argument, sampling_notes, sampling_record
+from lightning_video.backbones.export.card_code import code_notes
+from lightning_video.backbones.export.pipeline_files import (
+    BasePipeline,
+    base_pipeline,
+    save_beside_adapter,
+    save_pipeline,
+)
+from lightning_video.backbones.export.samplers import StockSampler, step_arguments, stock_sampler
+from lightning_video.backbones.export.sampling_record import as_argument, sampling_notes, sampling_record
+from lightning_video.backbones.export.transformer import TransformerExport
+from lightning_video.backbones.helios.from_wan import WAN
+from lightning_video.backbones.helios.model import HELIOS
 from lightning_video.backbones.stored import Stored
-from lightning_video.backbones.transformer_export import TransformerExport
-from lightning_video.backbones.wan import WAN
 from lightning_video.core.batches import History
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
@@ -28,10 +33,10 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, write_json
 from lightning_video.core.option import Count, Location, option
 from lightning_video.core.request import Request
-from lightning_video.core.video_in import fitted, frames_at
-from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.diffusion.rollout import given_history
+from lightning_video.media.video_in import fitted, frames_at
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.chunks import ChunkRegime
 
 DEFAULT_CHUNKS = 4

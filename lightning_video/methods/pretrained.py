@@ -10,7 +10,6 @@ from typing import Any
 from lightning_video.backbones.as_trained import as_trained
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.inherited import inherited
-from lightning_video.backbones.lora import Lora
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import read_config
 from lightning_video.backbones.text import TextEncoder
@@ -20,6 +19,7 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.diffusion.history import HistoryWindow
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
+from lightning_video.weights.lora import Lora
 
 # What a model brings with it to any regime.
 _BROUGHT: dict[str, tuple[type, tuple[str, ...]]] = {

@@ -10,11 +10,11 @@ import jinja2
 import yaml
 from markupsafe import Markup
 
-from lightning_video.core.decoding import opened
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import publishing
-from lightning_video.core.playing import playable, player
-from lightning_video.core.video_in import frame_rate, read_video
+from lightning_video.media.decoding import opened
+from lightning_video.media.playing import playable, player
+from lightning_video.media.video_in import frame_rate, read_video
 from lightning_video.reports import charts
 
 MOST_BYTES = 1_000_000  # of a video that is not encoded again

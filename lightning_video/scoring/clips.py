@@ -11,8 +11,8 @@ from torchmetrics.functional.image import peak_signal_noise_ratio, structural_si
 
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.diffusion.optical_flow import optical_flow
 from lightning_video.scoring.base import LEVELS, ClipMetric, check_video, joined, midpoints, runs
+from lightning_video.scoring.optical_flow import optical_flow
 
 FLOW_SIDE = 64  # the short side at which motion is measured
 SSIM_WINDOW = 11

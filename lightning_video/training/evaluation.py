@@ -25,7 +25,7 @@ from lightning_video.datasets.listing import Sample, Scan, Skipped
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.run_split import Recalled
-from lightning_video.engine.report import score_table, write_comparison
+from lightning_video.engine.callbacks.report import score_table, write_comparison
 from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.metrics import VideoFeatures
 from lightning_video.regimes import Regime, TokenRegime

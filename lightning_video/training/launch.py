@@ -17,9 +17,9 @@ from lightning_video import config
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.ranks import Ranks
 from lightning_video.engine import DDP, DeepSpeed
+from lightning_video.engine.callbacks.progress import StepBar
 from lightning_video.engine.checkpoint_io import OneFile
 from lightning_video.engine.mechanics import Mechanics, on_rank_zero
-from lightning_video.engine.progress import StepBar
 from lightning_video.training.messages import log
 from lightning_video.training.settings import RunSettings
 

@@ -18,20 +18,20 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError, suggestion
 from lightning_video.datasets.base import RegimeData
-from lightning_video.engine.checkpoints import Checkpoints
-from lightning_video.engine.loggers import MetricsFile
-from lightning_video.engine.report import Report, refresh_report, score_table, write_results
-from lightning_video.engine.signals import StopSignals
-from lightning_video.engine.speed import Speed
-from lightning_video.engine.trackers import Place, tracking
+from lightning_video.engine.callbacks.checkpoints import Checkpoints
+from lightning_video.engine.callbacks.loggers import MetricsFile
+from lightning_video.engine.callbacks.report import Report, refresh_report, score_table, write_results
+from lightning_video.engine.callbacks.signals import StopSignals
+from lightning_video.engine.callbacks.speed import Speed
+from lightning_video.engine.callbacks.trackers import Place, tracking
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
 from lightning_video.training.bases import set_sources, sources_of
 from lightning_video.training.continuing import check_finished, keep_global_batch, settle
 from lightning_video.training.directory import Start
-from lightning_video.training.dry_run import report_memory
 from lightning_video.training.launch import Launch
+from lightning_video.training.memory.dry_run import report_memory
 from lightning_video.training.messages import log, messages, plainly
 from lightning_video.training.settings import RunSettings, describe_run
 

@@ -10,7 +10,7 @@ from lightning_video import config
 from lightning_video.core.option import Count, Location, Positive, Whole, option
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed, TensorBoardLogger, WandbLogger
-from lightning_video.engine.checkpoints import KeepBest
+from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.regimes import Regime
 
 RECORDED = (

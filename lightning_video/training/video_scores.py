@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_video import metrics
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
-from lightning_video.core.pictures import Note, Shown
-from lightning_video.core.video_in import fitted, shown_frames
 from lightning_video.datasets.file_clip import OVERSAMPLING, printable
 from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.survey import cropped_size
+from lightning_video.media import limits
+from lightning_video.media.pictures import Note, Shown
+from lightning_video.media.video_in import fitted, shown_frames
 from lightning_video.scoring.base import ClipMetric
 from lightning_video.scoring.clips import SSIM_WINDOW
 from lightning_video.scoring.drift import ClipDrift

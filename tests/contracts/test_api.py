@@ -17,8 +17,8 @@ from lightning_video import config, data, regimes
 from lightning_video import options as o
 from lightning_video.core.errors import Stopped, UserError
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_in import Video
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_in import Video
 from tests.tiny import EXPERIMENTS, PROFILES, assert_same_weights, command, overrides, summary
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}

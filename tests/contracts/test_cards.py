@@ -14,9 +14,10 @@ from huggingface_hub.utils import validate_repo_id
 import lightning_video as lv
 from lightning_video import options as o
 from lightning_video import regimes
-from lightning_video.backbones import card_code, transformer_export
-from lightning_video.backbones.pipeline import stock_sampler
-from lightning_video.backbones.sampling_record import sampling_record
+from lightning_video.backbones.export import card_code
+from lightning_video.backbones.export import transformer as transformer_export
+from lightning_video.backbones.export.samplers import stock_sampler
+from lightning_video.backbones.export.sampling_record import sampling_record
 from lightning_video.backbones.stored import open_weights
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError

@@ -12,8 +12,8 @@ import lightning_video as lv
 from lightning_video import config, data, regimes
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_out import to_frames, write_video
 from tests.backbones import tiny_clip, tiny_dino
 from tests.tiny import FOOTAGE, PROFILES, command, summary, train
 

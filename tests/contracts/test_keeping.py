@@ -194,7 +194,7 @@ def test_a_failed_write_is_a_short_error_and_leaves_nothing(line, size, micro, t
 
 
 def test_a_failed_sample_costs_no_checkpoint(base, refusal):
-    with mock.patch("lightning_video.core.video_out.encode", side_effect=OSError(28, "No space left on device")):
+    with mock.patch("lightning_video.media.video_out.encode", side_effect=OSError(28, "No space left on device")):
         message = refusal("run", f"resume={base}", "steps=2")
     assert "comparison.mp4 (No space left on device). The run is saved" in message
     assert RunDir(base).checkpoint()["global_step"] == summary(base)["step"] == 2

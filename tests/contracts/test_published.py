@@ -13,10 +13,10 @@ from transformers import UMT5EncoderModel
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
-from lightning_video.backbones.helios import Denoiser
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, without_history
+from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.backbones.published import NEGATIVE_PROMPT
 from lightning_video.backbones.stored import open_weights, read_config
-from lightning_video.backbones.wan import HISTORY_PATCHES, without_history
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir

@@ -5,9 +5,9 @@ import torch
 
 import lightning_video as lv
 from lightning_video.backbones.text import FrozenText
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
 from lightning_video.diffusion.flow import psnr
+from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.options import TextEncoder
 from lightning_video.scoring.ball import judge

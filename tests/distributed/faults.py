@@ -8,15 +8,15 @@ from unittest import mock
 
 import torch
 
-from lightning_video.backbones import helios
-from lightning_video.backbones.helios import Denoiser
-from lightning_video.backbones.lora import Adapters
-from lightning_video.backbones.recompute import Budget
+from lightning_video.backbones.helios import model as helios
+from lightning_video.backbones.helios.model import Denoiser
+from lightning_video.backbones.helios.recompute import Budget
 from lightning_video.core.batches import History
 from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
 from lightning_video.engine.stepping import Stepper
 from lightning_video.engine.strategies.deepspeed import GatedAdamW
 from lightning_video.regimes import HistoryRegime, Regime
+from lightning_video.weights.lora import Adapters
 
 
 def none(rank):

@@ -10,7 +10,7 @@ from lightning import Trainer
 
 import lightning_video as lv
 from lightning_video import options as o
-from lightning_video.backbones.helios import Denoiser
+from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks

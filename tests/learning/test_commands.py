@@ -16,8 +16,8 @@ import pytest
 from PIL import Image
 
 import lightning_video as lv
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_out import to_frames, write_video
 from tests.contracts.test_docs import PAGES, ROOT
 from tests.helios.files import write_recipe
 from tests.helios.test_recipes import SMALLEST

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import lightning_video as lv
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import FPS, BallClip
 from lightning_video.diffusion.flow import psnr
+from lightning_video.media.video_out import to_frames, write_video
 from tests.contracts.test_starters import pixels_of
 from tests.learning.test_demo import run
 

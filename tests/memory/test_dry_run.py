@@ -11,8 +11,8 @@ import torch
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
-from lightning_video.engine.speed import Speed
-from lightning_video.training import dry_run
+from lightning_video.engine.callbacks.speed import Speed
+from lightning_video.training.memory import dry_run
 from tests.tiny import EXPERIMENTS, PROFILES, command, overrides, train
 
 BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]

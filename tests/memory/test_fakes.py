@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_video.engine.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
+from lightning_video.training.memory.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
 
 SIDE = 2**20  # a square of it takes 4 TB
 SQUARE = 4 * SIDE**2

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from lightning_video.datasets.clips import Samples
-from lightning_video.engine import speed
+from lightning_video.engine.callbacks import speed
 from lightning_video.regimes import HistoryRegime
 from tests.tiny import command, train
 

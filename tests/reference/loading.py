@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import torch
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.helios import Denoiser
-from lightning_video.backbones.lean import make_lean
+from lightning_video.backbones.helios.lean import make_lean
+from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.core.draws import Draws
 from lightning_video.options import HistoryWindow

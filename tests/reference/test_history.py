@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from lightning_video.backbones.wan import helios_tensors
+from lightning_video.backbones.helios.from_wan import helios_tensors
 from lightning_video.cli.command import CONF
 from lightning_video.datasets.buckets import length_bucket, nearest
 from lightning_video.diffusion.corruption import blur

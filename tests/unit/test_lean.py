@@ -8,8 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.helios import Denoiser
-from lightning_video.backbones.lean import make_lean
+from lightning_video.backbones.helios.lean import make_lean
+from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History, slice_batch
 from lightning_video.core.padding import padded_from, used_rows
 from lightning_video.diffusion.samplers import both_texts

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
@@ -14,6 +13,7 @@ from lightning_video.core.sweep_dir import Job, SweepDir
 from lightning_video.data import scan
 from lightning_video.datasets.listing import files_under, listed
 from lightning_video.datasets.own_output import GENERATED
+from lightning_video.media import limits
 from tests.profiles import FOOTAGE
 from tests.unit.test_video import EXPECTED
 

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_video.cli.helios_recipe.reading import Recipe
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.listing import listed, rows_of
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.text_files import read_text
+from lightning_video.media import limits
 from lightning_video.methods.ldr.phyworld_file import read_split
 from lightning_video.methods.perceiver.data.files import TaskFiles
 from lightning_video.methods.removal.annotations import read_annotations

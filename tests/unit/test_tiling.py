@@ -6,9 +6,9 @@ import torch
 from lightning_video import options as o
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.core.rehearsal import Extremes
-from lightning_video.core.video_in import fitted, frames_at
-from lightning_video.engine.fakes import Ledger
-from lightning_video.training.rehearsal import rehearsing
+from lightning_video.media.video_in import fitted, frames_at
+from lightning_video.training.memory.estimate import rehearsing
+from lightning_video.training.memory.fakes import Ledger
 from tests.tiny import FOOTAGE
 
 WHOLE, TILED = (FrozenCodec(o.Codec(tile=tile)) for tile in (None, 128))  # a quarter of Wan's tile, and of 720p

@@ -15,8 +15,8 @@ from torchmetrics.image.kid import poly_mmd
 
 from lightning_video import metrics as m
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_out import to_frames
 from tests.backbones import PREPROCESSING, tiny_clip, tiny_dino
 
 CLIPS = [BallClip("metrics", number, 1, varied=True) for number in range(16)]

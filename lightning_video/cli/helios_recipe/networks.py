@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from lightning_video.backbones.lora import ALL_LINEAR
-from lightning_video.backbones.wan import HISTORY_PATCHES
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
 from lightning_video.cli.helios_recipe.reading import Recipe
 from lightning_video.core.hub import is_hub_id
+from lightning_video.weights.lora import ALL_LINEAR
 
 Tree = dict[str, Any]
 

@@ -11,9 +11,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_video.core import limits
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.datasets.text_files import read_text
+from lightning_video.media import limits
 
 
 def _parts(node: yaml.Node) -> list[yaml.Node]:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_video.backbones.codec import Codec, pixel_frames
-from lightning_video.backbones.helios import PATCH
+from lightning_video.backbones.helios.model import PATCH
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.batches import History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
-from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.corruption import Corruption, Saturation
 from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution_matching, score_sigma
@@ -26,6 +25,7 @@ from lightning_video.diffusion.samplers import FlowSampler, Sampler, WanSampler,
 from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.distill.gan import Gan
 from lightning_video.methods.distill.gan_heads import GanHeads

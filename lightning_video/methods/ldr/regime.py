@@ -14,10 +14,10 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Whole, described, option
 from lightning_video.core.request import Request
-from lightning_video.core.video_in import iter_frames
-from lightning_video.core.video_out import to_frames
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
+from lightning_video.media.video_in import iter_frames
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.ldr.data import PhysicsData
 from lightning_video.methods.ldr.image_distance import Distance, PixelPyramid, ResNetPyramid, VggPyramid

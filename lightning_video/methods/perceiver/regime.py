@@ -15,11 +15,11 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_in import fitted, frames_at
-from lightning_video.core.video_out import comparison, to_frames
 from lightning_video.datasets.listing import Sample
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
+from lightning_video.media.video_in import fitted, frames_at
+from lightning_video.media.video_out import comparison, to_frames
 from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.perceiver.batches import TEMPERATURES, Examples, TaskBatch
 from lightning_video.methods.perceiver.beam import BeamSearch

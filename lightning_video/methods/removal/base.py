@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lightning_video.core.video_in import Video
+from lightning_video.media.video_in import Video
 from lightning_video.methods.base import Regime
 from lightning_video.methods.removal.metrics import BASELINES, score_fills
 from lightning_video.methods.removal.paste import Paste

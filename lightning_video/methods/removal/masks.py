@@ -13,10 +13,10 @@ import torch
 from PIL import Image, ImageSequence
 from torch import Tensor
 
-from lightning_video.core.decoding import THIS_FILE_ONLY
 from lightning_video.core.errors import UserError
-from lightning_video.core.pictures import frame_files, upright
-from lightning_video.core.video_in import IMAGE_SUFFIXES, iter_frames
+from lightning_video.media.decoding import THIS_FILE_ONLY
+from lightning_video.media.pictures import frame_files, upright
+from lightning_video.media.video_in import IMAGE_SUFFIXES, iter_frames
 from lightning_video.methods.removal.paste import resized_mask
 
 SUSPECT_COVERAGE = 0.9

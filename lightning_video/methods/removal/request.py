@@ -12,13 +12,13 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from lightning_video.core import video_out
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, option
-from lightning_video.core.pictures import frame_files, profile_of, unconverted
 from lightning_video.core.request import Request
-from lightning_video.core.video_in import IMAGE_SUFFIXES, frame_rate, iter_frames
+from lightning_video.media import video_out
+from lightning_video.media.pictures import frame_files, profile_of, unconverted
+from lightning_video.media.video_in import IMAGE_SUFFIXES, frame_rate, iter_frames
 from lightning_video.methods.removal.masks import MaskFile
 from lightning_video.methods.removal.paste import Paste, resized_mask
 

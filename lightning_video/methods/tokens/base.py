@@ -11,8 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lightning_video.backbones.card import code
 from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.export.card import code
 from lightning_video.backbones.inherited import TOKEN_TEXT
 from lightning_video.core.batches import ClipFormat, Needs
 from lightning_video.core.checkpoint_file import RECORD
@@ -20,7 +20,6 @@ from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, Positive, option
-from lightning_video.core.pictures import DEFAULT_FPS
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.clips import ClipData
@@ -28,6 +27,7 @@ from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
+from lightning_video.media.pictures import DEFAULT_FPS
 from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.pretrained import settings_of
 from lightning_video.methods.tokens.data import Pace, RowCutter, TokenBatch, TokenRows, offsets_of

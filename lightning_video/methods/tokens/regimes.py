@@ -18,11 +18,11 @@ from lightning_video.core.batches import Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Positive, Probability, described, option
-from lightning_video.core.video_out import check_output, is_picture, to_frames, write_picture
 from lightning_video.datasets.clips import ClipData
 from lightning_video.datasets.demo_world import FPS
 from lightning_video.diffusion.flow import psnr
 from lightning_video.engine.role import Role
+from lightning_video.media.video_out import check_output, is_picture, to_frames, write_picture
 from lightning_video.methods.tokens.base import (
     PRODUCT,
     STARTER_CODEC,

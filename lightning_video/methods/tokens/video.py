@@ -14,9 +14,9 @@ from torch import Tensor
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import option
-from lightning_video.core.video_in import Video, fitted, frame_rate, frames_at, shown_frames
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.engine.role import Role
+from lightning_video.media.video_in import Video, fitted, frame_rate, frames_at, shown_frames
+from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.tokens.base import TokenRequest, TokenStage
 from lightning_video.methods.tokens.sampling import TokenSampler, doubled, halvings
 

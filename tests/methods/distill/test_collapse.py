@@ -10,8 +10,8 @@ import torch
 
 import lightning_video as lv
 from lightning_video.core.draws import Draws
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.methods.distill.collapse import collapses, ratios
 from lightning_video.regimes import DMDRegime

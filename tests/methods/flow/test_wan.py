@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
-from lightning_video.backbones import transformer_export
 from lightning_video.backbones.codec import FrozenCodec
+from lightning_video.backbones.export import transformer as transformer_export
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.errors import UserError
 from tests.reference.loading import Replay

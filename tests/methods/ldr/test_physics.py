@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_out import write_video
 from lightning_video.data import PhyWorld, SimulatedPhysics, write_phyworld
+from lightning_video.media.video_out import write_video
 from lightning_video.methods.ldr.metrics import parse
 from lightning_video.methods.ldr.phyworld import TASKS, resized, to_pixels, truth_of
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, read_split

@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import lightning_video as lv
-from lightning_video.core.video_out import write_video
 from lightning_video.data import PhyWorld, SimulatedPhysics, read_video
+from lightning_video.media.video_out import write_video
 from lightning_video.methods.ldr.phyworld import resized
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile
 from lightning_video.methods.ldr.views import error_map

@@ -14,9 +14,9 @@ from lightning_video import data
 from lightning_video import options as o
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_in import read_video
 from lightning_video.datasets.demo_world import BallClip
 from lightning_video.datasets.listing import Sample
+from lightning_video.media.video_in import read_video
 from lightning_video.methods.perceiver.data.items import Item, fraction_of
 from lightning_video.methods.perceiver.data.mix import Batches
 from lightning_video.methods.perceiver.data.order import Order, TaskOrder, Turn

@@ -16,8 +16,8 @@ from lightning_video import options as o
 from lightning_video.backbones.stored import open_weights
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_out import to_frames, write_video
 from tests.distributed.launching import logged
 from tests.methods.perceiver.test_data import file_tasks
 from tests.profiles.perceiver import SMALL, only

@@ -18,8 +18,8 @@ from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_out import to_frames
 from lightning_video.data import ImageScenes, read_video
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal.image.diffusion import cosine_loss
 from lightning_video.methods.removal.video.scenes import scene
 from lightning_video.regimes import ImageRemovalRegime

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.video_out import write_video
 from lightning_video.data import read_mask
+from lightning_video.media.video_out import write_video
 from lightning_video.methods.removal.paste import bounds
 from lightning_video.methods.removal.request import RemovalRequest
 from tests.profiles import FOOTAGE

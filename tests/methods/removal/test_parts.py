@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.helios import Denoiser
+from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.methods.removal.metrics import mean_fill
 from lightning_video.methods.removal.paste import bounds, close, focus, to_pixels

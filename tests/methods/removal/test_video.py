@@ -17,9 +17,9 @@ from PIL import Image
 from torch.nn import functional as F
 
 import lightning_video as lv
-from lightning_video.core.video_in import frame_rate
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import read_mask, read_video
+from lightning_video.media.video_in import frame_rate
+from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.removal.metrics import mean_fill
 from lightning_video.methods.removal.request import RemovalRequest
 from lightning_video.methods.removal.video.condition import stored_condition

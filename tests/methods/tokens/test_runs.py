@@ -13,9 +13,9 @@ from lightning_video.backbones.stored import open_weights
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_out import to_frames, write_video
 from lightning_video.data import DemoWorld, read_video
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.tokens.sampling import Decoder, TokenSampler
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.methods.tokens.transformer import PART, is_temporal

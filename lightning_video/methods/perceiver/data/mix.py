@@ -16,9 +16,9 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Whole, described
 from lightning_video.core.signals import leave_signals_to_parent
-from lightning_video.core.video_in import DEFAULT_FPS
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.order import Deck, validation_places
+from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.methods.perceiver.batches import TEXT_KINDS, Examples, TaskBatch
 from lightning_video.methods.perceiver.data.items import Item, Items
 from lightning_video.methods.perceiver.data.order import Mix, Order, TaskOrder, TrainingOrders, Turn

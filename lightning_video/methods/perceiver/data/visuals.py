@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.pictures import Shown
-from lightning_video.core.video_in import DEFAULT_FPS, shown_frames
 from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.file_clip import OVERSAMPLING, printable
 from lightning_video.datasets.listing import Sample
 from lightning_video.datasets.survey import cropped_size, facts_of, usual_rate
+from lightning_video.media.pictures import Shown
+from lightning_video.media.video_in import DEFAULT_FPS, shown_frames
 from lightning_video.methods.perceiver.views import spaced_frames, squares, with_short_side
 
 MOST_WINDOWS = 16  # of a clip that is captioned

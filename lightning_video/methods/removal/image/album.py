@@ -7,11 +7,11 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
-from lightning_video.core import video_out
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
 from lightning_video.core.option import option
-from lightning_video.core.pictures import frame_files, upright
+from lightning_video.media import video_out
+from lightning_video.media.pictures import frame_files, upright
 from lightning_video.methods.removal.masks import MaskFile
 from lightning_video.methods.removal.request import Edit, RemovalRequest
 

@@ -11,9 +11,9 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import about
 from lightning_video.core.option import Count, Probability, Whole, described
-from lightning_video.core.video_in import DEFAULT_FPS
-from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.base import RegimeData
+from lightning_video.media.video_in import DEFAULT_FPS
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal.paste import dilate
 from lightning_video.methods.removal.random_masks import RandomMasks
 from lightning_video.methods.removal.video.scenes import SIZE, scene

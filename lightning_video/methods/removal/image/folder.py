@@ -23,7 +23,11 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
-from lightning_video.core.video_in import (
+from lightning_video.datasets.changes import Line
+from lightning_video.datasets.held_files import Placed, Traces, frames_of, marked
+from lightning_video.datasets.listing import files_under
+from lightning_video.datasets.order import item_at
+from lightning_video.media.video_in import (
     DEFAULT_FPS,
     IMAGE_SUFFIXES,
     is_clutter,
@@ -31,10 +35,6 @@ from lightning_video.core.video_in import (
     natural_order,
     shown_frames,
 )
-from lightning_video.datasets.changes import Line
-from lightning_video.datasets.held_files import Placed, Traces, frames_of, marked
-from lightning_video.datasets.listing import files_under
-from lightning_video.datasets.order import item_at
 from lightning_video.methods.removal.annotations import SUFFIX, Row, read_annotations, unmarked
 from lightning_video.methods.removal.image.crops import square_around, thickened
 from lightning_video.methods.removal.image.data import Still, StillData

@@ -25,12 +25,12 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, Positive, described, explained
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_in import DEFAULT_FPS
-from lightning_video.core.video_out import to_frames
 from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
+from lightning_video.media.video_in import DEFAULT_FPS
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.removal.base import RemovingRegime
 from lightning_video.methods.removal.image.album import AlbumRequest

@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lightning_video.backbones.codec import Codec, FrozenCodec, pixel_frames
-from lightning_video.backbones.helios import PATCH, Denoiser
+from lightning_video.backbones.helios.model import PATCH, Denoiser
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
 from lightning_video.backbones.stored import Stored
 from lightning_video.core.batches import History
@@ -25,13 +25,13 @@ from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, NonNegative, Positive, described
 from lightning_video.core.padding import padded_from
 from lightning_video.core.run_dir import RunDir
-from lightning_video.core.video_out import to_frames
 from lightning_video.diffusion.corruption import Corruption
 from lightning_video.diffusion.flow import FlowSchedule, add_noise, per_sample
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.samplers import FlowSampler, guided
 from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.removal.base import RemovingRegime
 from lightning_video.methods.removal.metrics import BASELINES

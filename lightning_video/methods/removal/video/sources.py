@@ -18,13 +18,13 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Probability, Whole, described
-from lightning_video.core.pictures import DEFAULT_FPS, frame_files
-from lightning_video.core.video_in import VIDEO_SUFFIXES, frame_rate, iter_frames, natural_order, resampled
-from lightning_video.core.video_out import to_frames
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.held_files import Placed, Traces, frames_of, left_to_train, marked, scored_in
 from lightning_video.datasets.listing import files_under
 from lightning_video.datasets.survey import content_of
+from lightning_video.media.pictures import DEFAULT_FPS, frame_files
+from lightning_video.media.video_in import VIDEO_SUFFIXES, frame_rate, iter_frames, natural_order, resampled
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal.annotations import Row, read_annotations, unmarked
 from lightning_video.methods.removal.masks import MaskFile
 from lightning_video.methods.removal.video import scenes

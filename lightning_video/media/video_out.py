@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import check_writable, is_taken, publishing, writing
-from lightning_video.core.sound import sound_of
+from lightning_video.media.sound import sound_of
 
 _CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
 _JPEG = {"quality": 95, "subsampling": 0}

@@ -8,10 +8,10 @@ from typing import Any
 
 import diffusers
 
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, WAN
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.published import published_config
 from lightning_video.backbones.stored import record_of, root_of, stored_config
-from lightning_video.backbones.wan import HISTORY_PATCHES, WAN
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir

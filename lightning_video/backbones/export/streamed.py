@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_video.backbones.architecture import Architecture, check_names, hollow
-from lightning_video.backbones.wan import Readers
+from lightning_video.backbones.helios.from_wan import Readers
 
 _NAN = torch.full((), torch.nan, device="cpu")  # a weight that is used outside its layer's call fails the check
 

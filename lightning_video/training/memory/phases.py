@@ -12,10 +12,10 @@ from lightning_video.backbones.text import FrozenText, hollow_encoder
 from lightning_video.core.rehearsal import Extremes
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
-from lightning_video.engine.fakes import Ledger
 from lightning_video.engine.mechanics import Sizes
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
-from lightning_video.training.rehearsal import Plan, Prediction, rebuilt, rehearsing
+from lightning_video.training.memory.estimate import Plan, Prediction, rebuilt, rehearsing
+from lightning_video.training.memory.fakes import Ledger
 
 
 def _text_encoder(plan: Plan, on_gpu: bool) -> float:

@@ -11,7 +11,7 @@ from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import discard, write_json
 from lightning_video.core.option import option
 from lightning_video.core.run_dir import BEST_FORMAT, RunDir
-from lightning_video.engine.signals import StopSignals
+from lightning_video.engine.callbacks.signals import StopSignals
 from lightning_video.methods.distill.collapse import GAP
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from lightning_video.backbones.spaced import InFile, TensorFile
 from lightning_video.core.errors import UserError
+from lightning_video.weights.spaced import InFile, TensorFile
 
 # In the order in which diffusers, and then transformers, look for them.
 _USUAL = (

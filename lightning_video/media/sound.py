@@ -8,8 +8,8 @@ from typing import Any
 
 import av
 
-from lightning_video.core.decoding import THIS_FILE_ONLY
 from lightning_video.core.errors import UserError
+from lightning_video.media.decoding import THIS_FILE_ONLY
 
 _FOR_MP4 = {"aac", "mp3", "ac3", "eac3", "alac"}  # what players expect there; FFmpeg would accept more
 

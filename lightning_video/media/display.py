@@ -11,8 +11,8 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
-from lightning_video.core import colour
-from lightning_video.core.pictures import over_black
+from lightning_video.media import colour
+from lightning_video.media.pictures import over_black
 
 Timed = tuple[float, av.VideoFrame]
 

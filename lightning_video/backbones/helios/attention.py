@@ -8,7 +8,7 @@ from diffusers.models.transformers.transformer_helios import HeliosAttnProcessor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.backbones.fused import rotated
+from lightning_video.backbones.helios.fused import rotated
 
 Keys = tuple[Tensor, Tensor]  # keys and values, each [B, N, heads, d]
 KeyCache = dict[nn.Module, Keys]  # by attention layer

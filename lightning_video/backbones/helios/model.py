@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.lean import Reused, is_lean
+from lightning_video.backbones.helios.lean import Reused, is_lean
 from lightning_video.core.batches import History
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, option

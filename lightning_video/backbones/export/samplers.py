@@ -11,7 +11,7 @@ from diffusers import (
     WanPipeline,
 )
 
-from lightning_video.backbones.step_scheduler import scheduler_for, told_apart
+from lightning_video.backbones.export.step_scheduler import scheduler_for, told_apart
 from lightning_video.core.errors import UserError
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import LEVELS, DynamicShift, Shift, token_count

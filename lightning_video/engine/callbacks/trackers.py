@@ -18,7 +18,7 @@ from PIL import Image
 from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.files import write_json
 from lightning_video.core.option import described
-from lightning_video.core.video_in import read_video
+from lightning_video.media.video_in import read_video
 
 WANDB_FORMAT = 1
 

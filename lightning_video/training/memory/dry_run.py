@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from lightning_video.backbones.lora import Lora
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine import FSDP
 from lightning_video.engine.role import Role
 from lightning_video.regimes import Regime
-from lightning_video.training.downloads import download_of
 from lightning_video.training.launch import Launch
+from lightning_video.training.memory.downloads import download_of
+from lightning_video.training.memory.estimate import Plan, Prediction, UnpredictableError, predict, rebuilt
+from lightning_video.training.memory.phases import phases
 from lightning_video.training.messages import log
-from lightning_video.training.phases import phases
-from lightning_video.training.rehearsal import Plan, Prediction, UnpredictableError, predict, rebuilt
+from lightning_video.weights.lora import Lora
 
 USABLE = 0.9  # of a device's memory. The rest is for its driver, kernels' workspaces and the allocator's gaps.
 SMALL_RANK = 16

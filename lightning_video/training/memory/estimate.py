@@ -22,12 +22,12 @@ from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
 from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
 from lightning_video.datasets.base import RegimeData
-from lightning_video.engine.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
 from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee
 from lightning_video.engine.scores import Scores
 from lightning_video.methods.removal.video.condition import RemovalCondition
 from lightning_video.regimes import Regime
-from lightning_video.training.examples import examples
+from lightning_video.training.memory.examples import examples
+from lightning_video.training.memory.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
 
 
 class Plan(NamedTuple):

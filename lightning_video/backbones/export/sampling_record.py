@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_video.backbones.card import code, table
-from lightning_video.backbones.lora_files import FILE_NAMES
-from lightning_video.backbones.step_scheduler import ROUNDING
+from lightning_video.backbones.export.card import code, table
+from lightning_video.backbones.export.lora_files import FILE_NAMES
+from lightning_video.backbones.export.step_scheduler import ROUNDING
 from lightning_video.backbones.text import FrozenText
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import LEVELS, shift_factor, shifted, token_count

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.core import limits
-from lightning_video.core.decoding import clip_frames, declared_rate, declared_seconds, opened
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
-from lightning_video.core.pictures import (
+from lightning_video.media import limits
+from lightning_video.media.decoding import clip_frames, declared_rate, declared_seconds, opened
+from lightning_video.media.pictures import (
     DEFAULT_FPS,
     IMAGE_SUFFIXES,
     Note,
@@ -25,8 +25,8 @@ from lightning_video.core.pictures import (
     natural_order,
     picture_frames,
 )
-from lightning_video.core.playing import playable, player
-from lightning_video.core.video_out import write_video
+from lightning_video.media.playing import playable, player
+from lightning_video.media.video_out import write_video
 
 __all__ = [
     "DEFAULT_FPS",

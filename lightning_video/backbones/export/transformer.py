@@ -10,19 +10,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.helios import HELIOS, Denoiser
-from lightning_video.backbones.lora import folded
-from lightning_video.backbones.lora_files import load_in_stock, save_adapter
-from lightning_video.backbones.pipeline_files import part_folder
+from lightning_video.backbones.export.lora_files import load_in_stock, save_adapter
+from lightning_video.backbones.export.pipeline_files import part_folder
+from lightning_video.backbones.export.streamed import streamed
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, WAN, Wan, without_history
+from lightning_video.backbones.helios.model import HELIOS, Denoiser
+from lightning_video.backbones.helios.restricted import restriction
 from lightning_video.backbones.provenance import regime_of
-from lightning_video.backbones.restricted import restriction
 from lightning_video.backbones.stored import Readers, Stored, open_weights
-from lightning_video.backbones.streamed import streamed
-from lightning_video.backbones.wan import HISTORY_PATCHES, WAN, Wan, without_history
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
 from lightning_video.diffusion.history import HistoryWindow
+from lightning_video.weights.lora import folded
 
 TOLERANCE = 1e-4  # relative L2
 CONVERSION = "conversion"  # the folder that turns a Wan base into a Helios one, or the reverse

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_video.backbones.attention import SelfAttention
+from lightning_video.backbones.helios.attention import SelfAttention
 
 
 def restriction(config: Mapping[str, Any]) -> dict[str, Any]:

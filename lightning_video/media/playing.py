@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.core.video_out import encode
+from lightning_video.media.video_out import encode
 
 WIDEST = 1280
 

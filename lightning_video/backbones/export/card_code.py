@@ -8,16 +8,16 @@ import jinja2
 from diffusers import WanPipeline
 
 from lightning_video.backbones.architecture import Stock, hollow
-from lightning_video.backbones.card import code, public_name
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.helios import HELIOS
-from lightning_video.backbones.lora_files import FILE_NAMES
-from lightning_video.backbones.pipeline import StockSampler
-from lightning_video.backbones.pipeline_files import is_ours, part_folder
+from lightning_video.backbones.export.card import code, public_name
+from lightning_video.backbones.export.lora_files import FILE_NAMES
+from lightning_video.backbones.export.pipeline_files import is_ours, part_folder
+from lightning_video.backbones.export.samplers import StockSampler
+from lightning_video.backbones.export.transformer import CONVERSION, NEW_LAYERS, transformer_class
+from lightning_video.backbones.helios.from_wan import WAN
+from lightning_video.backbones.helios.model import HELIOS
 from lightning_video.backbones.stored import Stored, root_of
 from lightning_video.backbones.text import FrozenText
-from lightning_video.backbones.transformer_export import CONVERSION, NEW_LAYERS, transformer_class
-from lightning_video.backbones.wan import WAN
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.hub import HubId, is_hub_id
 from lightning_video.core.run_dir import STARTER

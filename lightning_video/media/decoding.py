@@ -11,10 +11,10 @@ import av
 import numpy as np
 from av.stream import Disposition
 
-from lightning_video.core import colour, limits
-from lightning_video.core.display import Display, Timed, deinterlaced
 from lightning_video.core.errors import UserError
-from lightning_video.core.pictures import DEFAULT_FPS, Note, Shown
+from lightning_video.media import colour, limits
+from lightning_video.media.display import Display, Timed, deinterlaced
+from lightning_video.media.pictures import DEFAULT_FPS, Note, Shown
 
 _BROADCAST = ("mpegts", "mpeg")  # containers whose clock may jump, and whose length is only an estimate
 _INDEXED = ("mov", "matroska")  # containers in which a seek lands on a key frame

@@ -12,13 +12,13 @@ import diffusers
 from diffusers import WanPipeline
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.bases import MODEL_INDEX, SCHEDULER, pipeline_of, read_json
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.helios import HELIOS
-from lightning_video.backbones.pipeline import StockSampler
+from lightning_video.backbones.export.samplers import StockSampler
+from lightning_video.backbones.helios.from_wan import WAN
+from lightning_video.backbones.helios.model import HELIOS
+from lightning_video.backbones.pipelines import MODEL_INDEX, SCHEDULER, pipeline_of, read_json
 from lightning_video.backbones.stored import open_weights, record_of, root_of
 from lightning_video.backbones.text import FrozenText
-from lightning_video.backbones.wan import WAN
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import STARTER, RunDir

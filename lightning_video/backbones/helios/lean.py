@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as fx_config
 from torch.nn import functional as F
 
-from lightning_video.backbones.attention import KeyCache, Keys, SelfAttention, TextAttention, text_keys
-from lightning_video.backbones.fused import gated, modulated, rms_normed
-from lightning_video.backbones.recompute import Budget, block_bytes
+from lightning_video.backbones.helios.attention import KeyCache, Keys, SelfAttention, TextAttention, text_keys
+from lightning_video.backbones.helios.fused import gated, modulated, rms_normed
+from lightning_video.backbones.helios.recompute import Budget, block_bytes
 
 _TIERS = {"long": 4, "mid": 2, "short": 1}  # in token order, with how many of the short tier's patches one spans
 _MOST_GRAPHS = 64  # torch's own limit is 8

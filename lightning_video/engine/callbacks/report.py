@@ -10,8 +10,8 @@ from lightning_video.core.errors import UserError, WriteError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.tables import aligned
-from lightning_video.core.video_out import comparison, write_video
-from lightning_video.engine.trackers import Tracker
+from lightning_video.engine.callbacks.trackers import Tracker
+from lightning_video.media.video_out import comparison, write_video
 from lightning_video.reports.reading import INDEX_FORMAT, Table, by_subject, label, score_lines
 from lightning_video.reports.run import write_run_report
 

@@ -1,0 +1,1 @@
+"""Pipelines and LoRA files that stock tools sample as we do."""

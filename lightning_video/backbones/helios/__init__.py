@@ -1,0 +1,1 @@
+"""The Helios transformer, which also runs Wan's weights."""

@@ -1,0 +1,1 @@
+"""What a run adds to the Trainer: checkpoints, signals, reports and loggers."""

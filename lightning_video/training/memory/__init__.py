@@ -1,0 +1,1 @@
+"""The dry run's estimate of memory, from steps on fake tensors."""

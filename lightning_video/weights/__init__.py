@@ -1,0 +1,1 @@
+"""Tensors in files, and LoRA on top of them."""
