@@ -15,9 +15,6 @@ from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
-from lightning_video.engine.callbacks.checkpoints import KeepBest
-from lightning_video.methods.chunks import ChunkRegime
-from lightning_video.methods.distill.collapse import GAP
 from lightning_video.regimes import Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
@@ -25,7 +22,6 @@ from lightning_video.training.score import validated
 from lightning_video.training.settings import RunSettings
 
 _TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
-_WATCHED = {"validate_every": 200, "keep_best": KeepBest(metric=GAP)}  # a distillation's defaults
 
 
 def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path:
@@ -55,8 +51,8 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     elif regime is None or data is None:
         raise UserError("fit needs a regime and its data; pass both, or resume=<a run directory>")
     else:
-        watched = _WATCHED if isinstance(regime, ChunkRegime) and regime.remedies() else {}
-        chosen = config.build({"trainer": trainer, **watched, **settings}, "", trust=True, kind=RunSettings)
+        given = {"trainer": trainer, **regime.run_defaults(), **settings}
+        chosen = config.build(given, "", trust=True, kind=RunSettings)
     if not (isinstance(regime, Regime) and isinstance(data, RegimeData)):
         raise UserError(f"resume: the config.yaml of {chosen.resume} describes no regime or no data; restore it")
     if chosen.dry_run:

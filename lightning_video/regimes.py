@@ -2,6 +2,7 @@
 
 from lightning_video.methods.autoencoder import AutoencoderRegime
 from lightning_video.methods.base import Regime
+from lightning_video.methods.distill.base import DistillationRegime
 from lightning_video.methods.distill.dmd import DMDRegime
 from lightning_video.methods.distill.ode import OdeRegime
 from lightning_video.methods.flow.history import HistoryRegime
@@ -15,6 +16,7 @@ from lightning_video.methods.tokens.regimes import TokenImageRegime, TokenInterp
 __all__ = [
     "AutoencoderRegime",
     "DMDRegime",
+    "DistillationRegime",
     "HistoryRegime",
     "ImageRemovalRegime",
     "LDRRegime",

@@ -8,9 +8,10 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
 from lightning_video.media.video_out import to_frames
-from lightning_video.methods.distill.collapse import ratios
 
 SHOWN = 4  # clips in a preview
+
+Traits = dict[str, float]
 
 
 class Scores:
@@ -67,13 +68,11 @@ class Scores:
             traits[name] = kind().to(self.real.device)
         return traits[name]
 
-    def _ratios(self) -> dict[str, float]:
-        found = {subject: {n: float(m.compute()) for n, m in own.items()} for subject, own in self._traits.items()}
-        for subject, traits in found.items():
-            if (key := self._key("follows_prompt", subject)) in self._metrics:
-                traits["follows_prompt"] = self.values[key]
-        self.teacher = found.get("teacher", self.teacher)
-        return {self._key(name): ratio for name, ratio in ratios(found[""], self.teacher).items()} if found else {}
+    def add_comparison(self, compare: Callable[[Traits, Traits], Traits]) -> None:
+        """After `end`: add the scores that `compare` makes of the student's traits and the teacher's."""
+        self.teacher = self._measured.get("teacher", self.teacher)
+        if "" in self._measured:
+            self.values |= {self._key(name): value for name, value in compare(self._measured[""], self.teacher).items()}
 
     def mean(self, name: str, values: Tensor | float, subject: str = "") -> None:
         """Average a value of each sample over the validation set."""
@@ -117,7 +116,10 @@ class Scores:
         """Every score so far, the start's included."""
         self._drop_other_clips()
         self.values |= {key: float(metric.compute()) for key, metric in self._metrics.items()}
-        self.values |= self._ratios()
+        self._measured = {key: {n: float(m.compute()) for n, m in own.items()} for key, own in self._traits.items()}
+        for subject, traits in self._measured.items():
+            if (key := self._key("follows_prompt", subject)) in self._metrics:
+                traits["follows_prompt"] = self.values[key]
         self._metrics, self._traits = {}, {}
         return dict(self.values)
 

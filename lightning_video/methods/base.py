@@ -61,6 +61,7 @@ class Regime(LightningModule):
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
     baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
+    optional_scores: ClassVar[dict[str, str]] = {}  # those that a run may lack, each with what it needs
     formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
     arguments: dict[str, Any]
     run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
@@ -108,6 +109,11 @@ class Regime(LightningModule):
         """For `from_pretrained`: the arguments that follow from weights that no run of this class made."""
         return {}
 
+    @classmethod
+    def completed(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """For `from_pretrained`: all its arguments, with those that follow from the ones that were `given`."""
+        return arguments
+
     # What a subclass supplies.
 
     def losses(self, batch: Any, role: str, draws: Draws) -> Losses | Iterator[Losses]:
@@ -129,6 +135,13 @@ class Regime(LightningModule):
 
     def validate(self, batch: Any, draws: Draws) -> None:
         """Add to `self.scores`. The draws are the same at every validation."""
+
+    def conclude_validation(self) -> None:
+        """Add the scores that follow from the others, before they are logged."""
+
+    def run_defaults(self) -> dict[str, Any]:
+        """Settings of `fit` that suit this regime."""
+        return {}
 
     def stream(self, request: Any) -> Iterator[Tensor]:
         """Generate uint8 `[H, W, 3]` frames, one at a time."""
@@ -319,7 +332,9 @@ class Regime(LightningModule):
     def on_validation_epoch_end(self) -> None:
         self._validating.close()
         if not self.scores.interrupted:
-            self.log_dict({**self.scores.end(), "step": float(self.global_step)})
+            self.scores.end()
+            self.conclude_validation()
+            self.log_dict({**self.scores.values, "step": float(self.global_step)})
 
     # Checkpoints.
 

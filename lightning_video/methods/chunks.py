@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from lightning_video.backbones.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, wan_config
@@ -33,15 +31,10 @@ from lightning_video.diffusion.rollout import rollout
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Regime
-from lightning_video.methods.distill.collapse import collapses
 from lightning_video.methods.pretrained import settings_of
-from lightning_video.metrics import ColourSaturation, Diversity, FollowsPrompt, MotionMagnitude, Sharpness, StartSpread
+from lightning_video.scoring.ball import FollowsPrompt, StartSpread
 
 SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
-COMPARED = 24  # so many of the first held-out prompts give the samples that are compared with a teacher's
-LEAST_COMPARED = 6  # samples; a few prompts are each given more seeds
-
-log = logging.getLogger(__name__)
 
 
 class ChunkRegime(Regime):
@@ -81,8 +74,6 @@ class ChunkRegime(Regime):
                 found[name] = dataclasses.replace(sampler, **own, **scheduler)
         if "shift" in scheduler and "schedule" in takes and not given.get("history", True):
             found["schedule"] = FlowSchedule(shift=scheduler["shift"])
-        if "critic" in takes and isinstance(teacher := given.get("teacher"), Role):
-            found["critic"] = Role(weights=teacher.weights, lora=product.lora, optim=product.optim)
         return {name: value for name, value in found.items() if name in takes}
 
     def leave_history_out(self, **unused: Any) -> None:
@@ -114,8 +105,6 @@ class ChunkRegime(Regime):
         """The data has been encoded by now, and the transformer is still to be placed."""
         super().setup(stage)
         self.text.unload()
-        if stage == "validate":  # the data may be other than that of training
-            self.scores.teacher = {}
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -214,10 +203,6 @@ class ChunkRegime(Regime):
         chunks = rollout(self.sampling(role), sampler, window, history, text, negative, draws, opening)
         return itertools.islice(chunks, None if self.history else 1)
 
-    def remedies(self) -> dict[str, str]:
-        """What to try against each collapse, and under "" the rest. With any, samples are compared with a teacher's."""
-        return {}
-
     def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
         draws = Draws((self.seed, "samples", *key), batch.place.tolist(), self.device)
         chunks = self.chunks(
@@ -225,48 +210,17 @@ class ChunkRegime(Regime):
         )
         return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
 
-    def score_samples(self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "") -> None:
-        """Sample from the batch's prompts alone: all of them where a judge can score them, else only the first."""
+    def score_samples(
+        self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "", needed: bool = False
+    ) -> Tensor | None:
+        """Sample from the batch's prompts alone, if the samples are shown, judged or `needed` by the caller."""
         self.scores.mean("calls", sampler.calls, subject)
-        rows = batch.real & (batch.place < COMPARED)
-        compared = bool(self.remedies()) and self.on_any_rank(rows.any()[None])[0]
-        if not (self.judged or self.scores.wants_clips or compared):
-            return
+        if not (self.judged or self.scores.wants_clips or needed):
+            return None
         pixels = self._sampled(role, sampler, batch, SCORED_CHUNKS)
         self.scores.show(pixels, batch.captions, subject)
         if self.judged:
             captions = list(itertools.compress(batch.captions, batch.real))
             self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
             self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
-        if compared:
-            places = list(map(str, batch.place[rows].tolist()))
-            self._score_traits(pixels[rows], places, subject)
-            for seed in range(1, self._seeds()):
-                self._score_traits(self._sampled(role, sampler, batch, 1, seed)[rows], places, subject)
-
-    def _seeds(self) -> int:
-        """For each compared prompt. Only a second seed shows that a student has come to ignore its noise."""
-        held_out = len(self._checked.splits.validation) if isinstance(self._checked, ClipData) else COMPARED
-        if isinstance(batches := self.trainer.limit_val_batches, int) and self._checked is not None:
-            held_out = min(held_out, batches * self._checked.validation_batch_size * self.trainer.world_size)
-        return max(math.ceil(LEAST_COMPARED / held_out), 2)
-
-    def _score_traits(self, pixels: Tensor, places: list[str], subject: str) -> None:
-        trait = partial(self.scores.trait, subject=subject)
-        trait("motion", partial(MotionMagnitude, self.clip_format.fps)).update(pixels)
-        trait("saturation", ColourSaturation).update(pixels)
-        trait("sharpness", Sharpness).update(pixels)
-        trait("diversity", Diversity).update(pixels[:, :, : pixel_frames(self.window.chunk)], places)
-
-    def on_validation_epoch_end(self) -> None:
-        super().on_validation_epoch_end()
-        if self.scores.interrupted:
-            return
-        if self.trainer.sanity_checking:
-            if math.isfinite(self.trainer.num_sanity_val_steps):  # the teacher may have seen only some prompts
-                self.scores.teacher = {}
-        elif self.remedies() and self.trainer.is_global_zero:
-            when = f"At step {self.global_step}" if self.trainer.state.fn == "fit" else "On this data"
-            for collapse in collapses(self.scores.values, self.remedies()):
-                with tqdm.external_write_mode():  # on a line of its own, clear of the progress bar
-                    log.warning("%s, %s", when, collapse)
+        return pixels

@@ -72,9 +72,7 @@ def pretrained_arguments(
         brought = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _BROUGHT.items()}
         found = {name: option(**known) for name, (option, known) in brought.items() if known and name in wanted}
         found |= kind.defaults_for(given, role)
-    elif "critic" in found and "teacher" in given:  # a critic starts from its teacher
-        found["critic"] = dataclasses.replace(found["critic"], weights=given["teacher"].weights)
-    arguments = {**found, **given, product: role}
+    arguments = kind.completed({**found, **given, product: role}, given)
     required = [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
     if missing := [name for name in required if name not in arguments]:
         raise UserError(f"{weights} does not say which {' and '.join(missing)} to use; pass that to from_pretrained")

@@ -8,6 +8,7 @@ from lightning_video import options as o
 from lightning_video.core.batches import Chunk, LatentBatch
 from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.flow import add_noise, shift_factor, to_clean, token_count
+from lightning_video.methods.distill.discriminator import Discriminator
 from lightning_video.methods.distill.gan_heads import head
 from lightning_video.methods.distill.regression import Leg
 from lightning_video.methods.distill.simulation import Sample
@@ -36,14 +37,16 @@ class StandInDMD(DMDRegime):
 
     global_step = 0
 
+
+class StandInDiscriminator(Discriminator):
     def judge(self, noisy, time, text, history, heads_only=False):
-        velocity = self.denoiser("critic")(noisy, time, text, history)
+        velocity = self.regime.denoiser("critic")(noisy, time, text, history)
         v = velocity.detach() if heads_only else velocity
-        logits = [(a * mean(v * noisy) + b * mean(v) + c).view(-1, 1) for a, b, c in self.head_weights]
+        logits = [(a * mean(v * noisy) + b * mean(v) + c).view(-1, 1) for a, b, c in self.regime.head_weights]
         return velocity, torch.cat(logits, 1)
 
-    def logits(self, *arguments):
-        return self.judge(*arguments)[1]
+    def logits(self, *arguments, **named):
+        return self.judge(*arguments, **named)[1]
 
 
 class StandInCodec:
@@ -72,6 +75,7 @@ def make(values, tmp_path):
             **settings,
         )
         dmd.configure_model()
+        dmd.discriminator = dmd.discriminator and StandInDiscriminator(dmd, dmd.discriminator.gan)
         dmd.codec = StandInCodec(**common["vae"])
         dmd.head_weights = torch.tensor(common["heads"], dtype=torch.float64, requires_grad=True)
         return dmd
@@ -227,7 +231,7 @@ def test_student_update(values, make, case):
     given, expected = case["in"], case["out"]
     dmd, draws, batch = step_regime(make, values["common"], given), step_draws(given), batch_of(given)
     like = torch.zeros(given["section_shape"]).double()
-    sample = dmd.simulate(Chunk(like, given_history(given) or dmd.window.empty(like)), batch.text, draws)
+    sample = dmd.simulator.simulate(Chunk(like, given_history(given) or dmd.window.empty(like)), batch.text, draws)
     loss = sum(dmd.student_losses(sample, batch, draws).values())
     loss.backward()
     student = dmd.networks.network("student")
@@ -308,7 +312,7 @@ def test_critic_loss(make, case):
     close(critic.times[0], expected["t"])
     close(sum(losses.values()), expected["loss"])
     close(critic.p.grad, expected["grad_fake"])
-    if dmd.gan is not None:
+    if dmd.discriminator is not None:
         close(dmd.head_weights.grad, expected["grad_heads"])
         for name in ("flow", "gan", "r1", "r2"):
             close(losses.get(name, 0.0), expected[name])

@@ -12,7 +12,6 @@ from lightning_video.core.files import discard, write_json
 from lightning_video.core.option import option
 from lightning_video.core.run_dir import BEST_FORMAT, RunDir
 from lightning_video.engine.callbacks.signals import StopSignals
-from lightning_video.methods.distill.collapse import GAP
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class Checkpoints(Checkpoint):
         self, run: RunDir, every: int, keep_last: int, keep_best: KeepBest | None, signals: StopSignals
     ) -> None:
         self.run, self.every, self.keep_last, self.keep_best, self.signals = run, every, keep_last, keep_best, signals
-        self.saved_step, self.distils, self.rescores = -1, False, False
+        self.saved_step, self.optional, self.rescores = -1, dict[str, str](), False
 
     def _prune(self) -> None:
         for old in self.run.checkpoints()[: -self.keep_last]:
@@ -68,7 +67,7 @@ class Checkpoints(Checkpoint):
         discard(self.run.best_file)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.distils = pl_module.product == "student"
+        self.optional = pl_module.optional_scores
         if trainer.max_steps == 0:  # Lightning will not begin to train
             self._save(trainer)
         self.rescores = pl_module.scores.interrupted
@@ -84,15 +83,15 @@ class Checkpoints(Checkpoint):
         if resumes and not known:
             log.warning("keep_best has no effect from here on, since this run has no held-out samples to score.")
             return
-        if self.keep_best.metric != GAP or not self.distils:
+        if (metric := self.keep_best.metric) not in self.optional:
             hint = (
                 suggestion(self.keep_best.metric, known)
                 if known
                 else "this run has no validation, so set keep_best=null"
             )
             raise UserError(f"keep_best.metric={self.keep_best.metric} is not a score of this run; {hint}")
-        # The distillation experiments ask for it by default, and must also run without it.
-        log.warning("keep_best: %s needs held-out samples and a teacher. Without them, no checkpoint is the best.", GAP)
+        # An experiment may ask for such a score by default, and must also run without it.
+        log.warning("keep_best: %s needs %s. Without them, no checkpoint is the best.", metric, self.optional[metric])
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.signals.listen()

@@ -1,14 +1,15 @@
 """Few-step distillation: stage 3 of Helios, after DMD and DMD2 (Yin et al., 2024)."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_video.backbones.codec import Codec, pixel_frames
-from lightning_video.backbones.helios.model import PATCH
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.batches import History, LatentBatch
@@ -27,13 +28,14 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
+from lightning_video.methods.distill.base import DistillationRegime
+from lightning_video.methods.distill.discriminator import Discriminator
 from lightning_video.methods.distill.gan import Gan
-from lightning_video.methods.distill.gan_heads import GanHeads
 from lightning_video.methods.distill.regression import OdeRegression
 from lightning_video.methods.distill.regularizers import Consistency, Regularizer, Rollout, Smoothness
 from lightning_video.methods.distill.reward import Reward
 from lightning_video.methods.distill.self_rollout import SelfRollout
-from lightning_video.methods.distill.simulation import Sample, SimulatingRegime
+from lightning_video.methods.distill.simulation import Sample, Simulator
 from lightning_video.methods.distill.trajectories import Trajectories, teacher_role
 
 _OWN_NAMES = {
@@ -52,7 +54,7 @@ _OWN_NAMES = {
 log = logging.getLogger(__name__)
 
 
-class DMDRegime(SimulatingRegime):
+class DMDRegime(DistillationRegime):
     """The critic learns the student's distribution, and the student moves from the critic's towards the teacher's.
 
     Args:
@@ -107,17 +109,14 @@ class DMDRegime(SimulatingRegime):
     ) -> None:
         roles = {"student": student, "critic": critic, "teacher": teacher, **teacher_role(ode, ode_teacher)}
         super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
-        self.teacher_sampler, self.ratio, self.self_rollout, self.gan = teacher_sampler, ratio, self_rollout, gan
+        self.teacher_sampler, self.ratio, self.score_shift = teacher_sampler, ratio, score_shift
         self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
-        self.times, self.score_shift = {"student": student_time, "critic": critic_time}, score_shift
-        self.last_step_only, self.stage_output, self.decoupled, self.reward = (
-            last_step_only,
-            stage_output,
-            decoupled,
-            reward,
-        )
+        self.times = {"student": student_time, "critic": critic_time}
+        self.decoupled, self.reward = decoupled, reward
         self.regularizers = {name: term for name, term in (regularizers or {}).items() if term is not None}
-        self.every_graph = any(isinstance(term, Consistency) for term in self.regularizers.values())
+        every_graph = any(isinstance(term, Consistency) for term in self.regularizers.values())
+        self.simulator = Simulator(self, sampler, self_rollout, score_shift, last_step_only, stage_output, every_graph)
+        self.discriminator = None if gan is None else Discriminator(self, gan)
         if critic.optim is None or teacher.optim is not None:
             raise UserError("the critic must train and the teacher must not; give an optim to the critic alone")
         if critic.ema is not None:
@@ -130,34 +129,37 @@ class DMDRegime(SimulatingRegime):
             self.leave_history_out(self_rollout=self_rollout)
             self.teacher_sampler = WanSampler.of(teacher_sampler)
         self.trajectories = None if ode is None else Trajectories(self, ode, last_step_only)
-        self._check_combination()
+        self._check_combination(gan)
 
-    def _check_combination(self) -> None:
-        own, chunk, staged = self.self_rollout, self.window.chunk, isinstance(self.sampler, FewStepSampler)
+    def _check_combination(self, gan: Gan | None) -> None:
+        own, chunk, staged = self.simulator.self_rollout, self.window.chunk, isinstance(self.sampler, FewStepSampler)
         kinds = {type(term) for term in self.regularizers.values()}
-        several = own is not None and own.probability == 1 and self.scored_frames >= 2 * chunk
+        several = own is not None and own.probability == 1 and self.simulator.scored_frames >= 2 * chunk
         for refused, reason in (
             (
-                self.gan and self.scored_frames != chunk,
+                gan and self.simulator.scored_frames != chunk,
                 f"gan compares with real chunks; set self_rollout.frames={chunk}, or gan=null",
             ),
             (
                 self.decoupled and (beta := self.times["student"].beta) and self.decoupled.start < beta.steps,
                 "decoupled.start comes before student_time.beta has relaxed; raise it to beta.steps or more",
             ),
-            (self.stage_output and not staged, "stage_output needs a sampler with stages; remove it"),
-            (self.stage_output and self.gan, "stage_output gives small samples, and gan needs real ones; turn one off"),
+            (self.simulator.stage_output and not staged, "stage_output needs a sampler with stages; remove it"),
+            (
+                self.simulator.stage_output and gan,
+                "stage_output gives small samples, and gan needs real ones; turn one off",
+            ),
             (staged and not self.history, "history=false needs a sampler at one size; add regime/sampler=step_list"),
             (
                 self.decoupled and (not self.guidance["teacher"] or self.guidance["critic"]),
                 "decoupled takes the teacher's guidance alone; set teacher_guidance above 0 and critic_guidance=0",
             ),
             (
-                Smoothness in kinds and not (several and self.scored_frames % chunk == 0),
+                Smoothness in kinds and not (several and self.simulator.scored_frames % chunk == 0),
                 f"Smoothness needs two or more whole chunks; set self_rollout={{chunks:2,frames:{2 * chunk}}}",
             ),
             (
-                Consistency in kinds and max(self.sampler.opening().counts) == 1,
+                Consistency in kinds and max(self.simulator.sampler.opening().counts) == 1,
                 "Consistency compares the steps of a stage; give a stage two or more steps, or remove it",
             ),
             (
@@ -168,16 +170,25 @@ class DMDRegime(SimulatingRegime):
             if refused:
                 raise UserError(reason)
 
+    @classmethod
+    def completed(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """A critic starts from its teacher, and by default trains as the student does."""
+        if "critic" in given or "teacher" not in given:
+            return arguments
+        weights, student = given["teacher"].weights, arguments["student"]
+        critic = arguments.get("critic") or Role(weights=weights, lora=student.lora, optim=student.optim)
+        return arguments | {"critic": dataclasses.replace(critic, weights=weights)}
+
     def period(self, role: str) -> int:
         return self.ratio if role == "student" else 1
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
         if role == "critic":
             with torch.no_grad():
-                sample = self.simulate(batch.chunks[1], batch.text, draws)
+                sample = self.simulator.simulate(batch.chunks[1], batch.text, draws)
             yield from self.critic_losses(sample, batch.chunks[1].latents, batch.text, draws)
             return
-        yield self.student_losses(self.simulate(batch.chunks[0], batch.text, draws), batch, draws)
+        yield self.student_losses(self.simulator.simulate(batch.chunks[0], batch.text, draws), batch, draws)
         if self.trajectories is not None:
             yield from ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
 
@@ -217,13 +228,12 @@ class DMDRegime(SimulatingRegime):
         return losses
 
     def student_losses(self, sample: Sample, batch: LatentBatch, draws: Draws) -> Losses:
-        x, pixels = self.window_of(sample, "student", draws)
+        x, pixels = self.simulator.window_of(sample, "student", draws)
         time = self.times["student"].draw(draws, self.global_step, self._factor(x))
         losses = self._matching(x, sample, batch, time, draws)
-        if self.gan is not None and self.global_step >= self.gan.start:
-            losses["adversarial"] = self.gan.generator_loss(
-                lambda y: self.judge(y, time, batch.text, sample.history)[1], self._noised(x, time, draws), draws
-            )
+        if (judge := self.discriminator) and judge.has_started:
+            logits_of = partial(judge.logits, time=time, text=batch.text, history=sample.history, heads_only=False)
+            losses["adversarial"] = judge.gan.generator_loss(logits_of, self._noised(x, time, draws), draws)
         shown = Rollout(
             x,
             sample.latents,
@@ -234,7 +244,7 @@ class DMDRegime(SimulatingRegime):
         losses |= {name: term(shown) for name, term in self.regularizers.items()}
         if self.reward is None or self.global_step < self.reward.start:
             return {name: loss.mean() for name, loss in losses.items()}
-        pixels = self.decoded(x)[:, :, : pixel_frames(x.shape[2])] if pixels is None else pixels
+        pixels = self.simulator.decoded(x)[:, :, : pixel_frames(x.shape[2])] if pixels is None else pixels
         with torch.no_grad():
             weight = self.reward(to_frames(pixels).movedim(-1, 2).to(x.device), batch.captions).to(x.device)
         return {
@@ -243,68 +253,29 @@ class DMDRegime(SimulatingRegime):
         }
 
     def critic_losses(self, sample: Sample, real: Tensor, text: Tensor, draws: Draws) -> Iterator[Losses]:
-        x, history = self.window_of(sample, "critic", draws)[0], sample.history
+        x, history = self.simulator.window_of(sample, "critic", draws)[0], sample.history
         time = self.times["critic"].draw(draws, self.global_step, self._factor(x))
         noise, sigma = draws.like(x), score_sigma(time, self._factor(x))
         fake = add_noise(x, noise, sigma)
-        gan = self.gan if self.gan is not None and self.global_step >= self.gan.start else None
+        judge = self.discriminator if self.discriminator and self.discriminator.has_started else None
         losses, logits = {}, None
-        if gan is None or gan.crop:  # this graph is freed before the discriminator builds its own
+        if judge is None or judge.gan.crop:  # this graph is freed before the discriminator builds its own
             yield {"flow": ((self.denoiser("critic")(fake.noisy, time, text, history) - fake.velocity) ** 2).mean()}
         else:
-            velocity, logits = self.judge(fake.noisy, time, text, history, gan.heads_only)
+            velocity, logits = judge.judge(fake.noisy, time, text, history, judge.gan.heads_only)
             losses["flow"] = ((velocity - fake.velocity) ** 2).mean()
-        if gan is not None:
+        if judge is not None:
+            logits_of = partial(judge.logits, time=time, text=text, history=history, heads_only=judge.gan.heads_only)
             real = add_noise(real, noise, sigma).noisy
-            yield losses | gan.critic_losses(
-                lambda y: self.logits(y, time, text, history, gan.heads_only), fake.noisy, real, draws, logits
-            )
-
-    def logits(self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool) -> Tensor:
-        """`judge` without the velocity, so that with `heads_only` the critic needs no graph."""
-        if not heads_only:
-            return self.judge(noisy, time, text, history)[1]
-        with torch.no_grad():
-            features = self._features(noisy, time, text, history)[1]
-        return torch.as_tensor(self.networks.heads["critic"](features))
-
-    def _features(
-        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The critic's velocity, and what its heads read."""
-        assert self.gan is not None
-        velocity, features = self.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
-        return velocity, [each.float() for each in [velocity] * self.gan.final + features]
-
-    def judge(
-        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """The critic's velocity, and its heads' logits."""
-        assert self.gan is not None
-        velocity, features = self._features(noisy, time, text, history)
-        logits = self.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
-        # Sharded weights are gathered for a backward pass only if it passes through the network's output.
-        return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
+            yield losses | judge.gan.critic_losses(logits_of, fake.noisy, real, draws, logits)
 
     def heads(self) -> dict[str, Heads]:
-        if self.gan is None:
-            return {}
-        config, (channels, frames, *_) = self.config_of("critic"), self.shape
-        height, width = (min(sides) // self.codec.stride for sides in zip(*self.sizes, strict=True))  # of any bucket
-        if self.gan.crop:
-            height, width = height // 2, width // 2
-        inputs = [(channels, frames, height, width)] * self.gan.final
-        for block in self.gan.blocks:
-            if block >= config["num_layers"]:
-                raise UserError(f"blocks names block {block}, but the critic's are 0 to {config['num_layers'] - 1}")
-            tokens = config["num_attention_heads"] * config["attention_head_dim"]
-            inputs.append((tokens, frames, height // PATCH, width // PATCH))
-        return {"critic": Heads(partial(GanHeads, inputs, self.gan.width), self.gan.start)}
+        return {} if self.discriminator is None else {"critic": self.discriminator.heads()}
 
     def check(self, data: ClipData) -> None:
         super().check(data)
-        self.has_clips, own = data.has_clips, self.self_rollout
-        if not data.has_clips and (self.gan or (self.history and not (own and own.probability == 1))):
+        self.has_clips, own = data.has_clips, self.simulator.self_rollout
+        if not data.has_clips and (self.discriminator or (self.history and not (own and own.probability == 1))):
             raise UserError(
                 "data: prompts alone give no real history or chunks; set regime.self_rollout={chunks:1} regime.gan=null"
             )
@@ -320,10 +291,10 @@ class DMDRegime(SimulatingRegime):
                 heads.build()
 
     def on_train_start(self) -> None:
-        if self.dropout is not None and self.self_rollout is not None and self.self_rollout.probability == 1:
+        if self.dropout is not None and (own := self.simulator.self_rollout) and own.probability == 1:
             log.warning("regime.dropout acts on real history, which this self-rollout never uses.")
-        if self.gan is not None and 0 <= self.trainer.max_steps <= self.gan.start:
-            log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", self.gan.start)
+        if self.discriminator and 0 <= self.trainer.max_steps <= (start := self.discriminator.gan.start):
+            log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", start)
 
     def remedies(self) -> dict[str, str]:
         calmer = "a lower regime.student.optim.lr, or a higher regime.ratio so that the critic keeps up"
@@ -335,14 +306,12 @@ class DMDRegime(SimulatingRegime):
             "blur": f"more regime.sampler.steps, the GAN (regime/gan=heads), {calmer}",
         }
 
-    def validate(self, batch: LatentBatch, draws: Draws) -> None:
-        self._score("student", self.sampler, batch, draws, "")
-        if self.scores.wants_teacher:
-            self._score("teacher", self.teacher_sampler, batch, draws, "teacher")
+    def teacher(self) -> tuple[str, Sampler]:
+        return "teacher", self.teacher_sampler
 
-    def _score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
+    def score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
         if self.has_clips:
             truth, history = batch.chunks[0]
             chunk = next(self.chunks(role, sampler, history, batch.text, batch.negative, draws, fresh=False))
             self.scores.mean("chunk_error", sample_mean((chunk - truth) ** 2), subject)
-        self.score_samples(role, sampler, batch, subject)
+        super().score(role, sampler, batch, draws, subject)

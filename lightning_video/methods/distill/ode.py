@@ -10,15 +10,15 @@ from lightning_video.core.option import Count, described
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.history import HistoryWindow
-from lightning_video.diffusion.samplers import PyramidSampler
+from lightning_video.diffusion.samplers import PyramidSampler, Sampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
+from lightning_video.methods.distill.base import DistillationRegime
 from lightning_video.methods.distill.regression import OdeRegression, Pairs
 from lightning_video.methods.distill.trajectories import TEACHER, Trajectories, teacher_role
-from lightning_video.methods.latent import LatentRegime
 
 
-class OdeRegime(LatentRegime):
+class OdeRegime(DistillationRegime):
     """At each of its few steps, the student predicts where a pyramid teacher's solver ends the stage.
 
     Of the data it uses the captions alone.
@@ -54,17 +54,15 @@ class OdeRegime(LatentRegime):
         return ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
 
     def remedies(self) -> dict[str, str]:
-        remedies = {
+        return {
             "": "a lower regime.student.optim.lr, or more regime.sampler.steps",
             "oversaturation": "a lower regime.ode.pairs.guidance, or a lower regime.student.optim.lr",
             "mode collapse": "more regime.ode.pairs.variants, or a lower regime.student.optim.lr",
         }
-        return remedies if TEACHER in self.roles else {}
 
-    def validate(self, batch: LatentBatch, draws: Draws) -> None:
-        self.score_samples("student", self.sampler, batch)
-        if TEACHER in self.roles and self.scores.wants_teacher:
-            pairs, own = self.trajectories.ode.pairs or Pairs(), self.trajectories.sampler
-            pyramid, steps, shift, count = own.pyramid, (pairs.steps,) * len(own.steps), own.shift, own.count
-            sampler = PyramidSampler(pyramid=pyramid, steps=steps, shift=shift, count=count, guidance=pairs.guidance)
-            self.score_samples(TEACHER, sampler, batch, "teacher")
+    def teacher(self) -> tuple[str, Sampler] | None:
+        if TEACHER not in self.roles:
+            return None
+        pairs, own = self.trajectories.ode.pairs or Pairs(), self.trajectories.sampler
+        pyramid, steps, shift, count = own.pyramid, (pairs.steps,) * len(own.steps), own.shift, own.count
+        return TEACHER, PyramidSampler(pyramid=pyramid, steps=steps, shift=shift, count=count, guidance=pairs.guidance)

@@ -1,6 +1,7 @@
 """Where a DMD student's samples come from: backward simulation, on real history or its own."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -27,7 +28,11 @@ class Sample(NamedTuple):
     reencode: bool = False
 
 
-class SimulatingRegime(LatentRegime):
+@dataclass
+class Simulator:
+    """Runs the student's sampler up to a random step of each stage, which alone carries gradient."""
+
+    regime: LatentRegime
     sampler: FewStepSampler | StepListSampler
     self_rollout: SelfRollout | None
     score_shift: Shift
@@ -37,7 +42,7 @@ class SimulatingRegime(LatentRegime):
 
     @property
     def scored_frames(self) -> int:
-        return (self.self_rollout and self.self_rollout.frames) or self.window.chunk
+        return (self.self_rollout and self.self_rollout.frames) or self.regime.window.chunk
 
     def _output(self, like: Tensor, draws: Draws) -> StageOutput | None:
         if not self.stage_output:
@@ -58,26 +63,28 @@ class SimulatingRegime(LatentRegime):
         }
         output, own = self._output(real.latents, draws), self.self_rollout
         # With several chunks, a stage's later steps reach the sample through the history of the next chunk.
-        every_graph = self.every_graph or (output is not None and self.scored_frames > self.window.chunk)
+        every_graph = self.every_graph or (output is not None and self.scored_frames > self.regime.window.chunk)
 
-        denoise = self.sampling("student")
+        denoise = self.regime.sampling("student")
 
         def chunk(history: History, opens: bool, draws: Draws = draws) -> Simulated:
-            velocity = partial(denoise, text=text, history=self.saturated(history, draws))
+            velocity = partial(denoise, text=text, history=self.regime.saturated(history, draws))
             sampler = opening if opens else usual
             return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], every_graph, output)
 
-        both_updates = Draws((self.seed, self.global_step), ()).shared
+        both_updates = Draws((self.regime.seed, self.regime.global_step), ()).shared
         if own is not None and both_updates.random() < own.probability:
-            count = own.count(both_updates, self.global_step)
-            chunks = own(lambda h, k: chunk(self.corrupted(h, draws), k == 0), self.window, real.latents, count)
+            count = own.count(both_updates, self.regime.global_step)
+            chunks = own(
+                lambda h, k: chunk(self.regime.corrupted(h, draws), k == 0), self.regime.window, real.latents, count
+            )
             return self._joined(chunks, None, own.reencode)
-        history = self.corrupted(self.dropped(real.history, draws), draws)
+        history = self.regime.corrupted(self.regime.dropped(real.history, draws), draws)
         if opening is usual:
             return self._joined([chunk(history, False)], history)
         # All ranks make the same calls, and a sample's draws do not depend on which others share its batch.
         empty = ~history.present.any(1)
-        needed = self.on_any_rank(torch.stack([~empty.all(), empty.any()]))
+        needed = self.regime.on_any_rank(torch.stack([~empty.all(), empty.any()]))
         kinds = [chunk(history, opens, draws.branch(opens)) for opens in (False, True) if needed[opens]]
         return self._joined([kinds[-1].where(empty, kinds[0])], history)
 
@@ -89,7 +96,7 @@ class SimulatingRegime(LatentRegime):
 
     def decoded(self, latents: Tensor) -> Tensor:
         """Each chunk on its own."""
-        return torch.cat([self.codec.decode(chunk) for chunk in latents.split(self.window.chunk, 2)], 2)
+        return torch.cat([self.regime.codec.decode(chunk) for chunk in latents.split(self.regime.window.chunk, 2)], 2)
 
     def window_of(self, sample: Sample, role: str, draws: Draws) -> tuple[Tensor, Tensor | None]:
         """The latents that are scored, and their pixels if those had to be made.
@@ -103,4 +110,4 @@ class SimulatingRegime(LatentRegime):
         first = spare * last if role == "student" else draws.shared.randrange(spare + 1)
         pixels = pixels[:, :, first : first + pixel_frames(frames)]
         x = sample.latents[:, :, -frames:] if last else sample.latents[:, :, :frames]
-        return x + (self.codec.encode(pixels, draws) - x).detach(), pixels
+        return x + (self.regime.codec.encode(pixels, draws) - x).detach(), pixels

@@ -10,7 +10,7 @@ import yaml
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.option import Count, NonNegative, Probability, Whole, explained, option
 
-FOLDER = Path(__file__).parents[1] / "mask_presets"
+FOLDER = Path(__file__).parents[2] / "mask_presets"
 NAMES = tuple(f"{kind}_{size}" for kind in ("thin", "medium", "thick") for size in (256, 512))
 _KEY = "mask_generator_kwargs"
 _INERT = ("generator_kind", "variants_n", "max_tamper_area", "cropping", "max_masks_per_image")

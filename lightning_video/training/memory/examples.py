@@ -15,7 +15,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.padding import padded_from
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData, Splits
-from lightning_video.methods.chunks import LEAST_COMPARED
+from lightning_video.methods.distill.base import LEAST_COMPARED
 from lightning_video.methods.ldr.data import PhysicsData
 from lightning_video.methods.ldr.phyworld import PhysicsBatch, truth_of
 from lightning_video.methods.perceiver.data.mix import Batches, TaskData

@@ -10,7 +10,7 @@ from lightning_video.cli.command import CONF
 from lightning_video.methods.ldr.phyworld import PhysicsBatch
 from lightning_video.regimes import LDRRegime
 
-PHYWORLD = Path(__file__).parent / "phyworld"
+PHYWORLD = Path(__file__).parents[2] / "phyworld"
 SAMPLE, SPLIT = PHYWORLD / "sample.hdf5", PHYWORLD / "sample.json"
 
 

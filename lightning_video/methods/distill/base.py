@@ -1,0 +1,92 @@
+"""What every distillation shares: comparing the student's samples with the teacher's, and warning of a collapse."""
+
+import logging
+import math
+from functools import partial
+from typing import Any, ClassVar
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lightning_video.backbones.codec import pixel_frames
+from lightning_video.core.batches import LatentBatch
+from lightning_video.core.draws import Draws
+from lightning_video.datasets.clips import ClipData
+from lightning_video.diffusion.samplers import Sampler
+from lightning_video.engine.callbacks.checkpoints import KeepBest
+from lightning_video.methods.distill.collapse import GAP, collapses, ratios
+from lightning_video.methods.latent import LatentRegime
+from lightning_video.scoring.clips import ColourSaturation, Diversity, MotionMagnitude, Sharpness
+
+COMPARED = 24  # so many of the first held-out prompts give the samples that are compared with a teacher's
+LEAST_COMPARED = 6  # samples; a few prompts are each given more seeds
+
+log = logging.getLogger(__name__)
+
+
+class DistillationRegime(LatentRegime):
+    """A student that learns to sample in few steps. A subclass supplies `losses` and `teacher`.
+
+    Validation samples from the student and the teacher on the same prompts and noise, logs their ratios and
+    `val/teacher_gap`, and warns of a collapse.
+    """
+
+    optional_scores: ClassVar[dict[str, str]] = {GAP: "held-out samples and a teacher"}
+
+    def teacher(self) -> tuple[str, Sampler] | None:
+        """The role that the student is compared with, and its sampler. None if there is no such network."""
+        raise NotImplementedError
+
+    def remedies(self) -> dict[str, str]:
+        """What to try against each collapse, by its name, and under "" against the rest."""
+        return {"": f"a lower regime.{self.product}.optim.lr"}
+
+    def run_defaults(self) -> dict[str, Any]:
+        return {"validate_every": 200, "keep_best": KeepBest(metric=GAP)} if self.teacher() else {}
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "validate":  # the data may be other than that of training
+            self.scores.teacher = {}
+
+    def validate(self, batch: LatentBatch, draws: Draws) -> None:
+        self.score(self.product, self.sampler, batch, draws, "")
+        if (teacher := self.teacher()) and self.scores.wants_teacher:
+            self.score(*teacher, batch, draws, "teacher")
+
+    def score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
+        """Score the student's samples, or under the subject "teacher" the teacher's."""
+        rows = batch.real & (batch.place < COMPARED)
+        compared = self.teacher() is not None and self.on_any_rank(rows.any()[None])[0]
+        pixels = self.score_samples(role, sampler, batch, subject, needed=compared)
+        if compared:
+            assert pixels is not None
+            places = list(map(str, batch.place[rows].tolist()))
+            self._measure(pixels[rows], places, subject)
+            for seed in range(1, self._seeds()):
+                self._measure(self._sampled(role, sampler, batch, 1, seed)[rows], places, subject)
+
+    def _seeds(self) -> int:
+        """For each compared prompt. Only a second seed shows that a student has come to ignore its noise."""
+        held_out = len(self._checked.splits.validation) if isinstance(self._checked, ClipData) else COMPARED
+        if isinstance(batches := self.trainer.limit_val_batches, int) and self._checked is not None:
+            held_out = min(held_out, batches * self._checked.validation_batch_size * self.trainer.world_size)
+        return max(math.ceil(LEAST_COMPARED / held_out), 2)
+
+    def _measure(self, pixels: Tensor, places: list[str], subject: str) -> None:
+        trait = partial(self.scores.trait, subject=subject)
+        trait("motion", partial(MotionMagnitude, self.clip_format.fps)).update(pixels)
+        trait("saturation", ColourSaturation).update(pixels)
+        trait("sharpness", Sharpness).update(pixels)
+        trait("diversity", Diversity).update(pixels[:, :, : pixel_frames(self.window.chunk)], places)
+
+    def conclude_validation(self) -> None:
+        self.scores.add_comparison(ratios)
+        if self.trainer.sanity_checking:
+            if math.isfinite(self.trainer.num_sanity_val_steps):  # the teacher may have seen only some prompts
+                self.scores.teacher = {}
+        elif self.teacher() and self.trainer.is_global_zero:
+            when = f"At step {self.global_step}" if self.trainer.state.fn == "fit" else "On this data"
+            for collapse in collapses(self.scores.values, self.remedies()):
+                with tqdm.external_write_mode():  # on a line of its own, clear of the progress bar
+                    log.warning("%s, %s", when, collapse)

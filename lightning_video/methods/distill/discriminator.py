@@ -1,0 +1,64 @@
+"""DMD's discriminator: heads on the critic's output and features, which tell real chunks from the student's."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_video.backbones.helios.model import PATCH
+from lightning_video.core.batches import History
+from lightning_video.core.errors import UserError
+from lightning_video.engine.networks import Heads
+from lightning_video.methods.distill.gan import Gan
+from lightning_video.methods.distill.gan_heads import GanHeads
+from lightning_video.methods.latent import LatentRegime
+
+
+@dataclass
+class Discriminator:
+    regime: LatentRegime
+    gan: Gan
+
+    @property
+    def has_started(self) -> bool:
+        return self.regime.global_step >= self.gan.start
+
+    def heads(self) -> Heads:
+        """Sized for the smallest bucket."""
+        regime, gan = self.regime, self.gan
+        config, (channels, frames, *_) = regime.config_of("critic"), regime.shape
+        height, width = (min(sides) // regime.codec.stride for sides in zip(*regime.sizes, strict=True))
+        if gan.crop:
+            height, width = height // 2, width // 2
+        inputs = [(channels, frames, height, width)] * gan.final
+        for block in gan.blocks:
+            if block >= config["num_layers"]:
+                raise UserError(f"blocks names block {block}, but the critic's are 0 to {config['num_layers'] - 1}")
+            tokens = config["num_attention_heads"] * config["attention_head_dim"]
+            inputs.append((tokens, frames, height // PATCH, width // PATCH))
+        return Heads(partial(GanHeads, inputs, gan.width), gan.start)
+
+    def _features(
+        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The critic's velocity, and what its heads read."""
+        velocity, features = self.regime.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
+        return velocity, [each.float() for each in [velocity] * self.gan.final + features]
+
+    def judge(
+        self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The critic's velocity, and its heads' logits."""
+        velocity, features = self._features(noisy, time, text, history)
+        logits = self.regime.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
+        # Sharded weights are gathered for a backward pass only if it passes through the network's output.
+        return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
+
+    def logits(self, noisy: Tensor, time: Tensor, text: Tensor, history: History | None, heads_only: bool) -> Tensor:
+        """`judge` without the velocity, so that with `heads_only` the critic needs no graph."""
+        if not heads_only:
+            return self.judge(noisy, time, text, history)[1]
+        with torch.no_grad():
+            features = self._features(noisy, time, text, history)[1]
+        return torch.as_tensor(self.regime.networks.heads["critic"](features))
