@@ -2,8 +2,8 @@
 
 from lightning_video.backbones.codec import Codec, VqVae, WanVae
 from lightning_video.backbones.helios.model import Helios
-from lightning_video.backbones.helios.recompute import Recompute
 from lightning_video.backbones.history_attention import HistoryAttention
+from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.option import described, option
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation

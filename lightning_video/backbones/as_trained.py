@@ -6,20 +6,19 @@ from typing import Any
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.still_codec import StillCodec
-from lightning_video.backbones.stored import open_start
+from lightning_video.backbones.stored import open_start, open_weights
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
-from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 
 
 def _fingerprint(name: str, source: str, part: str, section: dict[str, Any]) -> str | None:
     with suppress(UserError):  # a damaged checkpoint is not the one
         if name != "codec":
             return open_start(source, part, section.get("checkpoint_path")).fingerprint()
-        return (
-            FrameTokenizer(source) if part == "token_transformer" else StillCodec(Codec(weights=source))
-        ).fingerprint
+        if part == "token_transformer":
+            return open_weights(source, "vae").fingerprint()
+        return StillCodec(Codec(weights=source)).fingerprint
     return None
 
 

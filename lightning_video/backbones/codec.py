@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.base import Backbone
 from lightning_video.backbones.stored import open_weights, read_config
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
@@ -114,9 +115,11 @@ def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | 
     return torch.as_tensor(vae.decode(latents).sample if pixels is None else vae.encode(pixels).latent_dist.parameters)
 
 
-def split_forward(vae: nn.Module) -> None:
-    """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
-    vae.forward = types.MethodType(_encode_or_quantise if hasattr(vae, "quantize") else _encode_or_decode, vae)
+class VaeBackbone(Backbone):
+    def prepare(self, network: nn.Module) -> None:
+        """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
+        forward = _encode_or_quantise if hasattr(network, "quantize") else _encode_or_decode
+        network.forward = types.MethodType(forward, network)
 
 
 @option

@@ -12,8 +12,7 @@ from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import check_names, hollow
-from lightning_video.backbones.codec import split_forward
-from lightning_video.backbones.helios.lean import Plan, make_lean
+from lightning_video.backbones.base import Plan, backbone_of
 from lightning_video.backbones.stored import Readers
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
@@ -72,7 +71,7 @@ class Networks(nn.Module):
         self.roles, self.mechanics = roles, mechanics
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
-        self.plans: dict[str, Plan] = {}  # of the roles whose network is a Helios transformer
+        self.plans: dict[str, Plan] = {}  # of the roles whose backbone takes one
         self.statistics: dict[str, BatchStatistics] = {}
         self.configs: dict[str, dict[str, Any]] = {}
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
@@ -126,9 +125,8 @@ class Networks(nn.Module):
                 parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
         if role.frozen_dtype == "float8":
             narrow(network)
-        if part == "vae":
-            split_forward(network)
-        if make_lean(network):
+        (backbone := backbone_of({"_class_name": type(network).__name__})).prepare(network)
+        if backbone.takes_plan:
             self.plans |= {name: user.plan() for name, user in users.items()}
         if role.attention_backend is not None:
             for layer in network.modules():

@@ -7,14 +7,11 @@ from diffusers.models import attention_dispatch
 from pydantic import Field
 
 from lightning_video.backbones.architecture import Architecture, Stock, class_of
-from lightning_video.backbones.helios.lean import Plan
-from lightning_video.backbones.helios.model import HELIOS
-from lightning_video.backbones.helios.recompute import Budget, Recompute
-from lightning_video.backbones.helios.trainer_files import read_helios_checkpoint
+from lightning_video.backbones.base import Plan, backbone_of
 from lightning_video.backbones.history_attention import HistoryAttention
+from lightning_video.backbones.recompute import Budget, Recompute
 from lightning_video.backbones.stored import Stored, canonical, open_start, read_config
 from lightning_video.core.errors import UserError, suggestion
-from lightning_video.core.files import absolute
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
 from lightning_video.weights.lora import Lora
@@ -116,7 +113,7 @@ class Role:
         return True
 
     def plan(self) -> Plan:
-        """How it runs the blocks of a Helios transformer."""
+        """How it runs its network's blocks."""
         return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
 
     def start(self, part: str) -> Stored:
@@ -126,7 +123,7 @@ class Role:
     def architecture(self, part: str) -> Architecture:
         """Reads configs only. `part` is the component's name in a diffusers folder."""
         plain = self._plain(part)
-        if (self.compile or isinstance(self.recompute, Recompute)) and plain.config().get("_class_name") != HELIOS:
+        if (self.compile or isinstance(self.recompute, Recompute)) and not backbone_of(plain.config()).takes_plan:
             raise UserError("compile and recompute.keep_gb are for Helios transformers; remove them")
         if self.checkpoint_path is None and self.attention is None:
             return plain
@@ -134,7 +131,7 @@ class Role:
             raise UserError("checkpoint_path and attention are for Helios transformers; remove them")
         config = plain.config()
         if self.checkpoint_path is not None:
-            config |= read_helios_checkpoint(absolute(self.checkpoint_path)).config
+            config |= backbone_of(config).trainer_config(self.checkpoint_path)
         return Stock(config if self.attention is None else self.attention.changed(config), part)
 
     def _plain(self, part: str) -> Architecture:

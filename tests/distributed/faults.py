@@ -10,7 +10,7 @@ import torch
 
 from lightning_video.backbones.helios import model as helios
 from lightning_video.backbones.helios.model import Denoiser
-from lightning_video.backbones.helios.recompute import Budget
+from lightning_video.backbones.recompute import Budget
 from lightning_video.core.batches import History
 from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
 from lightning_video.engine.stepping import Stepper

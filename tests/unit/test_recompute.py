@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_video import options as o
 from lightning_video.backbones.helios import lean
+from lightning_video.backbones.helios.activations import block_bytes
 from lightning_video.backbones.helios.model import Denoiser
-from lightning_video.backbones.helios.recompute import block_bytes
 from lightning_video.core.errors import UserError
 from tests.lean import WINDOW, adapted, assert_close, inputs, rows_seen
 from tests.methods.distill.test_dmd import fit, make

@@ -19,9 +19,11 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as fx_config
 from torch.nn import functional as F
 
+from lightning_video.backbones.base import Plan
+from lightning_video.backbones.helios.activations import block_bytes
 from lightning_video.backbones.helios.attention import KeyCache, Keys, SelfAttention, TextAttention, text_keys
 from lightning_video.backbones.helios.fused import gated, modulated, rms_normed
-from lightning_video.backbones.helios.recompute import Budget, block_bytes
+from lightning_video.backbones.recompute import Budget
 
 _TIERS = {"long": 4, "mid": 2, "short": 1}  # in token order, with how many of the short tier's patches one spans
 _MOST_GRAPHS = 64  # torch's own limit is 8
@@ -34,14 +36,6 @@ class Reused:
         self.text: KeyCache = {}
         self.history: KeyCache | None = None  # only restricted attention allows it
         self.rotary: dict[tuple[Any, ...], Tensor] = {}
-
-
-class Plan:
-    """How one role runs the blocks."""
-
-    def __init__(self, budget: Budget, compiled: bool, exact_padding: bool) -> None:
-        self.budget, self.compiled = budget, compiled
-        self.exact_padding = exact_padding  # false where dropout makes the text's padding rows differ
 
 
 def _update(

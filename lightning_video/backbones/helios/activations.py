@@ -1,18 +1,9 @@
-"""Which blocks of a Helios transformer keep their activations for the backward pass, and which compute them again."""
+"""How much memory the activations of a Helios block take."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from lightning_video.core.option import Positive, option
-
-
-@option
-class Recompute:
-    """Recompute only the blocks whose activations do not fit a budget."""
-
-    keep_gb: Positive  # of activations that the role's blocks may hold on each device, over all calls of one loss
 
 
 def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
@@ -35,20 +26,3 @@ def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
         if layer.weight.dtype != x.dtype:  # the graph holds the cast of each weight
             held += width * (8 * width + 2 * hidden)
     return int(held * x.element_size())
-
-
-class Budget:
-    """A role's allowance of activations. Calls draw on it until a backward pass frees their graphs."""
-
-    def __init__(self, setting: bool | Recompute) -> None:
-        self.limit = 1e9 * setting.keep_gb if isinstance(setting, Recompute) else 0.0 if setting else float("inf")
-        self.held = 0
-
-    def take(self, blocks: int, each: int) -> int:
-        """How many of `blocks` may keep their activations."""
-        count = int(min(blocks, (self.limit - self.held) / each))
-        self.held += count * each
-        return count
-
-    def free(self, *_: Any) -> None:
-        self.held = 0
