@@ -24,7 +24,9 @@ def main() -> None:
         for length in LENGTHS:
             frames = (torch.full((HEIGHT, WIDTH, 3), index % 256, dtype=torch.uint8) for index in range(length))
             write_video(folder / "clip.mp4", frames, 30)
-            regime.write(regime.request(input=folder / "clip.mp4", mask=folder / "mask.png"), folder / "result.mp4")
+            regime.result.write(
+                regime.request(input=folder / "clip.mp4", mask=folder / "mask.png"), folder / "result.mp4"
+            )
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     print(f"{LENGTHS[1]} frames need {peaks[1] / peaks[0]:.2f} times the peak memory of {LENGTHS[0]}.")
 

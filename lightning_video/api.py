@@ -64,7 +64,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     finally:  # without weights, the call was refused or the run had done its steps
         latest = regime.run_dir or earlier
         if not hasattr(regime, "networks") and latest is not None and _has_checkpoint(latest):
-            regime.open(RunDir(latest))
+            regime.result.open(RunDir(latest))
 
 
 def _module_of(data: Any) -> RegimeData:
@@ -99,7 +99,7 @@ def load(
         trust: Allow the run's config to name code from outside this package.
     """
     regime, folder = described_by(run, trust, ema)
-    return regime.open(folder, device)
+    return regime.result.open(folder, device)
 
 
 def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:

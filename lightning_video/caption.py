@@ -35,7 +35,7 @@ def task(composed: DictConfig) -> None:
     with messages():
         work = Captioning(absolute(request.path), None if request.output is None else absolute(request.output))
         regime.search = dataclasses.replace(regime.search, beam=request.beam or regime.search.beam)
-        regime.open(run)
+        regime.result.open(run)
         if not any(name.endswith("_bleu4") for name in regime.scores.values):
             log.warning("%s has not been validated on captions, so check what it writes.", request.run)
         label = f"{public_name(request.run)} at step {run.checkpoint()['global_step']}"

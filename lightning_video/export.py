@@ -24,9 +24,10 @@ def task(composed: DictConfig) -> None:
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
     regime, run = api.described_by(request.run, request.trust, request.ema)
-    regime.check_export(folder := absolute(request.output_dir or run.export_dir(request.format)), request.format)
+    regime.result.check_export(folder := absolute(request.output_dir or run.export_dir(request.format)), request.format)
     with messages():
-        print(f"Export: {regime.restore_for_export(run).export(folder, request.format)}")
+        regime.result.open_for_export(run)
+        print(f"Export: {regime.export(folder, request.format)}")
 
 
 if __name__ == "__main__":

@@ -71,12 +71,12 @@ def task(composed: DictConfig) -> None:
     requests = {output: regime.request(**each) for output, each in jobs.items()}
     if where.prompts is None:
         request = regime.request(**settings)
-        requests = {(output := _output(where.output, regime.output_suffix(request))): request}
+        requests = {(output := _output(where.output, regime.result.output_suffix(request))): request}
         with about("output"):
-            regime.check_output(request, output)
-    regime.open(run, where.device, requests.values())
+            regime.result.check_output(request, output)
+    regime.result.open(run, where.device, requests.values())
     for output, request in requests.items():
-        regime.write(request, output)
+        regime.result.write(request, output)
         if where.prompts is not None:
             write_text(output.with_name(GENERATED), "")
             write_text(output.with_suffix(".txt"), jobs[output]["prompt"] + "\n")

@@ -1,9 +1,9 @@
 """What every regime shares: building its roles, one iteration of updates, validation scores and checkpoints."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,18 +12,14 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
-from lightning_video.backbones.architecture import Stock, hollow
+from lightning_video.backbones.architecture import hollow
 from lightning_video.backbones.as_trained import as_trained
-from lightning_video.backbones.export.card import public_name, write_card
-from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
-from lightning_video.backbones.pipelines import check_trainable, lacks_history
-from lightning_video.backbones.stored import Stored, open_weights
+from lightning_video.backbones.pipelines import check_trainable
+from lightning_video.backbones.stored import open_weights
 from lightning_video.core.batches import ClipFormat
-from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
-from lightning_video.core.devices import HOST, device_named
+from lightning_video.core.devices import HOST
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
 from lightning_video.core.option import recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
@@ -36,12 +32,11 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
 from lightning_video.media.video_in import Video, frame_rate
-from lightning_video.media.video_out import check_output, write_video
+from lightning_video.methods.checkpoint import load, save
+from lightning_video.methods.history_layers import with_history_layers
 from lightning_video.methods.pretrained import pretrained_arguments
-from lightning_video.weights.lora import ALL_LINEAR, Lora, belongs
-
-_NETWORKS = "networks."
-_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+from lightning_video.methods.result import Result
+from lightning_video.weights.lora import Lora
 
 Losses = Mapping[str, Tensor | Figure]
 
@@ -60,9 +55,9 @@ class Regime(LightningModule):
     part: ClassVar[str] = "transformer"  # the product's name in a diffusers folder
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
+    result_kind: ClassVar[type[Result]] = Result  # what generates and exports
     baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
     optional_scores: ClassVar[dict[str, str]] = {}  # those that a run may lack, each with what it needs
-    formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
     arguments: dict[str, Any]
     run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     loaded = False  # whether `load` made it
@@ -80,8 +75,7 @@ class Regime(LightningModule):
         self.scores = Scores()
         self.stepper = Stepper()
         self._checked: RegimeData | None = None
-        self._restored: RunDir | None = None
-        self._global_batch: int | None = None
+        self.global_batch: int | None = None
         self._validating = ExitStack()
         if self.roles[self.product].optim is None:
             raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
@@ -149,13 +143,9 @@ class Regime(LightningModule):
 
     def save(self, folder: Path) -> None:
         """Write the product in the layout of diffusers."""
-        network = self.stock_network()
+        network = self.result.stock_network()
         network.save_pretrained(folder)
         torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
-
-    def save_adapter(self, folder: Path, format: str) -> None:
-        """Write the product's LoRA, in one of the further `formats`."""
-        raise NotImplementedError
 
     def export_notes(self, format: str) -> list[str]:
         """Further paragraphs of the model card."""
@@ -183,20 +173,6 @@ class Regime(LightningModule):
         if request.source is not None:
             with about("input"):
                 frame_rate(request.source)
-
-    def encode_requests(self, requests: Iterable[Any]) -> None:
-        """Do for all of them at once what needs a large model that then leaves the device."""
-
-    def output_suffix(self, request: Any) -> str:
-        """Of the file that the `generate` command writes when it is given no name."""
-        return ".mp4"
-
-    def check_output(self, request: Any, output: Path) -> None:
-        check_output(output, input=request.source)
-
-    def write(self, request: Any, output: Path) -> None:
-        """What the `generate` command writes: a video file, or a folder of PNGs."""
-        write_video(output, self.frames(request), self.clip_format.fps)
 
     def fingerprints(self) -> dict[str, str]:
         """Identifies everything frozen that the trained weights depend on."""
@@ -241,44 +217,24 @@ class Regime(LightningModule):
         if not hasattr(self, "networks"):
             mechanics = mechanics_of(self.trainer.strategy) if self._trainer else Mechanics()
             device = self.trainer.strategy.root_device if self._trainer else HOST
-            self.roles = {name: self._with_history_layers(name, role) for name, role in self.roles.items()}
+            if self.uses_history:
+                self.roles = {name: with_history_layers(name, role, self.run_dir) for name, role in self.roles.items()}
             with HOST:  # Lightning has made the GPU the default device
                 self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads(), device)
 
-    def _with_history_layers(self, name: str, role: Role) -> Role:
-        """A LoRA also adapts the history convolutions if they are new. A resumed run keeps the layers that it has."""
-        if not (self.uses_history and role.lora and role.weights and lacks_history(role.weights)):
-            return role
-        layers = [layer for layer in HISTORY_PATCHES if not belongs(layer, role.lora.full + role.lora.exclude)]
-        if self.run_dir is not None and (run := RunDir(self.run_dir)).checkpoints():
-            saved = run.checkpoint()["state_dict"]
-            layers = [layer for layer in layers if any(key.endswith(f".{layer}.lora_A.{name}.weight") for key in saved)]
-        targets = tuple(dict.fromkeys([*(role.lora.targets or [ALL_LINEAR]), *layers]))
-        return dataclasses.replace(role, lora=dataclasses.replace(role.lora, targets=targets))
-
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        if self._restored is not None:
+        if self.result.restored is not None:
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.mechanics.make_optimizers(self.networks.trainees())
 
-    def recall(self, run: RunDir) -> None:
-        """Take what a run says of itself, but no weights."""
-        checkpoint = run.checkpoint()
-        self.clip_format, self._restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
-        self.run_dir, self.precision = run.path, (run.read_config().get("trainer") or {}).get("precision", "32-true")
-        self.scores.load(checkpoint[RECORD]["scores"])
-
-    def restore_for_export(self, run: RunDir) -> Self:
-        """As much of `restore` as `export` needs."""
-        return self.restore(run)
-
     def restore(self, run: RunDir) -> Self:
         """Load a run's product and no other network, to generate or export."""
-        self.recall(run)
+        self.result.recall(run)
         role = self.roles[self.product]
         if role.frozen_dtype != "float32":
             base = run.pinned(as_trained(run, only=[self.product])[self.product]["weights"])
-            role = self._with_history_layers(self.product, dataclasses.replace(role, weights=base))
+            role = dataclasses.replace(role, weights=base)
+            role = with_history_layers(self.product, role, run.path) if self.uses_history else role
         role = role.of_result(run.source)
         with HOST:
             self.networks = Networks({self.product: role}, self.part, Mechanics(), self.seed, {}, self.device)
@@ -287,13 +243,6 @@ class Regime(LightningModule):
             assert adapted is not None
             self.networks.set_adapter(self.product, adapted.adapters[-1][0])
         return self.eval()
-
-    def open(self, run: RunDir, device: str | torch.device | None = None, requests: Iterable[Any] = ()) -> Self:
-        """`restore` onto a device, by default the best one, once the text of `requests` has been encoded there."""
-        with about("device"):
-            self.on_best_device() if device is None else self.to(device_named(device))
-        self.encode_requests(requests)
-        return self.restore(run).to(self.device)
 
     def start_over(self) -> None:
         """Be as the constructor left it. What was trained is in `run_dir`."""
@@ -313,7 +262,7 @@ class Regime(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         self.stepper.iterate(self, batch)
-        self._global_batch = len(batch.place) * self.trainer.world_size
+        self.global_batch = len(batch.place) * self.trainer.world_size
         self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.place))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -339,139 +288,30 @@ class Regime(LightningModule):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        others = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(_NETWORKS)}
-        checkpoint["state_dict"] = others | {_NETWORKS + key: value for key, value in self.networks.saved().items()}
-        role = self.roles[self.product]
-        checkpoint[RECORD] = {
-            "format": CHECKPOINT_FORMAT,
-            "part": self.part,
-            "product": self.product,
-            "config": self.networks.configs[self.product],
-            "tensors": {name: _NETWORKS + key for name, key in self.networks.product_keys(self.product).items()},
-            "live_tensors": {
-                name: _NETWORKS + key for name, key in self.networks.product_keys(self.product, live=True).items()
-            },
-            "lora_scale": role.lora and role.lora.scale,
-            "fingerprints": self.fingerprints(),
-            "clip_format": list(self.clip_format),
-            "layout": self.networks.mechanics.layout(self.trainer.world_size),
-            "global_batch": self._global_batch,
-            "latest": self.stepper.latest,
-            "skips": self.stepper.skips,
-            "scores": self.scores.state(),
-        }
-        for entry, live in (("tensors", False), ("live_tensors", True)):
-            if kept := self.networks.kept_keys(self.product, live):
-                checkpoint[RECORD].setdefault("heads", {})[entry] = {k: _NETWORKS + key for k, key in kept.items()}
+        save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        record = checkpoint.get(RECORD, {})
-        check_format(record.get("format"), CHECKPOINT_FORMAT, "the checkpoint")
-        for name, fingerprint in self.fingerprints().items():
-            if record["fingerprints"].get(name) != fingerprint:
-                raise UserError(f"the frozen weights of {name} are not those that this run trained with; restore them")
-        state = checkpoint["state_dict"]
-        self.networks.load({k.removeprefix(_NETWORKS): state.pop(k) for k in list(state) if k.startswith(_NETWORKS)})
-        self.stepper.latest, self.stepper.skips = dict(record["latest"]), dict(record["skips"])
-        self.scores.load(record["scores"])
+        load(self, checkpoint)
 
     # Using the result.
 
+    @cached_property
+    def result(self) -> Result:
+        return self.result_kind(self)
+
     def generate(self, prompt: str | None = None, **settings: Any) -> Video:
         """A clip. `settings` are those of the `generate` command, such as `frames`, `seed` and `input`."""
-        video = torch.stack(list(self.frames(self.request(prompt=prompt, **settings))))
-        return Video(video, torch.arange(len(video), dtype=torch.float64) / self.clip_format.fps)
+        return self.result.generate(self.request(prompt=prompt, **settings))
 
     def request(self, **settings: Any) -> Request:
-        request = self.request_kind.of(settings, type(self).__name__)
-        self.check_request(request)
-        return request
+        return self.result.request(**settings)
 
     def frames(self, request: Request) -> Iterator[Tensor]:
-        self._check_built()
-        training = [module for module in self.modules() if module.training]
-        self.eval()
-        try:
-            with self.networks.averaged():
-                with self.inference():
-                    stream = self.stream(request)
-                # Entered for each frame, as both modes would otherwise stay on in the caller's loop.
-                yield from iter(self.inference()(partial(next, stream, None)), None)
-        finally:
-            for module in training:
-                module.training = True
-
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        """No gradients, and the precision of the run's validation."""
-        dtype = _AUTOCAST.get(self.precision)
-        with torch.no_grad(), torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
-            yield
-
-    def _check_built(self) -> None:
-        if not hasattr(self, "networks"):
-            raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
-        if self.networks.mechanics.shards:
-            raise UserError("this regime's weights are split over ranks; open its run directory with load")
-
-    def stored(self) -> Stored:
-        """The product's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
-        if self._restored is not None:
-            return open_weights(self._restored.source, self.part)
-        role = self.roles[self.product]
-        if role.lora is None or role.weights is None:
-            return Stored(self.networks.configs[self.product], self.networks.merged(self.product))
-        state = self.networks.state_dict()
-        adapter = {name: state[key].cpu for name, key in self.networks.product_keys(self.product).items()}
-        base = role.start(self.part).with_adapter(role.weights, adapter, role.lora.scale)
-        return base._replace(config=self.networks.configs[self.product])
-
-    def stock_network(self) -> Any:
-        """The product as its stock diffusers class."""
-        stored = self.stored()
-        return Stock(stored.config, self.part).filled(stored.tensors)
-
-    def _write_card(self, folder: Path, format: str) -> None:
-        run, role, stored = self._restored, self.roles[self.product], self.stored()
-        live = run is not None and run.live
-        facts = {
-            "kind": format,
-            "regime": type(self).__name__,
-            "class": self.stock_class(),
-            "step": self.global_step if run is None else run.checkpoint()["global_step"],
-            "ema": role.ema is not None and not live,
-            "base": public_name(stored.adapted.base if stored.adapted else role.weights),
-            **self.clip_format._asdict(),
-        }
-        scores = {} if live and role.ema else self.scores.values  # they are the average's
-        write_card(folder, facts, scores, self.export_notes(format))
-
-    def stock_class(self) -> str:
-        return str(self.networks.configs[self.product]["_class_name"])
-
-    def check_export(self, folder: Path, format: str) -> None:
-        """No weights have been loaded yet."""
-        if format not in self.formats:
-            known = " or ".join(f"format={each}" for each in self.formats)
-            raise UserError(f"format={format} is not one that {type(self).__name__} writes; use {known}")
-        if is_taken(folder):
-            raise UserError(f"output_dir: {folder} is not empty; give a new folder, or remove that one")
-        with about("output_dir"):
-            check_writable(folder)
+        return self.result.frames(request)
 
     def export(self, output_dir: str | Path | None = None, format: str = "diffusers") -> Path:
         """Write a folder with a model card: the whole model, or with `format` "lora" or "comfyui" its adapter.
 
         By default it is a new folder in the run directory.
         """
-        if self._restored is None:
-            self._check_built()
-        if output_dir is None:
-            if self.run_dir is None:
-                raise UserError("output_dir is missing, and this regime has no run directory; give a folder")
-            output_dir = unused(RunDir(self.run_dir).export_dir(format))
-        self.check_export(folder := absolute(output_dir), format)
-        with publishing(folder) as draft:
-            self.save(draft) if format == "diffusers" else self.save_adapter(draft, format)
-            self._write_card(draft, format)
-        return folder
+        return self.result.export(output_dir, format)

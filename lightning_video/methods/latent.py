@@ -1,221 +1,234 @@
-"""Using a trained chunk model: generating from prompts, and exporting."""
+"""What the regimes that denoise latent chunks from text and history share in training: checks, rollouts and scores."""
 
+import dataclasses
+import inspect
 import itertools
-import logging
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from lightning_video.backbones.codec import pixel_frames
-from lightning_video.backbones.export.card_code import code_notes
-from lightning_video.backbones.export.pipeline_files import (
-    BasePipeline,
-    base_pipeline,
-    save_beside_adapter,
-    save_pipeline,
-)
-from lightning_video.backbones.export.samplers import StockSampler, step_arguments, stock_sampler
-from lightning_video.backbones.export.sampling_record import as_argument, sampling_notes, sampling_record
-from lightning_video.backbones.export.transformer import TransformerExport
-from lightning_video.backbones.helios.from_wan import WAN
-from lightning_video.backbones.helios.model import HELIOS
-from lightning_video.backbones.stored import Stored
-from lightning_video.core.batches import History
-from lightning_video.core.demo import CAPTIONS
+from lightning_video.backbones.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, wan_config
+from lightning_video.backbones.helios.model import PATCH, Denoiser
+from lightning_video.backbones.helios.restricted import can_cache
+from lightning_video.backbones.inherited import inherited
+from lightning_video.backbones.provenance import check_encoders, warn_of_changes
+from lightning_video.backbones.text import FrozenText, TextEncoder
+from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import absolute, write_json
-from lightning_video.core.option import Count, Location, option
-from lightning_video.core.request import Request
-from lightning_video.datasets.prompts import read_prompts
-from lightning_video.diffusion.rollout import given_history
-from lightning_video.media.video_in import fitted, frames_at
-from lightning_video.media.video_out import to_frames
-from lightning_video.methods.chunks import ChunkRegime
+from lightning_video.core.run_dir import RunDir
+from lightning_video.datasets.clips import ClipData
+from lightning_video.diffusion.corruption import Corruption, Saturation
+from lightning_video.diffusion.few_step import FewStepSampler
+from lightning_video.diffusion.flow import FlowSchedule
+from lightning_video.diffusion.history import Denoise, HistoryDropout, HistoryWindow
+from lightning_video.diffusion.rollout import rollout
+from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
+from lightning_video.engine.role import Role
+from lightning_video.methods.base import Regime
+from lightning_video.methods.latent_result import LatentResult, PromptRequest
+from lightning_video.methods.pretrained import settings_of
+from lightning_video.scoring.ball import FollowsPrompt, StartSpread
 
-DEFAULT_CHUNKS = 4
-
-log = logging.getLogger(__name__)
-
-
-@option
-class PromptRequest(Request):
-    prompt: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # several follow one another
-    script: Location | None = None  # a file of prompts that follow one another
-    hold: Count | None = None  # chunks for each of several prompts; 1 by default
-
-    def prompts(self) -> list[str]:
-        """One for each chunk. The last also serves any further chunks."""
-        if (self.prompt is None) == (self.script is None):
-            raise UserError(f'prompt: give one, such as prompt="{next(iter(CAPTIONS))}", or else script=<file>')
-        if isinstance(self.prompt, str):
-            if self.hold is not None:
-                raise UserError("hold has no effect with a single prompt; remove it, or give script=<file>")
-            return [self.prompt]
-        with about("script"):
-            prompts = self.prompt or read_prompts(absolute(self.script or ""))
-        return [prompt for prompt in prompts for _ in range(self.hold or 1)]
+SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
 
 
-class LatentRegime(ChunkRegime):
+class LatentRegime(Regime):
+    data_kind = ClipData
     request_kind = PromptRequest
-    formats = ("diffusers", "lora", "comfyui")
-    _rows: Mapping[str, Tensor] = {}  # of the texts that were encoded last
+    result_kind = LatentResult
+    result: LatentResult
+    baselines = ("teacher",)
+    history = True  # whether the network sees any
+    picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
+    shorter: ClassVar[bool] = False  # whether it can train on chunks of fewer frames, with no history
 
-    def _encode(self, texts: set[str]) -> None:
-        """Keeps their rows until other texts are asked for. A loaded transformer makes room for the text encoder."""
-        if texts <= self._rows.keys():
-            return
-        self.text.device = device = self.device
-        rows = {text: self._rows[text] for text in texts & self._rows.keys()}
-        try:
-            if self.loaded and self.text.place == device:
-                self.cpu()
-            for text in texts - rows.keys():
-                rows[text], tokens = self.text.encode(text)
-                if tokens > (kept := self.text.length):
-                    name = "negative prompt" if text == self.text.negative else "prompt"
-                    log.warning("The %s has %d tokens, and is truncated to the model's %d.", name, tokens, kept)
-        finally:
-            self.text.unload()
-            self.to(device)
-        self._rows = rows
+    def __init__(
+        self,
+        roles: Mapping[str, Role],
+        sampler: Sampler,
+        codec: Codec,
+        text: TextEncoder,
+        window: HistoryWindow,
+        dropout: HistoryDropout | None,
+        corruption: Corruption | None,
+        saturation: Saturation | None,
+        accumulate: int,
+    ) -> None:
+        super().__init__(roles, accumulate)
+        self.sampler, self.window, self.codec, self.text = sampler, window, FrozenCodec(codec), FrozenText(text)
+        self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
+        self.judged = False
 
-    def _texts(self, prompts: Iterable[str]) -> set[str]:
-        return {text for prompt in prompts for text in (self.text.prefix + prompt, self.text.negative)}
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+        """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
+        takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
+        found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
+        scheduler = settings_of(product.weights or "", "scheduler", ("shift", "solver", "solver_settings"))
+        trained = settings_of(product.weights or "", "sampler", ("steps", "guidance"))
+        for name in ("sampler", "teacher_sampler"):
+            if name in takes and isinstance(sampler := takes[name].default, FlowSampler):
+                own = trained if name == "sampler" and isinstance(trained.get("steps"), int) else {}
+                found[name] = dataclasses.replace(sampler, **own, **scheduler)
+        if "shift" in scheduler and "schedule" in takes and not given.get("history", True):
+            found["schedule"] = FlowSchedule(shift=scheduler["shift"])
+        return {name: value for name, value in found.items() if name in takes}
 
-    def encode_requests(self, requests: Iterable[PromptRequest]) -> None:
-        self._encode(self._texts(prompt for request in requests for prompt in request.prompts()))
+    def leave_history_out(self, **unused: Any) -> None:
+        """Be a plain Wan model. `unused` are the subclass's settings that only act on history."""
+        self.history = False
+        unused |= {"dropout": self.dropout, "corruption": self.corruption, "saturation": self.saturation}
+        if names := [name for name, value in unused.items() if value]:
+            raise UserError(f"history=false leaves {', '.join(names)} unused; turn them off, as +experiment=wan does")
+        for role in self.roles.values():
+            if role.attention is not None:
+                raise UserError("history=false leaves a role's attention settings unused; remove them")
+            for target in HISTORY_PATCHES.keys() & {*((role.lora and role.lora.targets) or ()), *role.full}:
+                raise UserError(f"history=false leaves the LoRA on {target} unused; remove it from lora.targets")
 
-    def embedded(self, text: str) -> Tensor:
-        self._encode({text})
-        return self.text.padded(self._rows[text])[None].to(self.device)
+    @property
+    def uses_history(self) -> bool:
+        return self.history
 
-    def _given(self, path: Path, draws: Draws) -> History:
-        """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
-        (height, width, fps), size = self.clip_format, pixel_frames(self.window.chunk)
-        frames = (fitted(pixels, height, width) for pixels in frames_at(path, fps))
-        first = next(frames)
-        recent = list(deque(itertools.chain([first], frames), maxlen=size * self.window.reach))
-        if 1 < len(recent) < size:
-            raise UserError(
-                f"{path} has {len(recent)} frames at {fps:g} fps; give one picture, or {size} frames or more"
-            )
+    def needs(self, data: ClipData) -> Needs:
+        encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
+        return Needs(pixel_frames(self.window.chunk), encoding, self.shorter, history=self.history)
 
-        def encode(chunk: list[Tensor]) -> Tensor:
-            return self.codec.encode(torch.stack(chunk, 1)[None], draws)
+    def _ready_encoders(self, device: torch.device) -> None:
+        for name, role in self.roles.items():
+            check_encoders(name, role.weights, self._encoder_fingerprints())
+        self.codec.device = self.text.device = device
 
-        if len(recent) == 1:
-            latents = encode(recent * size)[:, :, -1:]
-        else:
-            latents = torch.cat([encode(recent[i : i + size]) for i in range(len(recent) % size, len(recent), size)], 2)
-        return given_history(self.window, encode([first]), latents, draws)
+    def setup(self, stage: str) -> None:
+        """The data has been encoded by now, and the transformer is still to be placed."""
+        super().setup(stage)
+        self.text.unload()
 
-    def latents(
-        self, prompts: Sequence[str], draws: Draws, input: Path | None = None, frames: int | None = None
-    ) -> Iterator[Tensor]:
-        """The chunks that `generate` decodes, without end."""
-        self._encode(self._texts(prompts))
-        self.codec.device, rows = self.device, self._rows
-        history = self.window.empty(torch.empty(1, *self.shape, device=self.device))
-        if input is not None:
-            with about("input"):
-                history = self._given(input, draws)
-        placed = lru_cache(1)(lambda text: self.text.padded(rows[text])[None].to(self.device))
-        negative = placed(self.text.negative)
-        texts = (placed(self.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1])))
-        return self.chunks(self.product, self.sampler, history, texts, negative, draws, input is None, frames)
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Of one latent chunk."""
+        height, width, _ = self.clip_format
+        return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
 
-    def check_request(self, request: PromptRequest) -> None:
-        if not self.history and (request.input is not None or len(request.prompts()) > 1):
-            raise UserError("a model without history makes a whole video from one prompt; remove input and script")
-        needed = (len(request.prompts()) - 1) * pixel_frames(self.window.chunk) + 1
-        if (request.frames or needed) < needed:
-            raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
-        super().check_request(request)
+    def check_data(self, data: ClipData) -> None:
+        """The part of `check` that needs no transformer."""
+        stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
+        with about("codec.weights"):
+            data.unit = unit = self.codec.stride * PATCH * 2 ** (stages - 1)
+        with about("text.weights"):
+            _ = self.text.width
+        data.model_rate = inherited(self.roles[self.product].weights, "data.fps")
+        self.sizes = data.sizes()
+        for height, width in self.sizes:
+            if height % unit or width % unit:
+                halved = f"cannot be halved for {stages} pyramid stages"
+                reason = halved if stages > 1 else "does not divide into patches"
+                nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
+                raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+
+    def check(self, data: ClipData) -> None:
+        self.check_data(data)
+        super().check(data)
+        self.judged, channels, text_width = data.is_demo_world, self.codec.channels, self.text.width
+        for name in self.roles:
+            config = self.config_of(name)
+            for key, part, have in (("in_channels", "codec", channels), ("text_dim", "text", text_width)):
+                if config.get(key, have) != have:
+                    raise UserError(
+                        f"regime.{name} has {key}={config[key]}, but {part}.weights gives {have}; "
+                        f"set {part}.weights to the one that belongs to that model"
+                    )
+        if not self.history:
+            with about("regime.history=false"):
+                wan_config(self.config_of(self.product))
+        settings: dict[str, Any] = {"text.length": self.text.length}
+        settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
+        if isinstance(self.sampler, StagedSampler):
+            settings |= {
+                f"sampler.pyramid.{key}": getattr(self.sampler.pyramid, key) for key in ("stages", "gamma", "shift")
+            }
+        for name, role in self.roles.items():
+            warn_of_changes(name, role.weights, settings)
+
+    def _encoder_fingerprints(self) -> dict[str, str]:
+        return {"codec": self.codec.fingerprint, "text": self.text.fingerprint}
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | self._encoder_fingerprints()
+
+    def check_encoders_of(self, run: RunDir) -> None:
+        check_encoders(self.product, run.source, self._encoder_fingerprints())
+
+    def restore(self, run: RunDir) -> Self:
+        self.check_encoders_of(run)
+        return super().restore(run)
 
     def stream(self, request: PromptRequest) -> Iterator[Tensor]:
-        prompts = request.prompts()
-        count = DEFAULT_CHUNKS if isinstance(request.prompt, str) else len(prompts)
-        chunks = self.latents(
-            prompts, Draws((request.seed, "generate"), [0], self.device), request.source, request.frames
-        )
-        pixels = (frame for chunk in chunks for frame in to_frames(self.codec.decode(chunk))[0])
-        return itertools.islice(pixels, request.frames or count * pixel_frames(self.window.chunk))
-
-    def stock_arguments(self) -> dict[str, Any]:
-        """What the stock pipeline must be called with, apart from the sampler's settings."""
-        window = self.window
-        chunked = {
-            "history_sizes": [window.long, window.mid, window.short],
-            "num_latent_frames_per_chunk": window.chunk,
-        }
-        return {
-            "negative_prompt": self.text.negative,
-            "height": self.clip_format.height,
-            "width": self.clip_format.width,
-            "num_frames": (DEFAULT_CHUNKS if self.history else 1) * pixel_frames(window.chunk),
-            "max_sequence_length": self.text.length,
-            **(chunked if self.history else {}),
-        }
-
-    def stock_class(self) -> str:
-        return HELIOS if self.history else WAN
-
-    def check_export(self, folder: Path, format: str) -> None:
-        super().check_export(folder, format)
-        if format != "diffusers" and self.roles[self.product].lora is None:
-            raise UserError(
-                f"format={format} cannot carry fully trained tensors, such as patch_embedding.weight and the norms; "
-                "use format=diffusers, or train with +lora.rank=16"
-            )
-
-    def _stock_sampler(self) -> StockSampler:
-        return stock_sampler(self.sampler, self.shape, self.history)
-
-    def _base_pipeline(self, product: Stored) -> BasePipeline:
-        weights = product.adapted.base if product.adapted else self.roles[self.product].weights
-        return base_pipeline(weights, self.text.source)
-
-    def _write_sampling(self, folder: Path, arguments: dict[str, Any]) -> None:
-        record = sampling_record(self.sampler, self.shape, self.history)
-        write_json(folder / "sampling.json", arguments | self.stock_arguments() | as_argument(record))
+        return self.result.stream(request)
 
     def save(self, folder: Path) -> None:
-        stock, product = self._stock_sampler(), self.stored()
-        if stock.levels is not None:
-            raise UserError(
-                f"regime.sampler: no stock scheduler's config gives the noise levels of {self.sampler}; export a LoRA "
-                "run with format=lora, whose card sets them in code, or distil with evenly spaced timesteps and a "
-                "shift of 1 or more"
-            )
-        TransformerExport(product, self.window, self.history).save_merged(folder / "transformer")
-        save_pipeline(folder, stock, self._base_pipeline(product), self.codec, self.text)
-        self._write_sampling(folder, stock.arguments)
+        self.result.save(folder)
 
-    def save_adapter(self, folder: Path, format: str) -> None:
-        product = self.stored()
-        TransformerExport(product, self.window, self.history).save_adapter(folder, format)
-        try:
-            stock = self._stock_sampler()
-        except UserError:  # the adapter is of use all the same, and its card gives the reason
-            self._write_sampling(folder, step_arguments(self.sampler))
-        else:
-            save_beside_adapter(folder, stock, self._base_pipeline(product), self.codec, self.text)
-            self._write_sampling(folder, stock.arguments)
+    def denoiser(self, role: str) -> Denoiser:
+        return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window, self.history)
 
-    def export_notes(self, format: str) -> list[str]:
-        record, product = sampling_record(self.sampler, self.shape, self.history), self.stored()
-        notes = sampling_notes(record, self.text, format)
-        try:
-            stock = self._stock_sampler()
-        except UserError as error:
-            return [*notes, f"No stock pipeline samples so; use `generate` on the run. In diffusers, {error}."]
-        stock = stock._replace(flags=self._base_pipeline(product).flags(stock))
-        return notes + code_notes(format, stock, product, self.codec, self.text, self.clip_format)
+    def sampling(self, role: str) -> Denoise:
+        """The role's denoiser for calls without gradient."""
+        return self.denoiser(role).with_cache(of_history=can_cache(self.networks.configs[role]))
+
+    def corrupted(self, history: History, draws: Draws) -> History:
+        return history if self.corruption is None else self.corruption(history, self.window, draws)
+
+    def saturated(self, history: History, draws: Draws) -> History:
+        return history if self.saturation is None else self.saturation(history, self.window, draws)
+
+    def dropped(self, history: History, draws: Draws) -> History:
+        return history if self.dropout is None else self.dropout(history, self.window, draws)
+
+    def chunks(
+        self,
+        role: str,
+        sampler: Sampler,
+        history: History,
+        text: Tensor | Iterable[Tensor],
+        negative: Tensor,
+        draws: Draws,
+        fresh: bool = True,
+        frames: int | None = None,
+    ) -> Iterator[Tensor]:
+        """`fresh` says that `history` is empty. A model without history makes one chunk, of `frames` if given."""
+        opening = sampler.opening() if fresh and isinstance(sampler, FewStepSampler) else None
+        window = self.window
+        if frames is not None and not self.history:
+            window = dataclasses.replace(window, chunk=1 + math.ceil((frames - 1) / TIME_STRIDE))
+        chunks = rollout(self.sampling(role), sampler, window, history, text, negative, draws, opening)
+        return itertools.islice(chunks, None if self.history else 1)
+
+    def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
+        draws = Draws((self.seed, "samples", *key), batch.place.tolist(), self.device)
+        chunks = self.chunks(
+            role, sampler, self.window.empty(batch.chunks[0].latents), batch.text, batch.negative, draws
+        )
+        return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
+
+    def score_samples(
+        self, role: str, sampler: Sampler, batch: LatentBatch, subject: str = "", needed: bool = False
+    ) -> Tensor | None:
+        """Sample from the batch's prompts alone, if the samples are shown, judged or `needed` by the caller."""
+        self.scores.mean("calls", sampler.calls, subject)
+        if not (self.judged or self.scores.wants_clips or needed):
+            return None
+        pixels = self._sampled(role, sampler, batch, SCORED_CHUNKS)
+        self.scores.show(pixels, batch.captions, subject)
+        if self.judged:
+            captions = list(itertools.compress(batch.captions, batch.real))
+            self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
+            self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
+        return pixels

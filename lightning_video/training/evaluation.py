@@ -26,7 +26,7 @@ from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.run_split import Recalled
 from lightning_video.engine.callbacks.report import score_table, write_comparison
-from lightning_video.methods.chunks import ChunkRegime
+from lightning_video.methods.latent import LatentRegime
 from lightning_video.metrics import VideoFeatures
 from lightning_video.regimes import Regime, TokenRegime
 from lightning_video.scoring.features import Judge
@@ -156,7 +156,7 @@ class Evaluator:
                 raise UserError(f"{unused[0]} is for videos made from prompts, and {name} makes none; remove it")
         elif settings.backbone and not settings.reference and not isinstance(self.data, _WITH_PIXELS):
             raise UserError("backbone measures the distance to real videos, and the data has none; add reference=")
-        if isinstance(regime, ChunkRegime) and regime.history and regime.window.chunk > 1:
+        if isinstance(regime, LatentRegime) and regime.history and regime.window.chunk > 1:
             self.chunk = pixel_frames(regime.window.chunk)
 
     def _held_out(self, regime: Regime, draft: Path) -> dict[str, float]:
@@ -178,10 +178,10 @@ class Evaluator:
         """New videos, each with the seed from which `generate` makes it again."""
         settings, made = self.settings, {}
         prompts = [prompt for prompt in self.prompts for _ in range(settings.seeds or SEEDS)]
-        regime.encode_requests(regime.request(prompt=prompt) for prompt in self.prompts)
+        regime.result.encode_requests(regime.request(prompt=prompt) for prompt in self.prompts)
         for index, prompt in enumerate(progress(prompts, "Generating")):
             path, seed = folder / f"{index + 1:04d}.mp4", (settings.seed or 0) + index
-            regime.write(regime.request(prompt=prompt, seed=seed, frames=settings.frames), path)
+            regime.result.write(regime.request(prompt=prompt, seed=seed, frames=settings.frames), path)
             path.with_suffix(".txt").write_text(prompt + "\n", encoding="utf-8")
             made[Sample(path, prompt)] = seed
         return made
@@ -235,7 +235,7 @@ class Evaluator:
             features = None if settings.backbone is None else VideoFeatures(settings.backbone)
         scorer = VideoScores(self.chunk, features, judge())
         if regime is not None and self.run is not None:
-            scores |= self._held_out(regime.open(self.run), draft)
+            scores |= self._held_out(regime.result.open(self.run), draft)
             made = self._generate(regime, draft / VIDEOS)
             if made:
                 self._add_held_out_clips(scorer, regime)

@@ -45,8 +45,8 @@ def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[
     if not isinstance(regime, Regime):
         raise UserError(f"regime: a {type(regime).__name__} is no Regime; open a run with load")
     if hasattr(regime, "networks"):
-        regime._check_built()
-    saved = regime._restored.read_config() if regime._restored else {}
+        regime.result.check_built()
+    saved = regime.result.restored.read_config() if regime.result.restored else {}
     trainer = {"precision": saved.get("trainer", {}).get("precision", "32-true"), **trainer}
     given = {"steps": 0, "seed": saved.get("seed", regime.seed) if seed is None else seed, "trainer": trainer}
     with messages(), ExitStack() as stack:

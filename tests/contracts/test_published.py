@@ -80,8 +80,8 @@ def test_samples_steer_from_wan_s_negative_prompt_and_dropped_captions_are_empty
     monkeypatch.setattr(Denoiser, "_run", watched)
     settings = "regime.caption_dropout=1", "data.validation=0.3", "regime.sampler.steps=1"
     regime = lv.load(tuned(wan, tmp_path, *settings)).cpu()
-    torch.testing.assert_close(texts[True][0], regime.embedded(""))
-    torch.testing.assert_close(texts[False][-1][:1], regime.embedded(NEGATIVE_PROMPT))
+    torch.testing.assert_close(texts[True][0], regime.result.embedded(""))
+    torch.testing.assert_close(texts[False][-1][:1], regime.result.embedded(NEGATIVE_PROMPT))
     in_python = regimes.HistoryRegime.from_pretrained(wan, history=False).text
     assert (in_python.negative, in_python.dropped) == (NEGATIVE_PROMPT, "")
 

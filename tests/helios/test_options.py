@@ -41,9 +41,9 @@ def test_cached_and_uncached_restricted_attention_give_the_same_samples(experime
     assert network.blocks[0].attn1.k_loras.up.weight.any()
     assert (network.blocks[0].attn1.history_key_scale != 1).all()
     network.blocks[0].register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1] - inputs[4]))
-    cached = list(itertools.islice(regime.latents(["a"], Draws((0,), [0])), 3))
+    cached = list(itertools.islice(regime.result.latents(["a"], Draws((0,), [0])), 3))
     assert sum(map(bool, tokens)) == 3  # history passes through the network once for each chunk
-    text, negative, empty = regime.embedded("a"), regime.embedded(""), regime.window.empty(cached[0])
+    text, negative, empty = regime.result.embedded("a"), regime.result.embedded(""), regime.window.empty(cached[0])
     plain = rollout(
         regime.denoiser("transformer"), regime.sampler, regime.window, empty, text, negative, Draws((0,), [0])
     )
@@ -124,7 +124,7 @@ def test_a_helios_checkpoint_gives_what_stock_makes_of_it(micro, tmp_path):
     stock.load_lora_adapter(tensors)
     stock.fuse_lora(lora_scale=3)
     stock.unload_lora()
-    torch.testing.assert_close(lv.load(run).stock_network().state_dict(), stock.state_dict())
+    torch.testing.assert_close(lv.load(run).result.stock_network().state_dict(), stock.state_dict())
 
 
 def test_files_that_could_run_code_are_never_opened(tmp_path):
@@ -260,4 +260,4 @@ def test_the_chain_runs_from_history_to_dmd(micro, tmp_path):
     for experiment in ("history", "pyramid", "ode", "dmd"):
         teacher = [f"teacher={tmp_path}/history", "regime.gan.blocks=[0]"] * (experiment == "dmd")
         weights = train(experiment, tmp_path / experiment, f"weights={weights}", "lora={rank:2}", *teacher)
-    assert len(lv.load(weights).stored().adapted.adapters) == 4
+    assert len(lv.load(weights).result.stored().adapted.adapters) == 4

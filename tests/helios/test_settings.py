@@ -258,7 +258,7 @@ def outcome(tree, folder):
     validation = {"limit_val_batches": int(values["validate_every"] == 1)}
     run = lv.fit(regime, data, output_dir=folder, **own, **values["trainer"], **quiet, **validation)
     with torch.no_grad(), regime.networks.averaged():
-        sample = next(regime.latents(["a ball"], Draws((0,), [0])))
+        sample = next(regime.result.latents(["a ball"], Draws((0,), [0])))
     return {**state(run), "sample": sample}
 
 

@@ -33,7 +33,7 @@ def results(run):
     """A video from the run, and its weights after two more steps on one device."""
     frames = lv.load(run).cpu().generate("a red ball", frames=5).frames
     lv.fit(resume=run, steps=4, devices=1, strategy="single", enable_progress_bar=False)
-    weights = lv.load(run).stored().tensors
+    weights = lv.load(run).result.stored().tensors
     return {"frames": frames, "weights": torch.cat([weights[name]().flatten() for name in sorted(weights)])}
 
 

@@ -41,5 +41,5 @@ def test_an_export_is_the_weights_of_a_new_run(root):
     regime = regimes.HistoryRegime.from_pretrained(root / "export", history=False)
     assert (regime.text.length, regime.text.negative, regime.window.chunk) == (8, "blurred", 2)
     assert (regime.sampler.steps, regime.sampler.guidance, regime.sampler.shift) == (2, 5, 3)
-    exported, trained = open_weights(str(root / "export"), "transformer"), lv.load(root / "wan_lora").stored()
+    exported, trained = open_weights(str(root / "export"), "transformer"), lv.load(root / "wan_lora").result.stored()
     torch.testing.assert_close(*({k: read() for k, read in each.tensors.items()} for each in (exported, trained)))

@@ -230,18 +230,18 @@ class PerceiverRegime(Regime):
 
     def similarity(self, videos: Tensor, captions: Sequence[str]) -> Tensor:
         """The cosine `[B]` of each clip with its caption. Clips are `[B, 3, T, H, W]` in [-1, 1], of any size."""
-        self._check_built()
+        self.result.check_built()
         with self.networks.averaged():
             return self.reader.similarity(videos, captions)
 
     def caption(self, videos: Tensor) -> list[str]:
         """A caption for each clip."""
-        self._check_built()
+        self.result.check_built()
         return list(self._captions(self.reader.views(videos)))
 
     def caption_files(self, samples: Iterable[Sample]) -> Iterator[str]:
         """The same for clips on disk, of which only the frames that are needed are kept."""
-        self._check_built()
+        self.result.check_built()
         size, frames, window = (self.reader.config[key] for key in ("size", "frames", "window"))
         return self._captions(windows_of(sample, size, frames, window) for sample in samples)
 
@@ -262,7 +262,7 @@ class PerceiverRegime(Regime):
     @torch.no_grad()
     def classify(self, videos: Tensor, names: Sequence[str], question: str | None = None) -> Tensor:
         """The probability `[B, names]` of each class name, or with a `question` of each answer."""
-        self._check_built()
+        self.result.check_built()
         reader, places = self.reader, self.reader.places(names)
         route, views = reader.routed("classification" if question is None else "vqa", reader.views(videos))
         scale = {"video_classification": "video_cls", "image_classification": "img_cls"}.get(route, "downstream")

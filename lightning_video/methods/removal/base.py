@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,19 +14,13 @@ from lightning_video.methods.base import Regime
 from lightning_video.methods.removal.metrics import BASELINES, score_fills
 from lightning_video.methods.removal.paste import Paste
 from lightning_video.methods.removal.request import RemovalRequest
+from lightning_video.methods.result import Result
 
 log = logging.getLogger(__name__)
 
 
-class RemovingRegime(Regime):
-    """A subclass sets `paste`, and its `stream` yields one frame for each of `request.edit`."""
-
-    request_kind = RemovalRequest
-    baselines: ClassVar[tuple[str, ...]] = BASELINES
-    paste: Paste
-
-    def check_request(self, request: RemovalRequest) -> None:
-        _ = request.edit
+class RemovalResult(Result):
+    regime: "RemovingRegime"
 
     def output_suffix(self, request: RemovalRequest) -> str:
         return ".png" if request.edit.is_picture else ".mp4"
@@ -37,10 +31,21 @@ class RemovingRegime(Regime):
     def write(self, request: RemovalRequest, output: Path) -> None:
         request.edit.write(output, self.frames(request))
 
-    def generate(self, prompt: str | None = None, **settings: Any) -> Video:
+    def generate(self, request: RemovalRequest) -> Video:
         """`input` without what `mask` marks, with the source's size and times."""
-        request: Any = self.request(prompt=prompt, **settings)
         return Video(torch.stack(list(self.frames(request))), torch.tensor(request.edit.times, dtype=torch.float64))
+
+
+class RemovingRegime(Regime):
+    """A subclass sets `paste`, and its `stream` yields one frame for each of `request.edit`."""
+
+    result_kind = RemovalResult
+    request_kind = RemovalRequest
+    baselines: ClassVar[tuple[str, ...]] = BASELINES
+    paste: Paste
+
+    def check_request(self, request: RemovalRequest) -> None:
+        _ = request.edit
 
     @staticmethod
     def usable_guidance(guidance: float, knows_foreground: bool) -> float:

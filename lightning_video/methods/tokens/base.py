@@ -30,6 +30,7 @@ from lightning_video.engine.stepping import Figure
 from lightning_video.media.pictures import DEFAULT_FPS
 from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.pretrained import settings_of
+from lightning_video.methods.result import Result
 from lightning_video.methods.tokens.data import Pace, RowCutter, TokenBatch, TokenRows, offsets_of
 from lightning_video.methods.tokens.layout import (
     IMAGE,
@@ -80,9 +81,19 @@ class TokenRequest(Request):
             raise UserError("temperature has no effect, since top_k=1 takes the likeliest code; add top_k=12")
 
 
+class TokenResult(Result):
+    regime: "TokenStage"
+
+    def frames(self, request: Any) -> Iterator[Tensor]:
+        self.check_built()
+        self.regime.warn_if_cut(request)
+        return super().frames(request)
+
+
 class TokenStage(Regime):
     """Cross-entropy on the codes of the frames that the stage predicts. It trains on clips, or on a row file."""
 
+    result_kind = TokenResult
     part = PART
     request_kind: ClassVar[type[Request]] = TokenRequest
     stage: ClassVar[int]
@@ -318,11 +329,6 @@ class TokenStage(Regime):
         if len(ids) > (room := self.layout().text_length - before):
             kept = self.words.decode(ids[:room])
             log.warning("The prompt has %d tokens, and is cut to the model's %d: '%s'.", len(ids), room, kept)
-
-    def frames(self, request: Any) -> Iterator[Tensor]:
-        self._check_built()
-        self.warn_if_cut(request)
-        return super().frames(request)
 
     def require_prompt(self, request: TokenRequest) -> None:
         if not (request.prompt or "").strip():

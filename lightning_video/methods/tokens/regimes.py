@@ -29,6 +29,7 @@ from lightning_video.methods.tokens.base import (
     Dropout,
     Durations,
     TokenRequest,
+    TokenResult,
     TokenStage,
     Window,
 )
@@ -48,6 +49,23 @@ PICTURES_AT_ONCE = 16
 log = logging.getLogger(__name__)
 
 
+class PictureResult(TokenResult):
+    regime: "TokenImageRegime"
+
+    def output_suffix(self, request: TokenRequest) -> str:
+        return ".png" if request.frames in (None, 1) else ".mp4"
+
+    def check_output(self, request: TokenRequest, output: Path) -> None:
+        check_output(output, picture=request.frames in (None, 1))
+
+    def write(self, request: TokenRequest, output: Path) -> None:
+        if is_picture(output):
+            (picture,) = self.frames(request)
+            write_picture(output, picture)
+        else:
+            super().write(request, output)
+
+
 class TokenImageRegime(TokenStage):
     """The text-to-image model that the video stages freeze. Every frame of a row is a picture of its own.
 
@@ -62,6 +80,7 @@ class TokenImageRegime(TokenStage):
         dropout: Of embeddings, attention probabilities and each MLP's output.
     """
 
+    result_kind = PictureResult
     stage = IMAGE
 
     @described
@@ -100,19 +119,6 @@ class TokenImageRegime(TokenStage):
             raise UserError("input: an image model draws from a prompt alone; remove it, or use a run of tokens")
         self.require_prompt(request)
         request.check_temperature(self.sampler)
-
-    def output_suffix(self, request: TokenRequest) -> str:
-        return ".png" if request.frames in (None, 1) else ".mp4"
-
-    def check_output(self, request: TokenRequest, output: Path) -> None:
-        check_output(output, picture=request.frames in (None, 1))
-
-    def write(self, request: TokenRequest, output: Path) -> None:
-        if is_picture(output):
-            (picture,) = self.frames(request)
-            write_picture(output, picture)
-        else:
-            super().write(request, output)
 
     def stream(self, request: TokenRequest) -> Iterator[Tensor]:
         """Each frame is another picture of the prompt."""

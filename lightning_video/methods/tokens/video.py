@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -15,9 +14,9 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import option
 from lightning_video.engine.role import Role
-from lightning_video.media.video_in import Video, fitted, frame_rate, frames_at, shown_frames
-from lightning_video.media.video_out import to_frames, write_video
-from lightning_video.methods.tokens.base import TokenRequest, TokenStage
+from lightning_video.media.video_in import fitted, frame_rate, frames_at, shown_frames
+from lightning_video.media.video_out import to_frames
+from lightning_video.methods.tokens.base import TokenRequest, TokenResult, TokenStage
 from lightning_video.methods.tokens.sampling import TokenSampler, doubled, halvings
 
 MOST_ROUNDS = 6
@@ -46,9 +45,17 @@ def is_clip(request: TokenRequest) -> bool:
         return request.source is not None and len(list(itertools.islice(shown_frames(request.source), 2))) > 1
 
 
+class VideoResult(TokenResult):
+    regime: "VideoStage"
+
+    def rate(self, request: VideoRequest) -> float:
+        return float(self.regime.own_rate(request) * 2 ** len(self.regime.spans_of(request)))
+
+
 class VideoStage(TokenStage):
     """A subclass says which of its roles interpolates, and how."""
 
+    result_kind = VideoResult
     request_kind = VideoRequest
     interpolator: str | None
     interpolation: TokenSampler
@@ -143,14 +150,3 @@ class VideoStage(TokenStage):
         given = self.given_frames(request, count)
         for index in range(codes.shape[1])[: request.frames]:
             yield to_frames(self.pixels(codes[:, index : index + 1]) if index % step else next(given))[0, 0]
-
-    def rate_of(self, request: VideoRequest) -> float:
-        return float(self.own_rate(request) * 2 ** len(self.spans_of(request)))
-
-    def write(self, request: VideoRequest, output: Path) -> None:
-        write_video(output, self.frames(request), self.rate_of(request))
-
-    def generate(self, prompt: str | None = None, **settings: Any) -> Video:
-        request: Any = self.request(prompt=prompt, **settings)
-        video = torch.stack(list(self.frames(request)))
-        return Video(video, torch.arange(len(video), dtype=torch.float64) / self.rate_of(request))

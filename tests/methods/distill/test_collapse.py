@@ -12,8 +12,8 @@ import lightning_video as lv
 from lightning_video.core.draws import Draws
 from lightning_video.datasets.demo_world import BallClip
 from lightning_video.media.video_out import to_frames, write_video
-from lightning_video.methods.chunks import ChunkRegime
 from lightning_video.methods.distill.collapse import collapses, ratios
+from lightning_video.methods.latent import LatentRegime
 from lightning_video.regimes import DMDRegime
 from tests.tiny import FOOTAGE, command, summary, train
 
@@ -95,7 +95,7 @@ def test_distillation_runs_without_held_out_clips(tmp_path):
 
 @pytest.mark.parametrize("experiment", ["dmd", pytest.param("ode", marks=pytest.mark.slow)])
 def test_frozen_and_oversaturated_samples_are_named(experiment, tmp_path):
-    sampled = ChunkRegime._sampled
+    sampled = LatentRegime._sampled
 
     def spoiled(self, role, *arguments):
         video = sampled(self, role, *arguments)
@@ -103,6 +103,6 @@ def test_frozen_and_oversaturated_samples_are_named(experiment, tmp_path):
             video[:, :, :1].expand_as(video) + torch.tensor([0.3, 0, 0]).view(3, 1, 1, 1) if self.global_step else video
         )
 
-    with mock.patch.object(ChunkRegime, "_sampled", spoiled):
+    with mock.patch.object(LatentRegime, "_sampled", spoiled):
         log = (train(experiment, tmp_path, "steps=1") / "run.log").read_text()
     assert re.findall(r"collapse \((.+?)\)", log) == ["frozen motion", "oversaturation"]

@@ -122,7 +122,7 @@ def assert_samples_as_stock(regime, folder):
     pipeline, noise = DiffusionPipeline.from_pretrained(regime.export(folder)), NOISY[:1, :, :3, :, :8]
     settings = json.loads((folder / "sampling.json").read_text())
     stock = pipeline("a ball", **settings, latents=noise, output_type="latent").frames
-    (ours,) = regime.latents(["a ball"], Replay(normal=[noise]))
+    (ours,) = regime.result.latents(["a ball"], Replay(normal=[noise]))
     assert (ours - stock).norm() < 1e-4 * stock.norm()
 
 

@@ -55,7 +55,7 @@ def save(path, array):
 
 def removed(regime, folder, picture, mask, **request):
     files = {"input": save(folder / "in.png", picture), "mask": save(folder / "mask.png", mask)}
-    regime.write(regime.request(**files, **request), folder / "out.png")
+    regime.result.write(regime.request(**files, **request), folder / "out.png")
     return np.array(Image.open(folder / "out.png"))
 
 

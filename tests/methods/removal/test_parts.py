@@ -114,7 +114,7 @@ def test_the_condition_starts_at_nothing_and_then_equals_a_wider_patch_embedding
     torch.manual_seed(0)
     noisy, condition, sigma = torch.randn(2, 8, 3, 4, 4), torch.randn(2, 12, 3, 4, 4), torch.tensor([0.3, 0.8])
     history = History(torch.randn(2, 8, 8, 4, 4), torch.ones(2, 8, dtype=torch.bool))
-    ours, stock, task = regime.condition("transformer"), regime.stock_network(), torch.tensor([False, True])
+    ours, stock, task = regime.condition("transformer"), regime.result.stock_network(), torch.tensor([False, True])
     tokens, base = ours.embedding_layer.weight.view(2, 10, -1), Denoiser(stock, stock, WINDOW)
     unconditioned = Denoiser(network := regime.networks.network("transformer"), network, WINDOW)
     assert torch.equal(

@@ -74,7 +74,9 @@ def test_outside_pixels_are_kept_and_inside_pixels_are_ignored(size, holes, opti
         folder, regime, results = Path(name), starter(overlap), []
         request = {"mask": saved(folder / "mask", mask), "steps": 1, **options}
         for index, frames in enumerate([source, torch.where(mask[..., None], other, source)]):
-            regime.write(regime.request(input=saved(folder / f"in{index}", frames), **request), folder / f"out{index}")
+            regime.result.write(
+                regime.request(input=saved(folder / f"in{index}", frames), **request), folder / f"out{index}"
+            )
             results.append(read_video(folder / f"out{index}").frames)
     reach = options["dilation"] + options.get("closing", 0)
     outside = F.max_pool2d(mask.float(), 2 * reach + 1, 1, reach) == 0

@@ -32,7 +32,7 @@ from lightning_video.engine.role import Role
 from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
-from lightning_video.methods.removal.base import RemovingRegime
+from lightning_video.methods.removal.base import RemovalResult, RemovingRegime
 from lightning_video.methods.removal.image.album import AlbumRequest
 from lightning_video.methods.removal.image.crops import window_around
 from lightning_video.methods.removal.image.data import StillBatch, StillData
@@ -53,6 +53,19 @@ def _pixels(frames: Tensor) -> Tensor:
     return frames.movedim(-1, 1) / 127.5 - 1
 
 
+class AlbumResult(RemovalResult):
+    regime: "ImageRemovalRegime"
+
+    def output_suffix(self, request: AlbumRequest) -> str:  # type: ignore[override]
+        return "" if request.album else super().output_suffix(request)
+
+    def check_output(self, request: AlbumRequest, output: Path) -> None:  # type: ignore[override]
+        (request.album or request.edit).check_output(output)
+
+    def write(self, request: AlbumRequest, output: Path) -> None:  # type: ignore[override]
+        (request.album or request.edit).write(output, self.frames(request))
+
+
 class ImageRemovalRegime(RemovingRegime):
     """A U-Net denoises a picture's latents, given a hole, the latents of the rest, and the tokens of one category.
 
@@ -67,6 +80,7 @@ class ImageRemovalRegime(RemovingRegime):
         reset_unet: Take only the tokens from the student's weights.
     """
 
+    result_kind = AlbumResult
     part = PART
     data_kind = StillData
     request_kind = AlbumRequest
@@ -314,17 +328,8 @@ class ImageRemovalRegime(RemovingRegime):
         for index, (frame, mask) in enumerate(pair for edit in request.edits for pair in edit):
             yield self._removed(frame, mask, sampler, paste, Draws((request.seed, "generate"), [index], self.device))
 
-    def output_suffix(self, request: AlbumRequest) -> str:  # type: ignore[override]
-        return "" if request.album else super().output_suffix(request)
-
-    def check_output(self, request: AlbumRequest, output: Path) -> None:  # type: ignore[override]
-        (request.album or request.edit).check_output(output)
-
-    def write(self, request: AlbumRequest, output: Path) -> None:  # type: ignore[override]
-        (request.album or request.edit).write(output, self.frames(request))
-
     def save(self, folder: Path) -> None:
-        (network := self.stock_network()).save_pretrained(folder / PART)
+        (network := self.result.stock_network()).save_pretrained(folder / PART)
         if isinstance(network, TokenUNetModel):
             network.diff_model.save_pretrained(folder / "stock_unet")
             save_file(network.embedding_layer.state_dict(), folder / "tokens.safetensors")

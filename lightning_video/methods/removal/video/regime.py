@@ -321,7 +321,7 @@ class RemovalRegime(RemovingRegime):
 
     def save(self, folder: Path) -> None:
         """A stock transformer and VAE, and the condition beside them."""
-        self.stock_network().save_pretrained(folder / self.part)
+        self.result.stock_network().save_pretrained(folder / self.part)
         self.codec.vae.save_pretrained(folder / "vae")
         with self.networks.averaged():
             self.condition(self.product).save_pretrained(folder / conditions.PART)

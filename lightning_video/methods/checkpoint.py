@@ -1,0 +1,50 @@
+"""What a regime puts into a checkpoint: the weights that train, and the record that describes them."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
+from lightning_video.core.errors import UserError
+
+if TYPE_CHECKING:
+    from lightning_video.methods.base import Regime
+
+_NETWORKS = "networks."
+
+
+def save(regime: "Regime", checkpoint: dict[str, Any]) -> None:
+    others = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(_NETWORKS)}
+    checkpoint["state_dict"] = others | {_NETWORKS + key: value for key, value in regime.networks.saved().items()}
+    role = regime.roles[regime.product]
+    checkpoint[RECORD] = {
+        "format": CHECKPOINT_FORMAT,
+        "part": regime.part,
+        "product": regime.product,
+        "config": regime.networks.configs[regime.product],
+        "tensors": {name: _NETWORKS + key for name, key in regime.networks.product_keys(regime.product).items()},
+        "live_tensors": {
+            name: _NETWORKS + key for name, key in regime.networks.product_keys(regime.product, live=True).items()
+        },
+        "lora_scale": role.lora and role.lora.scale,
+        "fingerprints": regime.fingerprints(),
+        "clip_format": list(regime.clip_format),
+        "layout": regime.networks.mechanics.layout(regime.trainer.world_size),
+        "global_batch": regime.global_batch,
+        "latest": regime.stepper.latest,
+        "skips": regime.stepper.skips,
+        "scores": regime.scores.state(),
+    }
+    for entry, live in (("tensors", False), ("live_tensors", True)):
+        if kept := regime.networks.kept_keys(regime.product, live):
+            checkpoint[RECORD].setdefault("heads", {})[entry] = {k: _NETWORKS + key for k, key in kept.items()}
+
+
+def load(regime: "Regime", checkpoint: dict[str, Any]) -> None:
+    record = checkpoint.get(RECORD, {})
+    check_format(record.get("format"), CHECKPOINT_FORMAT, "the checkpoint")
+    for name, fingerprint in regime.fingerprints().items():
+        if record["fingerprints"].get(name) != fingerprint:
+            raise UserError(f"the frozen weights of {name} are not those that this run trained with; restore them")
+    state = checkpoint["state_dict"]
+    regime.networks.load({k.removeprefix(_NETWORKS): state.pop(k) for k in list(state) if k.startswith(_NETWORKS)})
+    regime.stepper.latest, regime.stepper.skips = dict(record["latest"]), dict(record["skips"])
+    regime.scores.load(record["scores"])

@@ -1,0 +1,235 @@
+"""Using a trained chunk model: generating from prompts, and exporting."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lightning_video.backbones.codec import pixel_frames
+from lightning_video.backbones.export.card_code import code_notes
+from lightning_video.backbones.export.pipeline_files import (
+    BasePipeline,
+    base_pipeline,
+    save_beside_adapter,
+    save_pipeline,
+)
+from lightning_video.backbones.export.samplers import StockSampler, step_arguments, stock_sampler
+from lightning_video.backbones.export.sampling_record import as_argument, sampling_notes, sampling_record
+from lightning_video.backbones.export.transformer import TransformerExport
+from lightning_video.backbones.helios.from_wan import WAN
+from lightning_video.backbones.helios.model import HELIOS
+from lightning_video.backbones.stored import Stored
+from lightning_video.core.batches import History
+from lightning_video.core.demo import CAPTIONS
+from lightning_video.core.draws import Draws
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute, write_json
+from lightning_video.core.option import Count, Location, option
+from lightning_video.core.request import Request
+from lightning_video.core.run_dir import RunDir
+from lightning_video.datasets.prompts import read_prompts
+from lightning_video.diffusion.rollout import given_history
+from lightning_video.media.video_in import fitted, frames_at
+from lightning_video.media.video_out import to_frames
+from lightning_video.methods.result import Result
+
+if TYPE_CHECKING:
+    from lightning_video.methods.latent import LatentRegime
+
+DEFAULT_CHUNKS = 4
+
+log = logging.getLogger(__name__)
+
+
+@option
+class PromptRequest(Request):
+    prompt: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # several follow one another
+    script: Location | None = None  # a file of prompts that follow one another
+    hold: Count | None = None  # chunks for each of several prompts; 1 by default
+
+    def prompts(self) -> list[str]:
+        """One for each chunk. The last also serves any further chunks."""
+        if (self.prompt is None) == (self.script is None):
+            raise UserError(f'prompt: give one, such as prompt="{next(iter(CAPTIONS))}", or else script=<file>')
+        if isinstance(self.prompt, str):
+            if self.hold is not None:
+                raise UserError("hold has no effect with a single prompt; remove it, or give script=<file>")
+            return [self.prompt]
+        with about("script"):
+            prompts = self.prompt or read_prompts(absolute(self.script or ""))
+        return [prompt for prompt in prompts for _ in range(self.hold or 1)]
+
+
+class LatentResult(Result):
+    regime: "LatentRegime"
+    formats = ("diffusers", "lora", "comfyui")
+    _rows: Mapping[str, Tensor] = {}  # of the texts that were encoded last
+
+    def open_for_export(self, run: RunDir) -> None:
+        """An export reads the weights from where they are stored, so no network is built."""
+        self.regime.check_encoders_of(run)
+        self.recall(run)
+
+    def _encode(self, texts: set[str]) -> None:
+        """Keeps their rows until other texts are asked for. A loaded transformer makes room for the text encoder."""
+        if texts <= self._rows.keys():
+            return
+        self.regime.text.device = device = self.regime.device
+        rows = {text: self._rows[text] for text in texts & self._rows.keys()}
+        try:
+            if self.regime.loaded and self.regime.text.place == device:
+                self.regime.cpu()
+            for text in texts - rows.keys():
+                rows[text], tokens = self.regime.text.encode(text)
+                if tokens > (kept := self.regime.text.length):
+                    name = "negative prompt" if text == self.regime.text.negative else "prompt"
+                    log.warning("The %s has %d tokens, and is truncated to the model's %d.", name, tokens, kept)
+        finally:
+            self.regime.text.unload()
+            self.regime.to(device)
+        self._rows = rows
+
+    def _texts(self, prompts: Iterable[str]) -> set[str]:
+        return {text for prompt in prompts for text in (self.regime.text.prefix + prompt, self.regime.text.negative)}
+
+    def encode_requests(self, requests: Iterable[PromptRequest]) -> None:
+        self._encode(self._texts(prompt for request in requests for prompt in request.prompts()))
+
+    def embedded(self, text: str) -> Tensor:
+        self._encode({text})
+        return self.regime.text.padded(self._rows[text])[None].to(self.regime.device)
+
+    def _given(self, path: Path, draws: Draws) -> History:
+        """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
+        (height, width, fps), size = self.regime.clip_format, pixel_frames(self.regime.window.chunk)
+        frames = (fitted(pixels, height, width) for pixels in frames_at(path, fps))
+        first = next(frames)
+        recent = list(deque(itertools.chain([first], frames), maxlen=size * self.regime.window.reach))
+        if 1 < len(recent) < size:
+            raise UserError(
+                f"{path} has {len(recent)} frames at {fps:g} fps; give one picture, or {size} frames or more"
+            )
+
+        def encode(chunk: list[Tensor]) -> Tensor:
+            return self.regime.codec.encode(torch.stack(chunk, 1)[None], draws)
+
+        if len(recent) == 1:
+            latents = encode(recent * size)[:, :, -1:]
+        else:
+            latents = torch.cat([encode(recent[i : i + size]) for i in range(len(recent) % size, len(recent), size)], 2)
+        return given_history(self.regime.window, encode([first]), latents, draws)
+
+    def latents(
+        self, prompts: Sequence[str], draws: Draws, input: Path | None = None, frames: int | None = None
+    ) -> Iterator[Tensor]:
+        """The chunks that `generate` decodes, without end."""
+        self._encode(self._texts(prompts))
+        self.regime.codec.device, rows = self.regime.device, self._rows
+        history = self.regime.window.empty(torch.empty(1, *self.regime.shape, device=self.regime.device))
+        if input is not None:
+            with about("input"):
+                history = self._given(input, draws)
+        placed = lru_cache(1)(lambda text: self.regime.text.padded(rows[text])[None].to(self.regime.device))
+        negative = placed(self.regime.text.negative)
+        texts = (
+            placed(self.regime.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1]))
+        )
+        return self.regime.chunks(
+            self.regime.product, self.regime.sampler, history, texts, negative, draws, input is None, frames
+        )
+
+    def request(self, **settings: Any) -> Request:
+        request: Any = super().request(**settings)
+        if not self.regime.history and (request.input is not None or len(request.prompts()) > 1):
+            raise UserError("a model without history makes a whole video from one prompt; remove input and script")
+        needed = (len(request.prompts()) - 1) * pixel_frames(self.regime.window.chunk) + 1
+        if (request.frames or needed) < needed:
+            raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
+        return cast(Request, request)
+
+    def stream(self, request: PromptRequest) -> Iterator[Tensor]:
+        prompts = request.prompts()
+        count = DEFAULT_CHUNKS if isinstance(request.prompt, str) else len(prompts)
+        chunks = self.latents(
+            prompts, Draws((request.seed, "generate"), [0], self.regime.device), request.source, request.frames
+        )
+        pixels = (frame for chunk in chunks for frame in to_frames(self.regime.codec.decode(chunk))[0])
+        return itertools.islice(pixels, request.frames or count * pixel_frames(self.regime.window.chunk))
+
+    def stock_arguments(self) -> dict[str, Any]:
+        """What the stock pipeline must be called with, apart from the sampler's settings."""
+        window = self.regime.window
+        chunked = {
+            "history_sizes": [window.long, window.mid, window.short],
+            "num_latent_frames_per_chunk": window.chunk,
+        }
+        return {
+            "negative_prompt": self.regime.text.negative,
+            "height": self.regime.clip_format.height,
+            "width": self.regime.clip_format.width,
+            "num_frames": (DEFAULT_CHUNKS if self.regime.history else 1) * pixel_frames(window.chunk),
+            "max_sequence_length": self.regime.text.length,
+            **(chunked if self.regime.history else {}),
+        }
+
+    def stock_class(self) -> str:
+        return HELIOS if self.regime.history else WAN
+
+    def check_export(self, folder: Path, format: str) -> None:
+        super().check_export(folder, format)
+        if format != "diffusers" and self.regime.roles[self.regime.product].lora is None:
+            raise UserError(
+                f"format={format} cannot carry fully trained tensors, such as patch_embedding.weight and the norms; "
+                "use format=diffusers, or train with +lora.rank=16"
+            )
+
+    def _stock_sampler(self) -> StockSampler:
+        return stock_sampler(self.regime.sampler, self.regime.shape, self.regime.history)
+
+    def _base_pipeline(self, product: Stored) -> BasePipeline:
+        weights = product.adapted.base if product.adapted else self.regime.roles[self.regime.product].weights
+        return base_pipeline(weights, self.regime.text.source)
+
+    def _write_sampling(self, folder: Path, arguments: dict[str, Any]) -> None:
+        record = sampling_record(self.regime.sampler, self.regime.shape, self.regime.history)
+        write_json(folder / "sampling.json", arguments | self.stock_arguments() | as_argument(record))
+
+    def save(self, folder: Path) -> None:
+        stock, product = self._stock_sampler(), self.stored()
+        if stock.levels is not None:
+            raise UserError(
+                f"regime.sampler: no stock scheduler's config gives the noise levels of {self.regime.sampler}; export "
+                "a LoRA run with format=lora, whose card sets them in code, or distil with evenly spaced timesteps and "
+                "a shift of 1 or more"
+            )
+        TransformerExport(product, self.regime.window, self.regime.history).save_merged(folder / "transformer")
+        save_pipeline(folder, stock, self._base_pipeline(product), self.regime.codec, self.regime.text)
+        self._write_sampling(folder, stock.arguments)
+
+    def save_adapter(self, folder: Path, format: str) -> None:
+        product = self.stored()
+        TransformerExport(product, self.regime.window, self.regime.history).save_adapter(folder, format)
+        try:
+            stock = self._stock_sampler()
+        except UserError:  # the adapter is of use all the same, and its card gives the reason
+            self._write_sampling(folder, step_arguments(self.regime.sampler))
+        else:
+            save_beside_adapter(folder, stock, self._base_pipeline(product), self.regime.codec, self.regime.text)
+            self._write_sampling(folder, stock.arguments)
+
+    def notes(self, format: str) -> list[str]:
+        record, product = sampling_record(self.regime.sampler, self.regime.shape, self.regime.history), self.stored()
+        notes = sampling_notes(record, self.regime.text, format)
+        try:
+            stock = self._stock_sampler()
+        except UserError as error:
+            return [*notes, f"No stock pipeline samples so; use `generate` on the run. In diffusers, {error}."]
+        stock = stock._replace(flags=self._base_pipeline(product).flags(stock))
+        return notes + code_notes(format, stock, product, self.regime.codec, self.regime.text, self.regime.clip_format)

@@ -1,0 +1,183 @@
+"""Using what a regime has trained: opening a run, generating and exporting."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.export.card import public_name, write_card
+from lightning_video.backbones.stored import Stored, open_weights
+from lightning_video.core.batches import ClipFormat
+from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.devices import device_named
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
+from lightning_video.core.request import Request
+from lightning_video.core.run_dir import RunDir
+from lightning_video.media.video_in import Video
+from lightning_video.media.video_out import check_output, write_video
+
+if TYPE_CHECKING:
+    from lightning_video.methods.base import Regime
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class Result:
+    """A regime's `stream` makes the frames and its `save` writes the weights. This does all that is around them."""
+
+    formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
+
+    def __init__(self, regime: "Regime") -> None:
+        self.regime = regime
+        self.restored: RunDir | None = None  # the run that it was opened from
+
+    def recall(self, run: RunDir) -> None:
+        """Take what a run says of itself, but no weights."""
+        checkpoint = run.checkpoint()
+        self.regime.clip_format, self.restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
+        self.regime.run_dir, self.regime.precision = (
+            run.path,
+            (run.read_config().get("trainer") or {}).get("precision", "32-true"),
+        )
+        self.regime.scores.load(checkpoint[RECORD]["scores"])
+
+    def open(self, run: RunDir, device: str | torch.device | None = None, requests: Iterable[Any] = ()) -> "Regime":
+        """`restore` onto a device, by default the best one, once the text of `requests` has been encoded there."""
+        with about("device"):
+            self.regime.on_best_device() if device is None else self.regime.to(device_named(device))
+        self.encode_requests(requests)
+        return self.regime.restore(run).to(self.regime.device)
+
+    def open_for_export(self, run: RunDir) -> None:
+        """Load as much of a run as `export` needs."""
+        self.regime.restore(run)
+
+    def request(self, **settings: Any) -> Request:
+        request = self.regime.request_kind.of(settings, type(self.regime).__name__)
+        self.regime.check_request(request)
+        return request
+
+    def encode_requests(self, requests: Iterable[Any]) -> None:
+        """Do for all of them at once what needs a large model that then leaves the device."""
+
+    def output_suffix(self, request: Any) -> str:
+        """Of the file that the `generate` command writes when it is given no name."""
+        return ".mp4"
+
+    def check_output(self, request: Any, output: Path) -> None:
+        check_output(output, input=request.source)
+
+    def write(self, request: Any, output: Path) -> None:
+        """What the `generate` command writes: a video file, or a folder of PNGs."""
+        write_video(output, self.frames(request), self.rate(request))
+
+    def rate(self, request: Any) -> float:
+        """Frames a second."""
+        return self.regime.clip_format.fps
+
+    def generate(self, request: Any) -> Video:
+        video = torch.stack(list(self.frames(request)))
+        return Video(video, torch.arange(len(video), dtype=torch.float64) / self.rate(request))
+
+    def frames(self, request: Request) -> Iterator[Tensor]:
+        self.check_built()
+        training = [module for module in self.regime.modules() if module.training]
+        self.regime.eval()
+        try:
+            with self.regime.networks.averaged():
+                with self.inference():
+                    stream = self.regime.stream(request)
+                # Entered for each frame, as both modes would otherwise stay on in the caller's loop.
+                yield from iter(self.inference()(partial(next, stream, None)), None)
+        finally:
+            for module in training:
+                module.training = True
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, and the precision of the run's validation."""
+        dtype = _AUTOCAST.get(self.regime.precision)
+        with (
+            torch.no_grad(),
+            torch.autocast(self.regime.device.type, dtype, cache_enabled=False) if dtype else nullcontext(),
+        ):
+            yield
+
+    def check_built(self) -> None:
+        if not hasattr(self, "networks"):
+            raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
+        if self.regime.networks.mechanics.shards:
+            raise UserError("this regime's weights are split over ranks; open its run directory with load")
+
+    def stored(self) -> Stored:
+        """The product's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
+        if self.restored is not None:
+            return open_weights(self.restored.source, self.regime.part)
+        role = self.regime.roles[self.regime.product]
+        if role.lora is None or role.weights is None:
+            return Stored(
+                self.regime.networks.configs[self.regime.product], self.regime.networks.merged(self.regime.product)
+            )
+        state = self.regime.networks.state_dict()
+        adapter = {name: state[key].cpu for name, key in self.regime.networks.product_keys(self.regime.product).items()}
+        base = role.start(self.regime.part).with_adapter(role.weights, adapter, role.lora.scale)
+        return base._replace(config=self.regime.networks.configs[self.regime.product])
+
+    def stock_network(self) -> Any:
+        """The product as its stock diffusers class."""
+        stored = self.stored()
+        return Stock(stored.config, self.regime.part).filled(stored.tensors)
+
+    def stock_class(self) -> str:
+        return str(self.regime.networks.configs[self.regime.product]["_class_name"])
+
+    def check_export(self, folder: Path, format: str) -> None:
+        """No weights have been loaded yet."""
+        if format not in self.formats:
+            known = " or ".join(f"format={each}" for each in self.formats)
+            raise UserError(f"format={format} is not one that {type(self.regime).__name__} writes; use {known}")
+        if is_taken(folder):
+            raise UserError(f"output_dir: {folder} is not empty; give a new folder, or remove that one")
+        with about("output_dir"):
+            check_writable(folder)
+
+    def export(self, output_dir: str | Path | None, format: str) -> Path:
+        if self.restored is None:
+            self.check_built()
+        if output_dir is None:
+            if self.regime.run_dir is None:
+                raise UserError("output_dir is missing, and this regime has no run directory; give a folder")
+            output_dir = unused(RunDir(self.regime.run_dir).export_dir(format))
+        self.check_export(folder := absolute(output_dir), format)
+        with publishing(folder) as draft:
+            self.regime.save(draft) if format == "diffusers" else self.save_adapter(draft, format)
+            self._write_card(draft, format)
+        return folder
+
+    def save_adapter(self, folder: Path, format: str) -> None:
+        """Write the product's LoRA, in one of the further `formats`."""
+        raise NotImplementedError
+
+    def notes(self, format: str) -> list[str]:
+        return self.regime.export_notes(format)
+
+    def _write_card(self, folder: Path, format: str) -> None:
+        run, role, stored = self.restored, self.regime.roles[self.regime.product], self.stored()
+        live = run is not None and run.live
+        facts = {
+            "kind": format,
+            "regime": type(self.regime).__name__,
+            "class": self.stock_class(),
+            "step": self.regime.global_step if run is None else run.checkpoint()["global_step"],
+            "ema": role.ema is not None and not live,
+            "base": public_name(stored.adapted.base if stored.adapted else role.weights),
+            **self.regime.clip_format._asdict(),
+        }
+        scores = {} if live and role.ema else self.regime.scores.values  # they are the average's
+        write_card(folder, facts, scores, self.notes(format))
