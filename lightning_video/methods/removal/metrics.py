@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.functional.image import peak_signal_noise_ratio
 
 from lightning_video.scoring.base import MeanOverClips
 
@@ -30,8 +31,9 @@ class HolePsnr(_InHoles):
     higher_is_better = True
 
     def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
-        error = self._in_holes(((result.float() - target.float()) / 255) ** 2, mask)
-        self._add(-10 * error.clamp(min=1e-10).log10())
+        for own, true, hole in zip(result, target, mask, strict=True):
+            if hole.any():
+                self._add(peak_signal_noise_ratio(own[hole].double(), true[hole].double(), 255.0).clamp(max=100)[None])
 
 
 class Flicker(_InHoles):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
+from diffusers import DDIMScheduler
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
@@ -99,12 +100,14 @@ class Ddim:
 
     def __call__(self, predict: Predictor, noise: Tensor, source: Callable[[], Tensor]) -> Tensor:
         """Clean latents. `source` gives those of the unmasked picture, and is not called at strength 1."""
-        times = [torch.full((len(noise),), time, device=noise.device) for time in self.timesteps]
-        x = noise if self.strength == 1 else add_noise(source(), noise, times[0])
-        for now, later in zip(times, [*times[1:], None], strict=True):
+        scheduler = DDIMScheduler(LEVELS, *BETAS, "scaled_linear", clip_sample=False)
+        scheduler.alphas_cumprod = kept_table()  # its own table is rounded to fp32
+        scheduler.set_timesteps(self.steps)
+        times = {time: torch.full((len(noise),), time, device=noise.device) for time in self.timesteps}
+        x = noise if self.strength == 1 else add_noise(source(), noise, times[self.timesteps[0]])
+        for time, now in times.items():
             noise = predict(x, now, False)
             if self.guidance != 1:
                 noise = torch.lerp(predict(x, now, True), noise, self.guidance)
-            x = to_clean(x, noise, now)
-            x = x if later is None else add_noise(x, noise, later)
+            x = scheduler.step(noise, time, x).prev_sample
         return x
