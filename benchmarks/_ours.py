@@ -31,7 +31,7 @@ class OneBatch(ClipData):
     """Both sides get their batch from memory, so loading is timed on neither."""
 
     def __init__(self, batch: LatentBatch) -> None:
-        super().__init__(len(batch.place), 1, 0, None)
+        super().__init__(len(batch.sample_index), 1, 0, None)
         self.batch = batch
 
     def setup(self, stage: str) -> None:
@@ -163,7 +163,7 @@ class Overhead(Callback):
         setattr(owner, name, timed)
 
     def on_train_start(self, trainer: Any, regime: Any) -> None:
-        self._timed(regime.networks.network(regime.product), "forward")
+        self._timed(regime.networks.network(regime.main_role), "forward")
         self._timed(trainer.strategy.precision_plugin, "backward")
         self._timed(trainer.optimizers[0], "step")  # which also clips
         self._start = now()

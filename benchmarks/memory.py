@@ -32,7 +32,7 @@ from transformers import UMT5Config, UMT5EncoderModel
 import lightning_video as lv
 from lightning_video import data, engine, regimes
 from lightning_video import options as o
-from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.published import published_config
 from lightning_video.cli.command import CONF
 from lightning_video.core.run_dir import STARTERS
@@ -97,7 +97,7 @@ def weights(folder: Path, heads: int, ffn: int, blocks: int) -> str:
     if not folder.exists():
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(model.config()))
-        state = hollow(model).state_dict()
+        state = build_on_meta(model).state_dict()
         values = (0.02 * torch.randn(max(like.numel() for like in state.values()))).bfloat16()
         save_file(
             {name: values[: x.numel()].view(x.shape).clone() for name, x in state.items()}, folder / "a.safetensors"

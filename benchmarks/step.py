@@ -113,7 +113,7 @@ def agreement(shape: w.Shape, weights: Path) -> tuple[float, float]:
     """In fp32, the largest difference from stock of the output and of any gradient, over its largest value."""
     learner, regime, batch = _stock.Learner(weights), _ours.history(weights), shape.data()
     regime.configure_model()
-    ours = regime.to(DEVICE).networks.product("transformer")
+    ours = regime.to(DEVICE).networks.trained_parameters("transformer")
     theirs = [learner.network.get_parameter(name.replace(".weight", ".default.weight")) for name in ours]
     for own, other in zip(ours.values(), theirs, strict=True):
         other.data.copy_(own.data.normal_(std=0.02))

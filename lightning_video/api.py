@@ -134,7 +134,7 @@ def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime
     regime = config.build(description, "regime", trust=trust)
     if not isinstance(regime, Regime):
         raise UserError(f"{folder.config_file} describes no regime; restore it")
-    if ema and regime.roles[regime.product].ema is None:
-        raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{regime.product}.ema")
+    if ema and regime.roles[role := regime.main_role].ema is None:
+        raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{role}.ema")
     folder.live, regime.loaded = ema is False, True
     return regime, folder

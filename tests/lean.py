@@ -9,8 +9,8 @@ from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.helios.lean import make_lean
 from lightning_video.core.batches import History
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
+from lightning_video.engine.strategy_hooks import StrategyHooks
 
 SIZE = o.Helios(
     num_layers=3,
@@ -61,11 +61,11 @@ def adapted(folder, roles=("net",), lora=o.Lora(rank=2, alpha=6), **settings):
     """peft's LoRA on the stock class, and the engine's networks, in which the first role has the same adapter."""
     (stock := stock_network()).save_pretrained(folder)
     role = o.Role(weights=folder, lora=lora, optim=o.Optim(), **settings)
-    networks = Networks(dict.fromkeys(roles, role), "transformer", Mechanics(), 0, {})
+    networks = Networks(dict.fromkeys(roles, role), "transformer", StrategyHooks(), 0, {})
     stock.add_adapter(LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=lora.layers(stock)))
     stock.enable_gradient_checkpointing()
     for own in reversed(roles):
-        for name, parameter in networks.product(own).items():
+        for name, parameter in networks.trained_parameters(own).items():
             parameter.data = 0.2 * torch.randn_like(parameter)
             if ".lora_" in name:
                 stock.get_parameter(name.replace(".weight", ".default.weight")).data.copy_(parameter)

@@ -64,14 +64,14 @@ class Stock:
 
     def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:
         """The network with these weights, frozen, in fp32."""
-        network = hollow(self)
+        network = build_on_meta(self)
         check_names(network, tensors)
         state = {name: tensors[name]().to(like.dtype) for name, like in network.state_dict().items()}
         network.load_state_dict(state, assign=True)
         return network.requires_grad_(False).eval()
 
 
-def hollow(architecture: Architecture) -> nn.Module:
+def build_on_meta(architecture: Architecture) -> nn.Module:
     """The network with real buffers, but parameters that take no memory."""
     with init_empty_weights(include_buffers=False):
         return architecture.build()

@@ -18,9 +18,9 @@ from lightning_video.backbones.helios.trainer_files import read_helios_checkpoin
 from lightning_video.backbones.published import published_config
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.estimating import ESTIMATE
 from lightning_video.core.files import absolute
 from lightning_video.core.hub import SOURCES, HubId, UnreachableError, is_hub_id
-from lightning_video.core.rehearsal import REHEARSAL
 from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.weights import shards
 from lightning_video.weights.lora import merged
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
 
         It uses no computed value, whose last bit could differ on another machine.
         """
-        if REHEARSAL.get():
+        if ESTIMATE.get():
             return ""
         digest, tensors = hashlib.sha256(), self.unmerged or self.tensors
         for name in sorted(tensors):
@@ -150,7 +150,7 @@ def _from_folder(source: str, part: str) -> Readers:
 
 
 def _from_run(run: RunDir) -> Stored:
-    """The run's product: its average where it keeps one, and any adapter merged into the base."""
+    """The run's main network: its average where it keeps one, and any adapter merged into the base."""
     checkpoint = run.checkpoint()
     record, state = checkpoint[RECORD], checkpoint["state_dict"]
     keys = record.get("live_tensors", record["tensors"]) if run.live else record["tensors"]
@@ -177,8 +177,8 @@ def _from_run(run: RunDir) -> Stored:
 
 def open_weights(source: str, part: str) -> Stored:
     config = read_config(source, part)
-    if rehearsal := REHEARSAL.get():
-        return Stored(config, rehearsal.weights(config))
+    if estimate := ESTIMATE.get():
+        return Stored(config, estimate.weights(config))
     if record_of(source) is not None:
         return _from_run(RunDir.open(source))
     if file := _bare_file(source, part):

@@ -20,8 +20,8 @@ from transformers.utils import logging as transformers_logging
 from lightning_video.backbones.stored import files_of, open_weights, read_config, root_of
 from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.estimating import ESTIMATE
 from lightning_video.core.option import Location, option
-from lightning_video.core.rehearsal import REHEARSAL
 
 
 def clean_caption(caption: str) -> str:
@@ -36,7 +36,7 @@ def _whole(folder: Path) -> Iterator[None]:
         raise UserError(f"text.weights: {folder} is incomplete or damaged; download it again. {error}") from error
 
 
-def hollow_encoder(config: Mapping[str, Any]) -> Any:
+def encoder_on_meta(config: Mapping[str, Any]) -> Any:
     """Its parameters take no memory."""
     with torch.device("meta"):
         return UMT5EncoderModel(UMT5Config.from_dict(dict(config))).eval()
@@ -110,7 +110,7 @@ class FrozenText:
 
     @cached_property
     def fingerprint(self) -> str:
-        if REHEARSAL.get():
+        if ESTIMATE.get():
             return ""
         weights = open_weights(self.source, "text_encoder").fingerprint()
         return hashlib.sha256(repr((weights, sorted(self.tokenizer.get_vocab().items()))).encode()).hexdigest()[:16]

@@ -40,7 +40,7 @@ def write_text_starter(folder: Path) -> None:
 
 
 def write_run_starter(folder: Path, run: RunDir) -> None:
-    """A run directory cut down to its config, its scores and its product in half precision."""
+    """A run directory cut down to its config, its scores and its main network in half precision."""
     checkpoint, starter = run.checkpoint(), RunDir(folder)
     record = checkpoint[RECORD]
     keys = [key for part in (record, record.get("heads", {})) for key in part.get("tensors", {}).values()]

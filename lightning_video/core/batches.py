@@ -19,14 +19,14 @@ class History(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    latents: Tensor  # [B, C, W, h, w], normalised; fewer frames where `Needs.shorter` allows
+    latents: Tensor  # [B, C, W, h, w], normalised; fewer frames where `DataSpec.shorter` allows
     history: History
 
 
 class ClipBatch(NamedTuple):
     pixels: Tensor  # in [-1, 1]
-    place: Tensor  # [B]: each sample's place in the global batch, or in the validation set
-    real: Tensor  # [B], bool: false for the padding that gives every rank as many validation batches
+    sample_index: Tensor  # [B]: each sample's place in the global batch, or in the validation set
+    valid: Tensor  # [B], bool: false for the padding that gives every rank as many validation batches
 
 
 class LatentBatch(NamedTuple):
@@ -34,8 +34,8 @@ class LatentBatch(NamedTuple):
     text: Tensor  # [B, tokens, width], zero past each caption's end
     negative: Tensor  # the negative prompt, likewise
     captions: Sequence[str]
-    place: Tensor
-    real: Tensor
+    sample_index: Tensor
+    valid: Tensor
 
 
 def slice_batch(batch: Any, index: slice) -> Any:
@@ -102,7 +102,7 @@ class Encoding(NamedTuple):
     dropped: str | None = None  # what training batches have as their `negative`, if not the negative prompt
 
 
-class Cutter(Protocol):
+class BatchBuilder(Protocol):
     """Makes batches of a regime's own kind from encoded clips, and the files that `prepare` writes of them."""
 
     @property
@@ -116,15 +116,15 @@ class Cutter(Protocol):
     def write(self, folder: Path, splits: Any) -> None: ...
 
 
-class Needs(NamedTuple):
-    """A regime's order to its data."""
+class DataSpec(NamedTuple):
+    """The frames and encoders that a regime needs from its data module."""
 
     frames: int  # pixel frames in a chunk
     encoding: Encoding | None = None  # None asks for a `ClipBatch`
     shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, or a target smaller
-    cutter: Cutter | None = None  # in place of `encoding`
+    builder: BatchBuilder | None = None  # in place of `encoding`
     history: bool = True  # whether a sample reaches over several chunks, which must then follow one another
 
     @property
     def codec(self) -> ChunkEncoder | None:
-        return encoder.codec if (encoder := self.encoding or self.cutter) else None
+        return encoder.codec if (encoder := self.encoding or self.builder) else None

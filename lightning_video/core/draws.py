@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_video.core.rehearsal import REHEARSAL
+from lightning_video.core.estimating import ESTIMATE
 
 Key = tuple[int | str, ...]
 
@@ -28,8 +28,8 @@ class Draws:
 
     def __init__(self, key: Key, samples: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.key, self.samples, self.device = key, samples, device
-        rehearsal = REHEARSAL.get()
-        self.shared: random.Random = rehearsal.choices if rehearsal else random.Random(seed_of(*key))
+        estimate = ESTIMATE.get()
+        self.shared: random.Random = estimate.choices if estimate else random.Random(seed_of(*key))
 
     def branch(self, name: int | str) -> "Draws":
         """Streams of their own, which leave these where they are."""

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 class RegimeData(LightningDataModule):
     """A subclass supplies `check` and `datasets`.
 
-    A dataset is indexed by place, and its samples carry `place` and `real`. Training places count up without end.
-    Validation places from the dataset's length on are padding: they give any sample, with `real` false.
+    A dataset's samples carry their `sample_index`, and `valid`. In training the index counts up without end.
+    In validation, indices from the dataset's length on are padding: they give any sample, with `valid` false.
     """
 
     arguments: dict[str, Any]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from lightning_video.core.batches import Chunk, ClipBatch, Encoding, History, LatentBatch, Needs
+from lightning_video.core.batches import Chunk, ClipBatch, DataSpec, Encoding, History, LatentBatch
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.padding import padded_like
@@ -122,7 +122,7 @@ class ClipData(RegimeData):
     weights: Sequence[float] = (1.0,)  # of the sources that items name
     model_rate: float | None = None  # that the regime's weights were trained at, if they say
     unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
-    needs: Needs  # set by `fill`
+    needs: DataSpec  # set by `fill`
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int, cache: str | None) -> None:
         super().__init__(batch_size, validation_batch_size, workers)
@@ -150,24 +150,24 @@ class ClipData(RegimeData):
     def find_rate(self, ranks: Ranks) -> None:
         """The rate that `check` gives is provisional until then."""
 
-    def survey(self, needs: Needs, ranks: Ranks) -> None:
+    def survey(self, needs: DataSpec, ranks: Ranks) -> None:
         """Find out which clips can be used, without an encoder. The sizes are provisional until then."""
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
         raise NotImplementedError
 
-    def settle(self, regime: Any, ranks: Ranks, check: Callable[[Any], None]) -> Needs:
+    def settle(self, regime: Any, ranks: Ranks, check: Callable[[Any], None]) -> DataSpec:
         """Survey the clips, and have the regime check them again if they are not as they seemed."""
         before = self.check(), self.sizes()
         self.find_rate(ranks)
-        needs: Needs = regime.needs(self)
+        needs: DataSpec = regime.needs(self)
         self.survey(needs, ranks)
         if (self.check(), self.sizes()) != before:
             check(self)
         return needs
 
-    def _cached(self, clips: Sequence[Clip], needs: Needs, ranks: Ranks) -> list[Item]:
+    def _cached(self, clips: Sequence[Clip], needs: DataSpec, ranks: Ranks) -> list[Item]:
         items, skipped = [], []
         pieces = {piece.key: piece for clip in clips for piece in _pieces(clip)}
         for clip in ranks.share(list(pieces.values()), "Encoding clips"):
@@ -189,7 +189,7 @@ class ClipData(RegimeData):
 
     def recalled(self, clip: Clip) -> Entry | None:
         """The entry of a clip that cannot be read any more, if that is enough to score it."""
-        if self.needs.cutter is None or not self.needs.cutter.with_pixels:
+        if self.needs.builder is None or not self.needs.builder.with_pixels:
             with contextlib.suppress(UserError):
                 return self.cache.clip(clip, self.needs.frames, self.needs.codec)
         return None
@@ -210,9 +210,9 @@ class ClipData(RegimeData):
             )
         return texts
 
-    def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
+    def fill(self, needs: DataSpec, ranks: Ranks) -> dict[str, Entry]:
         """Encode what the cache lacks, and set `splits`. Returns the captions' entries."""
-        if (encoder := needs.encoding or needs.cutter) is not None:
+        if (encoder := needs.encoding or needs.builder) is not None:
             encoder.ready(ranks.device)
             _ = encoder.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
         self.cache.sweep()
@@ -228,8 +228,8 @@ class ClipData(RegimeData):
         # The preview comes from the first batch, so the fullest bucket goes first.
         counts = Counter(item.bucket for item in held_out)
         held_out = sorted(held_out, key=lambda item: (-counts[item.bucket], item.bucket))
-        if needs.cutter is not None:
-            return needs.cutter.samples(training, order), needs.cutter.samples(held_out, None)
+        if needs.builder is not None:
+            return needs.builder.samples(training, order), needs.builder.samples(held_out, None)
         return Samples(training, needs.encoding, texts, order), Samples(held_out, needs.encoding, texts, None)
 
     def buckets(self, validation: Samples) -> list[int]:

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple, cast
 import torch
 from pydantic import Field
 
-from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.batches import ClipFormat, DataSpec
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described, explained, option
@@ -231,7 +231,7 @@ class VideoFolder(ClipData):
     def find_rate(self, ranks: Ranks) -> None:
         self._found_rate = self._rate(self._rates(ranks))
 
-    def _clip(self, source: int, sample: Sample, fps: float, needs: Needs) -> FileClip:
+    def _clip(self, source: int, sample: Sample, fps: float, needs: DataSpec) -> FileClip:
         state, facts = stamp(sample.path), facts_of(sample.path, self.cache)
         part = part_of(sample, facts)
         first = sample.cut[0] if sample.cut else 0
@@ -250,7 +250,7 @@ class VideoFolder(ClipData):
             spans=tuple((frames[start], frames[start + length - 1] + 1) for start in starts),
         )
 
-    def survey(self, needs: Needs, ranks: Ranks) -> None:
+    def survey(self, needs: DataSpec, ranks: Ranks) -> None:
         if self.reductions and not needs.shorter:
             raise UserError("data.reductions is for the history and pyramid experiments; remove it")
         fps, clips = self.check().fps, list[FileClip]()

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import ClipFormat, Encoding, Needs
+from lightning_video.core.batches import ClipFormat, DataSpec, Encoding
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Location, Positive, Whole, described
 from lightning_video.core.pickles import read_pickle
@@ -182,7 +182,7 @@ class HeliosCache(ClipData):
                 )
         return items
 
-    def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
+    def fill(self, needs: DataSpec, ranks: Ranks) -> dict[str, Entry]:
         if (encoding := needs.encoding) is None:
             raise UserError("data: these files hold latents, and this experiment trains on pixels; use data=folder")
         if self.smaller and not needs.shorter:

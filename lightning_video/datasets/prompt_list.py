@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.batches import ClipFormat, DataSpec
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Whole, described
@@ -75,7 +75,7 @@ class Prompts(ClipData):
             return (Line.of(path.name, signature(path)) for path in self._listed)
         return (Line.of(f"'{prompt[:40]}'", prompt) for prompt in self._listed)
 
-    def fill(self, needs: Needs, ranks: Ranks) -> dict[str, Entry]:
+    def fill(self, needs: DataSpec, ranks: Ranks) -> dict[str, Entry]:
         encoding, texts = needs.encoding, {}
         if encoding is None:
             raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")

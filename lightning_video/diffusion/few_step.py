@@ -46,8 +46,10 @@ class Simulated(NamedTuple):
     chunk: Tensor  # what later chunks continue
     scored: Tensor  # the same, or an earlier stage's result
     exit_time: Tensor
-    gap: Tensor  # summed over the stages that took several steps: half the squared distance of exit from earlier steps
-    gaps: Tensor  # how many stages those are
+    consistency_sum: (
+        Tensor  # summed over the stages that took several steps: half the squared distance of exit from earlier steps
+    )
+    consistency_count: Tensor  # how many stages those are
 
     def where(self, chosen: Tensor, other: "Simulated") -> "Simulated":
         rows = (chosen.view(-1, *[1] * (own.ndim - 1)) for own in self)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine.strategy_hooks import StrategyHooks
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -38,8 +38,8 @@ class BatchStatistics:
     Those change in `settle` alone, so neither a recomputed block nor a skipped update touches them.
     """
 
-    def __init__(self, network: nn.Module, learns: bool, mechanics: Mechanics) -> None:
-        self.learns, self.mechanics = learns, mechanics
+    def __init__(self, network: nn.Module, learns: bool, hooks: StrategyHooks) -> None:
+        self.learns, self.hooks = learns, hooks
         self.layers: dict[str, Any] = {n: m for n, m in network.named_modules() if isinstance(m, _BatchNorm)}
         self.seen: dict[str, list[Tensor]] = {}  # by layer: [mean, unbiased variance] of each pass since `settle`
         for name, layer in self.layers.items():
@@ -50,7 +50,7 @@ class BatchStatistics:
         return {key: value for name, layer in self.layers.items() for key, value in layer.named_buffers(name)}
 
     def _normalised(self, name: str, x: Tensor) -> Tensor:
-        layer, ranks = self.layers[name], self.mechanics.ranks
+        layer, ranks = self.layers[name], self.hooks.ranks
         weight, bias = layer.weight.float(), layer.bias.float()
         if not (self.learns and layer.training and torch.is_grad_enabled()):
             return F.batch_norm(x, layer.running_mean, layer.running_var, weight, bias, eps=layer.eps)

@@ -11,18 +11,18 @@ from accelerate import init_empty_weights
 from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
-from lightning_video.backbones.architecture import check_names, hollow
+from lightning_video.backbones.architecture import build_on_meta, check_names
 from lightning_video.backbones.base import Plan, backbone_of
 from lightning_video.backbones.stored import Readers
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.rehearsal import REHEARSAL
+from lightning_video.core.estimating import ESTIMATE
 from lightning_video.engine.batch_norm import BatchStatistics
-from lightning_video.engine.mechanics import Mechanics, Trainee
-from lightning_video.engine.offload import narrow, offloaded_names, stow
+from lightning_video.engine.offload import cast_to_float8, offload_frozen, offloaded_names
 from lightning_video.engine.role import Role
+from lightning_video.engine.strategy_hooks import StrategyHooks, Trainee
 from lightning_video.weights.lora import Adapters, belongs
 
 _ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
@@ -36,7 +36,7 @@ def _seeded(*key: int | str) -> Iterator[None]:
 
 
 def _fresh(build: Callable[[], nn.Module], *key: int | str) -> Readers:
-    with _seeded(*key), init_empty_weights(include_buffers=False) if REHEARSAL.get() else nullcontext():
+    with _seeded(*key), init_empty_weights(include_buffers=False) if ESTIMATE.get() else nullcontext():
         return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
 
 
@@ -62,13 +62,13 @@ class Networks(nn.Module):
         self,
         roles: Mapping[str, Role],
         part: str,
-        mechanics: Mechanics,
+        hooks: StrategyHooks,
         seed: int,
         heads: Mapping[str, Heads],
         device: torch.device = HOST,
     ) -> None:
         super().__init__()
-        self.roles, self.mechanics = roles, mechanics
+        self.roles, self.hooks = roles, hooks
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
         self.plans: dict[str, Plan] = {}  # of the roles whose backbone takes one
@@ -77,7 +77,7 @@ class Networks(nn.Module):
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
 
         owners: dict[Any, str] = {}
-        self.base_of = {name: owners.setdefault(role.sharing or name, name) for name, role in roles.items()}
+        self.base_of = {name: owners.setdefault(role.base_weights_key or name, name) for name, role in roles.items()}
         for base in dict.fromkeys(self.base_of.values()):
             with about(f"regime.{base}"):
                 self._build(base, part, seed, device)
@@ -86,25 +86,27 @@ class Networks(nn.Module):
             with init_empty_weights(include_buffers=False):
                 self.heads[name] = module = build()
             tensors = _fresh(build, seed, name, "heads")
-            mechanics.place(module, lambda key, shape, own=tensors: own[key]().to(device))  # type: ignore[misc]
+            hooks.place(module, lambda key, shape, own=tensors: own[key]().to(device))  # type: ignore[misc]
         self._trained = {name: self._find_trained(name) for name in roles}
         self._trainees: list[Trainee] = []
         for name, role in roles.items():
             if role.optim is not None:
                 own = dict(self.heads[name].named_parameters("heads")) if name in heads else {}
-                stepped = {key: parameter for key, parameter in self.product(name).items() if role.trains(key)}
+                stepped = {
+                    key: parameter for key, parameter in self.trained_parameters(name).items() if role.trains(key)
+                }
                 self._trainees.append(Trainee(name, role.optim, stepped, own, heads[name].start if own else 0))
             if role.ema is not None:
                 self.averages[name] = nn.Module()
                 for index, parameter in enumerate(self._result(name).values()):
-                    self.averages[name].register_buffer(str(index), mechanics.local(parameter).float().clone())
+                    self.averages[name].register_buffer(str(index), hooks.local(parameter).float().clone())
 
     def _build(self, base: str, part: str, seed: int, device: torch.device) -> None:
         role = self.roles[base]
         users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
         architecture = role.architecture(part)
         self.configs |= dict.fromkeys(users, architecture.config())
-        if role.weights is None or REHEARSAL.get():
+        if role.weights is None or ESTIMATE.get():
             tensors = _fresh(architecture.build, seed, base)
         else:
             stored = role.start(part)
@@ -112,7 +114,7 @@ class Networks(nn.Module):
             if role.shares_base:
                 self.fingerprints |= dict.fromkeys(users, stored.fingerprint())
 
-        self.bases[base] = network = hollow(architecture)
+        self.bases[base] = network = build_on_meta(architecture)
         check_names(network, tensors)
         adapted = {name: (user.lora, user.lora.layers(network)) for name, user in users.items() if user.lora}
         for name, (lora, layers) in adapted.items():
@@ -124,7 +126,7 @@ class Networks(nn.Module):
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
         if role.frozen_dtype == "float8":
-            narrow(network)
+            cast_to_float8(network)
         (backbone := backbone_of({"_class_name": type(network).__name__})).prepare(network)
         if backbone.takes_plan:
             self.plans |= {name: user.plan() for name, user in users.items()}
@@ -145,12 +147,12 @@ class Networks(nn.Module):
                 raise UserError(f"{name} is {list(tensor.shape)} in the weights, but {list(shape)} by their config")
             return tensor
 
-        self.statistics[base] = BatchStatistics(network, not role.shares_base, self.mechanics)
+        self.statistics[base] = BatchStatistics(network, not role.shares_base, self.hooks)
         for name, buffer in self.statistics[base].buffers().items():
             buffer.copy_(read(name, buffer.shape))
         hosted = offloaded_names(network) if role.offload else set()
-        self.mechanics.place(network, lambda name, shape: read(name, shape).to(HOST if name in hosted else device))
-        stow(network, role.offload)
+        self.hooks.place(network, lambda name, shape: read(name, shape).to(HOST if name in hosted else device))
+        offload_frozen(network, role.offload)
 
     def add_frozen(self, other: "Networks") -> None:
         """Take over the roles of `other`, none of which trains."""
@@ -162,7 +164,7 @@ class Networks(nn.Module):
         """Give one child of a network that trains in full the values that it would have without weights."""
         fresh, network = _fresh(self.roles[role].architecture(part).build, seed, role), self.network(role)
         parameters = dict(network.get_submodule(module).named_parameters(module)).items()
-        self._write((self.mechanics.local(p), self.mechanics.share(fresh[name](), p)) for name, p in parameters)
+        self._write((self.hooks.local(p), self.hooks.share(fresh[name](), p)) for name, p in parameters)
         statistics = self.statistics[role].buffers().items()
         self._write((buffer, fresh[name]()) for name, buffer in statistics if name.startswith(f"{module}."))
         if role in self.averages:
@@ -170,7 +172,7 @@ class Networks(nn.Module):
 
     def set_adapter(self, role: str, tensors: Readers) -> None:
         """Give a role the adapter that a run has trained."""
-        self._write((parameter.detach(), tensors[name]()) for name, parameter in self.product(role).items())
+        self._write((parameter.detach(), tensors[name]()) for name, parameter in self.trained_parameters(role).items())
 
     def network(self, role: str) -> nn.Module:
         return self.bases[self.base_of[role]]
@@ -200,7 +202,7 @@ class Networks(nn.Module):
             }
         return parameters
 
-    def product(self, role: str) -> dict[str, nn.Parameter]:
+    def trained_parameters(self, role: str) -> dict[str, nn.Parameter]:
         """What the role trains in its network, under the names that stock tools use."""
         return self._trained[role]
 
@@ -212,8 +214,10 @@ class Networks(nn.Module):
         self.statistics[self.base_of[role]].settle(keep)
 
     def _result(self, role: str) -> dict[str, nn.Parameter]:
-        """`product`, then the heads that are kept with it."""
-        return self.product(role) | (dict(self.heads[role].named_parameters("heads")) if role in self._kept else {})
+        """`trained_parameters`, then the heads that are kept with it."""
+        return self.trained_parameters(role) | (
+            dict(self.heads[role].named_parameters("heads")) if role in self._kept else {}
+        )
 
     def trainees(self) -> list[Trainee]:
         return self._trainees
@@ -223,7 +227,7 @@ class Networks(nn.Module):
         return [p for trainee in self._trainees if trainee.name == role for p in trainee.parameters()]
 
     def _averaged(self, role: str) -> tuple[list[Tensor], list[Tensor]]:
-        return list(self.averages[role].buffers()), [self.mechanics.local(p) for p in self._result(role).values()]
+        return list(self.averages[role].buffers()), [self.hooks.local(p) for p in self._result(role).values()]
 
     @torch.no_grad()
     def update_average(self, role: str, keep: float) -> None:
@@ -242,19 +246,21 @@ class Networks(nn.Module):
             self._write((parameter, value) for (_, parameter), value in zip(pairs, kept, strict=True))
 
     def _write(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        self.mechanics.release()
+        self.hooks.release()
         for local, value in pairs:
             local.copy_(value)
 
-    def product_keys(self, role: str, live: bool = False) -> dict[str, str]:
+    def trained_keys(self, role: str, live: bool = False) -> dict[str, str]:
         """The state-dict key of each tensor of the role's result. An average shares the BatchNorm statistics."""
-        keys = {name: key for name, key in self._parameter_keys(role, live).items() if name in self.product(role)}
+        keys = {
+            name: key for name, key in self._parameter_keys(role, live).items() if name in self.trained_parameters(role)
+        }
         return keys | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
 
     def kept_keys(self, role: str, live: bool = False) -> dict[str, str]:
         """The same for the role's kept heads."""
         keys = self._parameter_keys(role, live).items()
-        return {name.removeprefix("heads."): key for name, key in keys if name not in self.product(role)}
+        return {name.removeprefix("heads."): key for name, key in keys if name not in self.trained_parameters(role)}
 
     def _parameter_keys(self, role: str, live: bool = False) -> dict[str, str]:
         """For each name in `_result`, the state-dict key of its average, or of itself if `live` or without one."""
@@ -266,10 +272,12 @@ class Networks(nn.Module):
     def _changing(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
         """For all that training changes: its key, this rank's part of it, and the parameter that it is sharded like."""
         trained = {id(parameter) for trainee in self._trainees for parameter in trainee.parameters()}
-        trained |= {id(parameter) for trainee in self._trainees for parameter in self.product(trainee.name).values()}
+        trained |= {
+            id(parameter) for trainee in self._trainees for parameter in self.trained_parameters(trainee.name).values()
+        }
         for key, parameter in self.named_parameters():
             if id(parameter) in trained:
-                yield key, self.mechanics.local(parameter), parameter
+                yield key, self.hooks.local(parameter), parameter
         for role in self.averages:
             keys, like = self._parameter_keys(role).values(), self._result(role).values()
             yield from zip(keys, self.averages[role].buffers(), like, strict=True)
@@ -280,18 +288,18 @@ class Networks(nn.Module):
 
     def saved(self) -> dict[str, Tensor | Piece]:
         """What a checkpoint holds of the networks: no frozen weight."""
-        return {key: self.mechanics.stored(local, like) for key, local, like in self._changing()} | self._unsharded()
+        return {key: self.hooks.stored(local, like) for key, local, like in self._changing()} | self._unsharded()
 
     def load(self, saved: Mapping[str, Tensor | Sharded]) -> None:
         keys = [*(key for key, _, _ in self._changing()), *self._unsharded()]
         if missing := [key for key in keys if key not in saved]:
             raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
-        self._write((local, self.mechanics.share(whole(saved[key]), like)) for key, local, like in self._changing())
+        self._write((local, self.hooks.share(whole(saved[key]), like)) for key, local, like in self._changing())
         self._write((buffer, whole(saved[key])) for key, buffer in self._unsharded().items())
 
     def merged(self, role: str) -> Readers:
         """The current weights of a role as the stock class holds them, averaged. It must have no adapter."""
         state = self.state_dict()
-        trained = {name: state[key].cpu for name, key in self.product_keys(role).items()}
+        trained = {name: state[key].cpu for name, key in self.trained_keys(role).items()}
         base = {_stock_name(k): v.cpu for k, v in self.network(role).state_dict().items() if not _ADAPTER.fullmatch(k)}
         return base | trained

@@ -9,8 +9,8 @@ from diffusers.hooks.layerwise_casting import apply_layerwise_casting_hook
 from torch import Tensor, nn
 
 from lightning_video.core.errors import UserError
-from lightning_video.engine.mechanics import blocks_of
 from lightning_video.engine.role import Role
+from lightning_video.engine.strategy_hooks import blocks_of
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -31,17 +31,17 @@ def _frozen_linears(network: nn.Module) -> Iterator[nn.Module]:
                 yield layer
 
 
-def narrow(network: nn.Module) -> None:
+def cast_to_float8(network: nn.Module) -> None:
     """Have diffusers keep the blocks' frozen linear layers in float8, and widen each for its own call.
 
-    The network is still hollow, so that each tensor is rounded as it is read.
+    The network is still on the meta device, so that each tensor is rounded as it is read.
     """
     for layer in _frozen_linears(network):
         apply_layerwise_casting_hook(layer, FLOAT8, torch.bfloat16, non_blocking=False)
 
 
 def offloaded_names(network: nn.Module) -> set[str]:
-    """Of the parameters that `stow` keeps in host memory."""
+    """Of the parameters that `offload_frozen` keeps in host memory."""
     parameters = (each for prefix, block in blocks_of(network).items() for each in block.named_parameters(prefix))
     return {name for name, parameter in parameters if not parameter.requires_grad}
 
@@ -70,7 +70,7 @@ def _release(frozen: Frozen, *_: Any) -> None:
         setattr(module, name, value)
 
 
-def stow(network: nn.Module, offload: bool) -> None:
+def offload_frozen(network: nn.Module, offload: bool) -> None:
     """Once they have their values, such weights stop being parameters.
 
     Moving the network then leaves offloaded ones where they are, and DDP sends no float8, which few backends can.

@@ -90,7 +90,7 @@ class Role:
         return self.lora.full + (self.attention.trained if self.attention else ()) if self.lora else ()
 
     @property
-    def sharing(self) -> Any:
+    def base_weights_key(self) -> Any:
         """Roles with an equal value can use one copy of their weights. None is for a role that changes them."""
         if not self.shares_base or self.full:
             return None

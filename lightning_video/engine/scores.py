@@ -35,8 +35,8 @@ class Scores:
         self._batches = 0
         self._shown, self._earlier_captions = set[str](), list(self.captions)
 
-    def batch(self, place: Tensor, real: Tensor) -> None:
-        self.real, self._in_preview = real, real & (place < SHOWN)
+    def batch(self, place: Tensor, valid: Tensor) -> None:
+        self.valid, self._in_preview = valid, valid & (place < SHOWN)
         self._batches += 1
 
     @property
@@ -58,14 +58,14 @@ class Scores:
     def metric(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
         key = self._key(name, subject)
         if key not in self._metrics:
-            self._metrics[key] = kind().to(self.real.device)
+            self._metrics[key] = kind().to(self.valid.device)
         return self._metrics[key]
 
     def trait(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
         """A metric that is logged only as the ratio of the student's value to that of the subject "teacher"."""
         traits = self._traits.setdefault(subject, {})
         if name not in traits:
-            traits[name] = kind().to(self.real.device)
+            traits[name] = kind().to(self.valid.device)
         return traits[name]
 
     def add_comparison(self, compare: Callable[[Traits, Traits], Traits]) -> None:
@@ -76,8 +76,8 @@ class Scores:
 
     def mean(self, name: str, values: Tensor | float, subject: str = "") -> None:
         """Average a value of each sample over the validation set."""
-        values = torch.as_tensor(values, device=self.real.device).float().expand(len(self.real))
-        self.metric(name, lambda: MeanMetric(nan_strategy="disable"), subject).update(values[self.real])
+        values = torch.as_tensor(values, device=self.valid.device).float().expand(len(self.valid))
+        self.metric(name, lambda: MeanMetric(nan_strategy="disable"), subject).update(values[self.valid])
 
     def show(self, pixels: Tensor, captions: Sequence[str] = (), subject: str = "") -> None:
         """Keep the first few clips of the first batch."""

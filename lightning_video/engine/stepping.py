@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_video.core.batches import slice_batch
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.engine.mechanics import Trainee
+from lightning_video.engine.strategy_hooks import Trainee
 
 MOST_SKIPS = 5  # non-finite updates in a row before the run stops
 MOST_SKIPS_FP16 = 25  # an fp16 loss scale finds its level by overflowing
@@ -51,7 +51,7 @@ def _means(regime: Any, role: str, sums: Mapping[str, Tensor], figures: set[str]
     """Each result's mean over the global batch, after the total of the losses."""
     means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
     loss = sum(value for name, value in means.items() if name not in figures)
-    return {"loss" if role == regime.product else f"{role}_loss": loss, **means}
+    return {"loss" if role == regime.main_role else f"{role}_loss": loss, **means}
 
 
 class Stepper:
@@ -60,22 +60,24 @@ class Stepper:
         self.skips: dict[str, int] = {}  # each role's non-finite updates since its last good one
 
     def iterate(self, regime: Any, batch: Any) -> None:
-        step, trainees, mechanics = regime.global_step, regime.networks.trainees(), regime.networks.mechanics
+        step, trainees, hooks = regime.global_step, regime.networks.trainees(), regime.networks.hooks
         due = [trainee for trainee in trainees if step % regime.period(trainee.name) == 0]
         if not due:  # Lightning counts steps by those of the optimizers, and would stay at this one for ever
             steps = regime.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
             steps.increment_ready()
             steps.increment_completed()
-        places = batch.place.tolist()  # the host waits for the device here and at each update's norm, and not between
+        places = (
+            batch.sample_index.tolist()
+        )  # the host waits for the device here and at each update's norm, and not between
         for trainee in due:
             role, period = trainee.name, regime.period(trainee.name)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
-            with mechanics.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, places[0]):
+            with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, places[0]):
                 sums, figures = self._backward(regime, batch, places, role, step)
                 rate = trainee.optim.rate(step // period)
                 if trainee.optim.scale_by_batch:
-                    rate *= len(batch.place) * mechanics.ranks
-                norm = mechanics.update(regime, trainee, rate, counted=trainee is due[-1])
+                    rate *= len(batch.sample_index) * hooks.ranks
+                norm = hooks.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.settle(role, keep=norm < float("inf"))
             logged = _means(regime, role, sums, figures) | {f"{role}_grad_norm": norm, f"{role}_lr": rate}
@@ -93,10 +95,10 @@ class Stepper:
         """Returns each result's mean over this rank's batch, and which of them are figures."""
         sums: dict[str, Any] = defaultdict(float)
         figures: set[str] = set()
-        size = len(batch.place) // regime.accumulate
+        size = len(batch.sample_index) // regime.accumulate
         for index in range(regime.accumulate):
             own = slice(index * size, (index + 1) * size)
-            with regime.networks.mechanics.accumulating() if index + 1 < regime.accumulate else nullcontext():
+            with regime.networks.hooks.accumulating() if index + 1 < regime.accumulate else nullcontext():
                 results = regime.losses(
                     slice_batch(batch, own), role, Draws((regime.seed, step, role), places[own], regime.device)
                 )

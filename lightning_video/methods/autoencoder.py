@@ -10,7 +10,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
 from lightning_video.backbones.codec import TIME_STRIDE, VQ, stride_of
-from lightning_video.core.batches import ClipBatch, Needs
+from lightning_video.core.batches import ClipBatch, DataSpec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Whole, described
@@ -90,8 +90,8 @@ class AutoencoderRegime(Regime):
         config = self.networks.configs["vae"] if hasattr(self, "networks") else self.config_of("vae")
         return bool(config["_class_name"] == VQ)
 
-    def needs(self, data: ClipData) -> Needs:
-        return Needs(self.length, history=False)
+    def needs(self, data: ClipData) -> DataSpec:
+        return DataSpec(self.length, history=False)
 
     def check(self, data: ClipData) -> None:
         data.unit = stride = stride_of(self.config_of("vae"))
@@ -186,7 +186,7 @@ class AutoencoderRegime(Regime):
                 moments = torch.stack(
                     [torch.ones_like(posterior.mean), posterior.mean, posterior.mean**2 + posterior.var]
                 )
-                sums.append(moments[:, batch.real].double().sum((1, 3, 4, 5)))
+                sums.append(moments[:, batch.valid].double().sum((1, 3, 4, 5)))
         count, total, squares = self.trainer.strategy.reduce(torch.stack(sums).sum(0), reduce_op="sum")
         mean = total / count
         spread = (squares / count - mean**2).sqrt()

@@ -12,7 +12,7 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
-from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.as_trained import as_trained
 from lightning_video.backbones.pipelines import check_trainable
 from lightning_video.backbones.stored import open_weights
@@ -24,13 +24,13 @@ from lightning_video.core.option import recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
-from lightning_video.engine.mechanics import Mechanics, mechanics_of
 from lightning_video.engine.networks import Heads, Networks
 from lightning_video.engine.offload import check_blocks
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.stepping import Figure, Stepper
+from lightning_video.engine.strategy_hooks import StrategyHooks, hooks_of
 from lightning_video.media.video_in import Video, frame_rate
 from lightning_video.methods.checkpoint import load, save
 from lightning_video.methods.history_layers import with_history_layers
@@ -48,11 +48,11 @@ class Regime(LightningModule):
     mean something `validate`, `stream` and `save`.
 
     Args:
-        roles: The networks, by name. The first is the product: what `generate` and `export` use.
+        roles: The networks, by name. The first is the main one, which `generate` and `export` use.
         accumulate: Batches whose gradients are averaged into one update.
     """
 
-    part: ClassVar[str] = "transformer"  # the product's name in a diffusers folder
+    part: ClassVar[str] = "transformer"  # the main network's name in a diffusers folder
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
     result_kind: ClassVar[type[Result]] = Result  # what generates and exports
@@ -70,15 +70,15 @@ class Regime(LightningModule):
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints leave frozen weights out; on_load_checkpoint checks the rest
         self.roles, self.accumulate = dict(roles), accumulate
-        self.product = next(iter(roles))
+        self.main_role = next(iter(roles))
         self.seed = 0
         self.scores = Scores()
         self.stepper = Stepper()
         self._checked: RegimeData | None = None
         self.global_batch: int | None = None
         self._validating = ExitStack()
-        if self.roles[self.product].optim is None:
-            raise UserError(f"{self.product} has no optim, so nothing would train; give it one")
+        if self.roles[self.main_role].optim is None:
+            raise UserError(f"{self.main_role} has no optim, so nothing would train; give it one")
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
@@ -99,7 +99,7 @@ class Regime(LightningModule):
         return cls(**pretrained_arguments(cls, str(weights), lora, optim or Optim(), arguments))
 
     @classmethod
-    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+    def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
         """For `from_pretrained`: the arguments that follow from weights that no run of this class made."""
         return {}
 
@@ -142,7 +142,7 @@ class Regime(LightningModule):
         raise UserError(f"{type(self).__name__} does not generate video")
 
     def save(self, folder: Path) -> None:
-        """Write the product in the layout of diffusers."""
+        """Write the main network in the layout of diffusers."""
         network = self.result.stock_network()
         network.save_pretrained(folder)
         torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
@@ -157,7 +157,7 @@ class Regime(LightningModule):
         for name, role in self.roles.items():
             self.config_of(name)
             if role.lora is not None or role.offload or role.frozen_dtype == "float8":
-                check_blocks(name, role, network := hollow(role.architecture(self.part)))
+                check_blocks(name, role, network := build_on_meta(role.architecture(self.part)))
             if role.lora is not None:
                 role.lora.layers(network)
 
@@ -187,7 +187,7 @@ class Regime(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """The first hook of a Trainer, so what it refuses costs no time."""
         trainer = self.trainer
-        mechanics_of(trainer.strategy).check(self.roles)
+        hooks_of(trainer.strategy).check(self.roles)
         timed = any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
         bounded = trainer.max_steps >= 0 or isinstance(trainer.limit_train_batches, int) or timed
         if trainer.state.fn == "fit" and not bounded:
@@ -215,33 +215,33 @@ class Regime(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "networks"):
-            mechanics = mechanics_of(self.trainer.strategy) if self._trainer else Mechanics()
+            hooks = hooks_of(self.trainer.strategy) if self._trainer else StrategyHooks()
             device = self.trainer.strategy.root_device if self._trainer else HOST
             if self.uses_history:
                 self.roles = {name: with_history_layers(name, role, self.run_dir) for name, role in self.roles.items()}
             with HOST:  # Lightning has made the GPU the default device
-                self.networks = Networks(self.roles, self.part, mechanics, self.seed, self.heads(), device)
+                self.networks = Networks(self.roles, self.part, hooks, self.seed, self.heads(), device)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         if self.result.restored is not None:
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
-        return self.networks.mechanics.make_optimizers(self.networks.trainees())
+        return self.networks.hooks.make_optimizers(self.networks.trainees())
 
     def restore(self, run: RunDir) -> Self:
-        """Load a run's product and no other network, to generate or export."""
+        """Load a run's main network and no other network, to generate or export."""
         self.result.recall(run)
-        role = self.roles[self.product]
+        role = self.roles[self.main_role]
         if role.frozen_dtype != "float32":
-            base = run.pinned(as_trained(run, only=[self.product])[self.product]["weights"])
+            base = run.pinned(as_trained(run, only=[self.main_role])[self.main_role]["weights"])
             role = dataclasses.replace(role, weights=base)
-            role = with_history_layers(self.product, role, run.path) if self.uses_history else role
+            role = with_history_layers(self.main_role, role, run.path) if self.uses_history else role
         role = role.of_result(run.source)
         with HOST:
-            self.networks = Networks({self.product: role}, self.part, Mechanics(), self.seed, {}, self.device)
+            self.networks = Networks({self.main_role: role}, self.part, StrategyHooks(), self.seed, {}, self.device)
         if role.lora is not None:
             adapted = open_weights(run.source, self.part).adapted
             assert adapted is not None
-            self.networks.set_adapter(self.product, adapted.adapters[-1][0])
+            self.networks.set_adapter(self.main_role, adapted.adapters[-1][0])
         return self.eval()
 
     def start_over(self) -> None:
@@ -262,11 +262,11 @@ class Regime(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         self.stepper.iterate(self, batch)
-        self.global_batch = len(batch.place) * self.trainer.world_size
-        self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.place))
+        self.global_batch = len(batch.sample_index) * self.trainer.world_size
+        self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.sample_index))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.networks.mechanics.clip(self)
+        self.networks.hooks.clip(self)
 
     # Validation.
 
@@ -275,8 +275,8 @@ class Regime(LightningModule):
         self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.scores.batch(batch.place, batch.real)
-        self.validate(batch, Draws((self.seed, "validation"), batch.place.tolist(), self.device))
+        self.scores.batch(batch.sample_index, batch.valid)
+        self.validate(batch, Draws((self.seed, "validation"), batch.sample_index.tolist(), self.device))
 
     def on_validation_epoch_end(self) -> None:
         self._validating.close()

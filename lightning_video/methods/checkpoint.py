@@ -14,27 +14,27 @@ _NETWORKS = "networks."
 def save(regime: "Regime", checkpoint: dict[str, Any]) -> None:
     others = {key: value for key, value in checkpoint["state_dict"].items() if not key.startswith(_NETWORKS)}
     checkpoint["state_dict"] = others | {_NETWORKS + key: value for key, value in regime.networks.saved().items()}
-    role = regime.roles[regime.product]
+    role = regime.roles[regime.main_role]
     checkpoint[RECORD] = {
         "format": CHECKPOINT_FORMAT,
         "part": regime.part,
-        "product": regime.product,
-        "config": regime.networks.configs[regime.product],
-        "tensors": {name: _NETWORKS + key for name, key in regime.networks.product_keys(regime.product).items()},
+        "product": regime.main_role,
+        "config": regime.networks.configs[regime.main_role],
+        "tensors": {name: _NETWORKS + key for name, key in regime.networks.trained_keys(regime.main_role).items()},
         "live_tensors": {
-            name: _NETWORKS + key for name, key in regime.networks.product_keys(regime.product, live=True).items()
+            name: _NETWORKS + key for name, key in regime.networks.trained_keys(regime.main_role, live=True).items()
         },
         "lora_scale": role.lora and role.lora.scale,
         "fingerprints": regime.fingerprints(),
         "clip_format": list(regime.clip_format),
-        "layout": regime.networks.mechanics.layout(regime.trainer.world_size),
+        "layout": regime.networks.hooks.layout(regime.trainer.world_size),
         "global_batch": regime.global_batch,
         "latest": regime.stepper.latest,
         "skips": regime.stepper.skips,
         "scores": regime.scores.state(),
     }
     for entry, live in (("tensors", False), ("live_tensors", True)):
-        if kept := regime.networks.kept_keys(regime.product, live):
+        if kept := regime.networks.kept_keys(regime.main_role, live):
             checkpoint[RECORD].setdefault("heads", {})[entry] = {k: _NETWORKS + key for k, key in kept.items()}
 
 

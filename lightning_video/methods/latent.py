@@ -19,7 +19,7 @@ from lightning_video.backbones.helios.restricted import can_cache
 from lightning_video.backbones.inherited import inherited
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
 from lightning_video.backbones.text import FrozenText, TextEncoder
-from lightning_video.core.batches import Encoding, History, LatentBatch, Needs
+from lightning_video.core.batches import DataSpec, Encoding, History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.run_dir import RunDir
@@ -67,12 +67,12 @@ class LatentRegime(Regime):
         self.judged = False
 
     @classmethod
-    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+    def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
         """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
         takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
         found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
-        scheduler = settings_of(product.weights or "", "scheduler", ("shift", "solver", "solver_settings"))
-        trained = settings_of(product.weights or "", "sampler", ("steps", "guidance"))
+        scheduler = settings_of(main_role.weights or "", "scheduler", ("shift", "solver", "solver_settings"))
+        trained = settings_of(main_role.weights or "", "sampler", ("steps", "guidance"))
         for name in ("sampler", "teacher_sampler"):
             if name in takes and isinstance(sampler := takes[name].default, FlowSampler):
                 own = trained if name == "sampler" and isinstance(trained.get("steps"), int) else {}
@@ -97,9 +97,9 @@ class LatentRegime(Regime):
     def uses_history(self) -> bool:
         return self.history
 
-    def needs(self, data: ClipData) -> Needs:
+    def needs(self, data: ClipData) -> DataSpec:
         encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
-        return Needs(pixel_frames(self.window.chunk), encoding, self.shorter, history=self.history)
+        return DataSpec(pixel_frames(self.window.chunk), encoding, self.shorter, history=self.history)
 
     def _ready_encoders(self, device: torch.device) -> None:
         for name, role in self.roles.items():
@@ -124,7 +124,7 @@ class LatentRegime(Regime):
             data.unit = unit = self.codec.stride * PATCH * 2 ** (stages - 1)
         with about("text.weights"):
             _ = self.text.width
-        data.model_rate = inherited(self.roles[self.product].weights, "data.fps")
+        data.model_rate = inherited(self.roles[self.main_role].weights, "data.fps")
         self.sizes = data.sizes()
         for height, width in self.sizes:
             if height % unit or width % unit:
@@ -147,7 +147,7 @@ class LatentRegime(Regime):
                     )
         if not self.history:
             with about("regime.history=false"):
-                wan_config(self.config_of(self.product))
+                wan_config(self.config_of(self.main_role))
         settings: dict[str, Any] = {"text.length": self.text.length}
         settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         if isinstance(self.sampler, StagedSampler):
@@ -164,7 +164,7 @@ class LatentRegime(Regime):
         return super().fingerprints() | self._encoder_fingerprints()
 
     def check_encoders_of(self, run: RunDir) -> None:
-        check_encoders(self.product, run.source, self._encoder_fingerprints())
+        check_encoders(self.main_role, run.source, self._encoder_fingerprints())
 
     def restore(self, run: RunDir) -> Self:
         self.check_encoders_of(run)
@@ -212,7 +212,7 @@ class LatentRegime(Regime):
         return itertools.islice(chunks, None if self.history else 1)
 
     def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
-        draws = Draws((self.seed, "samples", *key), batch.place.tolist(), self.device)
+        draws = Draws((self.seed, "samples", *key), batch.sample_index.tolist(), self.device)
         chunks = self.chunks(
             role, sampler, self.window.empty(batch.chunks[0].latents), batch.text, batch.negative, draws
         )
@@ -228,7 +228,7 @@ class LatentRegime(Regime):
         pixels = self._sampled(role, sampler, batch, SCORED_CHUNKS)
         self.scores.show(pixels, batch.captions, subject)
         if self.judged:
-            captions = list(itertools.compress(batch.captions, batch.real))
-            self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.real], captions)
-            self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.real])
+            captions = list(itertools.compress(batch.captions, batch.valid))
+            self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.valid], captions)
+            self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.valid])
         return pixels

@@ -142,7 +142,7 @@ class LatentResult(Result):
             placed(self.regime.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1]))
         )
         return self.regime.chunks(
-            self.regime.product, self.regime.sampler, history, texts, negative, draws, input is None, frames
+            self.regime.main_role, self.regime.sampler, history, texts, negative, draws, input is None, frames
         )
 
     def request(self, **settings: Any) -> Request:
@@ -184,7 +184,7 @@ class LatentResult(Result):
 
     def check_export(self, folder: Path, format: str) -> None:
         super().check_export(folder, format)
-        if format != "diffusers" and self.regime.roles[self.regime.product].lora is None:
+        if format != "diffusers" and self.regime.roles[self.regime.main_role].lora is None:
             raise UserError(
                 f"format={format} cannot carry fully trained tensors, such as patch_embedding.weight and the norms; "
                 "use format=diffusers, or train with +lora.rank=16"
@@ -193,8 +193,8 @@ class LatentResult(Result):
     def _stock_sampler(self) -> StockSampler:
         return stock_sampler(self.regime.sampler, self.regime.shape, self.regime.history)
 
-    def _base_pipeline(self, product: Stored) -> BasePipeline:
-        weights = product.adapted.base if product.adapted else self.regime.roles[self.regime.product].weights
+    def _base_pipeline(self, trained: Stored) -> BasePipeline:
+        weights = trained.adapted.base if trained.adapted else self.regime.roles[self.regime.main_role].weights
         return base_pipeline(weights, self.regime.text.source)
 
     def _write_sampling(self, folder: Path, arguments: dict[str, Any]) -> None:
@@ -202,34 +202,34 @@ class LatentResult(Result):
         write_json(folder / "sampling.json", arguments | self.stock_arguments() | as_argument(record))
 
     def save(self, folder: Path) -> None:
-        stock, product = self._stock_sampler(), self.stored()
+        stock, trained = self._stock_sampler(), self.stored()
         if stock.levels is not None:
             raise UserError(
                 f"regime.sampler: no stock scheduler's config gives the noise levels of {self.regime.sampler}; export "
                 "a LoRA run with format=lora, whose card sets them in code, or distil with evenly spaced timesteps and "
                 "a shift of 1 or more"
             )
-        TransformerExport(product, self.regime.window, self.regime.history).save_merged(folder / "transformer")
-        save_pipeline(folder, stock, self._base_pipeline(product), self.regime.codec, self.regime.text)
+        TransformerExport(trained, self.regime.window, self.regime.history).save_merged(folder / "transformer")
+        save_pipeline(folder, stock, self._base_pipeline(trained), self.regime.codec, self.regime.text)
         self._write_sampling(folder, stock.arguments)
 
     def save_adapter(self, folder: Path, format: str) -> None:
-        product = self.stored()
-        TransformerExport(product, self.regime.window, self.regime.history).save_adapter(folder, format)
+        trained = self.stored()
+        TransformerExport(trained, self.regime.window, self.regime.history).save_adapter(folder, format)
         try:
             stock = self._stock_sampler()
         except UserError:  # the adapter is of use all the same, and its card gives the reason
             self._write_sampling(folder, step_arguments(self.regime.sampler))
         else:
-            save_beside_adapter(folder, stock, self._base_pipeline(product), self.regime.codec, self.regime.text)
+            save_beside_adapter(folder, stock, self._base_pipeline(trained), self.regime.codec, self.regime.text)
             self._write_sampling(folder, stock.arguments)
 
     def notes(self, format: str) -> list[str]:
-        record, product = sampling_record(self.regime.sampler, self.regime.shape, self.regime.history), self.stored()
+        record, trained = sampling_record(self.regime.sampler, self.regime.shape, self.regime.history), self.stored()
         notes = sampling_notes(record, self.regime.text, format)
         try:
             stock = self._stock_sampler()
         except UserError as error:
             return [*notes, f"No stock pipeline samples so; use `generate` on the run. In diffusers, {error}."]
-        stock = stock._replace(flags=self._base_pipeline(product).flags(stock))
-        return notes + code_notes(format, stock, product, self.regime.codec, self.regime.text, self.regime.clip_format)
+        stock = stock._replace(flags=self._base_pipeline(trained).flags(stock))
+        return notes + code_notes(format, stock, trained, self.regime.codec, self.regime.text, self.regime.clip_format)

@@ -56,9 +56,9 @@ def pretrained_arguments(
     parameters = next((each for each in signatures if any(map(_is_role, each.values()))), None)
     if parameters is None:
         raise UserError(f"{kind.__name__} takes no Role; call from_pretrained on a regime such as HistoryRegime")
-    product, *others = (name for name, parameter in parameters.items() if _is_role(parameter))
-    if product in given:
-        raise UserError(f"from_pretrained makes {product} from the weights; remove it, or call {kind.__name__}(...)")
+    main_role, *others = (name for name, parameter in parameters.items() if _is_role(parameter))
+    if main_role in given:
+        raise UserError(f"from_pretrained makes {main_role} from the weights; remove it, or call {kind.__name__}(...)")
     given = dict(given)
     trust, of_role = given.pop("trust", False), {field.name for field in dataclasses.fields(Role)} - parameters.keys()
     fields = {name: given.pop(name) for name in given.keys() & of_role}
@@ -66,13 +66,16 @@ def pretrained_arguments(
     with about("weights"):
         read_config(weights, kind.part)
     given = {k: Role(weights=v) if k in others and isinstance(v, str | os.PathLike) else v for k, v in given.items()}  # type: ignore[arg-type]
-    role, wanted = Role(weights=weights, lora=lora, optim=optim, **fields), parameters.keys() - given.keys() - {product}
+    role, wanted = (
+        Role(weights=weights, lora=lora, optim=optim, **fields),
+        parameters.keys() - given.keys() - {main_role},
+    )
     found = _of_own_run(kind, weights, wanted, trust)
     if found is None:
         brought = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _BROUGHT.items()}
         found = {name: option(**known) for name, (option, known) in brought.items() if known and name in wanted}
         found |= kind.defaults_for(given, role)
-    arguments = kind.completed({**found, **given, product: role}, given)
+    arguments = kind.completed({**found, **given, main_role: role}, given)
     required = [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
     if missing := [name for name in required if name not in arguments]:
         raise UserError(f"{weights} does not say which {' and '.join(missing)} to use; pass that to from_pretrained")

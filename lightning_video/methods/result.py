@@ -112,30 +112,32 @@ class Result:
     def check_built(self) -> None:
         if not hasattr(self, "networks"):
             raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
-        if self.regime.networks.mechanics.shards:
+        if self.regime.networks.hooks.shards:
             raise UserError("this regime's weights are split over ranks; open its run directory with load")
 
     def stored(self) -> Stored:
-        """The product's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
+        """The main network's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
         if self.restored is not None:
             return open_weights(self.restored.source, self.regime.part)
-        role = self.regime.roles[self.regime.product]
+        role = self.regime.roles[self.regime.main_role]
         if role.lora is None or role.weights is None:
             return Stored(
-                self.regime.networks.configs[self.regime.product], self.regime.networks.merged(self.regime.product)
+                self.regime.networks.configs[self.regime.main_role], self.regime.networks.merged(self.regime.main_role)
             )
         state = self.regime.networks.state_dict()
-        adapter = {name: state[key].cpu for name, key in self.regime.networks.product_keys(self.regime.product).items()}
+        adapter = {
+            name: state[key].cpu for name, key in self.regime.networks.trained_keys(self.regime.main_role).items()
+        }
         base = role.start(self.regime.part).with_adapter(role.weights, adapter, role.lora.scale)
-        return base._replace(config=self.regime.networks.configs[self.regime.product])
+        return base._replace(config=self.regime.networks.configs[self.regime.main_role])
 
     def stock_network(self) -> Any:
-        """The product as its stock diffusers class."""
+        """The main network as its stock diffusers class."""
         stored = self.stored()
         return Stock(stored.config, self.regime.part).filled(stored.tensors)
 
     def stock_class(self) -> str:
-        return str(self.regime.networks.configs[self.regime.product]["_class_name"])
+        return str(self.regime.networks.configs[self.regime.main_role]["_class_name"])
 
     def check_export(self, folder: Path, format: str) -> None:
         """No weights have been loaded yet."""
@@ -161,14 +163,14 @@ class Result:
         return folder
 
     def save_adapter(self, folder: Path, format: str) -> None:
-        """Write the product's LoRA, in one of the further `formats`."""
+        """Write the main network's LoRA, in one of the further `formats`."""
         raise NotImplementedError
 
     def notes(self, format: str) -> list[str]:
         return self.regime.export_notes(format)
 
     def _write_card(self, folder: Path, format: str) -> None:
-        run, role, stored = self.restored, self.regime.roles[self.regime.product], self.stored()
+        run, role, stored = self.restored, self.regime.roles[self.regime.main_role], self.stored()
         live = run is not None and run.live
         facts = {
             "kind": format,

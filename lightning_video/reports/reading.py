@@ -54,8 +54,8 @@ def scores_of(run: RunDir) -> Table:
     return by_subject({name: value for name, value in latest.items() if name.startswith("val/")}, baselines)
 
 
-def label(subject: str, product: str) -> str:
-    return {"before": f"{product} before", "": f"{product} after"}.get(subject, subject.replace("_", " "))
+def label(subject: str, main_role: str) -> str:
+    return {"before": f"{main_role} before", "": f"{main_role} after"}.get(subject, subject.replace("_", " "))
 
 
 def figure(name: str, value: float | None) -> str:
@@ -64,10 +64,10 @@ def figure(name: str, value: float | None) -> str:
     return f"{value:.0%}" if name in SHARES else f"{value:.4g}"
 
 
-def score_lines(table: Table, product: str, most_columns: int = 8) -> list[list[str]]:
+def score_lines(table: Table, main_role: str, most_columns: int = 8) -> list[list[str]]:
     """A heading, and a line for each subject; or for each score, if they are too many to stand side by side."""
     table = {subject: row for subject, row in table.items() if row}
     names = list(dict.fromkeys(name for row in table.values() for name in row))
     lines = [["", *("calls a chunk" if name == "calls" else name for name in names)]]
-    lines += [[label(s, product), *(figure(name, row.get(name)) for name in names)] for s, row in table.items()]
+    lines += [[label(s, main_role), *(figure(name, row.get(name)) for name in names)] for s, row in table.items()]
     return [list(column) for column in zip(*lines, strict=True)] if len(names) > most_columns else lines

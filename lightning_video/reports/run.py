@@ -17,19 +17,19 @@ def _spread(videos: list[Path]) -> list[Path]:
     return [videos[n] for n in sorted({round(n * last / (MOST_SAMPLES - 1)) for n in range(MOST_SAMPLES) if videos})]
 
 
-def _charts(run: RunDir, product: str) -> dict[str, list[Chart]]:
+def _charts(run: RunDir, main_role: str) -> dict[str, list[Chart]]:
     curves, table = curves_of(run), scores_of(run)
     scores = []
     for name in table[""] or table["before"]:
-        levels = {label(s, product): row[name] for s, row in table.items() if s not in ("", "before") and name in row}
-        scores.append(chart(f"val/{name}", {product: curves.get(f"val/{name}", [])}, levels))
+        levels = {label(s, main_role): row[name] for s, row in table.items() if s not in ("", "before") and name in row}
+        scores.append(chart(f"val/{name}", {main_role: curves.get(f"val/{name}", [])}, levels))
     others = [chart(name, {name: points}) for name, points in curves.items() if not name.startswith("val/")]
     return {"Scores by step": list(filter(None, scores)), "Training": list(filter(None, others))}
 
 
 def write_run_report(run: RunDir) -> Path:
     config, index = run.read_config(), read_json(run.sample_index_file, INDEX_FORMAT)
-    product, summary = index.get("product", "model"), read_json(run.summary_file)
+    main_role, summary = index.get("product", "model"), read_json(run.summary_file)
     logged = max((points[-1][0] for points in curves_of(run).values()), default=0)
     evaluation = read_json(run.path / "eval" / "scores.json", format=1)
     evaluated = {name: value for name, value in evaluation.get("scores", {}).items() if not name.startswith("val/")}
@@ -43,7 +43,7 @@ def write_run_report(run: RunDir) -> Path:
         state=f"finished at step {summary['step']}" if summary else f"at step {logged:.0f} of {config['steps']}",
         best=read_json(run.best_file),
         warnings=list(dict.fromkeys(line for line in log if line.startswith("Warning:"))),
-        scores=score_lines(scores_of(run), product),
+        scores=score_lines(scores_of(run), main_role),
         evaluated=[
             ["score", "value"],
             *([name, figure(name, value)] for name, value in evaluated.items()),
@@ -51,7 +51,7 @@ def write_run_report(run: RunDir) -> Path:
         evaluated_at=evaluation.get("step"),
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
         captions=index.get("captions", []),
-        charts=_charts(run, product),
+        charts=_charts(run, main_role),
         config=config,
         environment=read_json(run.environment_file),
         log="\n".join(log[-LOG_LINES:]),

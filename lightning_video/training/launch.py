@@ -19,7 +19,7 @@ from lightning_video.datasets.ranks import Ranks
 from lightning_video.engine import DDP, DeepSpeed
 from lightning_video.engine.callbacks.progress import StepBar
 from lightning_video.engine.checkpoint_io import OneFile
-from lightning_video.engine.mechanics import Mechanics, on_rank_zero
+from lightning_video.engine.strategy_hooks import StrategyHooks, on_rank_zero
 from lightning_video.training.messages import log
 from lightning_video.training.settings import RunSettings
 
@@ -121,8 +121,8 @@ class Launch:
             raise UserError("submitit_local runs one rank a job; set trainer.devices=1, or leave the launcher out")
 
     @property
-    def mechanics(self) -> Mechanics:
-        return self.strategy if isinstance(self.strategy, Mechanics) else Mechanics()
+    def hooks(self) -> StrategyHooks:
+        return self.strategy if isinstance(self.strategy, StrategyHooks) else StrategyHooks()
 
     @property
     def is_leader(self) -> bool:
@@ -151,7 +151,7 @@ class Launch:
         if arguments.get("enable_progress_bar", True):
             callbacks.append(StepBar(settings.steps))
         plugins = [*_environment(), *(arguments.pop("plugins", None) or [])]
-        if dry or not self.mechanics.shards:
+        if dry or not self.hooks.shards:
             plugins.append(OneFile())
         if arguments["precision"] == "16-mixed" and (dry or not isinstance(self.strategy, DeepSpeed)):
             # Given the flag, Lightning would refuse it under FSDP, and quietly take bf16 on a CPU.

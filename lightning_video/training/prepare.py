@@ -38,8 +38,8 @@ def prepare(regime: Any, data: RegimeData, settings: RunSettings, check: Callabl
             log.setLevel("ERROR")
         launch.led(lambda: check_folder(folder))
         needs = data.settle(regime, ranks := launch.sharing(), check)
-        if (cutter := needs.cutter) is not None:
-            launch.led(lambda: cutter.check(folder))
+        if (builder := needs.builder) is not None:
+            launch.led(lambda: builder.check(folder))
         if isinstance(data, VideoFolder):
             launch.led(lambda: write_report(folder, data))
         if settings.dry_run:
@@ -49,5 +49,5 @@ def prepare(regime: Any, data: RegimeData, settings: RunSettings, check: Callabl
         made, whose = data.cache.made, " on this rank" * (ranks.size > 1)
         log.info("Encoded %d clips and %d captions%s.", made["latents"] + made["pixels"], made["text"], whose)
         log.info("Cache:         %s", data.cache.root)
-        if cutter is not None:
-            launch.led(lambda: cutter.write(folder, data.splits))
+        if builder is not None:
+            launch.led(lambda: builder.write(folder, data.splits))

@@ -158,7 +158,7 @@ def train(
         launch = Launch(settings)
         launch.trainer([], [], dry=True)
         resumes = settle(regime, data, settings)
-        launch.mechanics.check(regime.roles)
+        launch.hooks.check(regime.roles)
         regime.seed = settings.seed
         if not resumes:
             regime.check_bases()
@@ -179,7 +179,7 @@ def train(
             set_sources(regime, leading)
             regime.seed = settings.seed
             regime.check_once(data)
-        layout = launch.mechanics.layout(launch.ranks)
+        layout = launch.hooks.layout(launch.ranks)
         start = launch.led(lambda: directory.claim(settings, layout, held))
         keep_global_batch(regime, data, start, launch.ranks)
         if start.checkpoint is None:

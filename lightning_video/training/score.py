@@ -7,9 +7,9 @@ from typing import Any
 from lightning_video import config
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.scores import Scores
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.regimes import Regime
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import messages
@@ -33,11 +33,11 @@ def _unchanged(regime: Regime) -> Iterator[None]:
 
 
 def _add_teachers(regime: Regime) -> None:
-    """A loaded run has only its product, and validation compares that with the frozen roles."""
+    """A loaded run has only its main network, and validation compares that with the frozen roles."""
     roles = {name: role for name, role in regime.roles.items() if not role.optim and name not in regime.networks.roles}
     if roles:
         heads = {name: head for name, head in regime.heads().items() if name in roles}
-        regime.networks.add_frozen(Networks(roles, regime.part, Mechanics(), regime.seed, heads))
+        regime.networks.add_frozen(Networks(roles, regime.part, StrategyHooks(), regime.seed, heads))
 
 
 def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[str, Any]) -> Scores:

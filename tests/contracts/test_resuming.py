@@ -64,7 +64,7 @@ def test_a_floor_under_the_layers_rates_moves_with_the_rate(tmp_path):
         optim = o.LayerwiseOptim(layer_decay=0.5, **new)
         regime = regimes.PerceiverRegime.from_pretrained("starter:perceiver", optim=optim)
         check_rates(
-            RunDir(tmp_path), {"regime": {regime.product: {"optim": {"lr": 1e-3, "min_lr": 1e-4}}}}, regime, 1, 2
+            RunDir(tmp_path), {"regime": {regime.main_role: {"optim": {"lr": 1e-3, "min_lr": 1e-4}}}}, regime, 1, 2
         )
 
     check(lr=1e-4, min_lr=1e-5)

@@ -16,9 +16,9 @@ from lightning_video import config, data, regimes
 from lightning_video import options as o
 from lightning_video.api import described_by
 from lightning_video.core.run_dir import RunDir
-from lightning_video.engine import mechanics
-from lightning_video.engine.mechanics import Mechanics
+from lightning_video.engine import strategy_hooks
 from lightning_video.engine.networks import Networks
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from tests import layouts, second_device
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import SMALL as SMALL_PERCEIVER
@@ -176,7 +176,7 @@ def adapted(weights, **settings):
 class Start(Callback):
     def on_fit_start(self, trainer, regime):
         self.blocks = regime.networks.network("transformer").blocks
-        self.values = {name: value.cpu() for name, value in regime.networks.product("transformer").items()}
+        self.values = {name: value.cpu() for name, value in regime.networks.trained_parameters("transformer").items()}
 
 
 def started(regime, folder, seed=0):
@@ -187,7 +187,7 @@ def started(regime, folder, seed=0):
 
 def test_the_seed_gives_a_lora_the_start_that_it_has_on_a_cpu(quick, tmp_path):
     regime = adapted(quick)
-    on_cpu = Networks(regime.roles, "transformer", Mechanics(), 7, {}).product("transformer")
+    on_cpu = Networks(regime.roles, "transformer", StrategyHooks(), 7, {}).trained_parameters("transformer")
     torch.testing.assert_close(started(regime, tmp_path, seed=7).values, on_cpu, atol=0, rtol=0)
 
 
@@ -199,12 +199,12 @@ def test_offloaded_blocks_never_reach_the_device_but_for_their_call(quick, tmp_p
 
 
 def test_weights_go_to_the_device_as_they_are_read(quick, tmp_path, monkeypatch):
-    places, fill = set(), mechanics.fill
+    places, fill = set(), strategy_hooks.fill
 
     def watched(network, read):
         fill(network, lambda *key: places.add((value := read(*key)).device) or value)
 
-    monkeypatch.setattr(mechanics, "fill", watched)
+    monkeypatch.setattr(strategy_hooks, "fill", watched)
     started(adapted(quick), tmp_path)
     lv.load(tmp_path)
     assert places == {DEVICE}

@@ -119,7 +119,7 @@ def watched(rank):
         return sum(p.numel() for p in local if not p.is_meta) / full
 
     def build(original, self, base, *args):
-        place = self.mechanics.place
+        place = self.hooks.place
 
         def watching(network, read):
             def reading(*read_args):
@@ -129,11 +129,11 @@ def watched(rank):
             place(network, reading)
             notes["most_held"] = max(notes["most_held"], held(network))
 
-        with mock.patch.object(self.mechanics, "place", watching):
+        with mock.patch.object(self.hooks, "place", watching):
             original(self, base, *args)
 
     def end(original, self):
-        local = [self.networks.mechanics.local(p) for t in self.networks.trainees() for p in t.parameters()]
+        local = [self.networks.hooks.local(p) for t in self.networks.trainees() for p in t.parameters()]
         notes["sum"] = sum(p.double().sum().item() for p in local)
         original(self)
 
@@ -181,7 +181,7 @@ def plain_backward(rank):
 def first_adapter_frozen_when_wrapped(rank):
     def wrap(original, self):
         student = self.lightning_module.networks.trainable("student")
-        with networks.Mechanics().phase(student):
+        with networks.StrategyHooks().phase(student):
             original(self)
 
     return around(DDP, "configure_ddp", wrap)
@@ -217,6 +217,6 @@ def root_stays_gathered_while_frozen(rank):
     with (
         around(fsdp, "fully_shard", shard),
         around(networks.Networks, "saved", saved),
-        mock.patch.object(fsdp.FSDP, "phase", networks.Mechanics.phase),
+        mock.patch.object(fsdp.FSDP, "phase", networks.StrategyHooks.phase),
     ):
         yield

@@ -12,8 +12,8 @@ import lightning_video as lv
 from lightning_video import options as o
 from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from tests.distributed.launching import STRATEGIES, logged, settings, started
 from tests.methods.distill.test_dmd import QUIET
 from tests.tiny import PROFILES, assert_same_weights, command, summary, train
@@ -78,7 +78,7 @@ def test_recomputation_saves_memory_on_a_block_of_the_published_size():
     def peak(recompute):
         gc.collect()  # a lean network refers to itself
         role = o.Role(model=o.Helios(num_layers=2), optim=o.Optim(), recompute=recompute)
-        network = Networks({"net": role}, "transformer", Mechanics(), 0, {}).cuda().network("net")
+        network = Networks({"net": role}, "transformer", StrategyHooks(), 0, {}).cuda().network("net")
         noisy, text = torch.randn(1, 16, 9, 48, 80).cuda(), torch.randn(1, 512, 4096).cuda()
         history = History(torch.randn(1, 16, 20, 48, 80).cuda(), None)
         torch.cuda.reset_peak_memory_stats()

@@ -8,9 +8,9 @@ import lightning_video as lv
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
 from lightning_video.core.errors import UserError
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.offload import check_blocks
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
 FLOAT8 = ["lora={rank:2}", "regime.transformer.recompute=true", "+regime.transformer.frozen_dtype=float8"]
@@ -25,7 +25,7 @@ def inputs():
 
 def passed(**settings):
     """The networks after one backward pass, its output, and the adapter's gradient."""
-    networks = Networks({"own": o.Role(**ADAPTED, **settings)}, "transformer", Mechanics(), 0, {})
+    networks = Networks({"own": o.Role(**ADAPTED, **settings)}, "transformer", StrategyHooks(), 0, {})
     output = networks.call("own", **inputs()).sample.float()
     output.square().mean().backward()
     gradients = [p.grad.flatten() for p in networks.trainable("own") if p.grad is not None]

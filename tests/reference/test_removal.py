@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_video import options as o
-from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.methods.removal import teaching
@@ -63,7 +63,7 @@ def size_of(group):
 
 
 def unet_of(group, dtype=torch.float32):
-    network = hollow(size_of(group))
+    network = build_on_meta(size_of(group))
     network.load_state_dict(by_rule(network, group["salt"], dtype), assign=True)
     return network.eval()
 
@@ -116,7 +116,7 @@ def test_unet_with_batch_statistics(values):
 
 
 def test_the_published_size_has_exactly_moebius_s_entries(request):
-    expected, network = loading.load(request.config, "removal_weights"), hollow(o.Moebius())
+    expected, network = loading.load(request.config, "removal_weights"), build_on_meta(o.Moebius())
     assert {name: list(value.shape) for name, value in network.state_dict().items()} == expected["shapes"]
     assert len(network.state_dict()) == expected["entries"]
     assert sum(parameter.numel() for parameter in network.parameters()) == expected["parameters"]
@@ -176,7 +176,7 @@ def test_adaptive_weights_on_a_toy(values):
 def test_the_regime_distils_from_bare_state_dicts(values, tmp_path):
     group, size = values["unet_tiny"], size_of(values["unet_tiny"])
     for role, salt in (("student", ""), ("teacher", "teacher.")):
-        torch.save(by_rule(hollow(size), group["salt"] + salt), tmp_path / f"{role}.bin")
+        torch.save(by_rule(build_on_meta(size), group["salt"] + salt), tmp_path / f"{role}.bin")
     regime = ImageRemovalRegime(
         student=o.Role(model=size, weights=tmp_path / "student.bin", optim=o.Optim()),
         teacher=o.Role(model=size, weights=tmp_path / "teacher.bin"),

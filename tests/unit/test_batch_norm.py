@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_video import options as o
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.methods.removal.probes import Probes
 
 SIZE = o.Moebius(
@@ -35,7 +35,7 @@ STOCK = o.StockUNet(
 
 
 def networks_of(model=SIZE, **settings):
-    return Networks({"net": o.Role(model=model, optim=o.Optim(), **settings)}, "unet", Mechanics(), 0, {})
+    return Networks({"net": o.Role(model=model, optim=o.Optim(), **settings)}, "unet", StrategyHooks(), 0, {})
 
 
 def inputs(seed=0, height=4, width=4):
@@ -80,8 +80,8 @@ def test_statistics_are_saved_and_belong_to_the_average():
     networks.settle("net", keep=True)
     other.load(networks.saved())
     torch.testing.assert_close(statistics(other), statistics(networks), atol=0, rtol=0)
-    assert set(networks.product_keys("net")) == set(SIZE.build().state_dict())
-    assert set(networks.product_keys("net").values()) <= set(networks.saved())
+    assert set(networks.trained_keys("net")) == set(SIZE.build().state_dict())
+    assert set(networks.trained_keys("net").values()) <= set(networks.saved())
 
 
 def test_frozen_weights_keep_their_statistics(tmp_path):

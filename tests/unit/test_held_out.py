@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_video.core.batches import Encoding, Needs
+from lightning_video.core.batches import DataSpec, Encoding
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.data import Clips, Prompts, VideoFolder
@@ -17,7 +17,7 @@ from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.clips import digest_of
 from lightning_video.datasets.ranks import Ranks
 from lightning_video.datasets.report import check_folder, write_report
-from lightning_video.methods.tokens.data import RowCutter, TokenRows
+from lightning_video.methods.tokens.data import RowBatchBuilder, TokenRows
 from lightning_video.methods.tokens.row_file import RowFormat, write_rows
 from lightning_video.options import HistoryWindow
 from tests.made_footage import captioned, counter, patterns
@@ -30,7 +30,7 @@ TEXT = SimpleNamespace(
 
 def regime(history=True):
     """It takes chunks of 9 frames, whose latents are their pixels."""
-    needs = Needs(9, Encoding(CODEC, TEXT, HistoryWindow(chunk=9), 1), shorter=True, history=history)
+    needs = DataSpec(9, Encoding(CODEC, TEXT, HistoryWindow(chunk=9), 1), shorter=True, history=history)
     return SimpleNamespace(needs=lambda data: needs, check=lambda data: None, seed=0)
 
 
@@ -277,7 +277,7 @@ def test_prepare_replaces_only_what_it_wrote(clips, tmp_path):
 @pytest.mark.parametrize("name", ["rows.bin", "rows.json"])
 def test_prepare_replaces_only_its_own_rows(name, tmp_path):
     write_rows(tmp_path / "rows.bin", [torch.tensor([[100, 1]])], FORM, 0)
-    (cutter := RowCutter(*[None] * 6)).check(tmp_path)
+    (builder := RowBatchBuilder(*[None] * 6)).check(tmp_path)
     (tmp_path / name).write_text('{"mine": 1}')
     with pytest.raises(UserError, match="is not as prepare wrote it"):
-        cutter.check(tmp_path)
+        builder.check(tmp_path)

@@ -65,7 +65,7 @@ def test_an_adapter_matches_peft_with_checkpointing(recompute, tmp_path):
     ours = Denoiser(partial(networks.call, "net"), networks.network("net"), WINDOW)
     theirs = {name.replace(".default", ""): p for name, p in stock.named_parameters() if p.requires_grad}
     expected = results(Denoiser(stock, stock, WINDOW), theirs, *inputs())
-    assert_close(results(ours, networks.product("net"), *inputs()), expected)
+    assert_close(results(ours, networks.trained_parameters("net"), *inputs()), expected)
 
 
 def test_adapters_on_the_patch_convolutions_match_peft(tmp_path):

@@ -56,7 +56,7 @@ def test_losses_read_nothing_from_the_device(name, tmp_path, monkeypatch):
     text = torch.randn(2, 12, 8) * (torch.arange(12) < 5)[:, None]
     batch = LatentBatch([Chunk(latents, WINDOW.empty(latents))] * 2, text, 0 * text, ["a"] * 2, *torch.ones(2, 2))
     batch = slice_batch(DemoWorld().transfer_batch_to_device(batch, torch.device("meta"), 0), slice(2))
-    (seen,) = rows_seen(regime.networks.network(regime.product), "condition_embedder.text_embedder").values()
+    (seen,) = rows_seen(regime.networks.network(regime.main_role), "condition_embedder.text_embedder").values()
 
     with NoBlockingCopies():
         for trainee in regime.networks.trainees():

@@ -102,7 +102,7 @@ def graphs(monkeypatch):
 
 
 def gradients(networks, role, *given):
-    velocity, trained = denoiser(networks, role)(*given), networks.product(role)
+    velocity, trained = denoiser(networks, role)(*given), networks.trained_parameters(role)
     found = torch.autograd.grad(velocity.square().sum(), list(trained.values()))
     return {"velocity": velocity.detach(), **dict(zip(trained, found, strict=True))}
 

@@ -5,10 +5,10 @@ import torch
 
 from lightning_video import options as o
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.core.rehearsal import Extremes
+from lightning_video.core.estimating import Extremes
 from lightning_video.media.video_in import fitted, frames_at
-from lightning_video.training.memory.estimate import rehearsing
-from lightning_video.training.memory.fakes import Ledger
+from lightning_video.training.memory.estimate import estimating
+from lightning_video.training.memory.fakes import AllocationTracker
 from tests.tiny import FOOTAGE
 
 WHOLE, TILED = (FrozenCodec(o.Codec(tile=tile)) for tile in (None, 128))  # a quarter of Wan's tile, and of 720p
@@ -42,7 +42,7 @@ def test_a_frame_that_fits_is_not_tiled_even_after_one_that_was():
 
 @pytest.mark.parametrize(("tile", "low", "high"), [(None, 17e9, 20e9), (512, 4e9, 7e9)])
 def test_the_predicted_memory_of_decoding_720p(tile, low, high):
-    codec, ledger = FrozenCodec(o.Codec(weights="Wan-AI/Wan2.1-T2V-1.3B-Diffusers", tile=tile)), Ledger({})
-    with rehearsing(ledger, Extremes()), ledger:
-        codec.decode(ledger.fake(torch.empty(1, 16, 3, 90, 160)))
-    assert low < ledger.peak < high
+    codec, tracker = FrozenCodec(o.Codec(weights="Wan-AI/Wan2.1-T2V-1.3B-Diffusers", tile=tile)), AllocationTracker({})
+    with estimating(tracker, Extremes()), tracker:
+        codec.decode(tracker.fake(torch.empty(1, 16, 3, 90, 160)))
+    assert low < tracker.peak < high

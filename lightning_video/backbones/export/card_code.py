@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from diffusers import WanPipeline
 
-from lightning_video.backbones.architecture import Stock, hollow
+from lightning_video.backbones.architecture import Stock, build_on_meta
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.export.card import code, public_name
 from lightning_video.backbones.export.lora_files import FILE_NAMES
@@ -191,7 +191,7 @@ def code_notes(
     own_class = WAN if stock.pipeline is WanPipeline else HELIOS
     base = product.adapted.base if product.adapted and format != "diffusers" else None
     at, sources = ({}, _Sources()) if base is None else _components(base, codec, text)
-    parameters = hollow(Stock(product.config, "transformer")).parameters()
+    parameters = build_on_meta(Stock(product.config, "transformer")).parameters()
     program = _environment.from_string(_PROGRAM).render(
         prefix=text.prefix,
         sources=sources,

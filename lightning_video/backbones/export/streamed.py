@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_video.backbones.architecture import Architecture, check_names, hollow
+from lightning_video.backbones.architecture import Architecture, build_on_meta, check_names
 from lightning_video.backbones.helios.from_wan import Readers
 
 _NAN = torch.full((), torch.nan, device="cpu")  # a weight that is used outside its layer's call fails the check
@@ -29,7 +29,7 @@ def _release(own: dict[str, nn.Parameter], *_: Any) -> None:
 
 def streamed(architecture: Architecture, tensors: Readers) -> nn.Module:
     """The frozen network on the CPU. Each layer reads its weights, in fp32, for its own call."""
-    network = hollow(architecture).requires_grad_(False)
+    network = build_on_meta(architecture).requires_grad_(False)
     check_names(network, tensors)
     network.load_state_dict({name: _absent(like) for name, like in network.state_dict().items()}, assign=True)
     for prefix, layer in network.named_modules():

@@ -84,7 +84,7 @@ def _regime(r: Recipe, steps: int, student: str | None) -> tuple[str, Tree, Tree
             not alone and not distils, "is_use_ode_regression needs is_only_ode_regression or is_train_dmd; set one"
         )
     kind = "Ode" if alone else "DMD" if distils else "Pyramid" if staged else "History"
-    role, roots, few_step = networks.product(r, steps), dict[str, Any](), kind in ("Ode", "DMD")
+    role, roots, few_step = networks.main_role(r, steps), dict[str, Any](), kind in ("Ode", "DMD")
     with r.when(not few_step, "it is for history and pyramid training"):
         regime = {"transformer": role, **flow.flow(r, staged)}
     with r.when(few_step, "it is for distillation"):

@@ -91,7 +91,7 @@ def frozen(r: Recipe, weights: str) -> Tree:
     return {"weights": weights, "frozen_dtype": "bfloat16" if half else "float32", "attention": attention}
 
 
-def product(r: Recipe, steps: int) -> Tree:
+def main_role(r: Recipe, steps: int) -> Tree:
     """The network that the recipe is for."""
     role = frozen(r, "${weights}")
     with r.switch("is_amplify_history") as amplified:

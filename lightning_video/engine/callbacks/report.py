@@ -23,7 +23,7 @@ def _by_subject(regime: Any) -> Table:
 
 
 def score_table(regime: Any) -> str:
-    return aligned(score_lines(_by_subject(regime), regime.product, most_columns=6))
+    return aligned(score_lines(_by_subject(regime), regime.main_role, most_columns=6))
 
 
 def write_comparison(path: Path, regime: Any) -> None:
@@ -38,13 +38,13 @@ def write_comparison(path: Path, regime: Any) -> None:
                 ("hole_psnr", "{:.1f} dB in the hole"),
             ):
                 notes += [text.format(row[name])] if name in row else []
-            rows[", ".join([label(subject, regime.product), *notes])] = scores.clips[subject]
+            rows[", ".join([label(subject, regime.main_role), *notes])] = scores.clips[subject]
     write_video(path, comparison(rows, scores.captions), regime.clip_format.fps)
 
 
 def _write_index(run: RunDir, regime: Any) -> None:
     """What a report needs to know of the regime."""
-    index = {"product": regime.product, "baselines": list(regime.baselines), "captions": list(regime.scores.captions)}
+    index = {"product": regime.main_role, "baselines": list(regime.baselines), "captions": list(regime.scores.captions)}
     write_json(run.sample_index_file, {"format": INDEX_FORMAT, **index})
 
 

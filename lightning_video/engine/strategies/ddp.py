@@ -10,10 +10,10 @@ from torch import nn
 
 from lightning_video.core.option import Positive, described
 from lightning_video.engine.checkpoint_io import OneFile
-from lightning_video.engine.mechanics import Buffers, Mechanics, Sizes, on_rank_zero
+from lightning_video.engine.strategy_hooks import Buffers, Sizes, StrategyHooks, on_rank_zero
 
 
-class DDP(Mechanics, DDPStrategy):
+class DDP(StrategyHooks, DDPStrategy):
     """Gradients are averaged over the ranks.
 
     Args:

@@ -17,10 +17,10 @@ from torch.nn import functional as F
 from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, described
-from lightning_video.engine.mechanics import Buffers, Read, Sizes, Trainee, blocks_of, fill
 from lightning_video.engine.optim import fused, stepping_only
 from lightning_video.engine.role import Role
-from lightning_video.engine.strategies.sharded import ShardingMechanics
+from lightning_video.engine.strategies.sharded import ShardingHooks
+from lightning_video.engine.strategy_hooks import Buffers, Read, Sizes, Trainee, blocks_of, fill
 
 _AUTOCAST = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
 
@@ -33,7 +33,7 @@ class GatedAdamW(torch.optim.AdamW):
             return super().step(closure)
 
 
-class DeepSpeed(ShardingMechanics, DeepSpeedStrategy):
+class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
     """Mixed precision is autocast over fp32 weights, as on one device. DeepSpeed's own would cast every batch.
 
     Args:

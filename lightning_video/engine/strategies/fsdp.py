@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_video.core.checkpoint_file import Piece, converted, whole
 from lightning_video.core.option import Positive, described
-from lightning_video.engine.mechanics import Buffers, Read, Sizes, blocks_of
-from lightning_video.engine.strategies.sharded import ShardingMechanics
+from lightning_video.engine.strategies.sharded import ShardingHooks
+from lightning_video.engine.strategy_hooks import Buffers, Read, Sizes, blocks_of
 
 
 def _distributed(value: Tensor, like: Any) -> DTensor:
@@ -23,7 +23,7 @@ def _distributed(value: Tensor, like: Any) -> DTensor:
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
-class FSDP(ShardingMechanics, ModelParallelStrategy):
+class FSDP(ShardingHooks, ModelParallelStrategy):
     """Mixed precision is autocast, as on one device. FSDP's own policy would round timesteps and rotary tables.
 
     Args:
@@ -62,9 +62,9 @@ class FSDP(ShardingMechanics, ModelParallelStrategy):
             sharded = fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # not in every supported torch
             sharded.set_reduce_scatter_unused_params(True)
-        hollow = network.named_parameters()
+        on_meta = network.named_parameters()
         network.load_state_dict(
-            {n: _distributed(read(n, p.shape).to(p.dtype), p) for n, p in hollow}, assign=True, strict=False
+            {n: _distributed(read(n, p.shape).to(p.dtype), p) for n, p in on_meta}, assign=True, strict=False
         )
 
     def local(self, parameter: Any) -> Tensor:

@@ -10,11 +10,11 @@ from lightning_video.core.checkpoint_file import read_checkpoint
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import discard
 from lightning_video.engine.checkpoint_io import write_sharded
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.role import Role
+from lightning_video.engine.strategy_hooks import StrategyHooks
 
 
-class ShardingMechanics(Mechanics):
+class ShardingHooks(StrategyHooks):
     shards = True
     lightning_module: Any
     lightning_restore_optimizer = True

@@ -39,7 +39,7 @@ class DistillationRegime(LatentRegime):
 
     def remedies(self) -> dict[str, str]:
         """What to try against each collapse, by its name, and under "" against the rest."""
-        return {"": f"a lower regime.{self.product}.optim.lr"}
+        return {"": f"a lower regime.{self.main_role}.optim.lr"}
 
     def run_defaults(self) -> dict[str, Any]:
         return {"validate_every": 200, "keep_best": KeepBest(metric=GAP)} if self.teacher() else {}
@@ -50,18 +50,18 @@ class DistillationRegime(LatentRegime):
             self.scores.teacher = {}
 
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
-        self.score(self.product, self.sampler, batch, draws, "")
+        self.score(self.main_role, self.sampler, batch, draws, "")
         if (teacher := self.teacher()) and self.scores.wants_teacher:
             self.score(*teacher, batch, draws, "teacher")
 
     def score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
         """Score the student's samples, or under the subject "teacher" the teacher's."""
-        rows = batch.real & (batch.place < COMPARED)
+        rows = batch.valid & (batch.sample_index < COMPARED)
         compared = self.teacher() is not None and self.on_any_rank(rows.any()[None])[0]
         pixels = self.score_samples(role, sampler, batch, subject, needed=compared)
         if compared:
             assert pixels is not None
-            places = list(map(str, batch.place[rows].tolist()))
+            places = list(map(str, batch.sample_index[rows].tolist()))
             self._measure(pixels[rows], places, subject)
             for seed in range(1, self._seeds()):
                 self._measure(self._sampled(role, sampler, batch, 1, seed)[rows], places, subject)

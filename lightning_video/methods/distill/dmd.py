@@ -238,7 +238,7 @@ class DMDRegime(DistillationRegime):
             x,
             sample.latents,
             self.window.chunk,
-            sample.gap,
+            sample.consistency,
             lambda z: self.codec.encode(self.codec.decode(z)[:, :, -1:], draws),
         )
         losses |= {name: term(shown) for name, term in self.regularizers.items()}

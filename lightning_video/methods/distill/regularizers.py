@@ -16,7 +16,7 @@ class Rollout(NamedTuple):
     latents: Tensor  # the scored frames, [B, C, T, h, w]
     joined: Tensor  # the student's chunks, joined in time, before any re-encoding
     chunk: int  # latent frames in one of those
-    gap: Tensor  # [B]: half the squared distance of the exit steps' estimates from those of earlier steps
+    consistency: Tensor  # [B]: half the squared distance of the exit steps' estimates from those of earlier steps
     last_frame: Callable[[Tensor], Tensor]  # a chunk -> its last pixel frame, encoded alone, without gradient
 
 
@@ -33,7 +33,7 @@ class Consistency:
     weight: Positive = 0.25
 
     def __call__(self, rollout: Rollout) -> Tensor:
-        return self.weight * rollout.gap
+        return self.weight * rollout.consistency
 
 
 @option

@@ -88,5 +88,8 @@ class SelfRollout:
             chunk = chunks[-1].chunk
             history = window.advance(history, chunk, chunk[:, :, :1] if k <= self.skip_first else None)
         # A chunk without gradient has no part in the consistency term.
-        idle = [each._replace(gap=each.gap * 0, gaps=each.gaps * 0) for each in chunks[count - scored : first_graph]]
+        idle = [
+            each._replace(consistency_sum=each.consistency_sum * 0, consistency_count=each.consistency_count * 0)
+            for each in chunks[count - scored : first_graph]
+        ]
         return idle + chunks[first_graph:]

@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     latents: Tensor  # chunks, joined in time
     history: History | None
     exit_time: Tensor  # [B]
-    gap: Tensor  # [B]
+    consistency: Tensor  # [B]
     reencode: bool = False
 
 
@@ -90,9 +90,11 @@ class Simulator:
 
     def _joined(self, chunks: Sequence[Simulated], history: History | None, reencode: bool = False) -> Sample:
         latents = torch.cat([each.scored for each in chunks], 2)
-        gap, gaps = torch.stack([torch.stack([each.gap, each.gaps]) for each in chunks]).sum(0)
+        total, count = torch.stack(
+            [torch.stack([each.consistency_sum, each.consistency_count]) for each in chunks]
+        ).sum(0)
         frames = None if reencode else self.scored_frames
-        return Sample(latents[:, :, :frames], history, chunks[-1].exit_time, gap / gaps.clamp(min=1), reencode)
+        return Sample(latents[:, :, :frames], history, chunks[-1].exit_time, total / count.clamp(min=1), reencode)
 
     def decoded(self, latents: Tensor) -> Tensor:
         """Each chunk on its own."""

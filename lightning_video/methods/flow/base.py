@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import History, LatentBatch, Needs
+from lightning_video.core.batches import DataSpec, History, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.padding import padded_like
@@ -22,7 +22,7 @@ class FlowRegime(LatentRegime):
         if not data.has_clips:
             raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")
 
-    def needs(self, data: ClipData) -> Needs:
+    def needs(self, data: ClipData) -> DataSpec:
         needs, dropped = super().needs(data), self.text.dropped if self.caption_dropout else None
         assert needs.encoding is not None
         return needs._replace(encoding=needs.encoding._replace(dropped=dropped))
@@ -44,4 +44,4 @@ class FlowRegime(LatentRegime):
             self.scores.mean(
                 "loss", self.held_out_loss(batch, draws.like(latents), latents.new_full(latents.shape[:1], u))
             )
-        self.score_samples(self.product, self.sampler, batch)
+        self.score_samples(self.main_role, self.sampler, batch)

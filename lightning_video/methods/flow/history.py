@@ -83,7 +83,9 @@ class HistoryRegime(FlowRegime):
             )
         prediction = self._velocity(seen, noise, sigma, text, history)
         if self.recycling is not None:
-            self._errors.append(Errors(*errors_of(prediction, noise - clean, sigma), bins, spared.long(), batch.place))
+            self._errors.append(
+                Errors(*errors_of(prediction, noise - clean, sigma), bins, spared.long(), batch.sample_index)
+            )
         return {"flow": self.schedule.loss(prediction, noise - clean, sigma).mean()}
 
     def training_step(self, batch: LatentBatch, batch_idx: int) -> None:

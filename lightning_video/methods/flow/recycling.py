@@ -23,7 +23,7 @@ class Errors(NamedTuple):
     latent: Tensor
     bin: Tensor
     clean: Tensor  # whether nothing was injected
-    place: Tensor
+    sample_index: Tensor
 
 
 class Injected(NamedTuple):
@@ -72,7 +72,7 @@ class Recycling:
 
     def store(self, banks: Banks, errors: Errors, stream: Random) -> None:
         """In the order of the global batch, so that it does not matter how that was split."""
-        for index in errors.place.argsort().tolist():
+        for index in errors.sample_index.argsort().tolist():
             if errors.latent[index].isfinite().all() and (
                 stream.random() < self.store_clean or not errors.clean[index]
             ):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lightning_video.backbones.stored import Stored, is_hub_id, root_of
 from lightning_video.core.errors import UserError
+from lightning_video.core.estimating import ESTIMATE
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, option
-from lightning_video.core.rehearsal import REHEARSAL
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _VGG_STAGES = ((64, 2), (128, 2), (256, 4), (512, 4), (512, 1))  # width and convolutions, as far as relu5_1
@@ -135,15 +135,15 @@ class VggPyramid(_FeaturePyramid):
         with torch.device("meta"):
             network = VggFeatures()
         needed = network.state_dict()
-        if rehearsal := REHEARSAL.get():
-            network.load_state_dict({name: rehearsal.fake(like) for name, like in needed.items()}, assign=True)
+        if estimate := ESTIMATE.get():
+            network.load_state_dict({name: estimate.fake(like) for name, like in needed.items()}, assign=True)
             return network
         path = self.place()
         tensors = _tensors(path / _SAFETENSORS if path.is_dir() else path, list(needed))
-        for name, hollow in needed.items():
-            if getattr(tensors.get(name), "shape", None) != hollow.shape:
+        for name, on_meta in needed.items():
+            if getattr(tensors.get(name), "shape", None) != on_meta.shape:
                 raise UserError(
-                    f"weights={self.weights} has no {name} of shape {list(hollow.shape)}; "
+                    f"weights={self.weights} has no {name} of shape {list(on_meta.shape)}; "
                     "give a VGG-19 without batch norm, as torchvision or timm saves it"
                 )
         network.load_state_dict(tensors, assign=True)
@@ -159,7 +159,7 @@ class ResNetPyramid(_FeaturePyramid):
     def load(self) -> nn.Module:
         from transformers import ResNetModel, logging
 
-        if REHEARSAL.get():
+        if ESTIMATE.get():
             raise UserError("the size of the ResNet is not known before it is loaded")
         folder, fix = self.place(), "give a ResNet as transformers saves it, with config.json and model.safetensors"
         verbosity = logging.get_verbosity()

@@ -47,8 +47,8 @@ class PhysicsBatch(NamedTuple):
     frames: Tensor  # uint8 [B, T, S, S, 3]: a whole update's clips are loaded at once, so they stay bytes
     truth: Truth
     in_distribution: Tensor  # [B], bool
-    place: Tensor
-    real: Tensor
+    sample_index: Tensor
+    valid: Tensor
 
 
 def resized(frames: Tensor, size: int) -> Tensor:

@@ -156,13 +156,13 @@ class LDRRegime(Regime):
             "": torch.cat([given, result.pixels], 2),
         }
         for (task, subject), metrics in self._errors.items():
-            rows = batch.real & (batch.truth.task == TASKS.index(task)) if task in TASKS else batch.real
+            rows = batch.valid & (batch.truth.task == TASKS.index(task)) if task in TASKS else batch.valid
             for metric in metrics:
                 metric.update(
                     videos[subject][rows], Truth(*(x[rows] for x in batch.truth)), batch.in_distribution[rows]
                 )
         self.scores.mean("background", result.background.mean((1, 2, 3)))
-        self._least_background[0].update(result.background.amin((2, 3))[batch.real])
+        self._least_background[0].update(result.background.amin((2, 3))[batch.valid])
         kinds = zip(batch.truth.task.tolist(), batch.in_distribution.tolist(), strict=True)
         self.scores.show(pixels, subject="true_frames")
         self.scores.show(videos[""], [f"{TASKS[task]}, {'ID' if inside else 'OOD'}" for task, inside in kinds])

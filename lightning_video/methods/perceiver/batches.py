@@ -37,7 +37,7 @@ class Examples(NamedTuple):
     """A batch of one task."""
 
     task: str
-    place: Tensor  # [B]: each example's place in the task's own stream
+    sample_index: Tensor  # [B]: each example's place in the task's own stream
     pixels: Tensor | None  # [B, views, C, T, H, W], normalised
     texts: list[tuple[str, ...]]  # each example's captions, lines, or the texts of its template
     scores: Tensor | None  # [B, targets]: how right each member of the task's target set is
@@ -47,9 +47,11 @@ class Examples(NamedTuple):
 
 class TaskBatch(NamedTuple):
     parts: list[Examples]  # one for each batch that is accumulated
-    place: Tensor  # in training, as many as `data.batch_size` gives, whatever the sizes of the tasks
-    real: Tensor
+    sample_index: Tensor  # in training, as many as `data.batch_size` gives, whatever the sizes of the tasks
+    valid: Tensor
 
     def sliced(self, index: slice) -> "TaskBatch":
-        size = len(self.place) // len(self.parts)
-        return TaskBatch(self.parts[index.start // size : index.stop // size], self.place[index], self.real[index])
+        size = len(self.sample_index) // len(self.parts)
+        return TaskBatch(
+            self.parts[index.start // size : index.stop // size], self.sample_index[index], self.valid[index]
+        )

@@ -160,7 +160,7 @@ class PerceiverRegime(Regime):
     def _joint(self, examples: Examples) -> tuple[Tensor, Encoded]:
         """The task's loss, from one call of the encoder. Every rank encodes its part of each sharded set in use."""
         name, ranks, rank = examples.task, self.trainer.world_size, self.global_rank
-        task, draws = self.tasks[name], self._draws(name, examples.place.tolist())
+        task, draws = self.tasks[name], self._draws(name, examples.sample_index.tolist())
         tokens, labels = self._inputs(examples, draws)
         own, batches = self.tasks.set_of(name), [tokens]
         sharded = sorted({self.tasks.set_of(n) or "" for n in examples.running if self.tasks[n].shard_targets})

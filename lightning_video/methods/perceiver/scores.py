@@ -58,11 +58,11 @@ class TaskScores:
 
     def _words(self, name: str, tokens: Tokens, labels: Tensor) -> None:
         assert tokens.read is not None
-        real = self.scores.real.repeat_interleave(tokens.read.sum(1))
+        real = self.scores.valid.repeat_interleave(tokens.read.sum(1))
         self._update(f"{name}_top1", MeanMetric, (self._logits(name, tokens).argmax(1) == labels)[real].float())
 
     def _choices(self, examples: Examples, tokens: Tokens) -> list[str]:
-        name, kind, real = examples.task, self.tasks[examples.task].kind, self.scores.real
+        name, kind, real = examples.task, self.tasks[examples.task].kind, self.scores.valid
         assert examples.scores is not None
         probabilities = self._logits(name, tokens).softmax(1).unflatten(0, (len(real), -1)).mean(1)
         best, labels, count = probabilities.argmax(1), examples.scores.argmax(1)[real], probabilities.shape[1]
@@ -80,7 +80,7 @@ class TaskScores:
         return [self.tasks.sets[name][number][0] for number in best.tolist()]
 
     def _retrieval(self, examples: Examples, tokens: Tokens) -> list[str]:
-        name, real = examples.task, self.scores.real
+        name, real = examples.task, self.scores.valid
         visual = F.normalize(self.reader.features(tokens), dim=1).unflatten(0, (len(real), -1)).mean(1)
         captions = [list(map(normalised, texts)) for texts in examples.texts]
         text = self.reader.features(self.tasks.captions(name, [caption for own in captions for caption in own]))
@@ -90,7 +90,7 @@ class TaskScores:
         return [own[0] for own in captions]
 
     def _captions(self, examples: Examples, tokens: Tokens) -> list[str]:
-        name, prefix, count = examples.task, Tokens(tokens.route, tokens.pixels), int(self.scores.real.sum())
+        name, prefix, count = examples.task, Tokens(tokens.route, tokens.pixels), int(self.scores.valid.sum())
         ids, _ = self.reader.decoded(prefix, self._set(WORDS), self.tasks[name].scale_name, self.search, self.going)
         said = list(map(self.reader.vocabulary.decode, ids.tolist()))
         ours, theirs = list(map(bare, said)), [list(map(bare, texts)) for texts in examples.texts]

@@ -65,7 +65,7 @@ class RemovingRegime(Regime):
         Frames are uint8 `[B, T, H, W, 3]` and masks bool `[B, T, H, W]`. `fills` are by subject: "" for the network's,
         and "ceiling" for the codec's copy of the target.
         """
-        real = self.scores.real
+        real = self.scores.valid
         kept = {subject: fill[real] for subject, fill in fills.items()}
         region = self.paste.region(mask[real])
         score_fills(self.scores.metric, kept, source[real], target[real], mask[real], region, seams)

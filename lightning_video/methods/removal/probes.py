@@ -29,7 +29,7 @@ class Probes:
     """Watches linear or convolution `layers` of a role, each under a label, during one call of its network."""
 
     def __init__(self, networks: Networks, role: str, layers: Mapping[str, str]) -> None:
-        self.mechanics, self.network = networks.mechanics, networks.network(role)
+        self.hooks, self.network = networks.hooks, networks.network(role)
         self.layers = {label: self.network.get_submodule(name) for label, name in layers.items()}
         self.seen: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -46,9 +46,9 @@ class Probes:
     def norm(self, loss: Tensor, label: str) -> Tensor:
         """Of the gradient averaged over the ranks, so that all ranks get what one device would. The graph is kept."""
         (x, output), layer = self.seen[label], self.layers[label]
-        with torch.autocast(x.device.type, enabled=False), self.mechanics.probing(self.network):
+        with torch.autocast(x.device.type, enabled=False), self.hooks.probing(self.network):
             (gradient,) = torch.autograd.grad(loss * _SCALE, output, retain_graph=True)
             gradient = _weight_gradient(getattr(layer, "base_layer", layer), x, gradient)
-        if self.mechanics.ranks > 1:
+        if self.hooks.ranks > 1:
             torch.distributed.all_reduce(gradient := gradient.contiguous())
-        return torch.as_tensor(gradient.norm() / (_SCALE * self.mechanics.ranks))
+        return torch.as_tensor(gradient.norm() / (_SCALE * self.hooks.ranks))

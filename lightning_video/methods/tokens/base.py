@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.export.card import code
 from lightning_video.backbones.inherited import TOKEN_TEXT
-from lightning_video.core.batches import ClipFormat, Needs
+from lightning_video.core.batches import ClipFormat, DataSpec
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError, about
@@ -23,15 +23,15 @@ from lightning_video.core.option import Count, Positive, option
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.clips import ClipData
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.media.pictures import DEFAULT_FPS
 from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.pretrained import settings_of
 from lightning_video.methods.result import Result
-from lightning_video.methods.tokens.data import Pace, RowCutter, TokenBatch, TokenRows, offsets_of
+from lightning_video.methods.tokens.data import Pace, RowBatchBuilder, TokenBatch, TokenRows, offsets_of
 from lightning_video.methods.tokens.layout import (
     IMAGE,
     Layout,
@@ -123,9 +123,9 @@ class TokenStage(Regime):
         self.caption_dropout, self.dropout, self.judged = caption_dropout, dropout, False
 
     @classmethod
-    def defaults_for(cls, given: dict[str, Any], product: Role) -> dict[str, Any]:
+    def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
         names = tuple(field.name for field in dataclasses.fields(TokenText))
-        return {"text": TokenText(**settings_of(str(product.weights), "text", names))}
+        return {"text": TokenText(**settings_of(str(main_role.weights), "text", names))}
 
     # Checks.
 
@@ -208,12 +208,12 @@ class TokenStage(Regime):
         sizes = {name: config[name] for name in RowFormat._fields if name in config}
         return RowFormat(**sizes, **self.words.ids._asdict(), **self.words.fingerprints())  # type: ignore[arg-type]
 
-    def needs(self, data: ClipData) -> Needs:
+    def needs(self, data: ClipData) -> DataSpec:
         fps = data.check().fps
         paces = [Pace(self.words.duration(each), offsets_of(each, self.length, fps)) for each in self.durations]
         ready = partial(setattr, self.codec, "device")
-        cutter = RowCutter(self.codec, self.words.encode, self.row_format(), paces, self.scores_pixels, ready)
-        return Needs(cutter.chunk, cutter=cutter)
+        builder = RowBatchBuilder(self.codec, self.words.encode, self.row_format(), paces, self.scores_pixels, ready)
+        return DataSpec(builder.chunk, builder=builder)
 
     def fingerprints(self) -> dict[str, str]:
         """What is trained does not depend on an interpolator."""
@@ -223,7 +223,7 @@ class TokenStage(Regime):
         super().restore(run)
         for name in self.roles.keys() - {PRODUCT}:  # it may have trained on since, which does no harm
             self.check_weights(name, self.roles[name].weights, self.config_of(name))
-            self.networks.add_frozen(Networks({name: self.roles[name]}, PART, Mechanics(), self.seed, {}))
+            self.networks.add_frozen(Networks({name: self.roles[name]}, PART, StrategyHooks(), self.seed, {}))
         then = run.checkpoint()[RECORD]["fingerprints"]
         for name, now in self.words.fingerprints().items():
             if then.get(name) != now:

@@ -39,8 +39,8 @@ log = logging.getLogger(__name__)
 class TokenBatch(NamedTuple):
     rows: Tensor  # [B, T + F * P]
     pixels: Tensor  # [B, 3, F, H, W], of held-out clips where the regime asks for them; else [B, 0]
-    place: Tensor
-    real: Tensor
+    sample_index: Tensor
+    valid: Tensor
 
 
 class FileRows(Dataset[TokenBatch]):
@@ -161,10 +161,10 @@ def offsets_of(duration: float, frames: int, fps: float) -> list[int]:
 class ClipRows(Dataset[TokenBatch]):
     """A training row has a random duration and start. Each held-out item gives one row, the durations taking turns."""
 
-    def __init__(self, items: list[Item], cutter: "RowCutter", order: Mixture | None) -> None:
-        self.items, self.order, self.form, self.paces = items, order, cutter.form, cutter.paces
-        self.captions = {caption: cutter.encode(caption) for caption in {item.clip.caption for item in items}}
-        self.with_pixels, self.chunk = cutter.with_pixels and order is None, cutter.chunk
+    def __init__(self, items: list[Item], builder: "RowBatchBuilder", order: Mixture | None) -> None:
+        self.items, self.order, self.form, self.paces = items, order, builder.form, builder.paces
+        self.captions = {caption: builder.encode(caption) for caption in {item.clip.caption for item in items}}
+        self.with_pixels, self.chunk = builder.with_pixels and order is None, builder.chunk
         self._pixels: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
@@ -201,7 +201,7 @@ class ClipRows(Dataset[TokenBatch]):
         return TokenBatch(row, pixels, torch.tensor(place), torch.tensor(self.order is not None or place < len(self)))
 
 
-class RowCutter(NamedTuple):
+class RowBatchBuilder(NamedTuple):
     """How a token regime's rows are made from clips."""
 
     codec: ChunkEncoder

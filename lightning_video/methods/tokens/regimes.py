@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.codec import Codec
-from lightning_video.core.batches import Needs
+from lightning_video.core.batches import DataSpec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Positive, Probability, described, option
@@ -250,9 +250,9 @@ class TokenRegime(VideoStage):
             clips = self.pixels(torch.cat([first, *(each[:, 1:] for each in later)], 1))
             self.scores.show(clips, captions)
             if judged:
-                real = [caption for caption, is_real in zip(captions, batch.real, strict=True) if is_real]
-                self.scores.metric("follows_prompt", FollowsPrompt).update(clips[batch.real], real)
-                self.scores.metric("start_spread", StartSpread).update(clips[batch.real])
+                real = [caption for caption, is_real in zip(captions, batch.valid, strict=True) if is_real]
+                self.scores.metric("follows_prompt", FollowsPrompt).update(clips[batch.valid], real)
+                self.scores.metric("start_spread", StartSpread).update(clips[batch.valid])
 
     def check_request(self, request: KeyFrameRequest) -> None:  # type: ignore[override]
         if request.duration is not None and is_clip(request):
@@ -337,7 +337,7 @@ class TokenInterpolationRegime(VideoStage):
     def trained_on(self) -> tuple[int, Sequence[float]]:
         return self.length // 2, self.durations
 
-    def needs(self, data: ClipData) -> Needs:
+    def needs(self, data: ClipData) -> DataSpec:
         fps = data.check().fps
         for duration in self.durations:
             at = offsets_of(duration, self.length, fps)

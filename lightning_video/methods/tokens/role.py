@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from lightning_video.backbones.architecture import Architecture, Stock, check_names, hollow
+from lightning_video.backbones.architecture import Architecture, Stock, build_on_meta, check_names
 from lightning_video.backbones.stored import Stored
 from lightning_video.core.option import option
 from lightning_video.engine.role import Role
@@ -30,7 +30,7 @@ class StagedRole(Role):
         stored, config = super().start(part), self.architecture(part).config()
         if stored.config["stage"] != IMAGE or config["stage"] == IMAGE:
             return stored
-        check_names(hollow(Stock(stored.config, part)), stored.tensors)
+        check_names(build_on_meta(Stock(stored.config, part)), stored.tensors)
         return Stored(config, {**stored.tensors, **temporal_start(config, stored.tensors, self.seed)})
 
     def trains(self, name: str) -> bool:

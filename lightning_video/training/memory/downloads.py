@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lightning_video.backbones.architecture import Stock, hollow
+from lightning_video.backbones.architecture import Stock, build_on_meta
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import files_of, read_config, record_of
-from lightning_video.backbones.text import TextEncoder, hollow_encoder
+from lightning_video.backbones.text import TextEncoder, encoder_on_meta
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir
 from lightning_video.regimes import Regime
@@ -32,7 +32,7 @@ def _parts(regime: Regime) -> Iterator[tuple[str, str]]:
 def _in_float32(source: str, part: str) -> int:
     config = read_config(source, part)
     kind = "still_vae" if config.get("_class_name") == "AutoencoderKL" else part
-    network: Any = hollow_encoder(config) if part == "text_encoder" else hollow(Stock(config, kind))
+    network: Any = encoder_on_meta(config) if part == "text_encoder" else build_on_meta(Stock(config, kind))
     return int(4 * sum(parameter.numel() for parameter in network.parameters()))
 
 

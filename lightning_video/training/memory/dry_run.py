@@ -42,7 +42,7 @@ Change = tuple[list[str], Plan]  # overrides as they are typed, and the plan tha
 
 def plan_of(regime: Regime, data: RegimeData, launch: Launch) -> Plan:
     nodes, precision = launch.arguments["num_nodes"], launch.arguments["precision"]
-    return Plan(regime, data, launch.mechanics, launch.ranks // nodes, nodes, precision, launch.settings.steps)
+    return Plan(regime, data, launch.hooks, launch.ranks // nodes, nodes, precision, launch.settings.steps)
 
 
 def _size(size: float) -> str:
@@ -74,8 +74,8 @@ def _one_sample(plan: Plan) -> Change:
 
 
 def _sharded(plan: Plan) -> Change:
-    useful = plan.devices * plan.nodes > 1 and "frozen" not in plan.mechanics.shares(plan.devices, plan.nodes)
-    return ["strategy=fsdp"] * useful, plan._replace(mechanics=FSDP())
+    useful = plan.devices * plan.nodes > 1 and "frozen" not in plan.hooks.shares(plan.devices, plan.nodes)
+    return ["strategy=fsdp"] * useful, plan._replace(hooks=FSDP())
 
 
 def _mixed_precision(plan: Plan) -> Change:
@@ -129,7 +129,7 @@ def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Pla
     """None where the setting is in use already, or is refused."""
     try:
         typed, changed = remedy(plan)
-        changed.mechanics.check(changed.regime.roles)
+        changed.hooks.check(changed.regime.roles)
         return (typed, changed, predict(changed).peak) if typed else None
     except (UserError, ValueError, UnpredictableError):
         return None

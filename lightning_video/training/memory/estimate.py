@@ -16,18 +16,18 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
-from lightning_video.backbones.architecture import _CLASSES, Stock, hollow
+from lightning_video.backbones.architecture import _CLASSES, Stock, build_on_meta
 from lightning_video.core.batches import slice_batch
 from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
-from lightning_video.core.rehearsal import REHEARSAL, Extremes, Rehearsal
+from lightning_video.core.estimating import ESTIMATE, Estimate, Extremes
 from lightning_video.datasets.base import RegimeData
-from lightning_video.engine.mechanics import Mechanics, Read, Sizes, Trainee
 from lightning_video.engine.scores import Scores
+from lightning_video.engine.strategy_hooks import Read, Sizes, StrategyHooks, Trainee
 from lightning_video.methods.removal.video.condition import RemovalCondition
 from lightning_video.regimes import Regime
 from lightning_video.training.memory.examples import examples
-from lightning_video.training.memory.fakes import Fake, Ledger, NeedsValuesError, replay_without_gradient
+from lightning_video.training.memory.fakes import AllocationTracker, Fake, NeedsValuesError, replay_without_gradient
 
 
 class Plan(NamedTuple):
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 
     regime: Regime
     data: RegimeData
-    mechanics: Mechanics
+    hooks: StrategyHooks
     devices: int
     nodes: int
     precision: str
@@ -74,14 +74,14 @@ def rebuilt(regime: Regime, **changes: Any) -> Regime:
     return twin
 
 
-class _Stage(Mechanics, SingleDeviceStrategy):
+class _Stage(StrategyHooks, SingleDeviceStrategy):
     """The CPU alone, whatever the run's device. Every weight on it is fake."""
 
     root_device = HOST
 
-    def __init__(self, ledger: Ledger, planned: Mechanics) -> None:
+    def __init__(self, tracker: AllocationTracker, planned: StrategyHooks) -> None:
         super().__init__()
-        self.ledger, self.phase = ledger, planned.phase  # type: ignore[method-assign]
+        self.tracker, self.phase = tracker, planned.phase  # type: ignore[method-assign]
         self.placed: list[nn.Module] = []
         self.sizes: list[Sizes] = []
         self.parameters = self.trainable = self.passing = 0
@@ -96,19 +96,19 @@ class _Stage(Mechanics, SingleDeviceStrategy):
         self.sizes.append(Sizes.of(network))
         for name, like in list(network.named_parameters()):
             owner, _, attribute = name.rpartition(".")
-            fake = self.ledger.fake(like, "trained" if like.requires_grad else "frozen")
+            fake = self.tracker.fake(like, "trained" if like.requires_grad else "frozen")
             setattr(network.get_submodule(owner), attribute, parameter := nn.Parameter(fake, like.requires_grad))
             self.parameters += like.numel()
             if like.requires_grad:
                 self.trainable += like.numel()
-                parameter.register_post_accumulate_grad_hook(lambda p: self.ledger.relabel(p.grad, "gradients"))
+                parameter.register_post_accumulate_grad_hook(lambda p: self.tracker.relabel(p.grad, "gradients"))
 
     def update(self, module: LightningModule, trainee: Trainee, *args: Any, **kwargs: Any) -> Any:
-        self.ledger.add("buffers", -self.passing)
-        with self.ledger.counting("optimizer"):
+        self.tracker.add("buffers", -self.passing)
+        with self.tracker.counting("optimizer"):
             norm = super().update(module, trainee, *args, **kwargs)
         module.zero_grad()
-        self.ledger.add("buffers", self.passing)
+        self.tracker.add("buffers", self.passing)
         return norm
 
 
@@ -127,21 +127,21 @@ class _NoScores(Scores):
 
 
 @cache
-def _hollow_state(config: str) -> dict[str, Tensor]:
+def _meta_state(config: str) -> dict[str, Tensor]:
     values = json.loads(config)
     if values["_class_name"] == RemovalCondition.__name__:
         with torch.device("meta"):
             return dict(RemovalCondition.from_config(values).state_dict())
     part = next(part for part, paths in _CLASSES.items() if any(p.endswith(f".{values['_class_name']}") for p in paths))
-    return dict(hollow(Stock(values, part)).state_dict())
+    return dict(build_on_meta(Stock(values, part)).state_dict())
 
 
-def _fake_weights(ledger: Ledger, config: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
+def _fake_weights(tracker: AllocationTracker, config: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
     """Of what is frozen beside the roles, such as a codec."""
     if "_class_name" not in config:
         return {}
-    state = _hollow_state(json.dumps(config))
-    return {name: partial(ledger.fake, like, "encoders") for name, like in state.items()}
+    state = _meta_state(json.dumps(config))
+    return {name: partial(tracker.fake, like, "encoders") for name, like in state.items()}
 
 
 @contextmanager
@@ -157,11 +157,11 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def rehearsing(ledger: Ledger, choices: Extremes) -> Iterator[None]:
+def estimating(tracker: AllocationTracker, choices: Extremes) -> Iterator[None]:
     """No garbage is collected, so that the peak is repeatable."""
-    rehearsal = Rehearsal(choices, partial(_fake_weights, ledger), partial(ledger.fake, kind="encoders"))
+    estimate = Estimate(choices, partial(_fake_weights, tracker), partial(tracker.fake, kind="encoders"))
     with ExitStack() as held, torch.compiler.set_stance("force_eager"):
-        held.callback(REHEARSAL.reset, REHEARSAL.set(rehearsal))
+        held.callback(ESTIMATE.reset, ESTIMATE.set(estimate))
         if gc.isenabled():
             held.callback(gc.enable)
             gc.disable()
@@ -179,7 +179,7 @@ def _twins(plan: Plan) -> Plan:
 
 def _set_up(plan: Plan, stage: _Stage) -> None:
     """Give the regime fake weights, and put it at the last step in which every role is due."""
-    regime, data, ledger = plan.regime, plan.data, stage.ledger
+    regime, data, tracker = plan.regime, plan.data, stage.tracker
     if plan.devices * plan.nodes * data.batch_size > 1:  # some sample may need each kind of call
         vars(regime)["on_any_rank"] = lambda flags: [True] * len(flags)
     precision: Any = "32-true" if plan.precision == "32-true" else "bf16-mixed"  # fp16 is as large
@@ -194,20 +194,20 @@ def _set_up(plan: Plan, stage: _Stage) -> None:
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
 
     for average in regime.networks.averages.buffers():
-        ledger.relabel(average, "averages")
+        tracker.relabel(average, "averages")
     for network in stage.placed:
-        replay_without_gradient(network, ledger)
+        replay_without_gradient(network, tracker)
         for layer in network.modules():
             if isinstance(layer, AttentionModuleMixin):
                 layer.set_attention_backend("native")  # the others need a GPU, and none keeps the scores either
             for value in vars(layer).values():
                 if isinstance(value, Fake):
-                    ledger.relabel(value, "offloaded")
+                    tracker.relabel(value, "offloaded")
 
 
 def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
     with torch.no_grad(), stage.precision_plugin.val_step_context(), regime._validating:
-        with stage.ledger.counting("averages"):
+        with stage.tracker.counting("averages"):
             regime.eval().on_validation_epoch_start()
         regime.scores.at_start = True  # which also samples from a teacher
         regime.validation_step(batch, 0)
@@ -215,7 +215,10 @@ def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
 
 def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None:
     """A step for each extreme of the choices that it makes. Batches after the second of an update add nothing."""
-    size, regime.accumulate = len(batch.place) // regime.arguments.get("accumulate", 1), min(regime.accumulate, 2)
+    size, regime.accumulate = (
+        len(batch.sample_index) // regime.arguments.get("accumulate", 1),
+        min(regime.accumulate, 2),
+    )
     batch = slice_batch(batch, slice(0, size * regime.accumulate))
     regime.train()
     choices.asked.clear()
@@ -231,39 +234,39 @@ def _reason(error: Exception) -> str:
     return str(error) if known else f"it does not run on fake tensors ({type(error).__name__}: {error})".split("\n")[0]
 
 
-def _rehearsed(plan: Plan, ledger: Ledger, choices: Extremes) -> Prediction:
+def _estimated(plan: Plan, tracker: AllocationTracker, choices: Extremes) -> Prediction:
     regime, data = plan.regime, plan.data
-    _set_up(plan, stage := _Stage(ledger, plan.mechanics))
-    buffers = plan.mechanics.buffers(stage.sizes, plan.devices, plan.nodes)
+    _set_up(plan, stage := _Stage(tracker, plan.hooks))
+    buffers = plan.hooks.buffers(stage.sizes, plan.devices, plan.nodes)
     stage.passing = round(buffers.passing)
-    ledger.add("buffers", round(buffers.kept) + stage.passing)
-    with ledger:
+    tracker.add("buffers", round(buffers.kept) + stage.passing)
+    with tracker:
         for trainee in regime.networks.trainees():  # for the optimizers' states
             stage.update(regime, trainee, 0.0, counted=False)
         (training, validation, unvalidated), peaks = examples(data, regime), {}
-        ledger.restart()
+        tracker.restart()
         try:
             while validation:
                 _validate(regime, stage, validation.pop())
-            peaks["validation"] = ledger.at_peak
+            peaks["validation"] = tracker.at_peak
         except Exception as error:
             unvalidated = _reason(error)
-        ledger.restart()
+        tracker.restart()
         for batch in training:
             _train(regime, stage, batch, choices)
-        peaks = {"training": ledger.at_peak, **peaks}
-    phases = {n: {kind: size * ledger.shares.get(kind, 1) for kind, size in held.items()} for n, held in peaks.items()}
-    host = buffers.host + ledger.live["offloaded"]
+        peaks = {"training": tracker.at_peak, **peaks}
+    phases = {n: {kind: size * tracker.shares.get(kind, 1) for kind, size in held.items()} for n, held in peaks.items()}
+    host = buffers.host + tracker.live["offloaded"]
     return Prediction(stage.parameters, stage.trainable, phases, host, unvalidated)
 
 
 def predict(plan: Plan) -> Prediction:
     """No weights are read and nothing is written. The plan's own regime and data are left as they are."""
-    ledger, choices = Ledger({"offloaded": 0, **plan.mechanics.shares(plan.devices, plan.nodes)}), Extremes()
+    tracker, choices = AllocationTracker({"offloaded": 0, **plan.hooks.shares(plan.devices, plan.nodes)}), Extremes()
     try:
         with _quietly():
             twins = _twins(plan)
-            with rehearsing(ledger, choices):
-                return _rehearsed(twins, ledger, choices)
+            with estimating(tracker, choices):
+                return _estimated(twins, tracker, choices)
     except Exception as error:  # a regime may hold any code
         raise UnpredictableError(_reason(error)) from error

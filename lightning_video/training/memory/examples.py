@@ -25,7 +25,7 @@ from lightning_video.methods.removal.video.data import SCORED_CHUNKS, MaskedClip
 from lightning_video.methods.removal.video.holes import MASK_CHANNELS
 from lightning_video.methods.tokens.data import TokenBatch, TokenRows
 
-_WHERE = torch.tensor(0), torch.tensor(True)  # `place` and `real`
+_WHERE = torch.tensor(0), torch.tensor(True)  # `sample_index` and `valid`
 
 
 class Examples(NamedTuple):
@@ -36,7 +36,7 @@ class Examples(NamedTuple):
 
 def _batch(sample: Any, size: int) -> Any:
     """Its captions are as long as they may be."""
-    batch = default_collate([sample] * size)._replace(place=torch.arange(size))
+    batch = default_collate([sample] * size)._replace(sample_index=torch.arange(size))
     for text in (batch.text, batch.negative) if isinstance(batch, LatentBatch) else ():
         padded_from(text, text.shape[1])
     return batch
@@ -50,7 +50,7 @@ def _batches(data: RegimeData, regime: Any, training: Any, validation: Any) -> E
 
 @singledispatch
 def examples(data: Any, regime: Any) -> Examples:
-    """`data` and `regime` are the rehearsal's own copies."""
+    """`data` and `regime` are the estimate's own copies."""
     raise UserError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
 
 
@@ -94,7 +94,7 @@ def _tasks(data: TaskData, regime: Any) -> Examples:
 def _clips(data: ClipData, regime: Any) -> Examples:
     needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
     data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
-    if needs.cutter is not None:
+    if needs.builder is not None:
         return _rows(data, regime)
     sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
     if needs.encoding is not None:

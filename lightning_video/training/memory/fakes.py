@@ -1,4 +1,4 @@
-"""Tensors that have a shape and no values, and a ledger of the memory that they would take.
+"""Tensors that have a shape and no values, and a tracker of the memory that they would take.
 
 torch's own `FakeTensorMode` makes every tensor fake, so code that reads its noise levels or masks cannot run in it.
 Here small tensors stay real until they meet a fake one. Shapes come from torch's meta kernels, once for each kind of
@@ -37,14 +37,14 @@ class NeedsValuesError(RuntimeError):
 class Memory:
     """One allocation, which a tensor shares with its views."""
 
-    __slots__ = ("kind", "ledger", "size")
+    __slots__ = ("kind", "size", "tracker")
 
-    def __init__(self, ledger: "Ledger", size: int, kind: Kind) -> None:
-        self.ledger, self.size, self.kind = ledger, size, kind
-        ledger.add(kind, size)
+    def __init__(self, tracker: "AllocationTracker", size: int, kind: Kind) -> None:
+        self.tracker, self.size, self.kind = tracker, size, kind
+        tracker.add(kind, size)
 
     def __del__(self) -> None:
-        self.ledger.add(self.kind, -self.size)
+        self.tracker.add(self.kind, -self.size)
 
 
 class Layout(NamedTuple):
@@ -73,7 +73,7 @@ class Fake(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _described((args, tuple((kwargs or {}).values())), tensors := list[Any]())
-        return next(x for x in tensors if type(x) is Fake).memory.ledger.__torch_dispatch__(func, types, args, kwargs)
+        return next(x for x in tensors if type(x) is Fake).memory.tracker.__torch_dispatch__(func, types, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Fake({list(self.shape)}, {self.dtype})"
@@ -122,7 +122,7 @@ class Result(NamedTuple):
 def _inferred(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     metas: list[Tensor] = []
 
-    def hollow(x: Tensor) -> Tensor:
+    def on_meta(x: Tensor) -> Tensor:
         metas.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_META))
         return metas[-1]
 
@@ -130,7 +130,7 @@ def _inferred(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         source = next((n for n, meta in enumerate(metas) if meta.untyped_storage() is x.untyped_storage()), None)
         return Result(_layout(x), x.untyped_storage().nbytes(), source, source is not None and metas[source] is x)
 
-    args, kwargs = _converted(args, hollow, Tensor), {k: _converted(v, hollow, Tensor) for k, v in kwargs.items()}
+    args, kwargs = _converted(args, on_meta, Tensor), {k: _converted(v, on_meta, Tensor) for k, v in kwargs.items()}
     if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
         kwargs["device"] = _META
     try:
@@ -155,7 +155,7 @@ def _by_position(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [x for part in parts for x in part]
 
 
-class Ledger(TorchDispatchMode):
+class AllocationTracker(TorchDispatchMode):
     """Counts the bytes of the tensors that are made while it is entered, for as long as they live.
 
     Args:
@@ -269,7 +269,7 @@ def _state(value: Any) -> Any:
     return _described(value, []) if is_plain else _state(vars(value))
 
 
-def replay_without_gradient(network: nn.Module, ledger: Ledger) -> None:
+def replay_without_gradient(network: nn.Module, tracker: AllocationTracker) -> None:
     """A sampler makes one call hundreds of times. If that leaves nothing behind but its result, once is enough."""
     forward, seen, modules = network.forward, dict[str, Any](), list(network.modules())
     adapted = [vars(module) for module in modules if "_active_adapter" in vars(module)][:1]
@@ -280,16 +280,16 @@ def replay_without_gradient(network: nn.Module, ledger: Ledger) -> None:
         state = sum(len(module._forward_hooks) for module in modules), [layer["_active_adapter"] for layer in adapted]
         if (key := repr((_state([args, list(kwargs), kwargs]), state))) in seen:
             rise, outputs = seen[key]
-            Memory(ledger, rise, ledger.kind)
-            return _converted(outputs, ledger.fake, Tensor)
-        before, peak, at_peak = ledger.total, ledger.peak, ledger.at_peak
-        ledger.restart()
+            Memory(tracker, rise, tracker.kind)
+            return _converted(outputs, tracker.fake, Tensor)
+        before, peak, at_peak = tracker.total, tracker.peak, tracker.at_peak
+        tracker.restart()
         outputs = forward(*args, **kwargs)
-        rise = round(ledger.peak - before)
-        if peak > ledger.peak:
-            ledger.peak, ledger.at_peak = peak, at_peak
+        rise = round(tracker.peak - before)
+        if peak > tracker.peak:
+            tracker.peak, tracker.at_peak = peak, at_peak
         _described(outputs, tensors := list[Any]())
-        if {type(x) for x in tensors} == {Fake} and ledger.total - before < 1 + sum(x.memory.size for x in tensors):
+        if {type(x) for x in tensors} == {Fake} and tracker.total - before < 1 + sum(x.memory.size for x in tensors):
             seen[key] = rise, _converted(outputs, lambda x: x.to(_META), Tensor)
         return outputs
 

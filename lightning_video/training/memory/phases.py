@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
 from lightning_video.backbones.stored import read_config
-from lightning_video.backbones.text import FrozenText, hollow_encoder
-from lightning_video.core.rehearsal import Extremes
+from lightning_video.backbones.text import FrozenText, encoder_on_meta
+from lightning_video.core.estimating import Extremes
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
-from lightning_video.engine.mechanics import Sizes
+from lightning_video.engine.strategy_hooks import Sizes
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
-from lightning_video.training.memory.estimate import Plan, Prediction, rebuilt, rehearsing
-from lightning_video.training.memory.fakes import Ledger
+from lightning_video.training.memory.estimate import Plan, Prediction, estimating, rebuilt
+from lightning_video.training.memory.fakes import AllocationTracker
 
 
 def _text_encoder(plan: Plan, on_gpu: bool) -> float:
@@ -23,19 +23,19 @@ def _text_encoder(plan: Plan, on_gpu: bool) -> float:
     text = getattr(plan.regime, "text", None)
     if not isinstance(text, FrozenText) or (on_gpu and text.option.device == "cpu"):
         return 0.0
-    model, ledger = hollow_encoder(read_config(text.source, "text_encoder")), Ledger({})
+    model, tracker = encoder_on_meta(read_config(text.source, "text_encoder")), AllocationTracker({})
     dtype = text.dtype(on_gpu) or model.config.dtype or torch.float32
-    fakes = {id(like): nn.Parameter(ledger.fake(like.to(dtype)), False) for like in model.parameters()}
+    fakes = {id(like): nn.Parameter(tracker.fake(like.to(dtype)), False) for like in model.parameters()}
     model.load_state_dict({key: fakes[id(like)] for key, like in model.state_dict(keep_vars=True).items()}, assign=True)
-    with ledger, torch.no_grad():
+    with tracker, torch.no_grad():
         model(torch.zeros(1, text.length, dtype=torch.long))
-    return ledger.peak
+    return tracker.peak
 
 
 def _codec(plan: Plan) -> tuple[float, float]:
     """Its peak on the largest frames, and its weights, which stay on the device."""
     regime: Any = rebuilt(plan.regime)
-    data, ledger = plan.data, Ledger({})
+    data, tracker = plan.data, AllocationTracker({})
     encodes = isinstance(getattr(regime, "codec", None), FrozenCodec | FrameTokenizer)
     if not (encodes and hasattr(data, "cache") and getattr(data, "has_clips", True)):
         return 0.0, 0.0
@@ -43,15 +43,15 @@ def _codec(plan: Plan) -> tuple[float, float]:
     height, width = max(sizes, key=lambda size: size[0] * size[1])
     frames = pixel_frames(regime.window.chunk) if hasattr(getattr(regime, "window", None), "chunk") else 1
     count = min(max(PIXELS_AT_ONCE // (frames * height * width), 1), CHUNKS_AT_ONCE)
-    with rehearsing(ledger, Extremes()), ledger:
-        regime.codec.encode(ledger.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
-        return ledger.peak, ledger.live["encoders"]
+    with estimating(tracker, Extremes()), tracker:
+        regime.codec.encode(tracker.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
+        return tracker.peak, tracker.live["encoders"]
 
 
 def _result(plan: Plan) -> float:
     """The weights that `generate` keeps on the device."""
-    role = plan.regime.roles[plan.regime.product]
-    sizes, loaded = Sizes.of(hollow(role.architecture(plan.regime.part))), role.of_result("result")
+    role = plan.regime.roles[plan.regime.main_role]
+    sizes, loaded = Sizes.of(build_on_meta(role.architecture(plan.regime.part))), role.of_result("result")
     held = sizes.rest.all + sizes.block.all if loaded.offload else sizes.whole.all
     return held / (1 if loaded.frozen_dtype == "float32" else 2)
 

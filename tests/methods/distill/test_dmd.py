@@ -9,7 +9,7 @@ import lightning_video as lv
 from lightning_video import options as o
 from lightning_video.core.errors import UserError
 from lightning_video.data import DemoWorld
-from lightning_video.engine.mechanics import mechanics_of
+from lightning_video.engine.strategy_hooks import hooks_of
 from lightning_video.regimes import DMDRegime
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -67,7 +67,7 @@ def test_a_shared_base_with_recomputation_equals_separate_copies(tmp_path):
     assert (len(shared.networks.bases), len(separate.networks.bases)) == (1, 2)
     for role in ("student", "critic"):
         torch.testing.assert_close(snapshot(shared, role), snapshot(separate, role), atol=1e-6, rtol=0)
-        assert all(p.abs().sum() > 0 for p in shared.networks.product(role).values())
+        assert all(p.abs().sum() > 0 for p in shared.networks.trained_parameters(role).values())
 
 
 def test_the_average_follows_the_student_and_is_swapped_in_exactly():
@@ -151,9 +151,9 @@ def test_a_bf16_base_trains_fp32_adapters():
     network = dmd.networks.network("teacher")
     assert network.proj_out.base_layer.weight.dtype == torch.bfloat16
     assert network.blocks[0].scale_shift_table.dtype == snapshot(dmd, "student").dtype == torch.float32
-    assert all(p.abs().sum() > 0 for p in dmd.networks.product("student").values())
+    assert all(p.abs().sum() > 0 for p in dmd.networks.trained_parameters("student").values())
 
 
 def test_stock_strategies_are_refused_with_the_name_of_ours():
     with pytest.raises(UserError, match=r"engine\.DDP"):
-        mechanics_of(DDPStrategy())
+        hooks_of(DDPStrategy())

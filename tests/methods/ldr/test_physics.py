@@ -89,7 +89,7 @@ def test_training_follows_the_seed_and_validation_does_not():
     inits = [tuple(each[place].truth.init.tolist()) for each in (training, other, held) for place in range(5)]
     assert len(set(inits)) == 15
     same(held[3], held_too[3])
-    assert [(bool(held[n].in_distribution), bool(held[n].real)) for n in (0, 1, 10)] == [(1, 1), (0, 1), (1, 0)]
+    assert [(bool(held[n].in_distribution), bool(held[n].valid)) for n in (0, 1, 10)] == [(1, 1), (0, 1), (1, 0)]
 
 
 @pytest.mark.parametrize("task", ["collision", "looming", "bouncing"])

@@ -221,7 +221,7 @@ def test_evaluation_views_hold_the_right_frames_and_pictures_are_normalised():
     tasks = file_tasks()
     batches = Batches(tasks, {name: task.items() for name, task in tasks.items()}, 24, seed=0)
     pictures, videos = (batches[Order([Turn(task, range(2))], range(2), training=False)] for task in (0, 1))
-    assert videos.real.tolist() == [True, False]
+    assert videos.valid.tolist() == [True, False]
     frames = read_video(DATASETS / "kinetics/validation/moving_right/three.mp4").frames / 127.5 - 1
     expected = frames[torch.tensor([[0, 4], [2, 6], [1, 5], [3, 7]])].permute(0, 4, 1, 2, 3)
     torch.testing.assert_close(videos.parts[0].pixels[0], expected)

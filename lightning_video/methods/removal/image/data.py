@@ -31,8 +31,8 @@ class StillBatch(NamedTuple):
     target: Tensor
     mask: Tensor
     foreground: Tensor
-    place: Tensor
-    real: Tensor
+    sample_index: Tensor
+    valid: Tensor
 
 
 class _Training(Dataset[Any]):

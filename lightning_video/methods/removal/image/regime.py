@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_video.backbones.architecture import hollow
+from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.backbones.unet_files import PART
@@ -25,10 +25,10 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, Positive, described, explained
 from lightning_video.core.run_dir import RunDir
-from lightning_video.engine.mechanics import Mechanics
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
+from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
@@ -144,7 +144,7 @@ class ImageRemovalRegime(RemovingRegime):
         regime.clip_format, regime.knows_foreground = ClipFormat(size, size, DEFAULT_FPS), task.get("foreground", False)
         regime._check_fit("student")
         check_codec("student", source, regime.codec)
-        regime.networks = Networks({"student": Role(weights=source)}, PART, Mechanics(), regime.seed, {})
+        regime.networks = Networks({"student": Role(weights=source)}, PART, StrategyHooks(), regime.seed, {})
         return regime.on_best_device().eval()
 
     # Checks.
@@ -198,7 +198,7 @@ class ImageRemovalRegime(RemovingRegime):
             )
         if self.taps is not None:
             side = self.clip_format.height // self.codec.stride
-            networks: list[Any] = [hollow(role.architecture(PART)) for role in self.roles.values()]
+            networks: list[Any] = [build_on_meta(role.architecture(PART)) for role in self.roles.values()]
             with about("regime.distillation.features"):
                 self.taps.check(*(network.tap_shapes(side) for network in networks))
 
@@ -284,7 +284,7 @@ class ImageRemovalRegime(RemovingRegime):
         fills = {"ceiling": self.codec.decode(self.codec.encode(_pixels(batch.target), draws))}
         for role in self.roles if self.scores.at_start else ["student"]:
             sampler = dataclasses.replace(self.sampler, guidance=self.guidance[role])
-            alike = Draws((self.seed, "samples"), batch.place.tolist(), self.device)
+            alike = Draws((self.seed, "samples"), batch.sample_index.tolist(), self.device)
             fill = self.fill(role, sampler, _pixels(batch.source), self.paste.region(batch.mask), alike)
             fills["" if role == "student" else role] = fill
         source, target, mask = (x[:, None] for x in (batch.source, batch.target, batch.mask))

@@ -33,19 +33,19 @@ class RemovalBatch(NamedTuple):
     chunk: Chunk  # the target, with clean targets as its history
     condition: Tensor  # [B, 4 + C, T, h, w]: the mask channels, then the latents of what the network may see
     foreground: Tensor  # [B], bool
-    place: Tensor
-    real: Tensor
+    sample_index: Tensor
+    valid: Tensor
 
 
 class PairBatch(NamedTuple):
     source: Tensor  # uint8 [B, T, H, W, 3]
     target: Tensor
     mask: Tensor  # bool [B, T, H, W]
-    place: Tensor
-    real: Tensor
+    sample_index: Tensor
+    valid: Tensor
 
 
-class Order(NamedTuple):
+class RemovalDataSpec(NamedTuple):
     """The regime's order to its data."""
 
     frames: int  # in a chunk
@@ -86,7 +86,7 @@ class Version(NamedTuple):
     footage: Footage
     number: int
     size: tuple[int, int]
-    order: Order
+    order: RemovalDataSpec
     masks: MovingMasks
     lenders: Sequence[Footage]
 

@@ -40,7 +40,7 @@ from lightning_video.methods.removal.probes import Probes
 from lightning_video.methods.removal.request import RemovalRequest
 from lightning_video.methods.removal.teaching import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.methods.removal.video import condition as conditions
-from lightning_video.methods.removal.video.data import MaskedClipData, Order, PairBatch, RemovalBatch
+from lightning_video.methods.removal.video.data import MaskedClipData, PairBatch, RemovalBatch, RemovalDataSpec
 from lightning_video.methods.removal.video.filling import Conditioner, Filler, Sample
 from lightning_video.methods.removal.video.holes import hole_emphasis
 
@@ -143,7 +143,7 @@ class RemovalRegime(RemovingRegime):
                 raise UserError(f"regime.{name} takes no history; set regime.overlap to some frames, such as 5")
             if name == "teacher" and stored is None:
                 raise UserError("teacher: these weights were not trained for removal; give a removal run or its export")
-            if name == self.product and stored and (own := stored.config["num_embeddings"]) != self.num_embeddings:
+            if name == self.main_role and stored and (own := stored.config["num_embeddings"]) != self.num_embeddings:
                 raise UserError(f"the weights have {own} learnt tokens; set regime.num_embeddings={own}")
         settings = {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         for name, role in self.roles.items():
@@ -154,12 +154,12 @@ class RemovalRegime(RemovingRegime):
             with about("regime.distillation.features"):
                 self.distillation.features.check(*taps)
 
-    def order(self) -> Order:
+    def order(self) -> RemovalDataSpec:
         for name, role in self.roles.items():
             check_encoders(name, role.weights, {"codec": self.codec.fingerprint})
         self.codec.device = self.trainer.strategy.root_device
         encoders, settings = (self.codec, Conditioner(self.codec)), (self.paste.dilation, self.overlap)
-        return Order(pixel_frames(self.window.chunk), *encoders, self.window, *settings, self.sees_source)
+        return RemovalDataSpec(pixel_frames(self.window.chunk), *encoders, self.window, *settings, self.sees_source)
 
     def _builder(self, role: str, stored: Stored | None, trains: bool) -> Callable[[], torch.nn.Module]:
         given = stored.config if stored else {"num_embeddings": self.num_embeddings, "knows_foreground": False}
@@ -169,7 +169,7 @@ class RemovalRegime(RemovingRegime):
 
     def heads(self) -> dict[str, Heads]:
         """The condition trains in full, also beside a LoRA."""
-        return {n: Heads(self._builder(n, self._stored(n), n == self.product), kept=True) for n in self.roles}
+        return {n: Heads(self._builder(n, self._stored(n), n == self.main_role), kept=True) for n in self.roles}
 
     def condition(self, role: str) -> Any:
         return self.networks.heads[role]
@@ -181,15 +181,15 @@ class RemovalRegime(RemovingRegime):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        config = {key: value for key, value in self.condition(self.product).config.items() if key[0] != "_"}
+        config = {key: value for key, value in self.condition(self.main_role).config.items() if key[0] != "_"}
         checkpoint[RECORD]["heads"]["config"] = config
 
     def restore(self, run: RunDir) -> Self:
-        check_encoders(self.product, run.source, {"codec": self.codec.fingerprint})
+        check_encoders(self.main_role, run.source, {"codec": self.codec.fingerprint})
         super().restore(run)
         stored = conditions.stored_condition(run.source)
         assert stored is not None
-        self.networks.heads[self.product] = conditions.build_condition(stored.config, stored, False)
+        self.networks.heads[self.main_role] = conditions.build_condition(stored.config, stored, False)
         return self
 
     # Training.
@@ -279,7 +279,7 @@ class RemovalRegime(RemovingRegime):
         for role in self.roles:
             sample = self._sample(role, self.sampler, self.sampler.steps, Draws(draws.key, draws.samples, self.device))
             frames = filler(sample, zip(source.unbind(1), mask.unbind(1), strict=True))
-            fills["" if role == self.product else role] = torch.stack(list(frames), 1)
+            fills["" if role == self.main_role else role] = torch.stack(list(frames), 1)
         fills = {subject: fill.to(self.device) for subject, fill in fills.items()}
         self.score(fills, batch.source, batch.target, batch.mask, filler.seams(source.shape[1]))
 
@@ -295,7 +295,7 @@ class RemovalRegime(RemovingRegime):
         """The network is shown one window of the frame, which holds the holes of the whole clip."""
         edit, paste, sampler = request.edit, request.pasting(self.paste), self._sampler(request)
         draws = Draws((request.seed, "generate"), [0], self.device)
-        sample = self._sample(self.product, sampler, request.kept_steps(sampler.steps), draws)
+        sample = self._sample(self.main_role, sampler, request.kept_steps(sampler.steps), draws)
         box = Box(0, edit.height, 0, edit.width)
         if paste.kind != "none":
             box = focus(paste.region(edit.union), *self.clip_format[:2])
@@ -324,7 +324,7 @@ class RemovalRegime(RemovingRegime):
         self.result.stock_network().save_pretrained(folder / self.part)
         self.codec.vae.save_pretrained(folder / "vae")
         with self.networks.averaged():
-            self.condition(self.product).save_pretrained(folder / conditions.PART)
+            self.condition(self.main_role).save_pretrained(folder / conditions.PART)
         options: dict[str, Any] = {"window": self.window, "sampler": self.sampler, "paste": self.paste}
         settings = {name: dataclasses.asdict(value) for name, value in options.items()} | self.clip_format._asdict()
         settings |= {"overlap": self.overlap, "sees_source": self.sees_source}

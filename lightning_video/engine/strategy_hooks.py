@@ -39,12 +39,12 @@ class Trainee(NamedTuple):
 
 
 def fill(network: nn.Module, read: Read, prefix: str = "") -> None:
-    """Give the parameters that are still hollow their values."""
-    for name, hollow in list(network.named_parameters()):
-        if hollow.is_meta:
+    """Give the parameters that are still on the meta device their values."""
+    for name, on_meta in list(network.named_parameters()):
+        if on_meta.is_meta:
             owner, _, attribute = name.rpartition(".")
-            value = read(prefix + name, hollow.shape).to(hollow.dtype, copy=True)
-            setattr(network.get_submodule(owner), attribute, nn.Parameter(value, hollow.requires_grad))
+            value = read(prefix + name, on_meta.shape).to(on_meta.dtype, copy=True)
+            setattr(network.get_submodule(owner), attribute, nn.Parameter(value, on_meta.requires_grad))
 
 
 def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
@@ -90,8 +90,8 @@ class Buffers(NamedTuple):
     host: float = 0
 
 
-class Mechanics:
-    """The mechanics of one device, which our strategies inherit and vary."""
+class StrategyHooks:
+    """The hooks of one device, which our strategies inherit and vary."""
 
     shards = False  # whether a rank holds only part of the weights or the optimizer
 
@@ -115,7 +115,7 @@ class Mechanics:
         return Buffers()
 
     def place(self, network: nn.Module, read: Read) -> None:
-        """Give a hollow network its weights."""
+        """Give a network on the meta device its weights."""
         fill(network, read)
 
     def local(self, parameter: nn.Parameter) -> Tensor:
@@ -152,7 +152,7 @@ class Mechanics:
         return nullcontext()
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Surrounds each batch of an update but the last."""
+        """Skips gradient sync on all but the last micro-batch."""
         return nullcontext()
 
     def update(self, module: LightningModule, trainee: Trainee, rate: float, counted: bool) -> float:
@@ -202,11 +202,11 @@ def on_rank_zero(strategy: Strategy, decide: Callable[[], T]) -> T:
     return outcome
 
 
-def mechanics_of(strategy: Strategy) -> Mechanics:
-    if isinstance(strategy, Mechanics):
+def hooks_of(strategy: Strategy) -> StrategyHooks:
+    if isinstance(strategy, StrategyHooks):
         return strategy
     if isinstance(strategy, SingleDeviceStrategy):
-        return Mechanics()
+        return StrategyHooks()
     name = type(strategy).__name__
     ours = "DeepSpeed" if "DeepSpeed" in name else "DDP" if "DDP" in name else "FSDP"
     raise UserError(f"Lightning's {name} cannot train a regime correctly; use strategy=lightning_video.engine.{ours}()")

@@ -1,4 +1,4 @@
-"""A rehearsal runs a regime's step without weights, to predict its memory. Here is what other code must know of it."""
+"""The memory estimate runs a regime's step without weights. Here is what other code must know of it."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -40,10 +40,10 @@ class Extremes:
         return getattr(random.Random(0), name)
 
 
-class Rehearsal(NamedTuple):
+class Estimate(NamedTuple):
     choices: Any  # the `Extremes` that `Draws.shared` is
     weights: Callable[[Mapping[str, Any]], dict[str, Callable[[], Tensor]]]  # a config -> readers of fake tensors
     fake: Callable[[Tensor], Tensor]  # a fake weight like this tensor
 
 
-REHEARSAL: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
+ESTIMATE: ContextVar[Estimate | None] = ContextVar("estimate", default=None)
