@@ -29,6 +29,10 @@ class DistillationRegime(LatentRegime):
 
     Validation samples from the student and the teacher on the same prompts and noise, logs their ratios and
     `val/teacher_gap`, and warns of a collapse.
+
+    Args:
+        roles: The networks, by name. The first is the student.
+        sampler: The student's steps, in training and afterwards.
     """
 
     optional_scores: ClassVar[dict[str, str]] = {GAP: "held-out samples and a teacher"}
