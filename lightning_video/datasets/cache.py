@@ -20,12 +20,11 @@ from torch import Tensor
 from lightning_video.core.batches import CaptionEncoder, ChunkEncoder
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import PARTIAL, absolute, check_writable, publishing
+from lightning_video.core.files import absolute, check_writable, clear_abandoned, publishing
 
 FORMAT = 1
 CHUNKS_AT_ONCE = 4
 VALUES_AT_ONCE = 2**23  # fewer chunks are taken where they would hold more
-ABANDONED = 3600  # seconds without a write, after which a draft is one that a kill left
 CAPTIONS_FOR = 60  # seconds for which lost captions are encoded, once their encoder is loaded for one
 _DAMAGE = (OSError, SafetensorError, KeyError, TypeError, ValueError)
 _HEADER = 504  # bytes kept free for a header that is written last
@@ -225,7 +224,6 @@ class Cache:
             save_file({"value": value}, draft, {"format": str(FORMAT), "details": json.dumps(details)})
 
     def sweep(self) -> None:
-        for draft in self.root.glob(f"*/{PARTIAL}{'[0-9a-f]' * 8}.safetensors"):
-            with suppress(OSError):  # its writer, or another sweep, was quicker
-                if draft.stat().st_mtime < time.time() - ABANDONED:
-                    draft.unlink()
+        """Remove what killed processes have left half written."""
+        for folder in self.root.glob("*"):
+            clear_abandoned(folder)

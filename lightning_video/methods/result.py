@@ -110,7 +110,7 @@ class Result:
             yield
 
     def check_built(self) -> None:
-        if not hasattr(self, "networks"):
+        if not hasattr(self.regime, "networks"):
             raise UserError("this regime has no weights yet; train it with fit, or open a run with load")
         if self.regime.networks.hooks.shards:
             raise UserError("this regime's weights are split over ranks; open its run directory with load")

@@ -30,6 +30,7 @@ def test_every_regime_has_a_page():
     names = {name.removesuffix("Regime").lower() for name in regimes.__all__} - {""}
     renamed = {
         "imageremoval": "removal_image",
+        "distillation": "development",  # a base for methods of your own
     }
     renamed |= dict.fromkeys(("token", "tokenimage", "tokeninterpolation"), "tokens")
     assert {renamed.get(name, name) for name in names} <= {page.stem for page in PAGES}
