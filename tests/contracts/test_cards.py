@@ -290,8 +290,8 @@ def test_a_lora_export_holds_one_layer_of_the_base_at_a_time(wan, format, tmp_pa
 
     base = open_weights(str(wan), "transformer")
     counting = base._replace(tensors={name: counted(read) for name, read in base.tensors.items()})
-    for module in ("stored", "transformer_export"):
-        monkeypatch.setattr(f"lightning_video.models.{module}.open_weights", lambda *_: counting)
+    for module in ("stored", "export.transformer"):
+        monkeypatch.setattr(f"lightning_video.backbones.{module}.open_weights", lambda *_: counting)
     regime.export(tmp_path, format)
     sizes = [parameter.numel() for parameter in layouts.transformer().parameters()]
     assert max(sizes) <= max(peaks) < 1.2 * max(sizes) < 0.25 * sum(sizes)
