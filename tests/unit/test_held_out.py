@@ -44,13 +44,17 @@ def videos(path, **settings):
     return VideoFolder(path, size=(48, 64), **settings)
 
 
+def as_checkpoint(clip_format, kind, state):
+    return {RECORD: {"clip_format": clip_format, "scores": {"clips": {}}}, "global_step": 1, kind: state}
+
+
 def saved(data, released=False):
     """The first release recorded only a digest of what it trained on."""
     data.datasets, data.trainer = lambda regime: ((), ()), SimpleNamespace()
     data.trainer.lightning_module = SimpleNamespace(check_once=id, accumulate=1)
     data.setup("fit")
     state = {"clips": digest_of(data.splits.training)} if released else data.state_dict()
-    return {RECORD: {"clip_format": list(data.check())}, type(data).__name__: state}
+    return as_checkpoint(list(data.check()), type(data).__name__, state)
 
 
 def shown(items, history=False):
@@ -250,7 +254,7 @@ def test_rows_that_are_added_do_not_move_the_held_out_ones(tmp_path):
         return data, [list(part.numbers) for part in data.datasets(regime())]
 
     state = opened(5, None)[0].state_dict()
-    data, numbers = opened(7, {RECORD: {"clip_format": [8, 8, 4]}, "TokenRows": state})
+    data, numbers = opened(7, as_checkpoint([8, 8, 4], "TokenRows", state))
     assert (numbers, data.changes(regime())) == ([[0, 1, 2, 5, 6], [3, 4]], "2 rows added")
 
 
