@@ -7,6 +7,7 @@ import lightning_video as lv
 from lightning_video.cli.command import _as_typed
 from lightning_video.core.errors import UserError
 from lightning_video.data import read_video
+from lightning_video.methods.result import Result
 from lightning_video.regimes import Regime
 from lightning_video.scoring.ball import judge
 from tests.tiny import command
@@ -30,7 +31,7 @@ from tests.tiny import command
 def test_a_prompt_arrives_as_typed(prompt, monkeypatch, tmp_path):
     requests = []
     monkeypatch.setattr(Regime, "restore", lambda self, run: self)
-    monkeypatch.setattr(Regime, "write", lambda self, request, output: requests.append(request))
+    monkeypatch.setattr(Result, "write", lambda self, request, output: requests.append(request))
     command("generate", "run=starter:history", f"prompt={prompt}", f"output={tmp_path}")
     assert [request.prompt for request in requests] == [prompt]
 
