@@ -142,7 +142,7 @@ def _made_small(experiment, wan):
     small += ["text.length=16"]
     if experiment.startswith("dmd"):
         small += [f"teacher={wan}", "regime.teacher_sampler.steps=1", "regime.critic.lora.rank=2"]
-        small += ["regime.gan.blocks=[0]", "regime.gan.start=1", "regime.gan.width=32"] * ("gan" in experiment)
+        small += ["regime.gan.blocks=[0]", "regime.gan.start=1", "regime.gan.width=64"] * ("gan" in experiment)
     elif experiment.startswith("ode"):
         small += [f"teacher={wan}", "regime.ode.pairs.steps=2", "regime.ode.pairs.chunks=1", "regime.ode.chunks=1"]
         clips = [f"data.path={FOOTAGE / 'captions' / 'crlf.txt'}"]
