@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import lightning_video as lv
 from lightning_video.core.demo import CAPTIONS
-from lightning_video.methods.tokens.attention import TEMPORAL, Pass
+from lightning_video.methods.tokens.attention import TEMPORAL, FullAttention
 from lightning_video.methods.tokens.layout import INTERPOLATION, Layout
 from lightning_video.methods.tokens.sampling import Decoder
 
@@ -76,13 +76,13 @@ def windows(layer: int, dropout: float) -> float:
     frames, text = tuple(range(PUBLISHED.frames)), torch.ones(1, PUBLISHED.text_length, dtype=torch.bool)
     slots, project = PUBLISHED.slots(frames), torch.nn.Linear(HEADS * HEAD_WIDTH, 1)
     cells = PUBLISHED.cells(slots, layer)
-    mask = torch.cat([text.expand(len(slots), -1), PUBLISHED.sees(slots) & (cells[:, None] == cells)], 1)
+    mask = torch.cat([text.expand(len(slots), -1), PUBLISHED.attention_mask(slots) & (cells[:, None] == cells)], 1)
 
     def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q[:, PUBLISHED.text_length :], k, v))
         return project(F.scaled_dot_product_attention(q, k, v, mask, dropout).transpose(1, 2).flatten(2))
 
-    attention = Pass(PUBLISHED, frames, text, dropout=dropout)
+    attention = FullAttention(PUBLISHED, frames, text, dropout=dropout)
     windowed, shares = partial(attention.slots, layer, TEMPORAL, project=project), []
     for name, measure in (("kept", held), ("at the peak", peak)):
         ours, theirs = measure(windowed), measure(dense)

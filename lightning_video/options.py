@@ -35,11 +35,11 @@ from lightning_video.methods.perceiver.reader import PerceiverReward
 from lightning_video.methods.perceiver.role import LayerwiseOptim, PerceiverRole
 from lightning_video.methods.perceiver.routing import Capacity, Experts
 from lightning_video.methods.perceiver.views import Frames
+from lightning_video.methods.removal.distillation import Distillation, FeatureTaps, Perceptual
 from lightning_video.methods.removal.image.diffusion import Ddim, NoiseSchedule
 from lightning_video.methods.removal.image.unets import Moebius, StockUNet
 from lightning_video.methods.removal.paste import Paste
 from lightning_video.methods.removal.random_masks import RandomMasks
-from lightning_video.methods.removal.teaching import Distillation, FeatureTaps, Perceptual
 from lightning_video.methods.removal.video.holes import MovingMasks
 from lightning_video.methods.tokens.sampling import Clusters, TokenSampler
 from lightning_video.methods.tokens.tokenizers import TokenText

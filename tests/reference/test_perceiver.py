@@ -96,7 +96,7 @@ def task_of(reader, values, task):
     if task == "video_classification":
         return Tokens(route, videos, classes=True), names, torch.tensor(given["labels"])
     still = Tokens(route, videos[:, :, :1])
-    tokens = reader.asking(route, given["questions"], pixels=still.pixels) if task == "vqa" else still
+    tokens = reader.templates(route, given["questions"], pixels=still.pixels) if task == "vqa" else still
     return tokens, names, torch.tensor(given["soft_labels"])
 
 

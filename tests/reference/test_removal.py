@@ -15,7 +15,7 @@ from lightning_video import options as o
 from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.methods.removal import teaching
+from lightning_video.methods.removal import distillation
 from lightning_video.methods.removal.image import diffusion
 from lightning_video.methods.removal.image.lambda_layers import CrossLambda, SelfLambda
 from lightning_video.regimes import ImageRemovalRegime
@@ -165,9 +165,9 @@ def test_adaptive_weights_on_a_toy(values):
         close(probes[-1], group["norms_F" if layer == "tap" else "norms_O"][TERMS[term]])
         return probes[-1]
 
-    weights = {name: RECIPE[name] * factor for name, factor in teaching.adaptive_factors(list(terms), norm).items()}
+    weights = {name: RECIPE[name] * factor for name, factor in distillation.adaptive_factors(list(terms), norm).items()}
     check_weights(terms, weights, group)
-    sum(teaching.weighted(terms, weights).values()).backward()
+    sum(distillation.weighted(terms, weights).values()).backward()
     close(layers["tap"].grad, group["grad_W_F"])
     close(layers["output"].grad, group["grad_W_O"])
     assert len(probes) == 5
@@ -185,7 +185,7 @@ def test_the_regime_distils_from_bare_state_dicts(values, tmp_path):
     )
     regime.configure_model()
     clean, noise, condition = latents_of(group)
-    with mock.patch("lightning_video.methods.removal.image.regime.weighted", wraps=teaching.weighted) as weighted:
+    with mock.patch("lightning_video.methods.removal.image.regime.weighted", wraps=distillation.weighted) as weighted:
         losses = regime.eval().denoising_losses(clean, condition, foreground_of(group), T(group["timesteps"]), noise)
     check_weights(losses, weighted.call_args.args[1], values["distill_tiny"])
     sum(losses.values()).backward()
@@ -218,7 +218,7 @@ def test_ddim_timesteps(case):
 
 def test_schedule(values):
     group, expected = values["schedule"], values["schedule"]["lognorm"]
-    close(diffusion.kept_table()[group["t"]], group["alpha_bar"])
+    close(diffusion.alphas_cumprod()[group["t"]], group["alpha_bar"])
     normal = Draws(("timesteps",), [0]).normal(expected["draws"])[0]
     drawn = o.NoiseSchedule(logit_normal=True).timesteps(loading.Replay(normal=[normal])).double()
     loading.close(

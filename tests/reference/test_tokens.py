@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from lightning_video.methods.tokens.attention import Pass
+from lightning_video.methods.tokens.attention import FullAttention
 from lightning_video.methods.tokens.layout import Layout, Specials, frame_losses, inputs_of, slot_losses, split_rows
 from lightning_video.methods.tokens.sampling import Decoder, doubled, draw, halvings
 from lightning_video.methods.tokens.tokenizers import duration_text
@@ -70,7 +70,7 @@ def test_visibility(case):
     length, frames = case["text_len"], case["frames"]
     layout = Layout(length, (case["grid"],) * 2, frames, length, case["stage"], window_of(case))
     v = torch.eye(length + frames * layout.area)[None, :, None]
-    attention = Pass(layout, tuple(range(frames)), torch.arange(length)[None] >= case["n_pad"])
+    attention = FullAttention(layout, tuple(range(frames)), torch.arange(length)[None] >= case["n_pad"])
     seen = attention.slots(case["layer"], case["channel"], 0 * v, 0 * v, v, lambda x: x)[0] > 0
     assert ["".join(map(str, row)) for row in seen.long().tolist()] == case["rows"]
 

@@ -33,35 +33,35 @@ class HeldOut(NamedTuple):
     in_distribution: bool
 
 
-def _sample(clip: Clip, size: int, in_distribution: bool, place: int, real: bool = True) -> PhysicsBatch:
-    return PhysicsBatch(resized(clip[0], size), clip[1], *map(torch.tensor, (in_distribution, place, real)))
+def _sample(clip: Clip, size: int, in_distribution: bool, index: int, valid: bool = True) -> PhysicsBatch:
+    return PhysicsBatch(resized(clip[0], size), clip[1], *map(torch.tensor, (in_distribution, index, valid)))
 
 
-class _Training(Dataset[PhysicsBatch]):
+class _TrainingSet(Dataset[PhysicsBatch]):
     def __init__(self, read: Callable[[int], Clip], size: int, mirror: float, seed: int) -> None:
         self.read, self.size, self.mirror, self.seed = read, size, mirror, seed
 
-    def __getitem__(self, place: int) -> PhysicsBatch:
-        sample = _sample(self.read(place), self.size, True, place)
-        if random.Random(seed_of(self.seed, "mirror", place)).random() < self.mirror:
+    def __getitem__(self, index: int) -> PhysicsBatch:
+        sample = _sample(self.read(index), self.size, True, index)
+        if random.Random(seed_of(self.seed, "mirror", index)).random() < self.mirror:
             return sample._replace(frames=sample.frames.flip(2), truth=sample.truth.mirrored())
         return sample
 
 
-class _Validation(Dataset[PhysicsBatch]):
+class _ValidationSet(Dataset[PhysicsBatch]):
     def __init__(self, clips: Sequence[HeldOut], size: int) -> None:
         self.clips, self.size = clips, size
 
     def __len__(self) -> int:
         return len(self.clips)
 
-    def __getitem__(self, place: int) -> PhysicsBatch:
-        read, in_distribution = self.clips[place % len(self)]
-        return _sample(read(), self.size, in_distribution, place, place < len(self))
+    def __getitem__(self, index: int) -> PhysicsBatch:
+        read, in_distribution = self.clips[index % len(self)]
+        return _sample(read(), self.size, in_distribution, index, index < len(self))
 
 
 class PhysicsData(RegimeData):
-    """A subclass supplies `clips`, and `check_clips` if it reads files."""
+    """Base class of the physics data modules. Subclasses implement `clips`, and `check_clips` if they read files."""
 
     tasks: Sequence[Task]
 
@@ -76,13 +76,13 @@ class PhysicsData(RegimeData):
         """Refuse a source that cannot give clips of this length."""
 
     def clips(self, frames: int, seed: int) -> tuple[Callable[[int], Clip], list[list[HeldOut]]]:
-        """The training clip at each place, and the held-out clips of each task and distribution."""
+        """Return a reader of training clips by index, and the held-out clips grouped by task and distribution."""
         raise NotImplementedError
 
     def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
         read, groups = self.clips(regime.length, regime.seed)
-        in_turn = [clip for each in itertools.zip_longest(*groups) for clip in each if clip]  # for a varied preview
-        return _Training(read, self.size, self.mirror, regime.seed), _Validation(in_turn, self.size)
+        mixed = [clip for row in itertools.zip_longest(*groups) for clip in row if clip]  # so previews show each task
+        return _TrainingSet(read, self.size, self.mirror, regime.seed), _ValidationSet(mixed, self.size)
 
 
 def _simulated(task: Task, in_distribution: bool, frames: int, *key: int | str) -> Clip:
@@ -90,18 +90,18 @@ def _simulated(task: Task, in_distribution: bool, frames: int, *key: int | str) 
     return paint(truth), truth
 
 
-def _simulated_at(tasks: Sequence[Task], frames: int, seed: int, place: int) -> Clip:
-    return _simulated(tasks[item_at(place, len(tasks), seed)], True, frames, "training", seed, place)
+def _simulated_at(tasks: Sequence[Task], frames: int, seed: int, index: int) -> Clip:
+    return _simulated(tasks[item_at(index, len(tasks), seed)], True, frames, "training", seed, index)
 
 
 class SimulatedPhysics(PhysicsData):
-    """Every training clip is a new scene, in distribution. The held-out clips are the same for every seed.
+    """Simulated clips. Every training clip is a new in-distribution scene; held-out clips are the same for every seed.
 
     Args:
         tasks: One or more of uniform, parabola, collision, bouncing and looming, which get equal shares.
-        size: The side of a frame. Scenes are painted at 256 and resized.
+        size: The height and width of a frame. Scenes are painted at 256 and resized.
         mirror: The share of training clips that are mirrored, and so move leftwards.
-        validation_clips: For each task, in distribution and again out of it.
+        validation_clips: The number of in-distribution clips, and of out-of-distribution clips, for each task.
     """
 
     @described
@@ -131,11 +131,11 @@ class SimulatedPhysics(PhysicsData):
 
 @option
 class PhyWorldFiles:
-    """One task's clips."""
+    """The PhyWorld files of one task."""
 
     path: Location  # the HDF5 file to train on
     split_path: Location | None = None  # the clips to validate on; without it there is no validation
-    validation_path: Location | None = None  # the file that the split refers to; by default, it holds out from `path`
+    validation_path: Location | None = None  # the file that the split refers to; `path` by default
     shards: tuple[str | Whole, ...] | None = None  # this task's shards, where files hold several tasks
 
     def __post_init__(self) -> None:
@@ -149,19 +149,19 @@ class _Shard(NamedTuple):
     file: PhyWorldFile
     task: Task
     name: str
-    rows: np.ndarray  # those that train
+    rows: np.ndarray  # the rows that are not held out
 
 
-class _Shuffled:
+class _ShuffledReader:
     def __init__(self, shards: Sequence[_Shard], frames: int, seed: int) -> None:
         self.shards, self.frames, self.seed = shards, frames, seed
         self.starts = [0, *itertools.accumulate(len(shard.rows) for shard in shards)]
 
-    def __call__(self, place: int) -> Clip:
-        item = item_at(place, self.starts[-1], self.seed)
-        index = bisect.bisect_right(self.starts, item) - 1
-        file, task, name, rows = self.shards[index]
-        return file.clip(task, name, int(rows[item - self.starts[index]]), self.frames)
+    def __call__(self, index: int) -> Clip:
+        item = item_at(index, self.starts[-1], self.seed)
+        shard = bisect.bisect_right(self.starts, item) - 1
+        file, task, name, rows = self.shards[shard]
+        return file.clip(task, name, int(rows[item - self.starts[shard]]), self.frames)
 
 
 def _split(task: Task, files: PhyWorldFiles, frames: int, chosen: Sequence[str]) -> list[Entry]:
@@ -182,7 +182,7 @@ def _split(task: Task, files: PhyWorldFiles, frames: int, chosen: Sequence[str])
     return entries
 
 
-def _listed(task: Task, files: PhyWorldFiles, frames: int) -> tuple[list[_Shard], list[Entry]]:
+def _shards_and_split(task: Task, files: PhyWorldFiles, frames: int) -> tuple[list[_Shard], list[Entry]]:
     file, chosen = PhyWorldFile(files.path), sorted({shard_name(shard) for shard in files.shards or ()})
     counts, entries = file.check(task, frames, chosen or file.shards()), _split(task, files, frames, chosen)
     held: dict[str, list[int]] = {name: [] for name in counts}
@@ -204,9 +204,9 @@ class PhyWorld(PhysicsData):
     """HDF5 files in PhyWorld's layout, each under the name of its task. Several tasks train jointly.
 
     Args:
-        size: The side of a frame.
+        size: The height and width of a frame.
         mirror: The share of training clips that are mirrored.
-        validation_clips: The first so many of each split, in distribution and again out of it; None for all.
+        validation_clips: The most in-distribution clips, and out-of-distribution clips, of each split; None for all.
     """
 
     @described
@@ -236,7 +236,7 @@ class PhyWorld(PhysicsData):
     def check_clips(self, frames: int) -> None:
         for task, files in self.files.items():
             with about(f"data.{task}"):
-                self._lists[task] = _listed(task, files, frames)
+                self._lists[task] = _shards_and_split(task, files, frames)
 
     def clips(self, frames: int, seed: int) -> tuple[Callable[[int], Clip], list[list[HeldOut]]]:
         groups = []
@@ -245,4 +245,4 @@ class PhyWorld(PhysicsData):
             entries = [entry for entry in self._lists[task][1] if entry.in_distribution == inside]
             reads = (partial(file.clip, task, shard, row, frames) for shard, row, _ in entries[: self.validation_clips])
             groups.append([HeldOut(read, inside) for read in reads])
-        return _Shuffled([shard for shards, _ in self._lists.values() for shard in shards], frames, seed), groups
+        return _ShuffledReader([shard for shards, _ in self._lists.values() for shard in shards], frames, seed), groups

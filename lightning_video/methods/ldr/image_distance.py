@@ -1,4 +1,4 @@
-"""Distances between pictures over a Gaussian pyramid: of the pixels, or of a frozen ImageNet network's features."""
+"""Multi-scale image losses over a Gaussian pyramid, on pixels or on the features of a frozen ImageNet network."""
 
 import functools
 import pickle
@@ -17,7 +17,7 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, option
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_VGG_STAGES = ((64, 2), (128, 2), (256, 4), (512, 4), (512, 1))  # width and convolutions, as far as relu5_1
+_VGG_STAGES = ((64, 2), (128, 2), (256, 4), (512, 4), (512, 1))  # (width, convolutions), up to relu5_1
 _SAFETENSORS = "model.safetensors"
 
 
@@ -30,7 +30,7 @@ def _blur(size: int, step: int, like: Tensor) -> Tensor:
 
 
 def pyramid(images: Tensor, levels: int) -> Iterator[Tensor]:
-    """`[..., H, W]` at the full, half, quarter... size, each made from the full one by two strided 1-D passes."""
+    """Yield `[..., H, W]` at full, half, quarter... size. Each level is a separable blur of the full-size image."""
     yield images
     for level in range(1, levels):
         rows, columns = (_blur(size, 2**level, images) for size in images.shape[-2:])
@@ -76,7 +76,7 @@ class ResNetFeatures(nn.Module):
 @option
 class _Pyramid:
     levels: Count = 4  # sizes at which pictures are compared, each half the last
-    smallest: ClassVar[int] = 1  # pixels that the coarsest level needs
+    smallest: ClassVar[int] = 1  # the least size of the coarsest level, in pixels
 
     def check(self, size: int) -> None:
         most = sum(-(-size // 2**level) >= self.smallest for level in range(size.bit_length()))
@@ -97,9 +97,9 @@ class _FeaturePyramid(_Pyramid):
     def check(self, size: int) -> None:
         super().check(size)
         if not is_hub_id(self.weights):
-            self.place()
+            self.local_path()
 
-    def place(self) -> Path:
+    def local_path(self) -> Path:
         if is_hub_id(self.weights):
             try:
                 return root_of(self.weights, ["config.json", _SAFETENSORS])
@@ -113,7 +113,7 @@ class _FeaturePyramid(_Pyramid):
 
 
 def _tensors(path: Path, names: Sequence[str]) -> dict[str, Any]:
-    """Those of `names` that a file holds. Nothing but tensors is unpickled."""
+    """Read the tensors in `names` that the file has, without unpickling anything else."""
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
@@ -138,7 +138,7 @@ class VggPyramid(_FeaturePyramid):
         if estimate := ESTIMATE.get():
             network.load_state_dict({name: estimate.fake(like) for name, like in needed.items()}, assign=True)
             return network
-        path = self.place()
+        path = self.local_path()
         tensors = _tensors(path / _SAFETENSORS if path.is_dir() else path, list(needed))
         for name, on_meta in needed.items():
             if getattr(tensors.get(name), "shape", None) != on_meta.shape:
@@ -152,7 +152,7 @@ class VggPyramid(_FeaturePyramid):
 
 @option
 class ResNetPyramid(_FeaturePyramid):
-    """The same, on the outputs of a ResNet's stem and four stages."""
+    """The mean absolute difference of a ResNet's stem and four stages, summed over them and the levels."""
 
     weights: Location = "microsoft/resnet-50"  # a Hub id or a folder, in the layout of transformers
 
@@ -161,9 +161,10 @@ class ResNetPyramid(_FeaturePyramid):
 
         if ESTIMATE.get():
             raise UserError("the size of the ResNet is not known before it is loaded")
-        folder, fix = self.place(), "give a ResNet as transformers saves it, with config.json and model.safetensors"
+        folder = self.local_path()
+        fix = "give a ResNet as transformers saves it, with config.json and model.safetensors"
         verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()  # or it reports the classifier, which is not needed
+        logging.set_verbosity_error()  # hides the warning about the unused classifier
         try:
             if ResNetModel.config_class.get_config_dict(folder)[0].get("model_type") != "resnet":
                 raise ValueError("its config.json is of another model")
@@ -178,7 +179,7 @@ class ResNetPyramid(_FeaturePyramid):
 
 
 class Distance:
-    """A pyramid at work. Its network loads on first use, and is whole on every rank."""
+    """Computes the distance that a pyramid option describes. Its network loads on first use and is never sharded."""
 
     def __init__(self, kind: PixelPyramid | VggPyramid | ResNetPyramid) -> None:
         self.kind = kind
@@ -194,10 +195,10 @@ class Distance:
         readers: dict[str, Callable[[], Tensor]] = {k: v.cpu for k, v in self.network.state_dict().items()}
         return Stored({}, readers).fingerprint()
 
-    def __call__(self, truth: Tensor, *guesses: tuple[Tensor, slice]) -> list[Tensor]:
-        """How far each guess is from its span of the frames of `truth`. All are `[B, 3, T, H, W]` in [-1, 1]."""
-        target, *clips = ((x.clamp(-1, 1).transpose(1, 2) + 1) / 2 for x in (truth, *(x for x, _ in guesses)))
-        pairs = [(clip, span) for clip, (_, span) in zip(clips, guesses, strict=True)]
+    def __call__(self, truth: Tensor, *predictions: tuple[Tensor, slice]) -> list[Tensor]:
+        """Return each prediction's distance from its slice of `truth`. All are `[B, 3, T, H, W]` in [-1, 1]."""
+        target, *clips = ((x.clamp(-1, 1).transpose(1, 2) + 1) / 2 for x in (truth, *(x for x, _ in predictions)))
+        pairs = [(clip, span) for clip, (_, span) in zip(clips, predictions, strict=True)]
         if self.network is None:  # a blur is linear, so the difference is blurred once
             parts = [list(pyramid((clip - target[:, span]).contiguous(), self.kind.levels)) for clip, span in pairs]
             return [torch.stack([level.abs().mean() for level in levels]).sum() for levels in parts]

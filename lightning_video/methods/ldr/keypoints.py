@@ -18,7 +18,7 @@ def _axis(cells: int, like: Tensor) -> Tensor:
 
 
 def soft_argmax(logits: Tensor) -> Tensor:
-    """The pose of maps `[..., K, H, W]`. Each axis has its own softmax, over the mean logits along the other."""
+    """Turn heatmaps `[..., K, H, W]` into a pose. Each axis has its own softmax, over logits averaged on the other."""
     means, variances = [], []
     for along in (logits.mean(-2), logits.mean(-1)):
         weights, axis = along.softmax(-1), _axis(along.shape[-1], along)
@@ -28,10 +28,10 @@ def soft_argmax(logits: Tensor) -> Tensor:
 
 
 def roll_out(given: Tensor, steps: int, kappa: Tensor, correction: Callable[[Tensor], Tensor]) -> Tensor:
-    """The poses `[B, steps, K, 3]` that follow the last three of `given`.
+    """Integrate `steps` poses `[B, steps, K, 3]` forward from the last three of `given`.
 
-    A second difference well under `kappa` is taken for noise. The acceleration then stays as it is: `correction`, of
-    the flattened pose and velocity, is added to the velocity alone.
+    A second difference well under `kappa` is treated as noise. The acceleration stays constant, and `correction`, a
+    function of the flattened pose and velocity, is added only to the velocity.
     """
     first, second, state = given[:, -3:].flatten(2).unbind(1)
     velocity, change = state - second, state - 2 * second + first
@@ -49,13 +49,13 @@ def resize(x: Tensor, size: int) -> Tensor:
 
 
 def sample(source: Tensor, flow: Tensor) -> Tensor:
-    """`source` `[B, C, H, W]` at the positions `[B, N, xy, h, w]`, as `[B, N, C, h, w]`. It is not copied N times."""
+    """Sample `source` `[B, C, H, W]` at `flow` `[B, N, xy, h, w]` as `[B, N, C, h, w]`, without N copies of it."""
     values = F.grid_sample(source, flow.movedim(2, -1).flatten(1, 2), padding_mode="border", align_corners=True)
     return values.unflatten(2, (flow.shape[1], -1)).transpose(1, 2)
 
 
 class Motion:
-    """From one source pose `[B, K, 3]` to each of the target poses `[B, N, K, 3]`, on a square grid of `cells`."""
+    """The motion from a source pose `[B, K, 3]` to target poses `[B, N, K, 3]`, on a `cells` x `cells` grid."""
 
     def __init__(self, source: Tensor, targets: Tensor, cells: int) -> None:
         axis = _axis(cells, source)
@@ -106,5 +106,5 @@ class Motion:
 
 
 def horizon_at(step: int, full_at: int, full: int) -> int:
-    """The frames rolled out at an optimizer step: 4, doubled after each quarter of `full_at`, and then all."""
+    """The curriculum's rollout length: 4 frames, doubled after each quarter of `full_at` steps, and then `full`."""
     return full if step >= full_at else min(full, 4 << (step // max(1, full_at // 4)))

@@ -12,10 +12,10 @@ from torchmetrics import Metric
 from lightning_video.core.errors import UserError
 from lightning_video.methods.ldr.phyworld import FRAME_TIME, GIVEN, TASKS, WORLD, Truth
 
-Figures = dict[str, tuple[float, float]]  # by name: what a clip adds to a sum, and to its divisor
+Figures = dict[str, tuple[float, float]]  # name: (what a clip adds to the sum, what it adds to the divisor)
 
 
-def parse(video: Tensor) -> Tensor:
+def detect_balls(video: Tensor) -> Tensor:
     """The x, y (down) and radius of the red and the blue pixels, `[B, T, ball, 3]`. NaN where there are none."""
     levels = ((video.float().clamp(-1, 1) + 1) * 127.5).floor()
     high, low = (levels > 127).unbind(1), (levels < 127).unbind(1)
@@ -31,22 +31,22 @@ def _mean(values: np.ndarray) -> float:
 
 
 class Track(NamedTuple):
-    """One clip's balls, as they were found and as they should be."""
+    """The detected and the true trajectories of one clip's balls."""
 
     task: str
     found: np.ndarray  # [T, ball, (x, y, radius)]
     true: np.ndarray
-    pixel: float  # in world units
+    pixel: float  # the size of a pixel in world units
 
     def scored(self) -> np.ndarray:
-        """The predicted frames in which the truth is in view."""
+        """The indices of the predicted frames in which the true balls are in view."""
         centres, radii = self.true[..., :2], self.true[..., 2:]
         low, high = centres - radii >= 0, centres + radii <= WORLD
         inside = low[:, 0, 0] & high[:, 1, 0] if self.task == "collision" else (low & high).all((1, 2))
         return GIVEN + np.flatnonzero(inside[GIVEN:])
 
     def contact(self) -> int:
-        """The scored frame, counted from 0, after which a true speed changes; or else the last but one."""
+        """The index, among the scored frames, after which a true speed changes; the second to last if none does."""
         speeds = np.diff(self.true[self.scored(), :, 0], axis=0) / FRAME_TIME
         changes = np.flatnonzero((np.abs(np.diff(speeds, axis=0)) > 0.1).any(1))
         return int(changes[0]) + 1 if len(changes) else max(len(speeds) - 1, 0)
@@ -76,7 +76,7 @@ def tracks(video: Tensor, truth: Truth) -> Iterator[Track]:
         raise UserError(f"this truth scores a video of [{clips}, 3, {frames}, S, S], not {list(video.shape)}")
     true = torch.cat([truth.positions, truth.radii[..., None]], -1).cpu().double().numpy()
     true[..., 1] = WORLD - true[..., 1]
-    for task, found, wanted in zip(truth.task.tolist(), parse(video).numpy(), true, strict=True):
+    for task, found, wanted in zip(truth.task.tolist(), detect_balls(video).numpy(), true, strict=True):
         balls = 2 if TASKS[task] == "collision" else 1
         yield Track(TASKS[task], found[:, :balls], wanted[:, :balls], WORLD / video.shape[-1])
 
@@ -86,7 +86,7 @@ def _defined(**values: float) -> Figures:
 
 
 class _ByDistribution(Metric):
-    """`compute` gives each figure as `id_<name>` and `ood_<name>`, and leaves out one that no clip defines."""
+    """Reports each value as `id_<name>` and `ood_<name>`, and omits those that are undefined for every clip."""
 
     higher_is_better = False
     full_state_update = False

@@ -43,7 +43,7 @@ def _zeroed(layer: nn.Module) -> nn.Module:
 
 
 def _images(x: Tensor) -> Tensor:
-    """`[B, N, C, H, W]` as one batch, channels last, in which narrow convolutions are fastest."""
+    """Flatten `[B, N, C, H, W]` to a channels-last batch, the layout in which narrow convolutions are fastest."""
     return x.movedim(2, -1).contiguous().flatten(0, 1).movedim(-1, 1)
 
 
@@ -66,7 +66,7 @@ class Blend(nn.Module):
         joined = [skips[-1], *(a + b for a, b in zip(up, reversed(skips[:-1]), strict=True))]
         self.down = nn.ModuleList(_down(a, b, groups) for a, b in itertools.pairwise(skips))
         self.up = nn.ModuleList(_up(a, b, groups) for a, b in zip(joined[:-1], up, strict=True))
-        self.head = _zeroed(_conv(joined[-1], flows, 7))  # a random start can hand everything to the background
+        self.head = _zeroed(_conv(joined[-1], flows, 7))  # with random init the background can take all weight
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []
@@ -79,7 +79,7 @@ class Blend(nn.Module):
 
 
 class Generator(nn.Module):
-    """Warps the source where it is visible, and paints the rest. The source's features serve all of its frames."""
+    """Warps the source where it is visible and inpaints the rest. Source features are computed once for all frames."""
 
     def __init__(self, widths: Sequence[int], blocks: int, groups: int) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class Generator(nn.Module):
         coarse = self.down[2](middle)
 
         def warped(features: Tensor) -> tuple[Tensor, Tensor]:
-            """What is seen of `features`, and the share that is left to paint."""
+            """Return the visible part of the warped features, and the mask of what is left to inpaint."""
             size = features.shape[-1]
             seen, moved = resize(visible, size), resize(flow, size).unflatten(0, (len(source), -1))
             return _images(sample(features.to(flow.dtype), moved)) * seen, 1 - seen
@@ -118,7 +118,7 @@ class Prediction(NamedTuple):
 
 
 class LDRModel(ModelMixin, ConfigMixin):
-    """The arguments are those of `LDR`."""
+    """The LDR network. `LDR` documents its arguments."""
 
     @register_to_config
     def __init__(
@@ -147,20 +147,20 @@ class LDRModel(ModelMixin, ConfigMixin):
             nn.SiLU(),
             _zeroed(nn.Linear(correction_width, 3 * keypoints)),
         )
-        self.rho = nn.Parameter(torch.tensor([kappa + math.log(-math.expm1(-kappa))]))  # FSDP shards no scalar
+        self.rho = nn.Parameter(torch.tensor([kappa + math.log(-math.expm1(-kappa))]))  # FSDP cannot shard a scalar
         self.blend = Blend(1 + keypoints, blend_down, blend_up, groups)
         self.generator = Generator(generator_widths, residual_blocks, groups)
 
     def forward(self, pixels: Tensor, horizon: int, skip: int = 0, reconstruct: bool = False) -> Prediction:
         """Encode `pixels` `[B, 3, T, S, S]`, roll out from the first three frames, and render from the third.
 
-        The rollout is rendered but for its first `skip` frames. With `reconstruct`, the T encoded poses follow it.
+        The first `skip` frames are not rendered. With `reconstruct`, the T encoded poses are rendered after the rest.
         """
         if pixels.shape[2] < GIVEN:
             raise UserError(f"a rollout starts from {GIVEN} frames, but {pixels.shape[2]} were given")
         logits = self.encoder(_images(pixels.transpose(1, 2))).to(pixels.dtype)
         encoded = soft_argmax(logits).unflatten(0, (len(pixels), -1))
-        with torch.autocast(pixels.device.type, enabled=False):  # gravity is under bf16's rounding of a position
+        with torch.autocast(pixels.device.type, enabled=False):  # gravity's step is below bf16's resolution
             kappa = nn.functional.softplus(self.rho)
             rolled = roll_out(encoded[:, :GIVEN], horizon, kappa, self._corrected)
         targets = torch.cat([rolled[:, skip:], encoded], 1) if reconstruct else rolled[:, skip:]
@@ -170,32 +170,32 @@ class LDRModel(ModelMixin, ConfigMixin):
         return self.config.bound * self.correction(state).tanh()
 
     def render(self, frame: Tensor, pose: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """`frame`, whose pose is `pose`, in each of the poses `targets`; and the background's weight."""
+        """Render `frame`, whose pose is `pose`, in each pose of `targets`. Also returns the background's weight."""
         source, motion = (frame.clamp(-1, 1) + 1) / 2, Motion(pose, targets, self.config.grid)
-        flows, each = motion.flows(), targets.shape[:2]
+        flows, batch_shape = motion.flows(), targets.shape[:2]
         moved = sample(resize(source, self.config.grid), flows.flatten(1, 2)).unflatten(1, flows.shape[1:3])
         logits = self.blend(_images(torch.cat([motion.heat(), moved], 3).flatten(2, 3)))
         weights = logits.to(flows.dtype).contiguous().softmax(1)
         flow = (weights[:, :, None] * flows.flatten(0, 1)).sum(1)
         pictures = self.generator(source, flow, motion.visible().flatten(0, 1)[:, None])
-        return (2 * pictures - 1).unflatten(0, each).transpose(1, 2), weights[:, 0].unflatten(0, each)
+        return (2 * pictures - 1).unflatten(0, batch_shape).transpose(1, 2), weights[:, 0].unflatten(0, batch_shape)
 
 
 @option
 class LDR:
     """The size of an LDR network. The defaults are the paper's."""
 
-    keypoints: Count = 16  # how many are tracked
-    grid: Count = 64  # cells along a side of the flow
-    groups: Count = 8  # of every group norm
-    encoder_widths: tuple[Count, ...] = (32, 64, 64, 96, 96, 128, 128)  # of the keypoint encoder's seven convolutions
-    correction_width: Count = 256  # of the MLP that corrects the velocity
+    keypoints: Count = 16  # the number of keypoints that are tracked
+    grid: Count = 64  # the resolution of the flow field
+    groups: Count = 8  # the number of groups in every GroupNorm
+    encoder_widths: tuple[Count, ...] = (32, 64, 64, 96, 96, 128, 128)  # widths of the encoder's seven convolutions
+    correction_width: Count = 256  # the width of the MLP that corrects the velocity
     bound: Positive = 0.5  # the largest correction in one frame; the picture is 2 wide
-    kappa: Positive = 0.15  # where the learned threshold starts, under which a second difference is taken for noise
-    blend_down: tuple[Count, ...] = (64, 128, 256, 256)  # widths of the network that blends the flows, on the way down
-    blend_up: tuple[Count, ...] = (256, 128, 64, 32)  # and on the way up
-    generator_widths: tuple[Count, ...] = (32, 64, 128)  # at the full, half and quarter size
-    residual_blocks: Whole = 3  # in the generator
+    kappa: Positive = 0.15  # the initial value of the learned threshold under which acceleration is treated as noise
+    blend_down: tuple[Count, ...] = (64, 128, 256, 256)  # widths of the down path of the U-Net that blends the flows
+    blend_up: tuple[Count, ...] = (256, 128, 64, 32)  # widths of that U-Net's up path
+    generator_widths: tuple[Count, ...] = (32, 64, 128)  # the generator's widths at full, half and quarter size
+    residual_blocks: Whole = 3  # the number of residual blocks in the generator
 
     def __post_init__(self) -> None:
         depth = len(self.blend_down)

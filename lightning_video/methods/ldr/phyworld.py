@@ -10,12 +10,12 @@ Task = Literal["uniform", "parabola", "collision", "bouncing", "looming"]
 TASKS: tuple[Task, ...] = get_args(Task)
 WORLD = 10.0  # the side of the picture, in world units
 FRAME_TIME = 0.1  # seconds
-GIVEN = 3  # frames that a prediction starts from
+GIVEN = 3  # the number of conditioning frames that a prediction starts from
 PLAYBACK_FPS = 8.0
 
 
 class Truth(NamedTuple):
-    """What a clip shows, in world units with y up. The red ball is first; an absent blue one is NaN."""
+    """A clip's ground truth, in world units with y up. The red ball is first; an absent blue one is NaN."""
 
     task: Tensor  # an index into TASKS
     init: Tensor  # [4]: the task's radii and speeds, padded with zeros. No score reads it.
@@ -30,7 +30,7 @@ class Truth(NamedTuple):
 
 
 def truth_of(task: Task, init: object, positions: object, radii: object = None) -> Truth:
-    """From one row of PhyWorld's streams. Only looming has `radii`."""
+    """Build the ground truth from one row of PhyWorld's streams. Only the looming task has `radii`."""
     start, centres = (torch.as_tensor(x, dtype=torch.float64) for x in (init, positions))
     balls = 2 if task == "collision" else 1
     centres = centres.view(len(centres), balls, 2)
@@ -44,7 +44,7 @@ def truth_of(task: Task, init: object, positions: object, radii: object = None) 
 
 
 class PhysicsBatch(NamedTuple):
-    frames: Tensor  # uint8 [B, T, S, S, 3]: a whole update's clips are loaded at once, so they stay bytes
+    frames: Tensor  # uint8 [B, T, S, S, 3], to save memory: all clips of an update are loaded at once
     truth: Truth
     in_distribution: Tensor  # [B], bool
     sample_index: Tensor
@@ -52,7 +52,7 @@ class PhysicsBatch(NamedTuple):
 
 
 def resized(frames: Tensor, size: int) -> Tensor:
-    """uint8 `[T, H, W, 3]` at `size` x `size`. Bilinear would skip pixels below half the size, so that is averaged."""
+    """Resize uint8 `[T, H, W, 3]` to a square. Below half size it averages areas, since bilinear would skip pixels."""
     if frames.shape[1:3] == (size, size):
         return frames
     mode = "area" if max(frames.shape[1:3]) > 2 * size else "bilinear"

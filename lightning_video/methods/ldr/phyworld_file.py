@@ -38,8 +38,8 @@ def shard_name(shard: str | int) -> str:
     return f"{shard:05d}" if isinstance(shard, int) else shard
 
 
-def _decoded(data: bytes) -> Tensor:
-    """PyAV's shared converter keeps threads, for which a forked loader worker would wait for ever."""
+def _decode(data: bytes) -> Tensor:
+    """Decode an MP4 on one thread. A forked loader worker would deadlock on the threads of PyAV's shared converter."""
     converter = VideoReformatter()
     with av.open(io.BytesIO(data), "r", format="mp4") as container:
         (stream := container.streams.video[0]).codec_context.thread_count = 1
@@ -47,7 +47,7 @@ def _decoded(data: bytes) -> Tensor:
     return torch.from_numpy(np.stack([frame.to_ndarray() for frame in frames]))
 
 
-def _encoded(frames: Tensor) -> np.ndarray:
+def _encode(frames: Tensor) -> np.ndarray:
     with av.open(buffer := io.BytesIO(), "w", format="mp4") as container:
         stream: Any = container.add_stream("libx264", rate=round(1 / FRAME_TIME), options={"crf": "18"})
         stream.height = stream.width = SIZE
@@ -57,8 +57,8 @@ def _encoded(frames: Tensor) -> np.ndarray:
     return np.frombuffer(buffer.getvalue(), np.uint8)
 
 
-def _tasks_shown(init: np.ndarray, positions: np.ndarray) -> list[Task]:
-    """Files do not name their task, so this is what their labels could be. Columns of zeros may be padding."""
+def _possible_tasks(init: np.ndarray, positions: np.ndarray) -> list[Task]:
+    """Infer which tasks the labels could belong to, since files do not name theirs. Zero columns may be padding."""
     if positions.ndim == 4:
         return ["collision"]
     if init[:, 2:].any():
@@ -71,8 +71,8 @@ def _tasks_shown(init: np.ndarray, positions: np.ndarray) -> list[Task]:
     return ["parabola"] if heights.min() < 0 else ["parabola", "bouncing"]
 
 
-def _shared(path: Path) -> h5py.File:
-    """Without a lock, unless this process has the file open already: HDF5 then insists on the same locking."""
+def _open_unlocked(path: Path) -> h5py.File:
+    """Open without a lock if possible. If this process has the file open already, HDF5 requires the same locking."""
     for locking in (False, "best-effort"):
         try:
             return h5py.File(path, "r", locking=locking)
@@ -92,7 +92,7 @@ class PhyWorldFile:
             problem = "is a folder" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} {problem}; give an HDF5 file")
         try:
-            with _shared(self.path) as file:
+            with _open_unlocked(self.path) as file:
                 yield file
         except OSError as error:
             if isinstance(error, PermissionError):
@@ -112,7 +112,7 @@ class PhyWorldFile:
             raise UserError(f"{self.path} has no dataset {name}/{shard}; {suggestion(shard, file[name])}")
         return stream
 
-    def _misshapen(self, stream: h5py.Dataset, needed: str) -> UserError:
+    def _bad_shape(self, stream: h5py.Dataset, needed: str) -> UserError:
         return UserError(
             f"{self.path}: {stream.name[1:]} is {list(stream.shape)} of {stream.dtype}, but must be {needed}; "
             "give a file in PhyWorld's layout"
@@ -121,7 +121,7 @@ class PhyWorldFile:
     def _videos(self, file: h5py.File, shard: str) -> h5py.Dataset:
         videos = self._stream(file, VIDEO, shard)
         if videos.ndim != 1 or h5py.check_vlen_dtype(videos.dtype) != np.uint8:
-            raise self._misshapen(videos, "[clips] of variable-length uint8, each an MP4 file")
+            raise self._bad_shape(videos, "[clips] of variable-length uint8, each an MP4 file")
         return videos
 
     def shards(self) -> list[str]:
@@ -131,7 +131,7 @@ class PhyWorldFile:
             return names
 
     def check(self, task: Task, frames: int, shards: Sequence[str]) -> dict[str, int]:
-        """The number of clips in each shard, once its layout is known to fit the task. No video is decoded."""
+        """Check each shard's layout against the task, without decoding video, and return its number of clips."""
         with self._opened() as file:
             return {shard: self._check_shard(file, shard, task, frames) for shard in shards}
 
@@ -139,20 +139,20 @@ class PhyWorldFile:
         count = len(self._videos(file, shard))
         init, positions = self._stream(file, INIT, shard), self._stream(file, POSITION, shard)
         if init.dtype.kind not in "fiu" or init.shape not in [(count, width) for width in (2, 3, 4)]:
-            raise self._misshapen(init, f"[{count}, 2 to 4] numbers")
+            raise self._bad_shape(init, f"[{count}, 2 to 4] numbers")
         if positions.dtype.kind not in "fiu" or positions.shape[2:] not in ((2,), (2, 2)) or len(positions) != count:
-            raise self._misshapen(positions, f"[{count}, frames, 2] numbers, or [{count}, frames, 2, 2] for collision")
+            raise self._bad_shape(positions, f"[{count}, frames, 2] numbers, or [{count}, frames, 2, 2] for collision")
         if (length := positions.shape[1]) < frames:
             raise UserError(f"{self.path}: shard {shard} has clips of {length} frames; lower regime.frames={frames}")
-        if count and task not in (shown := _tasks_shown(init[:_PROBED], positions[:_PROBED])):
+        if count and task not in (shown := _possible_tasks(init[:_PROBED], positions[:_PROBED])):
             raise UserError(
                 f"{self.path}: shard {shard} looks like {shown[0]}, not {task}; "
                 "list the file under that task, or choose among its shards with shards=[...]"
             )
         if init.shape[1] < _INIT_WIDTH[task]:
-            raise self._misshapen(init, f"[{count}, {_INIT_WIDTH[task]}] for {task}")
+            raise self._bad_shape(init, f"[{count}, {_INIT_WIDTH[task]}] for {task}")
         if task == "looming" and (radii := self._stream(file, RADIUS, shard)).shape != (count, length):
-            raise self._misshapen(radii, f"[{count}, {length}]")
+            raise self._bad_shape(radii, f"[{count}, {length}]")
         return count
 
     def video(self, shard: str, row: int) -> Tensor:
@@ -162,7 +162,7 @@ class PhyWorldFile:
                 raise UserError(f"{self.path}: shard {shard} has {len(videos)} clips, so no row {row}; rows start at 0")
             data = videos[row].tobytes()
         try:
-            return _decoded(data)
+            return _decode(data)
         except (av.FFmpegError, ValueError, IndexError) as error:
             raise UserError(f"{self._named(shard, row)} is no MP4 that can be decoded; restore the file") from error
 
@@ -200,7 +200,7 @@ def read_split(path: str | Path) -> list[Entry]:
 def _write_shard(file: h5py.File, shard: str, task: Task, truths: Sequence[Truth]) -> None:
     videos = file.create_dataset(f"{VIDEO}/{shard}", (len(truths),), h5py.vlen_dtype(np.uint8))
     for row, truth in enumerate(truths):
-        videos[row] = _encoded(paint(truth))
+        videos[row] = _encode(paint(truth))
     _, init, positions, radii = (torch.stack(column).numpy() for column in zip(*truths, strict=True))
     file[f"{INIT}/{shard}"] = init[:, : _INIT_WIDTH[task]]
     file[f"{POSITION}/{shard}"] = positions if task == "collision" else positions[:, :, 0]
@@ -216,8 +216,8 @@ def write_phyworld(
     Args:
         path: A new HDF5 file.
         task: uniform, parabola, collision, bouncing or looming.
-        clips: In distribution. They come first.
-        ood_clips: Out of distribution.
+        clips: The number of in-distribution clips. They come first.
+        ood_clips: The number of out-of-distribution clips.
         frames: The length of every clip.
         seed: Files with the same seed start with the same clips.
     """

@@ -28,24 +28,24 @@ from lightning_video.methods.ldr.phyworld import GIVEN, TASKS, PhysicsBatch, Tru
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, shard_name
 from lightning_video.methods.ldr.views import error_map, with_keypoints
 
-COLLAPSED = 0.98  # the background's weight, everywhere in a frame, from which nothing moves
-FRAMES_AT_ONCE = 32  # that `generate` renders
+COLLAPSED = 0.98  # when the background has this weight everywhere in a frame, nothing moves
+FRAMES_AT_ONCE = 32  # frames that `generate` renders in one forward pass
 
 log = logging.getLogger(__name__)
 
 
 @option
 class RolloutRequest(Request):
-    """`frames` counts the three given frames too."""
+    """The settings of `generate` for LDR. `frames` includes the three conditioning frames."""
 
-    shard: str | Whole | None = None  # with `row`, the clip of an HDF5 `input`; by default the first
+    shard: str | Whole | None = None  # with `row`, selects the clip of an HDF5 `input`; the first by default
     row: Whole | None = None
-    view: Literal["prediction", "comparison"] = "prediction"  # the second is truth | error | prediction
-    keypoints: bool = False  # draw them on the prediction
+    view: Literal["prediction", "comparison"] = "prediction"  # "comparison" shows truth | error | prediction
+    keypoints: bool = False  # draw the keypoints on the prediction
     size: Count | None = None  # the side of each picture that is written
 
     def clip(self, frames: int) -> Tensor:
-        """Up to this many of the input's frames, uint8 `[T, H, W, 3]`."""
+        """Read up to `frames` frames of the input, as uint8 `[T, H, W, 3]`."""
         if (source := self.source) is None:
             raise UserError(f"LDR continues {GIVEN} frames; give input=<frame folder, clip or PhyWorld file>")
         with about("input"):
@@ -59,7 +59,7 @@ class RolloutRequest(Request):
 
 
 class LDRRegime(Regime):
-    """Learns from pixels alone. The labels of its data serve only the scores.
+    """Predicts a clip from its first three frames. It learns from pixels alone; labels are used only for metrics.
 
     Args:
         predictor: The network.
@@ -67,8 +67,8 @@ class LDRRegime(Regime):
         frames: The length of a clip, of which three frames are given.
         full_horizon_at: The curriculum's length in steps: the rollout starts at 4 frames and doubles after each
             quarter of it. 0 for none.
-        reconstruction_weight: Of rendering each frame from its own keypoints.
-        latent_weight: Of the squared error between the rolled-out and the encoded keypoints.
+        reconstruction_weight: The weight of the loss for rendering each frame from its own keypoints.
+        latent_weight: The weight of the squared error between the rolled-out and the encoded keypoints.
     """
 
     part = "predictor"
@@ -116,7 +116,7 @@ class LDRRegime(Regime):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit":  # a network that is missing ends the run now, not after the first validation
+        if stage == "fit":  # fail now if the weights are missing, rather than after the first validation
             with about("regime.distance"):
                 _ = self.distance.network
 
@@ -145,7 +145,7 @@ class LDRRegime(Regime):
             key: [PositionError().to(self.device), RadiusError().to(self.device)]
             for key in itertools.product(tasks, ("", *self.baselines))
         }
-        self._least_background = [MeanMetric().to(self.device)]  # in a list, so that it is no part of the module
+        self._least_background = [MeanMetric().to(self.device)]  # in a list, so that it is not a submodule
 
     def validate(self, batch: PhysicsBatch, draws: Draws) -> None:
         pixels = to_pixels(batch.frames)
@@ -170,7 +170,7 @@ class LDRRegime(Regime):
     def on_validation_epoch_end(self) -> None:
         if self.scores.interrupted:
             return super().on_validation_epoch_end()
-        # A figure that has become undefined must not keep its last value.
+        # Drop the last validation's values, so that a metric that has become undefined is not reported again.
         values = {key: value for key, value in self.scores.values.items() if key.endswith("_before")}
         for (task, subject), metrics in self._errors.items():
             subject = subject or "before" * self.scores.at_start
@@ -187,8 +187,8 @@ class LDRRegime(Regime):
 
     # Using the result.
 
-    def _shown(self, request: RolloutRequest) -> tuple[Tensor, int]:
-        """The input's frames that are needed, and how many frames to write."""
+    def _read_input(self, request: RolloutRequest) -> tuple[Tensor, int]:
+        """Return the input frames that the request needs, and the number of frames to write."""
         frames, compared = request.frames or self.length, request.view == "comparison"
         if frames <= GIVEN:
             raise UserError(f"frames={frames} counts the {GIVEN} given frames too; use {GIVEN + 1} or more")
@@ -205,10 +205,10 @@ class LDRRegime(Regime):
             raise UserError(f"size={request.size} is odd, which H.264 cannot store; use {request.size + 1}")
         if request.seed:
             log.warning("seed has no effect: LDR predicts one future from its input.")
-        self._shown(request)
+        self._read_input(request)
 
     def _rollout(self, given: Tensor, frames: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each frame with its pose, from the given ones on."""
+        """Yield each frame with its pose, starting with the conditioning frames."""
         pixels, horizon = to_pixels(given)[None].to(self.device), frames - GIVEN
         for skip in range(0, horizon, FRAMES_AT_ONCE):
             result = self._predict(pixels, min(skip + FRAMES_AT_ONCE, horizon), skip=skip)
@@ -217,7 +217,7 @@ class LDRRegime(Regime):
             yield from zip(to_frames(result.pixels[0]), result.rolled[0, skip:], strict=True)
 
     def stream(self, request: RolloutRequest) -> Iterator[Tensor]:
-        clip, frames = self._shown(request)
+        clip, frames = self._read_input(request)
         truth, size = resized(clip, self.clip_format.height), request.size or self.clip_format.height
         for index, (frame, pose) in enumerate(self._rollout(truth[:GIVEN], frames)):
             beside = [truth[index], error_map(truth[index], frame)] if request.view == "comparison" else []

@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_video.methods.ldr.phyworld import FRAME_TIME, WORLD, Task, Truth, truth_of
 
 SIZE = 256  # pixels
-FRAMES = 32  # of PhyWorld's clips
-SUBSTEPS = 10  # of the physics, in a frame
+FRAMES = 32  # the length of PhyWorld's clips
+SUBSTEPS = 10  # physics steps per frame
 GRAVITY = {"parabola": 2.5, "bouncing": 5.0}
 RESTITUTION = 0.8  # of the floor
 LEAST_RADIUS = 0.2
@@ -22,7 +22,7 @@ COLOURS = ((255, 0, 0), (0, 0, 255))
 class Ranges(NamedTuple):
     radius: tuple[float, float]
     speed: tuple[float, float]
-    growth: tuple[float, float]  # of a looming ball's radius in a frame, either way
+    growth: tuple[float, float]  # the change in a looming ball's radius per frame, up or down
 
 
 INSIDE = Ranges((0.7, 1.4), (1.0, 4.0), (0.0, 0.03))
@@ -65,7 +65,7 @@ def _attempt(task: Task, in_distribution: bool, frames: int, rng: random.Random)
 
 
 def draw_scene(task: Task, in_distribution: bool, frames: int, seed: int) -> Scene:
-    """Clips longer than PhyWorld's start as PhyWorld's do."""
+    """Sample a scene by rejection. Clips longer than PhyWorld's get the same initial conditions as PhyWorld's."""
     rng = random.Random(seed)
     while (scene := _attempt(task, in_distribution, min(frames, FRAMES), rng)) is None:
         pass
@@ -73,7 +73,7 @@ def draw_scene(task: Task, in_distribution: bool, frames: int, seed: int) -> Sce
 
 
 def simulate(scene: Scene, frames: int) -> Truth:
-    """Velocity, then position, in steps of 0.01 s. Frame i comes after 10 i + 1 of them."""
+    """Integrate by semi-implicit Euler in steps of 0.01 s. Frame i is taken after 10 i + 1 steps."""
     task, init, xs, y = scene
     tick, rise, r = FRAME_TIME / SUBSTEPS, 0.0, init[0]
     speeds, positions = [init[2], -init[3]] if task == "collision" else [init[1]], []
@@ -83,7 +83,7 @@ def simulate(scene: Scene, frames: int) -> Truth:
         if task == "bouncing" and y < r:
             y, rise = r, -RESTITUTION * rise
         if task == "collision" and (overlap := r + init[1] - (xs[1] - xs[0])) > 0 and speeds[0] > speeds[1]:
-            since = overlap / (speeds[0] - speeds[1])  # they met within this step
+            since = overlap / (speeds[0] - speeds[1])  # the time since they touched, within this step
             common = (r**2 * speeds[0] + init[1] ** 2 * speeds[1]) / (r**2 + init[1] ** 2)
             xs = [x + 2 * (common - speed) * since for x, speed in zip(xs, speeds, strict=True)]
             speeds = [2 * common - speed for speed in speeds]
@@ -94,7 +94,7 @@ def simulate(scene: Scene, frames: int) -> Truth:
 
 
 def paint(truth: Truth) -> Tensor:
-    """uint8 `[T, 256, 256, 3]`: red, then blue, on white."""
+    """Render the red ball and then the blue one on white, as uint8 `[T, 256, 256, 3]`."""
     frames = np.full((len(truth.positions), SIZE, SIZE, 3), 255, np.uint8)
     axis = np.linspace(0, WORLD, SIZE)
     for frame, centres, radii in zip(frames, truth.positions.tolist(), truth.radii.tolist(), strict=True):

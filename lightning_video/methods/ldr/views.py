@@ -1,4 +1,4 @@
-"""Showing a predicted frame, uint8 `[S, S, 3]`: against the truth, and with its keypoints."""
+"""Visualisations of a predicted frame, uint8 `[S, S, 3]`: its error map and its keypoints."""
 
 import colorsys
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def error_map(truth: Tensor, prediction: Tensor) -> Tensor:
-    """Black where they agree, through red and yellow, to white from a quarter of the range on."""
+    """A heat map of the error: black for none, then red and yellow, and white from a quarter of the pixel range."""
     error = (4 * (truth.float() - prediction.float()).abs().mean(-1, keepdim=True) / 255).clamp(max=1)
     return (255 * (3 * error - torch.arange(3)).clamp(0, 1)).byte()
 

@@ -1,4 +1,4 @@
-"""What the tasks of the understanding regime share: their kinds, and their batches."""
+"""The task kinds, routes and batch types of the Perceiver regime."""
 
 from typing import Literal, NamedTuple, get_args
 
@@ -8,10 +8,10 @@ Kind = Literal["classification", "retrieval", "caption", "vqa", "masked_lm", "te
 Temperature = Literal["img_cls", "video_cls", "text_mlm", "caption", "retrieve", "downstream"]
 TEMPERATURES: tuple[str, ...] = get_args(Temperature)
 TEXT_KINDS = ("masked_lm", "text_classification")
-VOCABULARY = "vocabulary"  # the target set of captions and masked words
-ANSWER = "{answer}"  # marks the place in a template that is read
+VOCABULARY = "vocabulary"  # the target set of captioning and masked language modelling
+ANSWER = "{answer}"  # marks where in a template the answer is predicted
 
-# By route: whether its input is visual, whether it has text, and the same of its targets. Weights depend on the order.
+# Four bits for each route: visual input, text input, visual target, text target. Saved weights depend on this order.
 ROUTES = {
     "image_classification": "1001",
     "video_classification": "1001",
@@ -28,7 +28,7 @@ ROUTES = {
 
 
 def attributes(route: str, *, visual: bool, target: bool = False, causal: bool = False) -> str:
-    """The eight bits by which a segment chooses its experts. Label words count as vocabulary."""
+    """The eight attribute bits by which a segment is routed to experts. Label words are routed as vocabulary."""
     task = ROUTES[VOCABULARY if target and route in TEXT_KINDS else route]
     return task + ("10" if visual else "01") + f"{target:d}{causal:d}"
 
@@ -37,17 +37,17 @@ class Examples(NamedTuple):
     """A batch of one task."""
 
     task: str
-    sample_index: Tensor  # [B]: each example's place in the task's own stream
+    sample_index: Tensor  # [B]: each example's index in its task's stream
     pixels: Tensor | None  # [B, views, C, T, H, W], normalised
     texts: list[tuple[str, ...]]  # each example's captions, lines, or the texts of its template
-    scores: Tensor | None  # [B, targets]: how right each member of the task's target set is
-    running: tuple[str, ...] = ()  # in training: the task of every rank, at this point of the step
-    share: float = 1.0  # in training: of the step's batches, those that are of this task
+    scores: Tensor | None  # [B, targets]: soft labels over the task's target set
+    running: tuple[str, ...] = ()  # in training: the task of each rank in this micro-batch
+    share: float = 1.0  # in training: the share of the step's batches that are of this task
 
 
 class TaskBatch(NamedTuple):
-    parts: list[Examples]  # one for each batch that is accumulated
-    sample_index: Tensor  # in training, as many as `data.batch_size` gives, whatever the sizes of the tasks
+    parts: list[Examples]  # one for each micro-batch
+    sample_index: Tensor  # in training, its length follows `data.batch_size`, whatever the tasks' own batch sizes
     valid: Tensor
 
     def sliced(self, index: slice) -> "TaskBatch":

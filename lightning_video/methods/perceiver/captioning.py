@@ -1,4 +1,4 @@
-"""Writing a model's captions beside clips that have none, or into a new manifest. No file is ever replaced."""
+"""Writing model-made captions for clips that have none, as sidecars or a new manifest. Nothing is overwritten."""
 
 import errno
 import json
@@ -16,7 +16,7 @@ from lightning_video.datasets.file_clip import printable
 from lightning_video.datasets.listing import Folder, Sample, Uncaptioned
 from lightning_video.datasets.locating import MEDIA_SUFFIXES
 from lightning_video.methods.perceiver.data.visuals import OnDisk
-from lightning_video.methods.perceiver.inventory import Entry, Inventory
+from lightning_video.methods.perceiver.existing_captions import Entry, ExistingCaptions
 
 CAPTION_FORMAT = 1
 _FIX = "output=<a new .jsonl file>"
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def _write_new(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """One record a line. The system refuses a name that has been taken meanwhile."""
+    """Write JSON lines to a new file. Exclusive creation fails if the name has been taken in the meantime."""
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,12 +42,12 @@ def _write_new(path: Path, records: Iterable[dict[str, Any]]) -> None:
         raise UserError(f"{printable(path)} cannot be written ({error.strerror}); give {_FIX} elsewhere") from error
 
 
-def _mark(model: str) -> dict[str, Any]:
+def _provenance(model: str) -> dict[str, Any]:
     return {"labels": manifests.MODEL_LABELLED, "labelled_by": model, "format": CAPTION_FORMAT}
 
 
-def _check_place(output: Path, path: Path, entries: list[Entry]) -> None:
-    """A manifest speaks for the folder that it lies in."""
+def _check_output_folder(output: Path, path: Path, entries: list[Entry]) -> None:
+    """Refuse to put the manifest among the clips, where it would change how their folder is read."""
     folder = output.parent.resolve()
     clips = (item.path for item, _ in entries if item.path.suffix.lower() in MEDIA_SUFFIXES)
     if folder.is_relative_to(path.resolve()) or folder in map(Path.resolve, {clip.parent for clip in clips}):
@@ -60,7 +60,7 @@ def _check_place(output: Path, path: Path, entries: list[Entry]) -> None:
 
 
 def _record(entry: Entry, folder: Path) -> dict[str, Any] | None:
-    """As a row of a manifest in `folder`. A row keeps all its columns, even if it cannot be used as it is."""
+    """Convert an entry to a row of a manifest in `folder`. An existing row keeps all its columns, even if unusable."""
     item, row = entry
     path = os.path.relpath(item.path, folder)
     if row is not None:
@@ -68,12 +68,13 @@ def _record(entry: Entry, folder: Path) -> dict[str, Any] | None:
         return None if row.fault else manifests.moved(row, row.name if elsewhere else path)
     if isinstance(item, Sample):
         marks = {name: value for name in ("cut", "crop", "split") if (value := getattr(item, name))}
-        return {"path": path, "caption": item.caption, **marks, **(_mark(item.labelled_by) if item.labelled_by else {})}
+        provenance = _provenance(item.labelled_by) if item.labelled_by else {}
+        return {"path": path, "caption": item.caption, **marks, **provenance}
     return None
 
 
 class Captioning:
-    """The constructor only reads names and captions."""
+    """Captions the uncaptioned clips under `path`. The constructor reads only file names and existing captions."""
 
     def __init__(self, path: Path, output: Path | None) -> None:
         if output is not None:
@@ -82,14 +83,14 @@ class Captioning:
             with about("output"):
                 check_writable(output)
         with about("path"):
-            self.entries, self.output = (inventory := Inventory(path)).entries, output
-            inventory.check_tables([item.path for item, _ in self.entries if isinstance(item, Uncaptioned)])
+            self.entries, self.output = (existing := ExistingCaptions(path)).entries, output
+            existing.check_tables([item.path for item, _ in self.entries if isinstance(item, Uncaptioned)])
         if not self.entries:
             raise UserError(f"path: '{printable(path)}' holds no clips; give a folder of clips or a manifest")
         if output is not None:
-            _check_place(output, path, self.entries)
+            _check_output_folder(output, path, self.entries)
 
-    def _wanted(self) -> Iterator[tuple[int, Sample]]:
+    def _uncaptioned(self) -> Iterator[tuple[int, Sample]]:
         for number, (item, _) in enumerate(self.entries):
             if isinstance(item, Sample):
                 continue
@@ -115,13 +116,13 @@ class Captioning:
                 log.warning("Not in the new manifest: %s", printable(entry.row.where if entry.row else entry.item.path))
 
     def run(self, captioner: Captioner, model: str, dry: bool) -> None:
-        wanted, done = dict(self._wanted()), {}
+        wanted, done = dict(self._uncaptioned()), {}
         for (number, sample), caption in zip(wanted.items(), captioner(wanted.values()), strict=True):
             if not caption:
                 log.warning("Skipped %s: the model's caption is empty", printable(sample.path))
                 continue
             log.info("%s: %s", printable(sample.path), caption)
-            done[number] = {"caption": caption, **_mark(model)}
+            done[number] = {"caption": caption, **_provenance(model)}
             if self.output is None and not dry:
                 _write_new(sample.path.with_name(f"{sample.path.name}.json"), [done[number]])
         if self.output is not None:

@@ -1,6 +1,6 @@
 """The encoder of Uni-Perceiver (arXiv 2112.01522), with experts and prompts.
 
-A call uses every weight once and in one order, whatever its task, so that ranks on different tasks can shard them.
+Every call uses each weight once and in the same order, so that weights can be sharded across ranks on different tasks.
 """
 
 import math
@@ -25,7 +25,7 @@ _NO_PROMPTS = PromptTuning(deep=0)
 
 
 def sincos(grid: int, width: int, scale: float) -> Tensor:
-    """`[grid * grid, width]`, row by row."""
+    """The 2-D sine-cosine position table `[grid * grid, width]`, in row-major order."""
     angles = scale * torch.arange(grid)[:, None] * 10000 ** (-torch.arange(width // 4) / (width // 4))
     waves = torch.cat([angles.sin(), angles.cos()], 1)
     return torch.cat([waves.repeat_interleave(grid, 0), waves.repeat(grid, 1)], 1)
@@ -49,7 +49,7 @@ class Embedding(nn.Module):
         self.text_type = table(1, width)
         self.temporal_table = table(config.frames, width, std=config.temporal_std)
         self.register_buffer("spatial_table", _spatial_table(config), persistent=False)
-        self.patch = linear(3 * config.patch**2, width)  # a convolution whose stride is its kernel
+        self.patch = linear(3 * config.patch**2, width)  # equal to a convolution whose stride is its kernel size
         self.ln_embed = nn.LayerNorm(width)
         self.ln_visual = None if config.shared_norm else nn.LayerNorm(width)
         self.spe_prompt = nn.Parameter(torch.zeros(width)) if prompts.spe_bias else None
@@ -60,17 +60,17 @@ class Embedding(nn.Module):
         )
 
     def _patches(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The pixels of each patch, and its number in the table of all frames and places."""
+        """Return each patch's pixels, and its index in the flattened (frame, position) table."""
         assert tokens.pixels is not None
-        places, frames = len(self.spatial_table), tokens.pixels.shape[2]
+        area, frames = len(self.spatial_table), tokens.pixels.shape[2]
         if tokens.first_frame + frames > len(self.temporal_table):
             raise UserError(f"{frames} frames are more than the encoder's {len(self.temporal_table)}; give fewer")
         cut = tokens.pixels.unflatten(4, (-1, self.side)).unflatten(3, (-1, self.side))
-        numbers = torch.arange(frames * places, device=cut.device) + tokens.first_frame * places
+        numbers = torch.arange(frames * area, device=cut.device) + tokens.first_frame * area
         return cut.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(0, 3), numbers.repeat(tokens.size)
 
     def _prompt_rows(self, tokens: Tokens) -> Tensor:
-        """`[B, length]` rows of the input, target and label prompts, taken one after the other."""
+        """`[B, length]` indices into the concatenation of the input, target and label prompts."""
         sizes, device = self.prompts, self.spatial_table.device
         if tokens.target and tokens.classes and sizes.label:
             members = (torch.arange(tokens.size, device=device) + (tokens.first or 0)) % (sizes.classes or 1)  # padding
@@ -80,7 +80,7 @@ class Embedding(nn.Module):
         return torch.arange(*span, device=device).expand(tokens.size, -1)
 
     def _words(self, batches: Sequence[Tokens]) -> Tensor:
-        """The leading SPE, then every id."""
+        """Embed one SPE, followed by the ids of every batch."""
         device = self.spatial_table.device
         ids, positions = [torch.tensor([self.spe], device=device)], [torch.zeros(0, dtype=torch.long, device=device)]
         for tokens in batches:
@@ -88,21 +88,21 @@ class Embedding(nn.Module):
                 own = torch.arange(tokens.ids.shape[1], device=device) if tokens.positions is None else tokens.positions
                 ids.append(tokens.ids.flatten())
                 positions.append(own.repeat(tokens.size))
-        places = F.embedding(torch.cat(positions), self.text_position_table) + self.text_type
-        words = F.embedding(torch.cat(ids), self.token_table) + F.pad(places, (0, 0, 1, 0))
+        position_rows = F.embedding(torch.cat(positions), self.text_position_table) + self.text_type
+        words = F.embedding(torch.cat(ids), self.token_table) + F.pad(position_rows, (0, 0, 1, 0))
         return words if self.spe_prompt is None else words + (torch.cat(ids) == self.spe)[:, None] * self.spe_prompt
 
     def _visual(self, batches: Sequence[Tokens]) -> Tensor:
         none = self.spatial_table.new_zeros(0, 3 * self.side**2), self.spatial_table.new_zeros(0).long()
         pixels, numbers = zip(none, *(self._patches(t) for t in batches if t.pixels is not None), strict=True)
-        places = (self.temporal_table[:, None] + self.spatial_table).flatten(0, 1)
-        return torch.as_tensor(self.patch(torch.cat(pixels))) + F.embedding(torch.cat(numbers), places)
+        position_rows = (self.temporal_table[:, None] + self.spatial_table).flatten(0, 1)
+        return torch.as_tensor(self.patch(torch.cat(pixels))) + F.embedding(torch.cat(numbers), position_rows)
 
     def arranged(self, batches: Sequence[Tokens]) -> tuple[list[list[Segment]], Tensor]:
-        """The segments, and for each packed row its number among the words, patches and prompts."""
-        device, places = self.spatial_table.device, len(self.spatial_table)
+        """Return the segments, and each packed row's index into the embedded words, patches and prompts."""
+        device, area = self.spatial_table.device, len(self.spatial_table)
         counts = [0 if t.ids is None else t.ids.numel() for t in batches]
-        counts += [0 if t.pixels is None else t.size * t.pixels.shape[2] * places for t in batches]
+        counts += [0 if t.pixels is None else t.size * t.pixels.shape[2] * area for t in batches]
         numbers, segments, order = torch.arange(1, 1 + sum(counts), device=device).split(counts), [], []
         for tokens, words, patches in zip(batches, numbers, numbers[len(batches) :], strict=False):
             runs = {
@@ -167,7 +167,7 @@ class Block(nn.Module):
         ]
         return torch.cat([x, *(each for each in sets if each is not None)]) if sets else x
 
-    def _added(
+    def _residual(
         self, x: Tensor, branch: Tensor, gamma: Tensor | None, layout: Layout, rates: Sequence[float], name: str
     ) -> Tensor:
         for rate, each_token in zip(rates, (True, False), strict=True):
@@ -177,32 +177,32 @@ class Block(nn.Module):
         return x + branch if gamma is None else torch.addcmul(x, gamma, branch)
 
     def forward(self, x: Tensor, layout: Layout, dropout: float, drop_path: float) -> tuple[Tensor, list[Tensor]]:
-        """The tokens, and the `load_figures` of each gate."""
-        figures = []
+        """Return the tokens, and the `routing_stats` of each gate."""
+        stats = []
 
         def chosen(gate: Gate | None, h: Tensor) -> tuple[Choice, ...]:
             if gate is None:
                 return ()
-            choice, own = gate(h, layout)
-            figures.append(own)
+            choice, gate_stats = gate(h, layout)
+            stats.append(gate_stats)
             return (choice,)
 
         h = self.ln1(self._with_prompts(x, layout))
         choice = chosen(self.qkv_gate, h)
         attended = layout.attend(self.qkv(h, *choice), self.heads, str(self.number))
-        x = self._added(x, self.out(attended, *choice), self.gamma1, layout, (dropout, drop_path), "attention")
+        x = self._residual(x, self.out(attended, *choice), self.gamma1, layout, (dropout, drop_path), "attention")
         h = self.ln2(x)
         choice = chosen(self.fc1_gate, h)
         h = self.activation(self.fc1(h, *choice))
         h = self.fc2(h, *(chosen(self.fc2_gate, h) or choice))
-        return self._added(x, h, self.gamma2, layout, (dropout, drop_path), "mlp"), figures
+        return self._residual(x, h, self.gamma2, layout, (dropout, drop_path), "mlp"), stats
 
 
 class Encoded(NamedTuple):
-    features: list[Tensor]  # for each batch: [rows that are read, width], not normalised
+    features: list[Tensor]  # for each batch: [output positions, width], not normalised
     scales: Tensor  # one for each temperature
     fc: tuple[Tensor, Tensor] | None  # the FC prompt's logits for the first batch, and the weight of the similarity
-    load: Tensor | None  # `load_figures`, averaged over the gates
+    load: Tensor | None  # `routing_stats`, averaged over the gates
 
     def logits(self, inputs: Tensor, targets: Tensor, temperature: str) -> Tensor:
         logits = self.scales[TEMPERATURES.index(temperature)] * cosines(inputs, targets)
@@ -210,7 +210,7 @@ class Encoded(NamedTuple):
 
 
 class PerceiverModel(ModelMixin, ConfigMixin):
-    """`options.Perceiver` explains the arguments, but for two that training fills in.
+    """The Uni-Perceiver encoder. `options.Perceiver` documents all its arguments but two, which training sets.
 
     Args:
         class_names: The synonyms of each class that label or fc prompts were tuned for.
@@ -273,7 +273,7 @@ class PerceiverModel(ModelMixin, ConfigMixin):
         self.similarity_prompt = nn.Parameter(torch.ones(1)) if tuning.fc == "added" else None
 
     def keep_merged_experts(self) -> None:
-        """For weights that no longer change: merge each mixture once, and not at every call."""
+        """Cache the merged expert weights between calls. Use this only once the weights no longer change."""
         for layer in self.modules():
             if isinstance(layer, ExpertLinear):
                 layer.merged = {}
@@ -283,17 +283,17 @@ class PerceiverModel(ModelMixin, ConfigMixin):
         segments, order = self.embedding.arranged(batches)
         of_targets = self.tuning.deep if self.tuning.deep_target is None else self.tuning.deep_target
         layout = Layout(segments, [of_targets if t.target else self.tuning.deep for t in batches], order.device)
-        x, figures = self.embedding(batches=batches, order=order), []
+        x, stats = self.embedding(batches=batches, order=order), []
         for block, rate in zip(self.blocks, drop_path or [0.0] * len(self.blocks), strict=True):
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                x, own = self._gradient_checkpointing_func(block, x, layout, dropout, rate)
+                x, block_stats = self._gradient_checkpointing_func(block, x, layout, dropout, rate)
             else:
-                x, own = block(x, layout, dropout, rate)
-            figures += own
+                x, block_stats = block(x, layout, dropout, rate)
+            stats += block_stats
         read = layout.read()
         features = self.proj(self.ln_out(x.index_select(0, torch.cat(read)))).split([len(rows) for rows in read])
         fc = None
         if self.tuning.fc is not None and batches[0].classes and not batches[0].target:
             weight = x.new_zeros(1) if self.similarity_prompt is None else self.similarity_prompt.clone()
             fc = self.fc_prompt(features[0]), weight
-        return Encoded(list(features), scale_of(self.log_scale), fc, torch.stack(figures).mean(0) if figures else None)
+        return Encoded(list(features), scale_of(self.log_scale), fc, torch.stack(stats).mean(0) if stats else None)

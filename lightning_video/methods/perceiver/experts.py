@@ -1,4 +1,4 @@
-"""Gates, and linear layers that are a mixture of experts."""
+"""Mixture-of-experts gates and linear layers."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_video.methods.perceiver.batches import ROUTES
 from lightning_video.methods.perceiver.packing import Layout, Segment
-from lightning_video.methods.perceiver.routing import Experts, load_figures
+from lightning_video.methods.perceiver.routing import Experts, routing_stats
 
 TABLE_STD = 0.02
 JITTER = 0.01
@@ -20,7 +20,7 @@ def table(*shape: int, std: float = TABLE_STD) -> nn.Parameter:
 
 
 def xavier(layer: nn.Linear, parts: int = 1) -> None:
-    """Each of the matrices that lie one below the other in the weight starts on its own."""
+    """Xavier-initialise a weight that stacks `parts` matrices, with the fan-out of one of them."""
     bound = (6 / (layer.in_features + layer.out_features // parts)) ** 0.5
     nn.init.uniform_(layer.weight, -bound, bound)
     if layer.bias is not None:
@@ -34,7 +34,7 @@ def linear(inputs: int, outputs: int, bias: bool = True, parts: int = 1) -> nn.L
 
 class Choice(NamedTuple):
     weights: Tensor  # [tokens or runs, experts]; 0 for those that are not chosen
-    runs: list[tuple[int, Hashable]] | None  # the rows of each run that shares a choice, and what that depends on
+    runs: list[tuple[int, Hashable]] | None  # for each run that shares a choice: its row count and cache key
 
 
 class Gate(nn.Module):
@@ -54,7 +54,7 @@ class Gate(nn.Module):
             return segment.attributes
         return int(segment.visual) if self.experts.routing == "modality" else list(ROUTES).index(segment.tokens.route)
 
-    def _looked_at(self, x: Tensor, layout: Layout) -> Tensor:
+    def _router_input(self, x: Tensor, layout: Layout) -> Tensor:
         if self.experts.routing == "token":
             return x.float()
         if self.experts.routing == "context":  # a deep prompt sees only itself
@@ -73,32 +73,34 @@ class Gate(nn.Module):
         return torch.stack([s.tokens.shared_uniform(f"{self.name} {s.visual}", width) for s in layout.segments])
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[Choice, Tensor]:
-        """The choice, and its `load_figures`. Rows of `x` beyond the layout's are deep prompts."""
+        """Return the choice of experts and its `routing_stats`. Rows of `x` beyond the layout's are deep prompts."""
         experts, training = self.experts, layout.tokens[0].draws is not None
         with torch.autocast(x.device.type, enabled=False):
-            u, noise = self._looked_at(x, layout), None
+            u, noise = self._router_input(x, layout), None
             if training and experts.noise == "jitter":
                 u = u * (1 + JITTER * (2 * self._uniform(layout, *u.shape) - 1))
             elif training and experts.noise is not None:
                 noise = experts.noise_from(self._uniform(layout, len(u), experts.count))
             weights, probabilities = experts.choose(self.router(u), noise)
-            real = [segment.real(x.device).flatten() for segment in layout.segments]
-            tokens = torch.cat(real) if experts.each_token else torch.stack([each.sum() for each in real])
-            figures = load_figures(weights[: len(tokens)], probabilities[: len(tokens)], tokens.float())
-        return self._of_tokens(weights, real, layout) if experts.each_token else self._of_runs(weights, layout), figures
+            valid = [segment.valid(x.device).flatten() for segment in layout.segments]
+            tokens = torch.cat(valid) if experts.each_token else torch.stack([each.sum() for each in valid])
+            stats = routing_stats(weights[: len(tokens)], probabilities[: len(tokens)], tokens.float())
+        if experts.each_token:
+            return self._route_tokens(weights, valid, layout), stats
+        return self._route_segments(weights, layout), stats
 
-    def _of_tokens(self, weights: Tensor, real: list[Tensor], layout: Layout) -> Choice:
+    def _route_tokens(self, weights: Tensor, valid: list[Tensor], layout: Layout) -> Choice:
         if (capacity := self.experts.capacity) is None:
             return Choice(weights, None)
         *parts, prompts = weights.split([*layout.rows, len(weights) - sum(layout.rows)])
         for index, segment in enumerate(layout.segments):
-            if not segment.causal:  # competing for an expert, a query would learn of later words
+            if not segment.causal:  # a capacity limit would leak later words to a causal query
                 training = segment.tokens.draws is not None
-                parts[index] = capacity.kept(parts[index], real[index], self.experts.top_k, training)
+                parts[index] = capacity.kept(parts[index], valid[index], self.experts.top_k, training)
         return Choice(torch.cat([*parts, prompts]), None)
 
-    def _of_runs(self, weights: Tensor, layout: Layout) -> Choice:
-        """Deep prompts go with their batch's first segment."""
+    def _route_segments(self, weights: Tensor, layout: Layout) -> Choice:
+        """Route whole segments. Deep prompts use the experts of their batch's first segment."""
         segments, rows = [*range(len(weights)), *layout.firsts], layout.rows + layout.deep
         if not self.experts.merge:
             return Choice(weights[segments].repeat_interleave(torch.tensor(rows, device=weights.device), 0), None)
@@ -108,13 +110,13 @@ class Gate(nn.Module):
 
 
 class ExpertLinear(nn.Linear):
-    """The experts' matrices lie one below the other in `weight`."""
+    """A linear layer with several experts, whose matrices are stacked along the rows of `weight`."""
 
     def __init__(self, inputs: int, outputs: int, count: int, bias: bool = True, parts: int = 1) -> None:
         super().__init__(inputs, count * outputs, bias)
         xavier(self, count * parts)
         self.count, self.outputs = count, outputs
-        self.merged: dict[Hashable, tuple[Tensor, Tensor | None]] | None = None  # kept, once the weights are final
+        self.merged: dict[Hashable, tuple[Tensor, Tensor | None]] | None = None  # a cache, for frozen weights
 
     def _merged(self, weights: Tensor, key: Hashable) -> tuple[Tensor, Tensor | None]:
         key = key, weights.device
@@ -128,7 +130,7 @@ class ExpertLinear(nn.Linear):
         return matrix, bias
 
     def forward(self, x: Tensor, choice: Choice) -> Tensor:  # type: ignore[override]
-        """The choice may go on beyond `x`, to deep prompts that only attention's first layer takes."""
+        """`choice` may have more rows than `x`: those of deep prompts, which only the QKV projection takes."""
         if choice.runs is not None:
             parts = x.tensor_split(torch.tensor([rows for rows, _ in choice.runs]).cumsum(0)[:-1])
             runs = zip(parts, choice.weights, choice.runs, strict=True)

@@ -20,13 +20,13 @@ def scale_of(log_scale: Tensor) -> Tensor:
 
 
 def cosines(inputs: Tensor, targets: Tensor) -> Tensor:
-    """Of every pair, in float32."""
+    """The cosine similarity of every input with every target, in float32."""
     with torch.autocast(inputs.device.type, enabled=False):
         return F.normalize(inputs.float(), dim=-1) @ F.normalize(targets.float(), dim=-1).T
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    """The mean over the labelled rows, and 0 if there is none. `labels` are numbers, or rows of probabilities."""
+    """The mean over the labelled rows, or 0 if there are none. `labels` are class indices or probabilities."""
     if labels.ndim == 2:
         return F.cross_entropy(logits, labels, label_smoothing=smoothing)
     total = F.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum", label_smoothing=smoothing)
@@ -34,47 +34,47 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Ten
 
 
 def contrastive(logits: Tensor, smoothing: float) -> Tensor:
-    """Both directions, summed. Row i belongs with column i."""
+    """The symmetric InfoNCE loss, summed over both directions. The positives are on the diagonal."""
     labels = torch.arange(len(logits), device=logits.device)
     return cross_entropy(logits, labels, smoothing) + cross_entropy(logits.T, labels, smoothing)
 
 
 def drawn_labels(scores: Tensor, uniform: Tensor) -> Tensor:
-    """A target of each row, in proportion to its score."""
+    """Sample one label for each row, in proportion to its scores."""
     sums = scores.cumsum(1)
     labels = (sums <= uniform[:, None] * sums[:, -1:]).sum(1)
     return torch.where(labels < scores.shape[1], labels, UNLABELLED)
 
 
 def mixed_targets(one_hot: Tensor, share: float, smoothing: float) -> Tensor:
-    """Each row keeps `share`, and takes the rest from its partner."""
+    """Mixup's soft labels: each row keeps `share` and takes the rest from the mirrored row of the batch."""
     smooth = (1 - smoothing) * one_hot + smoothing / one_hot.shape[1]
     return share * smooth + (1 - share) * smooth.flip(0)
 
 
 @option
 class Mixup:
-    """Mixes each picture or clip of a batch with another, by blending them or by pasting a box."""
+    """Mixup and CutMix: blends each picture or clip of a batch with another, or pastes in a box from it."""
 
-    mixup_alpha: NonNegative = 0.8  # of the Beta distribution of a blend's share; 0 for no blending
-    cutmix_alpha: NonNegative = 1.0  # the same for a pasted box
-    probability: Probability = 1.0  # that a batch is mixed
-    cutmix_share: Probability = 0.5  # of mixed batches, if both kinds are on
+    mixup_alpha: NonNegative = 0.8  # the Beta distribution's parameter for Mixup; 0 turns Mixup off
+    cutmix_alpha: NonNegative = 1.0  # the Beta distribution's parameter for CutMix; 0 turns CutMix off
+    probability: Probability = 1.0  # the chance that a batch is mixed
+    cutmix_share: Probability = 0.5  # the share of mixed batches that use CutMix, if both are on
 
     def __post_init__(self) -> None:
         if not self.mixup_alpha and not self.cutmix_alpha:
             raise UserError("mixup_alpha and cutmix_alpha are both 0, so nothing would be mixed; set mixup=null")
 
-    def __call__(self, pixels: Tensor, stream: random.Random) -> tuple[Tensor, float]:
-        """The mixed batch, and the share of each sample that is its own. Sample i is paired with B - 1 - i."""
-        if stream.random() >= self.probability:
+    def __call__(self, pixels: Tensor, rng: random.Random) -> tuple[Tensor, float]:
+        """Return the mixed batch, and the share that each sample keeps. Sample i is paired with sample B - 1 - i."""
+        if rng.random() >= self.probability:
             return pixels, 1.0
-        if not self.cutmix_alpha or (self.mixup_alpha and stream.random() >= self.cutmix_share):
-            share = stream.betavariate(self.mixup_alpha, self.mixup_alpha)
+        if not self.cutmix_alpha or (self.mixup_alpha and rng.random() >= self.cutmix_share):
+            share = rng.betavariate(self.mixup_alpha, self.mixup_alpha)
             return share * pixels + (1 - share) * pixels.flip(0), share
-        ratio, spans = math.sqrt(1 - stream.betavariate(self.cutmix_alpha, self.cutmix_alpha)), []
+        ratio, spans = math.sqrt(1 - rng.betavariate(self.cutmix_alpha, self.cutmix_alpha)), []
         for side in pixels.shape[-2:]:
-            centre, half = stream.randrange(side), int(side * ratio) // 2
+            centre, half = rng.randrange(side), int(side * ratio) // 2
             spans.append(slice(max(centre - half, 0), centre + half))
         mixed, box = pixels.clone(), pixels[..., spans[0], spans[1]]
         mixed[..., spans[0], spans[1]] = box.flip(0)
@@ -83,9 +83,9 @@ class Mixup:
 
 @option
 class Masking:
-    """How whole words are hidden for the masked language model."""
+    """Whole-word masking for the masked language model."""
 
-    probability: Probability = 0.15  # that a word is chosen
+    probability: Probability = 0.15  # the chance that a word is chosen
     hidden: Probability = 0.8  # the share of chosen words that become SPE
     replaced: Probability = 0.1  # the share that become random tokens; the rest stay
 
@@ -94,14 +94,14 @@ class Masking:
             raise UserError(f"hidden={self.hidden} and replaced={self.replaced} add up to more than 1; lower one")
 
     def __call__(
-        self, words: Sequence[Sequence[int]], stream: random.Random, *, eot: int, spe: int, vocabulary: int
+        self, words: Sequence[Sequence[int]], rng: random.Random, *, eot: int, spe: int, vocabulary: int
     ) -> tuple[list[int], list[int]]:
-        """The corrupted ids and their labels, given the pieces of each word. An EOT is never chosen."""
+        """Return the corrupted ids and their labels, given each word's tokens. EOT is never chosen."""
         ids, labels = list[int](), list[int]()
         for pieces in words:
-            chosen, how = stream.random() < self.probability and eot not in pieces, stream.random()
+            chosen, how = rng.random() < self.probability and eot not in pieces, rng.random()
             labels += pieces if chosen else [UNLABELLED] * len(pieces)
             if chosen and how < self.hidden + self.replaced:
-                pieces = [spe if how < self.hidden else stream.randrange(vocabulary) for _ in pieces]
+                pieces = [spe if how < self.hidden else rng.randrange(vocabulary) for _ in pieces]
             ids += pieces
         return ids, labels

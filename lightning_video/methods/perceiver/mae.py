@@ -1,4 +1,4 @@
-"""Starting the understanding encoder from a masked autoencoder (He et al., arXiv 2111.06377)."""
+"""Initialising the Perceiver encoder from a masked autoencoder (He et al., arXiv 2111.06377)."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +28,7 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 class FromMae(Stock):
-    """The blocks, the patch layer and the last LayerNorm come from the file. Every expert starts as a copy."""
+    """Loads the blocks, the patch embedding and the last LayerNorm from an MAE file. Every expert starts as a copy."""
 
     def __init__(self, config: Mapping[str, Any], path: Path) -> None:
         super().__init__(config, PART)
@@ -46,7 +46,7 @@ class FromMae(Stock):
             names |= {f"blocks.{number}.{ours}": f"blocks.{number}.{theirs}" for ours, theirs in _IN_BLOCK.items()}
             for gamma in (block.gamma1, block.gamma2):
                 if gamma is not None:
-                    gamma.fill_(1.0)  # so that the block computes what it did there
+                    gamma.fill_(1.0)  # MAE has no LayerScale
         for ours, theirs in names.items():
             layer = network.get_submodule(ours)
             for kind, parameter in layer.named_parameters():

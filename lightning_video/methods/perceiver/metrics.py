@@ -14,14 +14,14 @@ from lightning_video.methods.perceiver.joint import cosines
 RANKS = (1, 5, 10)
 
 
-def _recalls(scores: Tensor, right: Tensor, name: str) -> dict[str, Tensor]:
-    """Each row is a query. Only its best candidates can count, so only they are handed on."""
+def _recalls(scores: Tensor, relevant: Tensor, name: str) -> dict[str, Tensor]:
+    """Recall at each of `RANKS`, with a query in each row. Only the top candidates are passed to the metric."""
     best = scores.topk(min(max(RANKS), scores.shape[1])).indices
     order = torch.arange(best.shape[1], 0, -1, device=best.device).expand_as(best) / best.shape[1]
     queries, found = torch.arange(len(best), device=best.device)[:, None].expand_as(best), {}
     for rank in RANKS:
         metric = RetrievalHitRate(top_k=rank, sync_on_compute=False)
-        metric.update(order, right.gather(1, best), queries)
+        metric.update(order, relevant.gather(1, best), queries)
         found[f"{name}_r{rank}"] = 100 * metric.compute()
     return found | {f"{name}_rmean": torch.stack(list(found.values())).mean()}
 
@@ -45,7 +45,7 @@ class Recall(Metric):
             self.add_state(name, [], "cat")
 
     def update(self, visual: Tensor, text: Tensor, captions: Sequence[Sequence[str]]) -> None:
-        """`text` has the features of each item's `captions`, one item after the other."""
+        """`text` holds the features of every item's `captions`, concatenated in order."""
         keys = [seed_of(caption) for own in captions for caption in own]
         self.visual.append(visual)
         self.text.append(text)
@@ -59,9 +59,9 @@ class Recall(Metric):
             0, column, torch.arange(len(keys)), "amin", include_self=False
         )
         scores = cosines(visual, text[first])
-        right = torch.zeros_like(scores, dtype=torch.bool)
-        right[torch.repeat_interleave(counts), column] = True
-        if right.all():
+        relevant = torch.zeros_like(scores, dtype=torch.bool)
+        relevant[torch.repeat_interleave(counts), column] = True
+        if relevant.all():
             return {}
-        standard = {"cosine_typical": scores[right].mean(), "cosine_spread": scores.std(correction=0)}
-        return _recalls(scores, right, "to_text") | _recalls(scores.T, right.T, "from_text") | standard
+        standard = {"cosine_typical": scores[relevant].mean(), "cosine_spread": scores.std(correction=0)}
+        return _recalls(scores, relevant, "to_text") | _recalls(scores.T, relevant.T, "from_text") | standard

@@ -11,7 +11,7 @@ from lightning_video.backbones.stored import canonical
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, Positive, Whole, option
 from lightning_video.methods.perceiver.routing import Experts
-from lightning_video.methods.perceiver.vocabulary import own_size
+from lightning_video.methods.perceiver.vocabulary import builtin_size
 
 PART = "perceiver"
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -19,16 +19,16 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 
 @option
 class PromptTuning:
-    """Small additions that train, with the LayerNorms, while the rest of the encoder is frozen."""
+    """Prompt tuning: only these prompts and the LayerNorms train, while the rest of the encoder is frozen."""
 
-    deep: Whole = 10  # further keys and values in every block
-    deep_target: Whole | None = None  # the same for targets; by default they share those of the inputs
-    input: Whole = 0  # vectors after an input's leading SPE
-    target: Whole = 0  # vectors after a target's leading SPE
-    label: Whole = 0  # vectors of each class, in place of `target`
+    deep: Whole = 10  # learned keys and values that are added in every block
+    deep_target: Whole | None = None  # separate deep prompts for targets; by default they share the inputs'
+    input: Whole = 0  # learned vectors after an input's leading SPE token
+    target: Whole = 0  # learned vectors after a target's leading SPE token
+    label: Whole = 0  # learned vectors for each class, in place of `target`
     spe_bias: bool = False  # a vector that is added to every SPE
     fc: Literal["added", "alone"] | None = None  # a linear classifier, beside the similarity or in its place
-    classes: Count | None = None  # how many there are, for `label` and `fc`
+    classes: Count | None = None  # the number of classes, for `label` and `fc`
 
     def __post_init__(self) -> None:
         if (self.classes is None) == bool(self.label or self.fc):
@@ -39,30 +39,28 @@ class PromptTuning:
 class Perceiver:
     """One transformer for text, pictures and video. The defaults are the published base size."""
 
-    layers: Count = 12  # blocks
-    width: Count = 768  # of a token
-    heads: Count = 12  # of attention
+    layers: Count = 12  # the number of transformer blocks
+    width: Count = 768  # the hidden size
+    heads: Count = 12  # the number of attention heads
     mlp: Count | None = None  # the MLP's width; by default four times `width`
-    activation: Literal["gelu", "relu", "silu"] = "gelu"  # in the MLP
-    qkv_bias: bool = True  # whether queries, keys and values have one
-    layer_scale: Positive | None = 1e-3  # the first value of the learned factors on each branch
-    size: Count = 160  # the side of a frame, in pixels
-    patch: Count = 16  # the side of a patch
-    frames: Count = 8  # rows of the temporal table: the most frames that are seen at once
-    temporal_std: Positive = (
-        0.02  # of that table's first values; with larger ones, the order of frames is learnt sooner
-    )
-    window: Annotated[int, Field(ge=2)] | None = None  # `similarity` and its kin read a longer clip in parts this long
-    position_scale: Positive = 1.0  # multiplies rows and columns in the spatial table
-    position_grid: Count | None = None  # build the spatial table for so many patches a side, and resize it
+    activation: Literal["gelu", "relu", "silu"] = "gelu"  # the MLP's activation
+    qkv_bias: bool = True  # whether the query, key and value projections have a bias
+    layer_scale: Positive | None = 1e-3  # the initial value of LayerScale; None turns it off
+    size: Count = 160  # the height and width of a frame, in pixels
+    patch: Count = 16  # the height and width of a patch, in pixels
+    frames: Count = 8  # the length of the temporal position table: the most frames that are seen at once
+    temporal_std: Positive = 0.02  # the temporal table's initial deviation; a larger one learns frame order sooner
+    window: Annotated[int, Field(ge=2)] | None = None  # inference cuts a longer clip into windows of this length
+    position_scale: Positive = 1.0  # multiplies the row and column indices of the spatial position table
+    position_grid: Count | None = None  # build the spatial table for this many patches a side, then resize it
     text_positions: Annotated[int, Field(ge=3)] = 512  # the most tokens of a text
     tokenizer: Location | None = None  # a folder or Hub id of a transformers tokenizer; by default bytes and `words`
     vocabulary: Count | None = None  # with `tokenizer`: the number of ids, of which the last is SPE
     words: tuple[str, ...] = ()  # without `tokenizer`: words that are one token each
     shared_norm: bool = True  # patches pass through the same first LayerNorm as words
     projection: bool = True  # a linear layer after the last LayerNorm
-    temperature: Positive = 0.07  # the first value of every temperature
-    learn_temperature: bool = True  # or keep it fixed
+    temperature: Positive = 0.07  # the initial value of every softmax temperature
+    learn_temperature: bool = True  # whether the temperatures train
     experts: Experts | None = None  # a mixture of experts
 
     def __post_init__(self) -> None:
@@ -80,7 +78,7 @@ class Perceiver:
             raise UserError(f"experts: start, end and location admit none of the {self.layers} blocks; widen them")
 
     def config(self) -> dict[str, Any]:
-        vocabulary = self.vocabulary or own_size(self.words)
+        vocabulary = self.vocabulary or builtin_size(self.words)
         derived = {"mlp": self.mlp or 4 * self.width, "vocabulary": vocabulary, "spe": vocabulary - 1}
         derived_too = {"tokenizer": self.tokenizer and canonical(self.tokenizer), "_class_name": "PerceiverModel"}
         return Stock(dataclasses.asdict(self) | derived | derived_too, PART).config()

@@ -1,4 +1,4 @@
-"""Using the understanding encoder: comparing clips with texts, captioning them, and rewarding a generator."""
+"""Inference with the Perceiver encoder: comparing clips with texts, captioning them, and rewarding a generator."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -17,19 +17,19 @@ from lightning_video.methods.perceiver.batches import ANSWER, VOCABULARY
 from lightning_video.methods.perceiver.beam import BeamSearch
 from lightning_video.methods.perceiver.encoder import Encoded
 from lightning_video.methods.perceiver.options import PART
-from lightning_video.methods.perceiver.packing import Memory, Tokens
-from lightning_video.methods.perceiver.views import as_image, spaced_frames, squares
+from lightning_video.methods.perceiver.packing import KVCache, Tokens
+from lightning_video.methods.perceiver.views import imagenet_normalise, spaced_frames, squares
 from lightning_video.methods.perceiver.vocabulary import Vocabulary, normalised, padded, with_own_tokenizer
 
 QUESTION = "{0}" + ANSWER  # the template of VQA
-MOST_AT_ONCE = 4096  # members of a target set in one call without gradient
-MOST_VIEWS = 64  # of clips, likewise
+MAX_TARGETS = 4096  # targets that are encoded in one call without gradient
+MAX_VIEWS = 64  # views of clips that are encoded in one call
 
 log = logging.getLogger(__name__)
 
 
 class Reader:
-    """Turns texts and clips into the encoder's inputs. `call` is the encoder, and takes keywords."""
+    """Prepares texts and clips for the encoder and runs it. `call` is the encoder, and takes keyword arguments."""
 
     def __init__(
         self, call: Callable[..., Encoded], config: Mapping[str, Any], device: Callable[[], torch.device]
@@ -37,37 +37,37 @@ class Reader:
         self.call, self.config, self.device, self.vocabulary = call, config, device, Vocabulary(config)
 
     def text(self, route: str, rows: Sequence[Sequence[int]], **more: Any) -> Tokens:
-        ids, real = padded(rows, self.device())
-        return Tokens(route, ids=ids, real=real, **more)
+        ids, valid = padded(rows, self.device())
+        return Tokens(route, ids=ids, valid=valid, **more)
 
     def targets(self, route: str, texts: Sequence[str], **more: Any) -> Tokens:
         return self.text(route, [self.vocabulary.encode(text) for text in texts], target=True, **more)
 
     def words(self, span: range, **more: Any) -> Tokens:
-        """Part of the vocabulary as a target set. Ids beyond it are padding."""
+        """A slice of the vocabulary as a target set. Ids beyond its end are padding."""
         ids = torch.arange(span.start, span.stop, device=self.device()).clamp(max=self.vocabulary.size - 1)
         ids = torch.stack([ids, torch.full_like(ids, self.vocabulary.eot)], 1)
         return Tokens(VOCABULARY, ids=ids, target=True, first=span.start, **more)
 
-    def asking(self, route: str, rows: Sequence[Sequence[int]], **more: Any) -> Tokens:
-        """Filled templates, which are read at their SPE."""
-        ids, real = padded(rows, self.device())
-        return Tokens(route, ids=ids, real=real, read=real & (ids == self.vocabulary.spe), **more)
+    def templates(self, route: str, rows: Sequence[Sequence[int]], **more: Any) -> Tokens:
+        """Inputs for filled templates, whose features are read at the SPE token."""
+        ids, valid = padded(rows, self.device())
+        return Tokens(route, ids=ids, valid=valid, read=valid & (ids == self.vocabulary.spe), **more)
 
     def captioned(
         self, route: str, pixels: Tensor, rows: Sequence[Sequence[int]], **more: Any
     ) -> tuple[Tokens, Tensor]:
-        """The words and then a query for each, and the queries' labels."""
-        words, real = padded(rows, self.device())
+        """Teacher-forced caption inputs (the words, then one SPE query for each), and the queries' labels."""
+        words, valid = padded(rows, self.device())
         ids, length = torch.cat([words, torch.full_like(words, self.vocabulary.spe)], 1), words.shape[1]
         more |= {"queries": length, "positions": torch.arange(length, device=ids.device).repeat(2)}
-        return Tokens(route, pixels, ids, real.repeat(1, 2), F.pad(real, (length, 0)), **more), words[real]
+        return Tokens(route, pixels, ids, valid.repeat(1, 2), F.pad(valid, (length, 0)), **more), words[valid]
 
     def features(self, tokens: Tokens) -> Tensor:
         return self.call(batches=[tokens]).features[0].float()
 
     def encoded_set(self, part: Callable[[range], Tokens], count: int) -> Tensor:
-        spans = (range(first, min(first + MOST_AT_ONCE, count)) for first in range(0, count, MOST_AT_ONCE))
+        spans = (range(first, min(first + MAX_TARGETS, count)) for first in range(0, count, MAX_TARGETS))
         return torch.cat([self.features(part(span)) for span in spans])
 
     def decoded(
@@ -76,12 +76,12 @@ class Reader:
         words: Tensor,
         temperature: str,
         search: BeamSearch,
-        going: Callable[[Tensor], bool] = bool,
+        keep_going: Callable[[Tensor], bool] = bool,
     ) -> tuple[Tensor, Tensor]:
-        """Captions of `prefix.pixels` and their log-probabilities, given the features of the vocabulary."""
-        memory, device = Memory(), self.device()
+        """Decode captions of `prefix.pixels` with their log-probabilities. `words` are the vocabulary's features."""
+        memory, device = KVCache(), self.device()
 
-        def following(tokens: Tokens, ids: Tensor, positions: list[int]) -> Tensor:
+        def next_log_probs(tokens: Tokens, ids: Tensor, positions: list[int]) -> Tensor:
             ids = F.pad(ids, (0, 1), value=self.vocabulary.spe)
             read = F.pad(torch.zeros_like(ids[:, 1:], dtype=torch.bool), (0, 1), value=True)
             tokens = tokens._replace(ids=ids, read=read, positions=torch.tensor(positions, device=device))
@@ -90,13 +90,13 @@ class Reader:
 
         def step(position: int, parents: Tensor, last: Tensor) -> Tensor:
             memory.select(parents)
-            return following(Tokens(prefix.route), last[:, None], [position - 1, position])
+            return next_log_probs(Tokens(prefix.route), last[:, None], [position - 1, position])
 
-        first = following(prefix, torch.zeros(prefix.size, 0, dtype=torch.long, device=device), [0])
-        return search(first, step, self.vocabulary.eot, going)
+        first = next_log_probs(prefix, torch.zeros(prefix.size, 0, dtype=torch.long, device=device), [0])
+        return search(first, step, self.vocabulary.eot, keep_going)
 
     def views(self, videos: Tensor) -> Tensor:
-        """Clips of any size and length as `[B, windows, C, T, size, size]`."""
+        """Cut and resize clips of any size and length to `[B, windows, C, T, size, size]`."""
         if videos.ndim != 5 or videos.shape[1] != 3 or not videos.is_floating_point() or not videos.numel():
             raise UserError(f"videos are {videos.dtype} {list(videos.shape)}; give floats [B, 3, T, H, W] in [-1, 1]")
         windows = spaced_frames(videos.shape[2], self.config["frames"], self.config["window"])
@@ -106,15 +106,15 @@ class Reader:
         return squares(frames.to(self.device()).float(), self.config["size"])[0]
 
     def routed(self, kind: str, views: Tensor) -> tuple[str, Tensor]:
-        """The route and pixels of views `[..., C, T, H, W]`. A still is seen as this kind of task was trained on it."""
+        """Return the route and pixels of views `[..., C, T, H, W]`. A still is fed as it was in training."""
         if views.shape[-3] > 1:
             return f"video_{kind}", views
         if kind in self.config["picture_kinds"]:
-            return f"image_{kind}", as_image(views)
+            return f"image_{kind}", imagenet_normalise(views)
         return f"video_{kind}", views.repeat_interleave(self.config["frames"], -3)
 
-    def places(self, names: Sequence[str]) -> list[int]:
-        """Where each name stands among the targets. Label and fc prompts know their classes by place."""
+    def class_indices(self, names: Sequence[str]) -> list[int]:
+        """The target index of each name. Label and fc prompts identify their classes by index."""
         classes, tuned = (self.config["prompts"] or {}).get("classes"), self.config["class_names"]
         if isinstance(names, str) or not names or classes not in (None, len(names)):
             raise UserError(f"names must be a list of {'texts' if classes is None else f'the {classes} tuned classes'}")
@@ -125,11 +125,11 @@ class Reader:
         free, found = {n: set(map(normalised, synonyms)) for n, synonyms in enumerate(tuned)}, []
         for name in names:
             wanted = normalised(name)
-            if (place := next((n for n, synonyms in free.items() if wanted in synonyms), None)) is None:
+            if (index := next((n for n, synonyms in free.items() if wanted in synonyms), None)) is None:
                 left = suggestion(name, [tuned[n][0] for n in free])
                 raise UserError(f"names must have each tuned class once, unlike '{name}'; {left}")
-            found.append(place)
-            del free[place]
+            found.append(index)
+            del free[index]
         return found
 
     @torch.no_grad()
@@ -138,13 +138,14 @@ class Reader:
         route, views = self.routed("retrieval", self.views(videos))
         if isinstance(captions, str) or len(captions) != len(videos):
             raise UserError(f"there are {len(videos)} videos, so give a list of {len(videos)} captions")
-        seen = torch.cat([self.features(Tokens(route, part)) for part in views.flatten(0, 1).split(MOST_VIEWS)])
-        said = self.features(self.targets(route, captions))
-        return F.cosine_similarity(seen.unflatten(0, views.shape[:2]), said[:, None], dim=-1).mean(1).to(videos.device)
+        visual = torch.cat([self.features(Tokens(route, part)) for part in views.flatten(0, 1).split(MAX_VIEWS)])
+        text = self.features(self.targets(route, captions))
+        cosines = F.cosine_similarity(visual.unflatten(0, views.shape[:2]), text[:, None], dim=-1)
+        return cosines.mean(1).to(videos.device)
 
 
 def stored_reader(weights: str, device: torch.device) -> Reader:
-    """The frozen encoder of a run or an export."""
+    """Load the frozen encoder of a run or an export."""
     stored = open_weights(weights, PART)
     model: Any = (stock := Stock(stored.config, PART)).filled(stored.tensors).to(device)
     model.keep_merged_experts()
@@ -161,10 +162,10 @@ class PerceiverReward:
 
     def check(self) -> None:
         read_config(self.weights, PART)
-        _ = self._standard
+        _ = self._mean_and_spread
 
     @cached_property
-    def _standard(self) -> list[float]:
+    def _mean_and_spread(self) -> list[float]:
         scores, found = (record_of(self.weights) or {"scores": {"values": {}}})["scores"]["values"], []
         for name, given in (("typical", self.typical), ("spread", self.spread)):
             keys = [key for end in ("_ema", "") for key in scores if key.endswith(f"_cosine_{name}{end}")]
@@ -184,6 +185,6 @@ class PerceiverReward:
     def __call__(self, videos: Tensor, prompts: Sequence[str]) -> Mapping[str, Tensor]:
         model: Any = self._reader.call
         model.to(videos.device)
-        typical, spread = self._standard
+        typical, spread = self._mean_and_spread
         cosines = self._reader.similarity(videos.transpose(1, 2) / 127.5 - 1, prompts)
         return {"text_alignment": (cosines - typical) / spread}

@@ -30,13 +30,13 @@ from lightning_video.methods.perceiver.encoder import Encoded
 from lightning_video.methods.perceiver.joint import contrastive, cross_entropy, drawn_labels, mixed_targets
 from lightning_video.methods.perceiver.options import PART, Rate
 from lightning_video.methods.perceiver.packing import Tokens
-from lightning_video.methods.perceiver.reader import MOST_VIEWS, QUESTION, Reader
+from lightning_video.methods.perceiver.reader import MAX_VIEWS, QUESTION, Reader
 from lightning_video.methods.perceiver.role import PerceiverRole
 from lightning_video.methods.perceiver.scores import TaskScores
 from lightning_video.methods.perceiver.tokens import TaskTokens
 from lightning_video.methods.perceiver.vocabulary import TOKENIZER
 
-SHOWN = 256  # the side of the video that `generate` writes
+OUTPUT_SIZE = 256  # the height and width of the video that `generate` writes
 
 
 class PerceiverRegime(Regime):
@@ -45,12 +45,12 @@ class PerceiverRegime(Regime):
     Args:
         encoder: The network.
         drop_path: The chance that a sample skips a branch of a block.
-        drop_path_rises: That chance rises from 0 in the first block, and is not the same in all.
-        dropout: On the output of each branch.
+        drop_path_rises: Raise that chance linearly from 0 in the first block to `drop_path` in the last.
+        dropout: The dropout rate on the output of each branch.
         random_first_frame: Start a batch's frames at a random row of the temporal table.
-        gather: Retrieval takes its negatives from all ranks, which must then be on the same task.
-        balance_weight: Of the loss that spreads tokens evenly over the experts.
-        importance_weight: Of the loss that evens out the experts' summed probabilities.
+        gather: Gather retrieval's negatives from all ranks, which must then be on the same task.
+        balance_weight: The weight of the loss that spreads tokens evenly over the experts.
+        importance_weight: The weight of the loss that evens out the experts' summed probabilities.
         search: How captions are decoded.
     """
 
@@ -81,14 +81,11 @@ class PerceiverRegime(Regime):
     @cached_property
     def reader(self) -> Reader:
         config = self.networks.configs["encoder"] if hasattr(self, "networks") else self.config_of("encoder")
-        return Reader(self._encode, config, self._where)
+        return Reader(self._encode, config, lambda: self.device)
 
     def _encode(self, **inputs: Any) -> Encoded:
         encoded: Encoded = self.networks.call("encoder", **inputs)
         return encoded
-
-    def _where(self) -> torch.device:
-        return self.device
 
     def check(self, data: TaskData) -> None:
         config = self.reader.config
@@ -107,7 +104,7 @@ class PerceiverRegime(Regime):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        _ = self.reader.vocabulary.eot  # a tokenizer that cannot be used is refused before the weights are made
+        _ = self.reader.vocabulary.eot  # refuses an unusable tokenizer before the weights are built
 
     def restore(self, run: RunDir) -> Self:
         super().restore(run)
@@ -118,7 +115,7 @@ class PerceiverRegime(Regime):
     # Training.
 
     def on_fit_start(self) -> None:
-        """The encoder's config keeps what its use must know of the data."""
+        """Record in the encoder's config what inference needs to know about the training data."""
         super().on_fit_start()
         data, role, config = self.tasks.data, self.roles["encoder"], self.networks.configs["encoder"]
         on_video = {task.kind for task in self.tasks.trained if task.video}
@@ -131,19 +128,19 @@ class PerceiverRegime(Regime):
         self.reader.config = self.networks.configs["encoder"] = config | known
 
     def _gathered(self, features: Tensor) -> Tensor:
-        """`[ranks, rows, width]`. Each rank's gradient flows back to the rank that made the rows."""
+        """All-gather with gradients, to `[ranks, rows, width]`."""
         gathered: Any = self.all_gather(features.float(), sync_grads=True)
         return torch.as_tensor(gathered).reshape(-1, *features.shape)
 
-    def _rates(self) -> list[float]:
+    def _drop_path_rates(self) -> list[float]:
         layers = self.reader.config["layers"]
         return [self.drop_path * (n / max(layers - 1, 1) if self.drop_path_rises else 1) for n in range(layers)]
 
-    def _draws(self, name: str, places: Sequence[int] = ()) -> Draws:
-        return Draws((self.seed, self.global_step, name), places, self.device)
+    def _draws(self, name: str, indices: Sequence[int] = ()) -> Draws:
+        return Draws((self.seed, self.global_step, name), indices, self.device)
 
     def _inputs(self, examples: Examples, draws: Draws) -> tuple[Tokens, Tensor | None]:
-        """The batch as it is trained on, and its labels."""
+        """Return the augmented training inputs and their labels."""
         task = self.tasks[examples.task]
         tokens, labels = self.tasks.inputs(examples, draws)
         if tokens.pixels is not None and self.random_first_frame:
@@ -157,32 +154,33 @@ class PerceiverRegime(Regime):
             labels = scores if task.binary else drawn_labels(scores, draws.uniform())
         return tokens._replace(draws=draws), labels
 
-    def _joint(self, examples: Examples) -> tuple[Tensor, Encoded]:
-        """The task's loss, from one call of the encoder. Every rank encodes its part of each sharded set in use."""
+    def _task_loss(self, examples: Examples) -> tuple[Tensor, Encoded]:
+        """Compute the task's loss with one call of the encoder. Each rank encodes its slice of every sharded set."""
         name, ranks, rank = examples.task, self.trainer.world_size, self.global_rank
         task, draws = self.tasks[name], self._draws(name, examples.sample_index.tolist())
         tokens, labels = self._inputs(examples, draws)
-        own, batches = self.tasks.set_of(name), [tokens]
+        target_set, batches = self.tasks.set_of(name), [tokens]
         sharded = sorted({self.tasks.set_of(n) or "" for n in examples.running if self.tasks[n].shard_targets})
-        if own is None:
+        if target_set is None:
             captions = self.tasks.captions(name, [texts[0] for texts in examples.texts])
             batches.append(captions._replace(draws=draws.branch("captions")))
-        elif own not in sharded:
-            batches.append(self.tasks.members(own, range(self.tasks.count(own)), self._draws(f"{own} set")))
+        elif target_set not in sharded:
+            span = range(self.tasks.count(target_set))
+            batches.append(self.tasks.members(target_set, span, self._draws(f"{target_set} set")))
         for key in sharded:
-            each = -(-self.tasks.count(key) // ranks)
-            batches.append(self.tasks.members(key, range(rank * each, (rank + 1) * each), self._draws(f"{key} set")))
-        encoded = self._encode(batches=batches, dropout=self.dropout, drop_path=self._rates())
-        inputs, targets, spare = encoded.features[0], encoded.features[1], torch.zeros((), device=self.device)
+            per_rank = -(-self.tasks.count(key) // ranks)
+            span = range(rank * per_rank, (rank + 1) * per_rank)
+            batches.append(self.tasks.members(key, span, self._draws(f"{key} set")))
+        encoded = self._encode(batches=batches, dropout=self.dropout, drop_path=self._drop_path_rates())
+        inputs, targets, zero = encoded.features[0], encoded.features[1], torch.zeros((), device=self.device)
         if sharded:
             parts = encoded.features[-len(sharded) :]
             whole = self._gathered(torch.cat(parts))
-            spare = 0 * whole.sum()  # a rank that needs none of it still takes part in the backward pass
-            if own in sharded:
-                targets = whole.split(list(map(len, parts)), 1)[sharded.index(own)].flatten(0, 1)[
-                    : self.tasks.count(own)
-                ]
-        if own is None and self.gather:
+            zero = 0 * whole.sum()  # so that a rank that uses none of it still joins the backward pass
+            if target_set in sharded:
+                part = whole.split(list(map(len, parts)), 1)[sharded.index(target_set)]
+                targets = part.flatten(0, 1)[: self.tasks.count(target_set)]
+        if target_set is None and self.gather:
             inputs, targets = self._gathered(torch.cat([inputs, targets], 1)).flatten(0, 1).chunk(2, 1)
         logits = encoded.logits(inputs, targets, task.scale_name)
         if labels is None:
@@ -191,12 +189,12 @@ class PerceiverRegime(Regime):
             loss = F.binary_cross_entropy_with_logits(logits, labels)
         else:
             loss = cross_entropy(logits, labels, 0.0 if task.mixup else task.label_smoothing)
-        return task.loss_weight * loss + spare, encoded
+        return task.loss_weight * loss + zero, encoded
 
     def losses(self, batch: TaskBatch, role: str, draws: Draws) -> Losses:
-        """Every rank names the tasks of all ranks, so that their figures can be averaged."""
+        """Every rank returns a value for the tasks of all ranks, so that the logged values can be averaged."""
         (examples,) = batch.parts
-        loss, encoded = self._joint(examples)
+        loss, encoded = self._task_loss(examples)
         losses: dict[str, Tensor | Figure] = {"tasks": loss}
         for name in dict.fromkeys(examples.running):
             losses[f"{name}_loss"] = Figure(loss * (name == examples.task) / examples.share)
@@ -212,18 +210,18 @@ class PerceiverRegime(Regime):
     def on_validation_epoch_start(self) -> None:
         self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
         subjects = ["", "ema"] if "encoder" in self.networks.averages else [""]
-        going = partial(_on_any_rank, self)
-        self._judges = {each: TaskScores(self.tasks, self.scores, each, self.search, going) for each in subjects}
+        keep_going = partial(_on_any_rank, self)
+        self._scorers = {each: TaskScores(self.tasks, self.scores, each, self.search, keep_going) for each in subjects}
 
     def validate(self, batch: TaskBatch, draws: Draws) -> None:
-        self._judges[""].add(batch.parts[0], draws)
-        if "ema" in self._judges:
+        self._scorers[""].add(batch.parts[0], draws)
+        if "ema" in self._scorers:
             with self.networks.averaged():
-                self._judges["ema"].add(batch.parts[0], draws)
+                self._scorers["ema"].add(batch.parts[0], draws)
 
     def on_validation_epoch_end(self) -> None:
-        while self._judges and not self.scores.interrupted:
-            self._judges.popitem()[1].finish()
+        while self._scorers and not self.scores.interrupted:
+            self._scorers.popitem()[1].finish()
         super().on_validation_epoch_end()
 
     # Using the result.
@@ -240,21 +238,21 @@ class PerceiverRegime(Regime):
         return list(self._captions(self.reader.views(videos)))
 
     def caption_files(self, samples: Iterable[Sample]) -> Iterator[str]:
-        """The same for clips on disk, of which only the frames that are needed are kept."""
+        """Caption clips on disk, keeping only the frames that are needed in memory."""
         self.result.check_built()
         size, frames, window = (self.reader.config[key] for key in ("size", "frames", "window"))
         return self._captions(windows_of(sample, size, frames, window) for sample in samples)
 
     @torch.no_grad()
     def _captions(self, clips: Iterable[Tensor]) -> Iterator[str]:
-        """For the windows `[N, C, T, size, size]` of each clip, the caption that most of them get."""
+        """Caption each clip's windows `[N, C, T, size, size]`, and yield its most frequent caption."""
         reader = self.reader
         with self.networks.averaged():
             words = reader.encoded_set(reader.words, reader.vocabulary.size)
             for windows in clips:
                 found = list[str]()
                 route, windows = reader.routed("caption", windows.to(self.device))
-                for part in windows.split(MOST_VIEWS):
+                for part in windows.split(MAX_VIEWS):
                     ids, _ = reader.decoded(Tokens(route, part), words, "caption", self.search)
                     found += map(reader.vocabulary.decode, ids.tolist())
                 yield max(found, key=found.count)
@@ -263,21 +261,21 @@ class PerceiverRegime(Regime):
     def classify(self, videos: Tensor, names: Sequence[str], question: str | None = None) -> Tensor:
         """The probability `[B, names]` of each class name, or with a `question` of each answer."""
         self.result.check_built()
-        reader, places = self.reader, self.reader.places(names)
+        reader, indices = self.reader, self.reader.class_indices(names)
         route, views = reader.routed("classification" if question is None else "vqa", reader.views(videos))
         scale = {"video_classification": "video_cls", "image_classification": "img_cls"}.get(route, "downstream")
-        names, found = [name for _, name in sorted(zip(places, names, strict=True))], []
+        names, found = [name for _, name in sorted(zip(indices, names, strict=True))], []
         with self.networks.averaged():
             targets = reader.features(reader.targets(route, names, classes=True, first=0))
-            for part in views.flatten(0, 1).split(MOST_VIEWS):
+            for part in views.flatten(0, 1).split(MAX_VIEWS):
                 tokens = Tokens(route, part, classes=True)
                 if question is not None:
-                    tokens = reader.asking(
+                    tokens = reader.templates(
                         route, [reader.vocabulary.filled(QUESTION, [question])] * len(part), pixels=part, classes=True
                     )
                 encoded = self._encode(batches=[tokens])
                 found.append(encoded.logits(encoded.features[0], targets, scale).softmax(-1))
-        return torch.cat(found).unflatten(0, views.shape[:2]).mean(1)[:, places].to(videos.device)
+        return torch.cat(found).unflatten(0, views.shape[:2]).mean(1)[:, indices].to(videos.device)
 
     def check_request(self, request: Request) -> None:
         if request.source is None:
@@ -285,12 +283,12 @@ class PerceiverRegime(Regime):
         super().check_request(request)
 
     def stream(self, request: Request) -> Iterator[Tensor]:
-        """The input under its caption."""
+        """Yield the input's frames, titled with its caption."""
         assert request.source is not None
         with about("input"):
             (caption,) = self.caption_files([Sample(request.source, "")])
             for pixels in itertools.islice(frames_at(request.source, self.clip_format.fps), request.frames):
-                yield comparison({caption: to_frames(fitted(pixels, SHOWN, SHOWN)[None, :, None])}, [])[0]
+                yield comparison({caption: to_frames(fitted(pixels, OUTPUT_SIZE, OUTPUT_SIZE)[None, :, None])}, [])[0]
 
     def save(self, folder: Path) -> None:
         super().save(folder)

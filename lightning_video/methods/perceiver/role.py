@@ -1,4 +1,4 @@
-"""How the understanding encoder starts, what of it trains, and at which rates."""
+"""The Perceiver encoder's initial weights, which of them train, and their learning rates."""
 
 import dataclasses
 import re
@@ -24,7 +24,7 @@ from lightning_video.methods.perceiver.mae import FromMae
 from lightning_video.methods.perceiver.options import PART, PromptTuning
 from lightning_video.methods.perceiver.vocabulary import with_own_tokenizer
 
-_NORM = re.compile(r"(^|\.)ln(\d|_\w+)\.")  # not a gate's
+_NORM = re.compile(r"(^|\.)ln(\d|_\w+)\.")  # does not match a gate's LayerNorm
 _TEMPORAL = "embedding.temporal_table"
 
 
@@ -34,18 +34,18 @@ def _fields(settings: Any) -> dict[str, Any]:
 
 @option
 class LayerwiseOptim(Optim):
-    """An optimizer with a rate and a weight decay for each kind of weight and each depth of the encoder."""
+    """An optimizer with layer-wise learning-rate decay, and a rate and weight decay for each kind of parameter."""
 
     layer_decay: Probability = 1.0  # each block learns at this share of the rate of the next
     min_lr: NonNegative = 0.0  # the floor of `layer_decay`, and of the falling rate after warm-up
     milestones: tuple[Count, ...] = ()  # updates at which the rate is multiplied by `milestone_factor`
-    milestone_factor: Positive = 0.1  # see `milestones`
-    bias_lr_factor: Positive = 1.0  # times the rate, for biases and other vectors
-    gate_lr_factor: Positive = 1.0  # times the rate, for the matrices of the experts' gates
+    milestone_factor: Positive = 0.1  # multiplies the learning rate at each of `milestones`
+    bias_lr_factor: Positive = 1.0  # multiplies the learning rate of biases and other vectors
+    gate_lr_factor: Positive = 1.0  # multiplies the learning rate of the gates' matrices
     bias_decay: NonNegative = 0.0  # the weight decay of biases
-    norm_decay: NonNegative = 0.0  # of LayerNorms
-    embedding_decay: NonNegative = 0.0  # of tables, and of shallow and deep prompts
-    gate_decay: NonNegative = 0.0  # of the gates' matrices
+    norm_decay: NonNegative = 0.0  # the weight decay of LayerNorms
+    embedding_decay: NonNegative = 0.0  # the weight decay of embedding tables, and of shallow and deep prompts
+    gate_decay: NonNegative = 0.0  # the weight decay of the gates' matrices
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,8 +58,8 @@ class LayerwiseOptim(Optim):
         rate = super().rate(updates) * self.milestone_factor ** sum(updates >= each for each in self.milestones)
         return rate if updates < self.warmup else max(rate, self.min_lr)
 
-    def _class_of(self, name: str, ndim: int) -> tuple[float, float]:
-        """The factor on the rate, and the weight decay."""
+    def _factor_and_decay(self, name: str, ndim: int) -> tuple[float, float]:
+        """Return a parameter's learning-rate factor and weight decay."""
         if name.endswith(("log_scale", "gamma1", "gamma2", "similarity_prompt")):
             return 1.0, 0.0
         if name.endswith(("_gate.embed.weight", "_gate.router.weight")):
@@ -72,34 +72,34 @@ class LayerwiseOptim(Optim):
 
     def groups(self, parameters: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
         depths = {name: int(name.split(".")[1]) + 1 for name in parameters if name.startswith("blocks.")}
-        head, alike = max(depths.values()) + 1, defaultdict(list)
+        head, grouped = max(depths.values()) + 1, defaultdict(list)
         for name, parameter in parameters.items():
             ndim = len(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 has flattened it
-            factor, decay = self._class_of(name, ndim)
+            factor, decay = self._factor_and_decay(name, ndim)
             factor *= self.layer_decay ** (head - depths.get(name, 0 if name.startswith("embedding.") else head))
             muon = (
                 self.kind == "muon" and ndim == 2 and name.endswith(".weight") and not re.search("_gate|_prompt", name)
             )
             factor *= 1 if muon else self.adamw_lr_factor
-            alike[max(factor, self.min_lr / self.lr), decay, muon].append(parameter)
+            grouped[max(factor, self.min_lr / self.lr), decay, muon].append(parameter)
         shared = {"betas": self.betas, "eps": self.eps}
         return [
             {"params": each, "lr": self.lr * factor, "lr_factor": factor, "weight_decay": decay, "muon": muon, **shared}
-            for (factor, decay, muon), each in alike.items()
+            for (factor, decay, muon), each in grouped.items()
         ]
 
 
 @option
 class PerceiverRole(Role):
-    """The understanding encoder, which may differ from its starting weights in prompts, size and frames."""
+    """The Perceiver encoder, which may differ from its starting weights in prompts, size and frames."""
 
     optim: LayerwiseOptim | Optim | None = None  # how it is trained
     prompts: PromptTuning | None = None  # add these, and train only them and the LayerNorms
-    size: Count | None = None  # another side of a frame
+    size: Count | None = None  # fine-tune at this frame size instead of the weights'
     positions: Literal["scaled", "bilinear"] = "scaled"  # how the spatial table follows `size`
-    frames: Count | None = None  # another length of the temporal table
+    frames: Count | None = None  # resize the temporal table to this many frames
     window: Annotated[int, Field(ge=2)] | None = None  # replaces the model's; on a folder, by default a view's span
-    reset_temperatures: bool = False  # start them anew, and not from `weights`
+    reset_temperatures: bool = False  # reinitialise the temperatures instead of loading them
     mae_path: Location | None = None  # a masked autoencoder's checkpoint, from which a new model's blocks start
 
     def __post_init__(self) -> None:
@@ -114,7 +114,7 @@ class PerceiverRole(Role):
 
     @classmethod
     def of(cls, role: Role) -> Self:
-        """A plain role or optimizer gets the defaults of what it lacks."""
+        """Convert a plain `Role` and `Optim`, with defaults for the fields that they lack."""
         fields = _fields(role)
         fields["optim"] = role.optim and LayerwiseOptim(**_fields(role.optim))
         return cls(**fields)
@@ -140,21 +140,21 @@ class PerceiverRole(Role):
         return Stock(config, part) if self.mae_path is None else FromMae(config, absolute(self.mae_path))
 
     def start(self, part: str) -> Stored:
-        """New prompts are the only tensors that the weights may lack."""
+        """Load the weights, initialise new prompts, and resize the temporal table if needed."""
         stored, architecture = super().start(part), self.architecture(part)
-        config, own = architecture.config(), {}
+        config, new = architecture.config(), {}
         new_prompts = config["prompts"] != stored.config.get("prompts")
         if new_prompts or self.reset_temperatures:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed_of("prompts"))
                 fresh = architecture.build().state_dict()
-            own = {name: value for name, value in fresh.items() if new_prompts and "_prompt" in name}
-            own |= {"log_scale": fresh["log_scale"]} if self.reset_temperatures else {}
+            new = {name: value for name, value in fresh.items() if new_prompts and "_prompt" in name}
+            new |= {"log_scale": fresh["log_scale"]} if self.reset_temperatures else {}
         if config["frames"] != stored.config["frames"]:
-            own[_TEMPORAL] = F.interpolate(
+            new[_TEMPORAL] = F.interpolate(
                 stored.tensors[_TEMPORAL]().float().T[None], config["frames"], mode="linear"
             )[0].T.contiguous()
-        return Stored(config, {**stored.tensors, **{name: partial(torch.as_tensor, v) for name, v in own.items()}})
+        return Stored(config, {**stored.tensors, **{name: partial(torch.as_tensor, v) for name, v in new.items()}})
 
     def trains(self, name: str) -> bool:
         if self.prompts is not None:

@@ -16,35 +16,35 @@ _EVERY = {"odd": 2, "four": 4, "all": 1}
 class Capacity:
     """The most tokens of a segment that one expert takes. The words and queries of a caption are never dropped."""
 
-    training: Positive = 3.0  # times an expert's even share
-    evaluation: Positive = 4.0  # the same outside training
-    least: Whole = 4  # tokens that an expert takes in any case
+    training: Positive = 3.0  # the capacity factor in training, as a multiple of an expert's even share
+    evaluation: Positive = 4.0  # the capacity factor in evaluation
+    least: Whole = 4  # the least capacity, in tokens
     priority: bool = True  # keep the tokens of highest weight, and not the first ones
 
-    def kept(self, weights: Tensor, real: Tensor, top_k: int, training: bool) -> Tensor:
-        """`weights` are `[tokens, experts]`; those that overflow become 0."""
+    def kept(self, weights: Tensor, valid: Tensor, top_k: int, training: bool) -> Tensor:
+        """Zero the entries of `weights` `[tokens, experts]` that exceed an expert's capacity."""
         factor = self.training if training else self.evaluation
-        most = max(self.least, math.ceil(factor * top_k * int(real.sum()) / weights.shape[1]))
-        weights = weights * real[:, None]
+        most = max(self.least, math.ceil(factor * top_k * int(valid.sum()) / weights.shape[1]))
+        weights = weights * valid[:, None]
         claims = weights if self.priority else (weights > 0).float()
         return weights * (claims.argsort(dim=0, descending=True, stable=True).argsort(0) < most)
 
 
 @option
 class Experts:
-    """Several linear layers in the place of one, of which a gate chooses a few."""
+    """A mixture of experts: several linear layers in place of one, of which a gate chooses a few."""
 
     count: Count = 8  # experts in each such layer
     top_k: Count = 2  # how many are chosen
-    routing: Literal["attribute", "modality", "task", "token", "context"] = "attribute"  # what the gate looks at
+    routing: Literal["attribute", "modality", "task", "token", "context"] = "attribute"  # the gate's input
     replaces: Literal["attention", "mlp", "both"] = "both"  # the linear layers of a block that become experts
     location: Literal["odd", "four", "all"] = "odd"  # blocks 0, 2, 4, ...; blocks 0, 4, 8, ...; or every block
     start: Whole = 0  # the first block that may have experts
-    end: Count | None = None  # the first block that no longer may
-    noise: Literal["normal", "gumbel", "jitter"] | None = "normal"  # on the gate, in training
-    noise_std: NonNegative = 1.0  # of normal and gumbel noise
+    end: Count | None = None  # experts stop before this block
+    noise: Literal["normal", "gumbel", "jitter"] | None = "normal"  # the gate's noise in training
+    noise_std: NonNegative = 1.0  # the scale of normal and gumbel noise
     attribute_gelu: bool = False  # a GELU after the embedding of the attributes
-    share_mlp_choice: bool = True  # the MLP's second layer takes the experts that its first took
+    share_mlp_choice: bool = True  # the MLP's second layer reuses the experts of its first
     merge: bool = True  # where a whole segment takes the same experts, add up their weights and not their outputs
     capacity: Capacity | None = None  # for token and context routing
 
@@ -69,7 +69,7 @@ class Experts:
         return [n for n in range(self.start, min(layers, self.end or layers)) if n % _EVERY[self.location] == 0]
 
     def noise_from(self, uniform: Tensor) -> Tensor:
-        """What is added to the gate's logits."""
+        """Turn uniform draws into the noise that is added to the gate's logits."""
         uniform = uniform.clamp(1e-7, 1 - 1e-7)
         if self.noise == "normal":
             return torch.special.ndtri(uniform) * self.noise_std / self.count
@@ -86,8 +86,8 @@ class Experts:
         return weights / weights.sum(-1, keepdim=True) if self.top_k > 1 else weights, probabilities
 
 
-def load_figures(weights: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
-    """The balance loss, the importance loss, and each expert's share of the choices. A row stands for `tokens`."""
+def routing_stats(weights: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
+    """The balance loss, the importance loss and each expert's usage. `tokens` counts the tokens of each row."""
     share, count = tokens / tokens.sum(), weights.shape[1]
     mean = share @ probabilities
     first = share @ torch.zeros_like(weights).scatter(-1, weights.argmax(-1, keepdim=True), 1.0)

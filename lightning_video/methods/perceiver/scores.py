@@ -1,4 +1,4 @@
-"""One validation of the understanding encoder, task by task."""
+"""The validation metrics of each Perceiver task."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,31 +18,30 @@ from lightning_video.methods.perceiver.beam import BeamSearch
 from lightning_video.methods.perceiver.metrics import Recall
 from lightning_video.methods.perceiver.packing import Tokens
 from lightning_video.methods.perceiver.tokens import WORDS, TaskTokens
-from lightning_video.methods.perceiver.views import from_image
+from lightning_video.methods.perceiver.views import imagenet_denormalise
 from lightning_video.methods.perceiver.vocabulary import normalised
 
-HELD = 4  # times that a preview shows each frame
+PREVIEW_REPEATS = 4  # times that a preview shows each frame
 
 
-def bare(caption: str) -> str:
-    """Captions are compared by their words, without case or punctuation."""
+def words_only(caption: str) -> str:
+    """Keep only a caption's words, so that case and punctuation do not affect comparisons."""
     return " ".join(re.findall(r"\w+", normalised(caption)))
 
 
 class TaskScores:
-    """Lives for one validation, and so does its encoding of each target set.
+    """Scores one validation pass, during which it caches the features of each target set.
 
-    Args:
-        going: Whether any rank has a caption left to finish.
+    `keep_going` says whether any rank still has a caption to finish.
     """
 
     def __init__(
-        self, tasks: TaskTokens, scores: Scores, subject: str, search: BeamSearch, going: Callable[[Tensor], bool]
+        self, tasks: TaskTokens, scores: Scores, subject: str, search: BeamSearch, keep_going: Callable[[Tensor], bool]
     ) -> None:
-        self.tasks, self.scores, self.subject, self.search, self.going = tasks, scores, subject, search, going
+        self.tasks, self.scores, self.subject, self.search, self.keep_going = tasks, scores, subject, search, keep_going
         self.reader, self.sets, self.recalls = tasks.reader, dict[str, Tensor](), dict[str, Recall]()
 
-    def _set(self, key: str) -> Tensor:
+    def _target_features(self, key: str) -> Tensor:
         if key not in self.sets:
             self.sets[key] = self.reader.encoded_set(partial(self.tasks.members, key), self.tasks.count(key))
         return self.sets[key]
@@ -53,69 +52,71 @@ class TaskScores:
             metric.update(*values)
 
     def _logits(self, name: str, tokens: Tokens) -> Tensor:
-        targets, encoded = self._set(self.tasks.set_of(name) or ""), self.reader.call(batches=[tokens])
+        targets, encoded = self._target_features(self.tasks.set_of(name) or ""), self.reader.call(batches=[tokens])
         return encoded.logits(encoded.features[0], targets, self.tasks[name].scale_name)
 
     def _words(self, name: str, tokens: Tokens, labels: Tensor) -> None:
         assert tokens.read is not None
-        real = self.scores.valid.repeat_interleave(tokens.read.sum(1))
-        self._update(f"{name}_top1", MeanMetric, (self._logits(name, tokens).argmax(1) == labels)[real].float())
+        valid = self.scores.valid.repeat_interleave(tokens.read.sum(1))
+        self._update(f"{name}_top1", MeanMetric, (self._logits(name, tokens).argmax(1) == labels)[valid].float())
 
     def _choices(self, examples: Examples, tokens: Tokens) -> list[str]:
-        name, kind, real = examples.task, self.tasks[examples.task].kind, self.scores.valid
+        name, kind, valid = examples.task, self.tasks[examples.task].kind, self.scores.valid
         assert examples.scores is not None
-        probabilities = self._logits(name, tokens).softmax(1).unflatten(0, (len(real), -1)).mean(1)
-        best, labels, count = probabilities.argmax(1), examples.scores.argmax(1)[real], probabilities.shape[1]
+        probabilities = self._logits(name, tokens).softmax(1).unflatten(0, (len(valid), -1)).mean(1)
+        best, labels, count = probabilities.argmax(1), examples.scores.argmax(1)[valid], probabilities.shape[1]
         if kind == "vqa":
             self.scores.mean(f"{name}_score", examples.scores.gather(1, best[:, None])[:, 0], self.subject)
         else:
             for k in (1, 5) if count > 5 else (1,):
                 accuracy = partial(MulticlassAccuracy, count, top_k=k, average="micro")
-                self._update(f"{name}_top{k}", accuracy, probabilities[real], labels)
+                self._update(f"{name}_top{k}", accuracy, probabilities[valid], labels)
         if kind == "text_classification":
             self._update(
-                f"{name}_f1", BinaryF1Score if count == 2 else partial(MulticlassF1Score, count), best[real], labels
+                f"{name}_f1", BinaryF1Score if count == 2 else partial(MulticlassF1Score, count), best[valid], labels
             )
-            self._update(f"{name}_matthews", partial(MulticlassMatthewsCorrCoef, count), best[real], labels)
+            self._update(f"{name}_matthews", partial(MulticlassMatthewsCorrCoef, count), best[valid], labels)
         return [self.tasks.sets[name][number][0] for number in best.tolist()]
 
     def _retrieval(self, examples: Examples, tokens: Tokens) -> list[str]:
-        name, real = examples.task, self.scores.valid
-        visual = F.normalize(self.reader.features(tokens), dim=1).unflatten(0, (len(real), -1)).mean(1)
+        name, valid = examples.task, self.scores.valid
+        visual = F.normalize(self.reader.features(tokens), dim=1).unflatten(0, (len(valid), -1)).mean(1)
         captions = [list(map(normalised, texts)) for texts in examples.texts]
         text = self.reader.features(self.tasks.captions(name, [caption for own in captions for caption in own]))
-        kept = [own for own, is_real in zip(captions, real.tolist(), strict=True) if is_real]
-        recall = self.recalls.setdefault(name, Recall().to(real.device))
-        recall.update(visual[real], text[: sum(map(len, kept))], kept)  # padding comes last
+        kept = [own for own, is_real in zip(captions, valid.tolist(), strict=True) if is_real]
+        recall = self.recalls.setdefault(name, Recall().to(valid.device))
+        recall.update(visual[valid], text[: sum(map(len, kept))], kept)  # padding comes last
         return [own[0] for own in captions]
 
     def _captions(self, examples: Examples, tokens: Tokens) -> list[str]:
         name, prefix, count = examples.task, Tokens(tokens.route, tokens.pixels), int(self.scores.valid.sum())
-        ids, _ = self.reader.decoded(prefix, self._set(WORDS), self.tasks[name].scale_name, self.search, self.going)
-        said = list(map(self.reader.vocabulary.decode, ids.tolist()))
-        ours, theirs = list(map(bare, said)), [list(map(bare, texts)) for texts in examples.texts]
-        exact = torch.tensor([caption in own for caption, own in zip(ours, theirs, strict=True)])
+        words = self._target_features(WORDS)
+        ids, _ = self.reader.decoded(prefix, words, self.tasks[name].scale_name, self.search, self.keep_going)
+        predicted = list(map(self.reader.vocabulary.decode, ids.tolist()))
+        hypotheses = list(map(words_only, predicted))
+        references = [list(map(words_only, texts)) for texts in examples.texts]
+        exact = torch.tensor([caption in own for caption, own in zip(hypotheses, references, strict=True)])
         self.scores.mean(f"{name}_exact", exact, self.subject)
-        self._update(f"{name}_bleu4", BLEUScore, ours[:count], theirs[:count])
-        return said
+        self._update(f"{name}_bleu4", BLEUScore, hypotheses[:count], references[:count])
+        return predicted
 
     def add(self, examples: Examples, draws: Draws) -> None:
-        task, said = self.tasks[examples.task], list[str]()
+        task, predicted = self.tasks[examples.task], list[str]()
         tokens, labels = self.tasks.inputs(examples, draws)
         if task.kind == "caption" and not task.teacher_forced:
-            said = self._captions(examples, tokens)
+            predicted = self._captions(examples, tokens)
         elif labels is not None:
             self._words(examples.task, tokens, labels)
         else:
-            said = (self._retrieval if task.kind == "retrieval" else self._choices)(examples, tokens)
+            predicted = (self._retrieval if task.kind == "retrieval" else self._choices)(examples, tokens)
         if examples.pixels is not None and self.scores.wants_clips and not self.subject:
-            shown = examples.pixels[:, 0] if task.video else from_image(examples.pixels[:, 0])
-            self.scores.show(shown.repeat_interleave(HELD, 2), said, "input")
+            shown = examples.pixels[:, 0] if task.video else imagenet_denormalise(examples.pixels[:, 0])
+            self.scores.show(shown.repeat_interleave(PREVIEW_REPEATS, 2), predicted, "input")
 
     def finish(self) -> None:
         for name, recall in self.recalls.items():
             if not (found := recall.compute()):
                 self.tasks.warn_once("Task %s gets no recall; hold out two or more items whose captions differ.", name)
             for key, value in found.items():
-                if self.tasks[name].video or not key.startswith("cosine"):  # those standardise a reward for video
+                if self.tasks[name].video or not key.startswith("cosine"):  # cosines only standardise video rewards
                     self._update(f"{name}_{key}", MeanMetric, value[None].to(self.reader.device()))

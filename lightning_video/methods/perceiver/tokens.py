@@ -1,4 +1,4 @@
-"""Each task's examples and target set as the understanding encoder's inputs."""
+"""Turning each task's examples and target set into the encoder's inputs."""
 
 import functools
 import logging
@@ -17,14 +17,14 @@ from lightning_video.methods.perceiver.packing import Tokens
 from lightning_video.methods.perceiver.reader import QUESTION, Reader
 from lightning_video.methods.perceiver.vocabulary import padded
 
-USUAL_LENGTH = 128
-WORDS = " vocabulary"  # the key of that target set, which no task's name can be
+DEFAULT_LENGTH = 128
+WORDS = " vocabulary"  # the key of the vocabulary's target set; the space keeps it apart from task names
 
 log = logging.getLogger(__name__)
 
 
 class TaskTokens:
-    """The constructor refuses tasks that do not fit the encoder."""
+    """Builds the encoder's inputs for each task. The constructor refuses tasks that do not fit the encoder."""
 
     def __init__(self, reader: Reader, data: TaskData) -> None:
         self.reader, self.tasks, self.trained = reader, data.tasks, list(data.trained.values())
@@ -61,7 +61,7 @@ class TaskTokens:
         return self.reader.vocabulary.size if key == WORDS else len(self.sets[key])
 
     def members(self, key: str, span: range, draws: Draws | None = None) -> Tokens:
-        """Part of a target set; beyond its end, padding. Training draws one synonym of each, and else the first."""
+        """A slice of a target set, padded beyond its end. Training samples a synonym; evaluation takes the first."""
         if key == WORDS:
             return self.reader.words(span, draws=draws)
         names = [draws.shared.choice(synonyms) if draws else synonyms[0] for synonyms in self.sets[key]]
@@ -69,7 +69,7 @@ class TaskTokens:
         return self.reader.text(self[key].route, rows, target=True, classes=True, first=span.start, draws=draws)
 
     def _length(self, name: str) -> int:
-        return self[name].length or min(USUAL_LENGTH, self.reader.vocabulary.longest)
+        return self[name].length or min(DEFAULT_LENGTH, self.reader.vocabulary.longest)
 
     def _encoded(self, name: str, texts: Sequence[str]) -> list[list[int]]:
         length = self._length(name)
@@ -79,29 +79,26 @@ class TaskTokens:
         return [[*row[:-1][: length - 1], row[-1]] for row in rows]
 
     def captions(self, name: str, texts: Sequence[str]) -> Tokens:
-        """Retrieval's targets."""
+        """Captions as the targets of retrieval."""
         return self.reader.text(self[name].route, self._encoded(name, texts), target=True)
 
     def _masked(self, examples: Examples, draws: Draws) -> tuple[Tokens, Tensor]:
         masking, words, rows = self[examples.task].masking or Masking(), self.reader.vocabulary, []
-        for lines, place in zip(examples.texts, draws.samples, strict=True):
-            stream, joined = (
-                random.Random(seed_of(*draws.key, "masking", place)),
-                words.lines(lines, self._length(examples.task)),
-            )
-            rows.append(masking(joined, stream, eot=words.eot, spe=words.spe, vocabulary=words.size))
+        for lines, index in zip(examples.texts, draws.samples, strict=True):
+            rng = random.Random(seed_of(*draws.key, "masking", index))
+            joined = words.lines(lines, self._length(examples.task))
+            rows.append(masking(joined, rng, eot=words.eot, spe=words.spe, vocabulary=words.size))
         labels, _ = padded([labels for _, labels in rows], self.reader.device(), UNLABELLED)
         read = labels != UNLABELLED
         return self.reader.text("masked_lm", [ids for ids, _ in rows], read=read), labels[read]
 
     def inputs(self, examples: Examples, draws: Draws) -> tuple[Tokens, Tensor | None]:
-        """Each view is a sequence of its own. Tasks that predict words also get their labels."""
+        """Return the inputs, with one sequence for each view, and the labels if the task predicts words."""
         task, reader = self[examples.task], self.reader
         if task.kind == "masked_lm":
             return self._masked(examples, draws)
-        pixels, views = (
-            (None, 1) if examples.pixels is None else (examples.pixels.flatten(0, 1), examples.pixels.shape[1])
-        )
+        pixels = None if examples.pixels is None else examples.pixels.flatten(0, 1)
+        views = 1 if examples.pixels is None else examples.pixels.shape[1]
         if task.kind == "caption":
             assert pixels is not None
             return reader.captioned(
@@ -112,4 +109,5 @@ class TaskTokens:
         rows = [
             reader.vocabulary.filled(task.template or QUESTION, t, self._length(examples.task)) for t in examples.texts
         ]
-        return reader.asking(task.route, [row for row in rows for _ in range(views)], pixels=pixels, classes=True), None
+        repeated = [row for row in rows for _ in range(views)]
+        return reader.templates(task.route, repeated, pixels=pixels, classes=True), None

@@ -1,4 +1,4 @@
-"""Text as the understanding encoder's ids, and back."""
+"""The Perceiver encoder's text tokenizer. EOT ends a text; SPE is the special token at which features are read."""
 
 import itertools
 import re
@@ -29,13 +29,13 @@ _FILES = (
 )
 
 
-def own_size(words: Sequence[str]) -> int:
-    """Of the built-in vocabulary: the bytes, the words, EOT and SPE."""
+def builtin_size(words: Sequence[str]) -> int:
+    """The size of the built-in vocabulary: the bytes, the words, EOT and SPE."""
     return _BYTES + len(words) + 2
 
 
 def with_own_tokenizer(config: dict[str, Any], weights: str | None) -> dict[str, Any]:
-    """An export has a copy of its tokenizer, so that it works where the original is not."""
+    """Prefer an export's own copy of the tokenizer, so that it works where the original is missing."""
     if config["tokenizer"] is None or weights is None:
         return config
     copy = root_of(weights, [f"{TOKENIZER}/*"]) / TOKENIZER
@@ -48,7 +48,7 @@ def normalised(text: str) -> str:
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device, fill: int = 0) -> tuple[Tensor, Tensor]:
-    """The ids `[B, L]`, and which of them are real. Id 0 is a token too."""
+    """Return padded ids `[B, L]` and a validity mask. The mask is needed because 0 is a token too."""
     length, lengths = max(map(len, rows)), torch.tensor(list(map(len, rows)), device=device)
     ids = torch.tensor([[*row, *[fill] * (length - len(row))] for row in rows], device=device)
     return ids, torch.arange(length, device=device) < lengths[:, None]
@@ -100,7 +100,7 @@ class Vocabulary:
         return [*self._flat(text)[: (length or self.longest) - 1], self.eot]
 
     def lines(self, lines: Sequence[str], length: int) -> list[list[int]]:
-        """The words of lines that are joined, each ending in EOT, up to `length` ids."""
+        """Join lines, each ending in EOT, and return the ids of each word, up to `length` ids in all."""
         kept, room = [], length - 1
         for word in (word for line in lines for word in (*self.words(line), [self.eot])):
             if room <= 0:
@@ -110,7 +110,7 @@ class Vocabulary:
         return kept if kept[-1:] == [[self.eot]] else [*kept, [self.eot]]
 
     def filled(self, template: str, texts: Sequence[str], length: int | None = None) -> list[int]:
-        """A template's ids, with SPE for its answer. Too long a text loses the end of its longer side."""
+        """Tokenize a filled template, with SPE for its answer. If it is too long, the longer side loses its end."""
         before, after = (self._flat(part.format(*texts)) for part in template.split(ANSWER))
         room = (length or self.longest) - 2
         before = before[: max(room - len(after), room // 2)]

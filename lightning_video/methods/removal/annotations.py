@@ -1,4 +1,4 @@
-"""JSONL annotations for removal: one picture or clip a line, with its task and its mask."""
+"""JSONL annotations for removal. Each line names a picture or clip, its task and its mask."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ class Row(NamedTuple):
     target: Path | None  # the source without the object, which makes this a paired row
     where: str  # the file and line, for messages
     split: Split | None = None
-    cut: tuple[int, ...] | None = None  # frames [first, end) of a video, and of its mask and target alike
+    cut: tuple[int, ...] | None = None  # frames [first, end) of the video, its mask and its target
 
 
 def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
@@ -36,13 +36,13 @@ def _path(entry: dict[str, Any], key: str, folder: Path) -> Path | None:
         return None
     if not isinstance(name, str) or "\0" in name:
         raise UserError(f'"{key}" is {json.dumps(name)}; write a path in quotes')
-    spellings = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])  # as macOS saves
+    spellings = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])  # macOS uses NFD
     paths = [folder / Path(spelling.replace("\\", "/")).expanduser() for spelling in spellings]
     return next((path for path in paths[1:] if not paths[0].exists() and path.exists()), paths[0])
 
 
 def _fields(entry: dict[str, Any], kind: Kind) -> dict[str, Any]:
-    """`Mask`, `masks` and `mask_path` all name the mask."""
+    """Normalise the keys of a row, so that `Mask`, `masks` and `mask_path` all name the mask."""
     fields: dict[str, Any] = {}
     for key, value in entry.items():
         known = re.fullmatch(rf"({kind}|mask|target|prompt|{SPLIT})s?(path|file|filename)?", plain(key))
@@ -52,7 +52,7 @@ def _fields(entry: dict[str, Any], kind: Kind) -> dict[str, Any]:
 
 
 def _row(entry: Any, kind: Kind, folder: Path, where: str) -> Row | None:
-    """None for a row of the test split."""
+    """Parse one row. Returns None for a row of the test split."""
     if isinstance(entry, list) and len(entry) > 1:
         entry = entry[1]
     if not isinstance(entry, dict):
@@ -77,7 +77,7 @@ def _rows(path: Path, kind: Kind) -> list[Row]:
         raise UserError(f"'{path}' {problem}; give a {SUFFIX} file of annotations")
 
     def entries(value: Any) -> list[Any] | None:
-        """A list is one row if its first item is not."""
+        """Accept a list of rows. A list whose first item is not a row is itself one row."""
         first = value[0] if isinstance(value, list) and value else None
         return value if isinstance(first, list) or (isinstance(first, dict) and kind in _fields(first, kind)) else None
 
@@ -93,7 +93,7 @@ def _rows(path: Path, kind: Kind) -> list[Row]:
 
 
 def unmarked(rows: list[Row]) -> list[Row]:
-    """For a run that began without reading splits and cuts."""
+    """Drop splits and cuts, to resume a run that was started before they were read."""
     if any(row.split or row.cut for row in rows):
         log.warning("This run does not read the rows' splits and cuts, as it never has. A new run would.")
     return [row._replace(split=None, cut=None) for row in rows]

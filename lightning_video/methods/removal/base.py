@@ -1,4 +1,4 @@
-"""What the regimes that remove objects share: their request, their scores, and a result in the source's form."""
+"""The base class of the video and image removal regimes, and how their results are written."""
 
 import itertools
 import logging
@@ -32,12 +32,12 @@ class RemovalResult(Result):
         request.edit.write(output, self.frames(request))
 
     def generate(self, request: RemovalRequest) -> Video:
-        """`input` without what `mask` marks, with the source's size and times."""
+        """Remove what `mask` marks from `input`, keeping the source's size and timestamps."""
         return Video(torch.stack(list(self.frames(request))), torch.tensor(request.edit.times, dtype=torch.float64))
 
 
 class RemovingRegime(Regime):
-    """A subclass sets `paste`, and its `stream` yields one frame for each of `request.edit`."""
+    """Base class of removal. Subclasses set `paste`, and `stream` yields a frame for each in `request.edit`."""
 
     result_kind = RemovalResult
     request_kind = RemovalRequest
@@ -65,10 +65,10 @@ class RemovingRegime(Regime):
         Frames are uint8 `[B, T, H, W, 3]` and masks bool `[B, T, H, W]`. `fills` are by subject: "" for the network's,
         and "ceiling" for the codec's copy of the target.
         """
-        real = self.scores.valid
-        kept = {subject: fill[real] for subject, fill in fills.items()}
-        region = self.paste.region(mask[real])
-        score_fills(self.scores.metric, kept, source[real], target[real], mask[real], region, seams)
+        valid = self.scores.valid
+        kept = {subject: fill[valid] for subject, fill in fills.items()}
+        region = self.paste.region(mask[valid])
+        score_fills(self.scores.metric, kept, source[valid], target[valid], mask[valid], region, seams)
         white = mask[..., None].expand_as(source) * 255
         shown = {subject: fill for subject, fill in fills.items() if subject not in BASELINES}
         for subject, frames in itertools.chain({"source": source, "mask": white}.items(), shown.items()):

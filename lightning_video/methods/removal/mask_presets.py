@@ -13,8 +13,8 @@ from lightning_video.core.option import Count, NonNegative, Probability, Whole, 
 FOLDER = Path(__file__).parents[2] / "mask_presets"
 NAMES = tuple(f"{kind}_{size}" for kind in ("thin", "medium", "thick") for size in (256, 512))
 _KEY = "mask_generator_kwargs"
-_INERT = ("generator_kind", "variants_n", "max_tamper_area", "cropping", "max_masks_per_image")
-_UNDRAWN = ("segm", "superres", "outpainting")
+_IGNORED = ("generator_kind", "variants_n", "max_tamper_area", "cropping", "max_masks_per_image")
+_UNSUPPORTED = ("segm", "superres", "outpainting")
 
 
 @option
@@ -71,7 +71,7 @@ def _settings(node: Any, known: list[str], key: str) -> dict[str, Any]:
     if not isinstance(node, dict):
         raise UserError(f"{key} is missing or is not a mapping; write it as in {FOLDER / 'medium_512.yaml'}")
     for name in node:
-        if name not in (*known, *_INERT):
+        if name not in (*known, *_IGNORED):
             raise UserError(f"{name} is not a setting of {key}; {suggestion(str(name), known)}")
     return {name: value for name, value in node.items() if name in known}
 
@@ -91,7 +91,7 @@ def _parsed(content: bytes) -> Preset:
         settings = _settings(yaml.safe_load(content), [_KEY], "the file").get(_KEY)
     except yaml.YAMLError as error:
         raise UserError(f"it is not valid YAML ({' '.join(str(error).split())}); correct it") from error
-    for kind in _UNDRAWN if isinstance(settings, dict) else ():
+    for kind in _UNSUPPORTED if isinstance(settings, dict) else ():
         settings.pop(f"{kind}_kwargs", None)  # type: ignore[union-attr]
         if settings.pop(f"{kind}_proba", 0):  # type: ignore[union-attr]
             raise UserError(f"{kind} masks are not drawn; set {kind}_proba to 0, and name such masks in annotations")
@@ -100,7 +100,7 @@ def _parsed(content: bytes) -> Preset:
 
 
 def read_preset(source: str) -> Preset:
-    """One of `NAMES`, or a YAML file."""
+    """Read a preset, given as one of `NAMES` or as a YAML file."""
     path = FOLDER / f"{source}.yaml" if source in NAMES else Path(source)
     if not path.is_file():
         raise UserError(f"'{source}' is neither a preset nor a file; {suggestion(path.name, NAMES)}")

@@ -1,4 +1,4 @@
-"""Masks as people save them: a picture, a folder of pictures or a video. True is the hole."""
+"""Reading masks from a picture, a folder of pictures or a video. True marks the hole."""
 
 import itertools
 import logging
@@ -25,16 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class _Layers(NamedTuple):
-    """One frame, before it is known which layer marks the hole."""
+    """The channels of one mask frame, any of which may turn out to mark the hole."""
 
     level: np.ndarray  # the largest channel
     scale: float = 255  # the level of white
     lossless: bool = False
     alpha: np.ndarray | None = None
-    entry: np.ndarray | None = None  # of a coloured palette
+    entry: np.ndarray | None = None  # the palette index, if the palette has colours
 
 
-class _Survey(NamedTuple):
+class _Summary(NamedTuple):
     frames: int
     size: tuple[int, ...]
     by_alpha: bool
@@ -65,7 +65,7 @@ def _picture(path: Path) -> Iterator[_Layers]:
 
 
 def _alphas(path: Path) -> Iterator[np.ndarray]:
-    """A video's alpha planes, if it has any. `iter_frames` lays frames over black, which would lose a black matte."""
+    """Yield a video's alpha planes, if any. `iter_frames` composites over black, which would lose a black matte."""
     with (
         path.open("rb") as file,
         av.open(file, "r", container_options=THIS_FILE_ONLY, metadata_errors="ignore") as clip,
@@ -92,14 +92,14 @@ def _clip(path: Path) -> Iterator[_Layers]:
         yield _Layers(pixels.max(-1), alpha=alpha)
 
 
-def _has_shape(size: Sequence[int], other: Sequence[int]) -> bool:
-    """Whether one size is the other scaled, but for rounding."""
+def _same_aspect(size: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two sizes have the same aspect ratio, up to rounding."""
     (h, w), (rows, columns) = sorted([tuple(size), tuple(other)])
     return (h == rows) == (w == columns) and 2 * abs(h * columns - w * rows) <= rows + columns
 
 
 class MaskFile:
-    """Reads one frame at a time. How the file marks its hole is decided once, from all its frames.
+    """Streams masks frame by frame. Which channel marks the hole is decided once, from all the frames.
 
     Args:
         invert: The hole is what is black, or erased.
@@ -119,7 +119,7 @@ class MaskFile:
         return _clip(self.path)
 
     @cached_property
-    def _survey(self) -> _Survey:
+    def _summary(self) -> _Summary:
         count, size, lossless = 0, None, True
         levels: set[float] = set()  # the lowest and highest of each frame
         shares: set[float] = set()  # the same, as shares of white
@@ -140,38 +140,38 @@ class MaskFile:
         if self.labels is not None and not lossless:
             raise UserError(f"{self.path} is a JPEG or a video, whose levels are not exact; use PNG, or no labels")
         by_alpha = len(alphas) > 1
-        return _Survey(count, size, by_alpha, lossless and levels == {0, 1}, not by_alpha and shares in ({0}, {1}))
+        return _Summary(count, size, by_alpha, lossless and levels == {0, 1}, not by_alpha and shares in ({0}, {1}))
 
     def __len__(self) -> int:
-        return self._survey.frames
+        return self._summary.frames
 
     @property
     def is_still(self) -> bool:
-        """Whether it is one picture, which serves for any number of frames."""
+        """Whether this is a single picture, which applies to every frame."""
         return len(self) == 1 and self.path.is_file()
 
     def _marked(self, frame: _Layers) -> np.ndarray:
         if self.labels is not None:
             return np.isin(frame.level if frame.entry is None else frame.entry, self.labels)
-        if self._survey.by_alpha and frame.alpha is not None:
+        if self._summary.by_alpha and frame.alpha is not None:
             return frame.alpha >= 128
         if frame.entry is not None:
             return frame.entry != 0
-        return frame.level >= (0.5 if self._survey.zero_one else frame.scale / 2)
+        return frame.level >= (0.5 if self._summary.zero_one else frame.scale / 2)
 
     def __iter__(self) -> Iterator[Tensor]:
-        """`[H, W]` for each frame, as stored."""
+        """Yield each frame's mask `[H, W]`, at its stored size."""
         return (torch.from_numpy(self._marked(frame) != self.invert) for frame in self._read())
 
     def check(self, report: bool = True) -> Tensor:
-        """Refuse a file whose marks would be lost, and warn of one that seems inverted. Returns all holes in one."""
-        union, coverage, suspects = torch.zeros(self._survey.size, dtype=torch.bool), 0.0, []
+        """Refuse a file whose marks would be lost, and warn if it seems inverted. Returns the union of its holes."""
+        union, coverage, suspects = torch.zeros(self._summary.size, dtype=torch.bool), 0.0, []
         for index, mask in enumerate(self):
             union |= mask
             coverage += (share := int(mask.sum()) / mask.numel()) / len(self)
-            if (framed := bool(mask[[0, -1]].all() and mask[:, [0, -1]].all())) or share > SUSPECT_COVERAGE:
-                suspects.append((index, share, framed))
-        if not self._survey.blank and (not union.any() or (self.invert and coverage > 1 - 1e-9)):
+            if (covers_border := bool(mask[[0, -1]].all() and mask[:, [0, -1]].all())) or share > SUSPECT_COVERAGE:
+                suspects.append((index, share, covers_border))
+        if not self._summary.blank and (not union.any() or (self.invert and coverage > 1 - 1e-9)):
             if self.labels is not None:
                 raise UserError(f"{self.path} has no pixel with labels={list(self.labels)}; name labels that it has")
             raise UserError(
@@ -183,13 +183,13 @@ class MaskFile:
         elif report:
             log.info("%s marks %.1f%% of the picture as the hole.", self.path, 100 * coverage)
         if suspects:
-            index, share, framed = suspects[0]
+            index, share, covers_border = suspects[0]
             fix = f"set invert={str(not self.invert).lower()}" if report and len(suspects) == len(self) else "invert it"
             more = f", and {len(suspects) - 1} more are like it" * (1 < len(suspects) < len(self))
             log.warning(
                 "%s marks %.0f%% of the picture as the hole%s%s. If that is the part to keep, %s.",
                 self.path if len(suspects) == len(self) else self._name_of(index),
-                *(100 * share, ", with its whole border" * framed, more, fix),
+                *(100 * share, ", with its whole border" * covers_border, more, fix),
             )
         return union
 
@@ -198,34 +198,34 @@ class MaskFile:
         return str(files[index]) if len(files) == len(self) else f"Mask {index + 1} of {self.path}"
 
     def check_fit(self, height: int, width: int, frames: int, source: Path) -> None:
-        """Refuse masks of another shape or number than the frames of `source`."""
-        if not _has_shape(self._survey.size, (height, width)):
-            rows, columns = self._survey.size
+        """Refuse masks whose aspect ratio, number or names do not match the frames of `source`."""
+        if not _same_aspect(self._summary.size, (height, width)):
+            rows, columns = self._summary.size
             raise UserError(
                 f"{self.path} is {columns}x{rows}, but {source} is {width}x{height}; give a mask of the same shape"
             )
-        alone = self._without_partner(source)
+        unpaired = self._unpaired(source)
         if len(self) != frames and not self.is_still:
             raise UserError(
-                f"{self.path} has {len(self)} masks, but {source} has {frames} frames{alone}; give a mask for each "
+                f"{self.path} has {len(self)} masks, but {source} has {frames} frames{unpaired}; give a mask for each "
                 "frame, or one picture for all"
             )
-        if alone:
-            raise UserError(f"{self.path} and {source} name their frames differently{alone}; rename them to match")
+        if unpaired:
+            raise UserError(f"{self.path} and {source} name their frames differently{unpaired}; rename them to match")
 
-    def _without_partner(self, source: Path) -> str:
-        """Two folders that share any name are paired by name. Otherwise only their order counts."""
+    def _unpaired(self, source: Path) -> str:
+        """Describe the unpaired files. Folders are paired by name if they share any name, and otherwise by order."""
         if not (self.path.is_dir() and source.is_dir()):
             return ""
-        ours, theirs = ({path.stem: path for path in frame_files(folder)} for folder in (self.path, source))
-        alone = [path for stem, path in (theirs | ours).items() if (stem in ours) != (stem in theirs)]
-        if not alone or not ours.keys() & theirs.keys():
+        masks, frames = ({path.stem: path for path in frame_files(folder)} for folder in (self.path, source))
+        unpaired = [path for stem, path in (frames | masks).items() if (stem in masks) != (stem in frames)]
+        if not unpaired or not masks.keys() & frames.keys():
             return ""
-        names = ", ".join(f"{path.parent.name}/{path.name}" for path in alone[:5]) + ", ..." * (len(alone) > 5)
+        names = ", ".join(f"{path.parent.name}/{path.name}" for path in unpaired[:5]) + ", ..." * (len(unpaired) > 5)
         return f" (without a partner: {names})"
 
     def fitted(self, height: int, width: int) -> Iterator[Tensor]:
-        """`[height, width]` for each frame. A single picture repeats without end."""
+        """Yield each frame's mask, resized to `[height, width]`. A single picture repeats endlessly."""
         masks = (resized_mask(mask[None], height, width)[0] for mask in self)
         return itertools.repeat(next(masks)) if self.is_still else masks
 
@@ -236,7 +236,7 @@ def read_mask(path: str | Path, *, invert: bool = False, labels: Sequence[int] |
     The hole is what is opaque if alpha varies, else what is not index 0 of a coloured palette, else what is bright.
 
     Args:
-        invert: The hole is the rest.
+        invert: Swap the hole and the rest.
         labels: The palette indices or grey levels that make the hole.
     """
     file = MaskFile(path, invert, labels)

@@ -16,7 +16,7 @@ BASELINES = ("input", "mean_fill", "ceiling")
 
 
 class _InHoles(MeanOverClips):
-    """Clips without a hole are left out."""
+    """Base class of the metrics that average over holes. Clips without a hole are left out."""
 
     @staticmethod
     def _in_holes(errors: Tensor, mask: Tensor) -> Tensor:
@@ -31,9 +31,9 @@ class HolePsnr(_InHoles):
     higher_is_better = True
 
     def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
-        for own, true, hole in zip(result, target, mask, strict=True):
+        for clip, true, hole in zip(result, target, mask, strict=True):
             if hole.any():
-                self._add(peak_signal_noise_ratio(own[hole].double(), true[hole].double(), 255.0).clamp(max=100)[None])
+                self._add(peak_signal_noise_ratio(clip[hole].double(), true[hole].double(), 255.0).clamp(max=100)[None])
 
 
 class Flicker(_InHoles):
@@ -50,7 +50,7 @@ class Flicker(_InHoles):
 
 
 class SeamError(Flicker):
-    """`Flicker` at the seams alone: `seams` are the frames, from 1 on, with which a new chunk begins."""
+    """`Flicker` at chunk boundaries only. `seams` are the indices of the frames that start a new chunk."""
 
     def __init__(self, seams: Sequence[int]) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class OutsideChange(Metric):
 
 
 def mean_fill(source: Tensor, mask: Tensor) -> Tensor:
-    """Each frame's holes in the mean colour of the rest of that frame, or grey where there is no rest."""
+    """A baseline that fills each frame's holes with the mean colour of the rest, or with grey if it is all hole."""
     known = ~mask[..., None]
     area = known.sum((-3, -2), keepdim=True)
     colour = torch.where(area > 0, (source * known).sum((-3, -2), keepdim=True) / area, 128)
@@ -96,7 +96,7 @@ def score_fills(
     region: Tensor,
     seams: Sequence[int] = (),
 ) -> None:
-    """Score the real samples of a batch, beside the untouched input and a mean-colour fill.
+    """Score the valid samples of a batch, along with two baselines: the untouched input and a mean-colour fill.
 
     Args:
         metric: `Scores.metric`.

@@ -1,4 +1,4 @@
-"""Putting a fill back into its source. Frames are uint8 `[T, H, W, 3]`; masks are bool `[..., H, W]`, true in holes."""
+"""Compositing a fill into its source. Frames are uint8 `[T, H, W, 3]`; masks are bool `[..., H, W]`, true in holes."""
 
 import functools
 from typing import Literal, NamedTuple
@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from lightning_video.core.option import Whole, option
 
 BLUR = 3  # the radius of Moebius's blurred paste
-GAIN = 1.1  # of colour compensation
-MARGIN = 16  # the least surroundings that `focus` keeps: the blurred paste and the ring reach no further
+GAIN = 1.1  # multiplies the offset of colour compensation
+MARGIN = 16  # the least context that `focus` keeps; the blurred paste and the ring reach no further
 
 
 class Box(NamedTuple):
@@ -24,12 +24,12 @@ class Box(NamedTuple):
 
     @property
     def index(self) -> tuple[slice, slice, slice]:  # type: ignore[override]
-        """Cuts it out of frames or their masks."""
+        """The index that crops frames or their masks to this box."""
         return slice(None), slice(self.top, self.bottom), slice(self.left, self.right)
 
 
 def dilate(mask: Tensor, side: int) -> Tensor:
-    """With a square of this side. Pixels beyond the border are ignored."""
+    """Dilate with a square of this side. Pixels beyond the border are ignored."""
     if side <= 1:
         return mask
     height, width = mask.shape[-2:]
@@ -39,12 +39,12 @@ def dilate(mask: Tensor, side: int) -> Tensor:
 
 
 def close(mask: Tensor, side: int) -> Tensor:
-    """Fill the gaps that a square of this side does not fit in. The erosion is mirrored, so no hole is lost."""
+    """Morphological closing with a square. The erosion's kernel is mirrored, so that an even side loses no hole."""
     return ~dilate(~dilate(mask, side).flip(-2, -1), side).flip(-2, -1)
 
 
 def resized_mask(mask: Tensor, height: int, width: int) -> Tensor:
-    """`[T, H, W]`: nearest going up, and any covered pixel counts going down."""
+    """Resize `[T, H, W]`: nearest when enlarging, and max pooling when shrinking, so that no hole is lost."""
     if mask.shape[-2:] == (height, width):
         return mask
     small = F.adaptive_max_pool2d(mask[:, None].float(), (min(height, mask.shape[-2]), min(width, mask.shape[-1])))
@@ -58,7 +58,7 @@ def _scaled(planes: Tensor, height: int, width: int) -> Tensor:
 
 
 def to_pixels(frames: Tensor, height: int, width: int, hidden: Tensor | None = None) -> Tensor:
-    """Frames resized to `[3, T, height, width]` in [-1, 1]. Pixels that are `hidden` count for nothing, and are 0."""
+    """Resize frames to `[3, T, height, width]` in [-1, 1]. `hidden` pixels become 0 and do not leak into the rest."""
     resized = []
     for index, frame in enumerate(frames):  # one at a time, since sources can be large
         planes = frame.movedim(-1, 0)[None] / 127.5 - 1
@@ -85,9 +85,9 @@ def bounds(mask: Tensor) -> Box | None:
 
 
 def focus(mask: Tensor, height: int, width: int) -> Box:
-    """The part of a frame `[H, W]` to show a model of this size: the holes, with as much again around them.
+    """The crop of a frame `[H, W]` for a model of this size: the holes, with as much context again around them.
 
-    It has the model's shape and at least its size, as far as the frame allows.
+    The crop has the model's aspect ratio and at least its size, as far as the frame allows.
     """
     rows, columns = mask.shape
     if (box := bounds(mask)) is None:
@@ -101,7 +101,7 @@ def focus(mask: Tensor, height: int, width: int) -> Box:
 
 
 def ring(mask: Tensor) -> Tensor:
-    """Of `[H, W]`: the holes' bounding box, some five pixels larger on each side, less the holes."""
+    """The surroundings of the holes in `[H, W]`: their bounding box, grown by about five pixels, minus the holes."""
     around = torch.zeros_like(mask)
     if (box := bounds(mask)) is not None:
         spans = []
@@ -113,7 +113,7 @@ def ring(mask: Tensor) -> Tensor:
 
 
 def colour_offset(source: Tensor, fill: Tensor, mask: Tensor) -> Tensor:
-    """The mean of source - fill over the rings, `[3]`. There is one for all frames, so that it cannot flicker."""
+    """The mean of source - fill over the rings, `[3]`. All frames share it, so that it cannot cause flicker."""
     rings = torch.stack([ring(each) for each in mask])
     return (source[rings].float() - fill[rings].float()).sum(0) / rings.sum().clamp(min=1)
 
@@ -128,7 +128,7 @@ def feathered(mask: Tensor, reach: int) -> Tensor:
 
 
 def blurred(mask: Tensor) -> Tensor:
-    """Of `[H, W]`: the weight of Moebius's paste."""
+    """The blend weight of Moebius's paste: a Gaussian blur of `mask` `[H, W]`."""
     image = Image.fromarray(mask.cpu().numpy().astype(np.uint8) * 255).filter(ImageFilter.GaussianBlur(BLUR))
     return torch.from_numpy(np.array(image)).to(mask.device) / 255
 
@@ -154,7 +154,7 @@ class Paste:
         return blurred(self.region(mask)) if self.kind == "blur" else torch.ones_like(mask, dtype=torch.float32)
 
     def __call__(self, source: Tensor, fill: Tensor, mask: Tensor) -> Tensor:
-        """`mask` is the object's own, not the edit region."""
+        """Composite `fill` into `source`. `mask` is the object's mask, not the edit region."""
         offset = GAIN * colour_offset(source, fill, self.region(mask)) if self.compensate else 0.0
         pasted = []
         for old, new, hole in zip(source, fill, mask, strict=True):

@@ -1,4 +1,4 @@
-"""The size of one loss's gradient at one layer's weight, under any strategy."""
+"""Measuring the norm of one loss's gradient at one layer's weight, under any strategy."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ _SCALE = 1024.0  # keeps an fp16 gradient from rounding to zero
 
 
 def _weight_gradient(layer: Any, x: Tensor, gradient: Tensor) -> Tensor:
-    """Rebuilt from the layer's input, since the weight itself may be frozen or split over the ranks."""
+    """Recompute the weight's gradient from the layer's input, since the weight itself may be frozen or sharded."""
     if isinstance(layer, nn.Linear):
         shape, apply = (layer.out_features, layer.in_features), F.linear
     else:
@@ -26,25 +26,25 @@ def _weight_gradient(layer: Any, x: Tensor, gradient: Tensor) -> Tensor:
 
 
 class Probes:
-    """Watches linear or convolution `layers` of a role, each under a label, during one call of its network."""
+    """Records the inputs and outputs of a role's linear or convolution `layers`, by label, during a forward pass."""
 
     def __init__(self, networks: Networks, role: str, layers: Mapping[str, str]) -> None:
         self.hooks, self.network = networks.hooks, networks.network(role)
         self.layers = {label: self.network.get_submodule(name) for label, name in layers.items()}
         self.seen: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def _keep(self, label: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def _record(self, label: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         self.seen[label] = inputs[0].detach(), output
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for label, layer in self.layers.items():
-                hooks.enter_context(layer.register_forward_hook(partial(self._keep, label)))
+                hooks.enter_context(layer.register_forward_hook(partial(self._record, label)))
             yield
 
     def norm(self, loss: Tensor, label: str) -> Tensor:
-        """Of the gradient averaged over the ranks, so that all ranks get what one device would. The graph is kept."""
+        """The norm of the gradient averaged over ranks, which equals that of one device. The graph is retained."""
         (x, output), layer = self.seen[label], self.layers[label]
         with torch.autocast(x.device.type, enabled=False), self.hooks.probing(self.network):
             (gradient,) = torch.autograd.grad(loss * _SCALE, output, retain_graph=True)

@@ -19,7 +19,7 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Probability, option
 from lightning_video.methods.removal.mask_presets import NAMES, Boxes, Preset, Strokes, read_preset
 
-MOST_DRAWS = 1000  # before an area range counts as out of a preset's reach
+MAX_ATTEMPTS = 1000  # attempts before `area` is taken to be unreachable
 
 Point = tuple[int, int]
 
@@ -70,12 +70,12 @@ class _Canvas:
 
 @option
 class RandomMasks:
-    """Holes of one kind each. Every length is scaled by the picture's short side over `size`."""
+    """Random holes: strokes, boxes or squares. Every length is scaled by the picture's short side over `size`."""
 
     # thin, medium or thick, then _256 or _512; or a YAML file that holds `mask_generator_kwargs`
     preset: Annotated[Location, AfterValidator(lambda v: v if v in NAMES else str(absolute(v)))] = "medium_512"
     size: Count | None = None  # the side that the preset was written for: the number that ends its name, else 512
-    area: tuple[Probability, Probability] = (0.0, 1.0)  # a mask whose share of the picture lies outside is redrawn
+    area: tuple[Probability, Probability] = (0.0, 1.0)  # the allowed share of the picture; other masks are redrawn
 
     def __post_init__(self) -> None:
         if self.area[0] >= self.area[1]:
@@ -93,11 +93,11 @@ class RandomMasks:
     def draw(self, height: int, width: int, rng: random.Random) -> Tensor:
         """Bool `[height, width]`, true in the hole, and never empty."""
         preset, size = self._shapes
-        for _ in range(MOST_DRAWS):
+        for _ in range(MAX_ATTEMPTS):
             canvas = _Canvas(height, width, min(height, width) / size, rng)
             (kind,) = rng.choices(list(preset.weights), list(preset.weights.values()))
             getattr(canvas, kind)(getattr(preset, f"{kind}_kwargs"))
             mask = np.asarray(canvas.image).view(bool) != (rng.random() < preset.invert_proba)
             if (share := np.count_nonzero(mask) / mask.size) and self.area[0] <= share <= self.area[1]:
                 return torch.from_numpy(mask)
-        raise UserError(f"none of {MOST_DRAWS} masks of {self.preset} has an area in {list(self.area)}; widen area")
+        raise UserError(f"none of {MAX_ATTEMPTS} masks of {self.preset} has an area in {list(self.area)}; widen area")

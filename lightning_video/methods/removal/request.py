@@ -1,4 +1,4 @@
-"""What removal is asked to do: a source with its masks, read frame by frame, and written back in the source's form."""
+"""The input of removal: a source and its masks, read frame by frame and written back in the source's format."""
 
 import dataclasses
 import itertools
@@ -22,16 +22,15 @@ from lightning_video.media.video_in import IMAGE_SUFFIXES, frame_rate, iter_fram
 from lightning_video.methods.removal.masks import MaskFile
 from lightning_video.methods.removal.paste import Paste, resized_mask
 
-STEADY = 1.5e-3  # seconds by which a frame may miss its tick: some containers round to milliseconds
+MAX_JITTER = 1.5e-3  # seconds of jitter that still count as a constant rate: some containers round to milliseconds
 
 Labels = Annotated[tuple[Whole, ...], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, int) else v)]
 
 
 class Edit:
-    """Making one reads both files through, so that any fault shows before a model is loaded. It keeps no frame.
+    """A source and its masks, which are streamed and never kept in memory. `limit` caps the number of frames.
 
-    Args:
-        limit: Use only this many frames.
+    The constructor reads both to the end, so that a bad file fails before a model is loaded.
     """
 
     def __init__(self, source: Path, masks: MaskFile, limit: int | None = None) -> None:
@@ -43,7 +42,7 @@ class Edit:
                 self.height, self.width = pixels.shape[:2]
         with about("mask"):
             masks.check_fit(self.height, self.width, len(self.times), source)
-            self.union = resized_mask(masks.check()[None], self.height, self.width)[0]  # every frame's holes
+            self.union = resized_mask(masks.check()[None], self.height, self.width)[0]  # the holes of all frames
         self.whole = limit is None or limit >= len(self.times)
         self.times = self.times[:limit]
         self.files = frame_files(source) if source.is_dir() else [source] * (source.suffix.lower() in IMAGE_SUFFIXES)
@@ -67,12 +66,12 @@ class Edit:
         video_out.check_output(output, picture=len(self) == 1, input=self.source, mask=self.masks.path)
 
     def write(self, output: Path, frames: Iterable[Tensor]) -> None:
-        """With the source's times and sound, or the names of its frames."""
+        """Write the result with the source's timestamps and sound, or with the names of its frames."""
         self.check_output(output)
         if video_out.is_picture(output):
             (frame,) = frames
             return video_out.write_picture(output, frame, next(iter(self.profiles), None))
-        steady = all(abs(time - index / self.fps) < STEADY for index, time in enumerate(self.times))
+        steady = all(abs(time - index / self.fps) < MAX_JITTER for index, time in enumerate(self.times))
         stems = [path.stem for path in frame_files(self.source)] if self.source.is_dir() else []
         original = video_out.Original(
             times=None if steady else self.times,
@@ -86,12 +85,12 @@ class Edit:
 
 @option
 class RemovalRequest(Request):
-    """A setting that is None takes the run's own value."""
+    """The settings of `generate` for removal. A field that is None keeps the run's value."""
 
     mask: Location | None = None  # a picture, a folder of pictures or a video
     invert: bool = False  # the hole is what is black, or erased
     labels: Labels | None = None  # the palette indices or grey levels that make the hole
-    paste: Literal["feather", "blur", "none"] | None = None  # these four are those of `Paste`
+    paste: Literal["feather", "blur", "none"] | None = None  # this and the next three override `Paste`
     dilation: Whole | None = None
     closing: Whole | None = None
     compensate: bool | None = None
@@ -113,7 +112,7 @@ class RemovalRequest(Request):
         return dataclasses.replace(default, **changes)
 
     def kept_steps(self, steps: int) -> int:
-        """How many of the last sampling steps run."""
+        """The number of final sampling steps that run at this `strength`."""
         if (kept := int(steps * self.strength + 1e-9)) == 0:
             raise UserError(f"strength={self.strength} leaves none of the {steps} steps; raise strength or steps")
         return kept

@@ -1,4 +1,4 @@
-"""The two attention channels of a token transformer: over whole frames at once, or slot by slot from a cache.
+"""The spatial and temporal attention of a token transformer: over whole frames, or token by token from a KV cache.
 
 Queries, keys and values are `[B, tokens, heads, width]`, text first.
 """
@@ -19,29 +19,29 @@ Project = Callable[[Tensor], Tensor]
 
 
 class Groups(NamedTuple):
-    """Groups of one size, whose slots see text and each other alone."""
+    """Attention groups of equal size and mask. A slot attends only to the text and to its own group."""
 
-    members: Tensor  # [G, L]: places among the pass's slots
-    sees: Tensor  # [L, L]
+    members: Tensor  # [G, L]: indices into the slots of the forward pass
+    mask: Tensor  # [L, L], true where attention is allowed
 
 
 class Partition(NamedTuple):
     groups: list[Groups]
-    places: Tensor | None  # where each slot is once the groups are laid end to end; None if it has not moved
+    inverse: Tensor | None  # the permutation that restores slot order after grouping; None if it is unchanged
 
 
 @functools.lru_cache(maxsize=32)
-@torch.inference_mode(False)  # what a validation has cached must also serve a backward pass
+@torch.inference_mode(False)  # tensors that are cached during validation must also work in a backward pass
 def partition(layout: Layout, frames: tuple[int, ...], channel: str, parity: int, device: torch.device) -> Partition:
-    """Frames for the spatial channel, and for the temporal one the windows of even or odd layers."""
+    """Group slots by frame for the spatial channel, and by window of even or odd layers for the temporal one."""
     slots = layout.slots(frames)
     labels = slots // layout.area if channel == SPATIAL else layout.cells(slots, parity)
-    alike: dict[tuple[int, bytes], tuple[list[Tensor], Tensor]] = {}
+    by_mask: dict[tuple[int, bytes], tuple[list[Tensor], Tensor]] = {}
     for label in labels.unique():
         members = (labels == label).nonzero()[:, 0]
-        sees = layout.sees(slots[members])
-        alike.setdefault((len(members), sees.numpy().tobytes()), ([], sees))[0].append(members)
-    groups = [Groups(torch.stack(members).to(device), sees.to(device)) for members, sees in alike.values()]
+        mask = layout.attention_mask(slots[members])
+        by_mask.setdefault((len(members), mask.numpy().tobytes()), ([], mask))[0].append(members)
+    groups = [Groups(torch.stack(members).to(device), mask.to(device)) for members, mask in by_mask.values()]
     order = torch.cat([each.members.flatten() for each in groups])
     return Partition(groups, None if bool((order.diff() == 1).all()) else order.argsort())
 
@@ -57,18 +57,18 @@ def _bias(allowed: Tensor, value: float = 0.0) -> Tensor:
 
 
 class Cache:
-    """Keys and values of each layer and channel: the text, then the current frame or all slots as they were fed."""
+    """Keys and values by layer and channel: the text, then the current frame (spatial) or every slot (temporal)."""
 
     def __init__(self) -> None:
         self.stored: dict[tuple[int, str], Tensor] = {}  # [2, B, T + room, heads, width]
         self.text_mask = torch.empty(0)
-        self.slots = torch.empty(0)  # those fed so far
+        self.slots = torch.empty(0)  # the slots that have been fed so far
 
 
-class Pass:
-    """Attention for text and whole frames, under the training rules. It fills `cache`, if there is one.
+class FullAttention:
+    """Attention over text and whole frames with the training masks. Given a `cache`, it also prefills that.
 
-    This is no tuple or dataclass, because sharding strategies copy those on their way into a block.
+    This is not a tuple or a dataclass, because sharding strategies copy those when they are passed into a block.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Pass:
         if cache is not None:
             cache.text_mask, cache.slots = text_mask, layout.slots(frames)
 
-    def _keep(self, layer: int, channel: str, k: Tensor, v: Tensor) -> None:
+    def _store(self, layer: int, channel: str, k: Tensor, v: Tensor) -> None:
         if self.cache is not None:
             room = self.layout.area * (1 if channel == SPATIAL else self.layout.frames)
             kept = torch.stack([k, v])[:, :, : self.text_length if channel == SPATIAL else None]
@@ -96,32 +96,32 @@ class Pass:
         return project(_attend(q, k, v, _bias(self.text_mask)[:, None], self.dropout))
 
     def slots(self, layer: int, channel: str, q: Tensor, k: Tensor, v: Tensor, project: Project) -> Tensor:
-        """Each group is a batch of its own, so that no score or mask is held for a pair that cannot see each other."""
-        self._keep(layer, channel, k, v)
+        """Attend group by group, so that no score or mask is stored for pairs that cannot attend to each other."""
+        self._store(layer, channel, k, v)
         batch, length = self.text_mask.shape
         if not self.frames:
             return q[:, :0].flatten(2)
-        groups, places = partition(self.layout, self.frames, channel, layer % 2, q.device)
+        groups, inverse = partition(self.layout, self.frames, channel, layer % 2, q.device)
         text_bias, results = _bias(self.text_mask, self.text_boost if channel == SPATIAL else 0.0), []
-        for members, sees in groups:
+        for members, mask in groups:
             count, size = members.shape
             text = torch.arange(length, device=q.device).expand(count, -1)
             keys = torch.cat([text, length + members], 1)
-            own = [q[:, length:], k, v]
+            qkv = [q[:, length:], k, v]
             if count > 1 or len(groups) > 1:
-                own = [
+                qkv = [
                     x.index_select(1, index.flatten()).view(batch * count, -1, *x.shape[2:])
                     for x, index in ((q, length + members), (k, keys), (v, keys))
                 ]
-            bias = torch.cat([text_bias[:, None].expand(-1, size, -1), _bias(sees).expand(batch, -1, -1)], 2)
-            context = _attend(own[0], own[1], own[2], bias.repeat_interleave(count, 0), self.dropout)
+            bias = torch.cat([text_bias[:, None].expand(-1, size, -1), _bias(mask).expand(batch, -1, -1)], 2)
+            context = _attend(qkv[0], qkv[1], qkv[2], bias.repeat_interleave(count, 0), self.dropout)
             results.append(project(context).view(batch, count * size, -1))
         joined = torch.cat(results, 1)
-        return joined if places is None else joined.index_select(1, places)
+        return joined if inverse is None else joined.index_select(1, inverse)
 
 
-class Step:
-    """Attention for one further slot. Slots come in an order in which each may see all that came before it."""
+class CachedAttention:
+    """Attention for one new slot. Slots are decoded in an order in which each may attend to all earlier ones."""
 
     text_length, dropout = 0, 0.0
 

@@ -31,7 +31,7 @@ from lightning_video.media.pictures import DEFAULT_FPS
 from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.pretrained import settings_of
 from lightning_video.methods.result import Result
-from lightning_video.methods.tokens.data import Pace, RowBatchBuilder, TokenBatch, TokenRows, offsets_of
+from lightning_video.methods.tokens.data import RowBatchBuilder, Spacing, TokenBatch, TokenRows, offsets_of
 from lightning_video.methods.tokens.layout import (
     IMAGE,
     Layout,
@@ -44,12 +44,12 @@ from lightning_video.methods.tokens.layout import (
 from lightning_video.methods.tokens.role import StagedRole
 from lightning_video.methods.tokens.row_file import RowFormat
 from lightning_video.methods.tokens.sampling import Clusters, Decoder, TokenSampler, draw
-from lightning_video.methods.tokens.tokenizers import FrameTokenizer, TokenText, Words, check_tokenizers
+from lightning_video.methods.tokens.tokenizers import FrameTokenizer, TextTokenizer, TokenText, check_tokenizers
 from lightning_video.methods.tokens.transformer import PART, layout_of
 
-PRODUCT = "transformer"
+TRANSFORMER = "transformer"
 STARTER_CODEC = Codec(weights="starter:tokens_tokenizer")
-MOST_CACHED = 2**28  # keys and values that the sequences of one sampling batch may hold
+MAX_KV_ELEMENTS = 2**28  # the most KV-cache elements that one sampling batch may hold
 
 log = logging.getLogger(__name__)
 
@@ -60,21 +60,22 @@ Window = Annotated[int, Field(ge=2)]
 
 @option
 class TokenRequest(Request):
-    """What is None keeps the run's own value."""
+    """The settings of `generate` for token models. A field that is None keeps the run's value."""
 
     prompt: str | None = None  # the caption
     top_k: Count | None = None  # 1 is greedy
     temperature: Positive | None = None  # divides the logits
-    clusters: Count | None = None  # draw from so many clusters of codes
-    guidance: Positive | None = None  # for the run's own stage; 1 is none
+    clusters: Count | None = None  # the number of code clusters to sample from
+    guidance: Positive | None = None  # the guidance scale of the run's own stage; 1 turns guidance off
 
-    def sampler(self, own: TokenSampler, guided: bool = False) -> TokenSampler:
-        changes: dict[str, Any] = {"top_k": self.top_k or own.top_k, "temperature": self.temperature or own.temperature}
+    def sampler(self, default: TokenSampler, guided: bool = False) -> TokenSampler:
+        changes: dict[str, Any] = {"top_k": self.top_k or default.top_k}
+        changes["temperature"] = self.temperature or default.temperature
         if self.clusters is not None:
-            changes["clusters"] = dataclasses.replace(own.clusters or Clusters(), count=self.clusters)
+            changes["clusters"] = dataclasses.replace(default.clusters or Clusters(), count=self.clusters)
         if guided and self.guidance is not None:
             changes |= {"guidance": None} if self.guidance == 1 else {"guidance": self.guidance, "text_boost": 0.0}
-        return dataclasses.replace(own, **changes)
+        return dataclasses.replace(default, **changes)
 
     def check_temperature(self, *used: TokenSampler) -> None:
         if self.temperature and all(each.top_k == 1 and not each.clusters for each in map(self.sampler, used)):
@@ -91,7 +92,7 @@ class TokenResult(Result):
 
 
 class TokenStage(Regime):
-    """Cross-entropy on the codes of the frames that the stage predicts. It trains on clips, or on a row file."""
+    """Base class of the three stages: cross-entropy on the codes of the predicted frames, from clips or a row file."""
 
     result_kind = TokenResult
     part = PART
@@ -117,10 +118,10 @@ class TokenStage(Regime):
         for name, role in roles.items():
             if role.lora or role.attention_backend:
                 raise UserError(f"{name}: a token transformer takes no lora and no attention_backend; remove them")
-        self.given_role, self.codec = roles[PRODUCT], FrameTokenizer(codec.weights)
-        self.words, self.sampler = Words(text, self.codec), sampler
+        self.given_role, self.codec = roles[TRANSFORMER], FrameTokenizer(codec.weights)
+        self.words, self.sampler = TextTokenizer(text, self.codec), sampler
         self.length, self.durations, self.window = frames, durations, window
-        self.caption_dropout, self.dropout, self.judged = caption_dropout, dropout, False
+        self.caption_dropout, self.dropout, self.use_judge = caption_dropout, dropout, False
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
@@ -130,16 +131,16 @@ class TokenStage(Regime):
     # Checks.
 
     def row_rate(self) -> float:
-        """The frame rate that the quickest rows have."""
+        """The frame rate of the rows with the shortest duration."""
         return (self.length - 1) / min(self.durations)
 
     def output_rate(self) -> float:
         return self.row_rate()
 
-    def _grid(self, data: Any, own: list[int] | None) -> list[int]:
-        """`own` is that of the model or the weights, if they have one."""
+    def _grid(self, data: Any, model_grid: list[int] | None) -> list[int]:
+        """Return the grid of codes, checked against the data. `model_grid` is None if the model does not fix one."""
         if isinstance(data, TokenRows):
-            if (grid := own or data.grid()) is None:
+            if (grid := model_grid or data.grid()) is None:
                 raise UserError("model.grid is missing, and the row file does not say; add model.grid=[rows,columns]")
             return grid
         if not isinstance(data, ClipData) or not data.has_clips:
@@ -149,8 +150,8 @@ class TokenStage(Regime):
             raise UserError("data.size: a token transformer has one grid; give one size")
         if height % stride or width % stride:
             raise UserError(f"data.size: {height}x{width} does not fit the codec's stride; use multiples of {stride}")
-        if own not in (None, grid := [height // stride, width // stride]):
-            size = [side * stride for side in own or ()]
+        if model_grid not in (None, grid := [height // stride, width // stride]):
+            size = [side * stride for side in model_grid or ()]
             raise UserError(f"data.size: {height}x{width} does not fit the model's grid; set data.size={size}")
         if fps < 0.99 * self.row_rate():  # 23.976 counts as 24
             raise UserError(
@@ -160,8 +161,8 @@ class TokenStage(Regime):
         return grid
 
     def check_weights(self, role: str, source: str | None, config: Mapping[str, Any]) -> None:
-        """Refuse weights that belong to other tokenizers."""
-        codes = self.codec.codes  # first, since it refuses a codec of another kind
+        """Refuse weights that were trained with other tokenizers."""
+        codes = self.codec.codes  # read first, because it raises for a codec that is not a VQ model
         check_tokenizers(role, source, self.words)
         if config.get("codes", codes) != codes:
             raise UserError(
@@ -174,95 +175,96 @@ class TokenStage(Regime):
             )
 
     def check(self, data: Any) -> None:
-        with about(f"regime.{PRODUCT}.weights"):
-            own = self.given_role.architecture(PART).config()
-        self.check_weights(PRODUCT, self.given_role.weights, own)
-        grid = self._grid(data, own.get("grid"))
-        if own.get("stage", IMAGE) != IMAGE:
+        with about(f"regime.{TRANSFORMER}.weights"):
+            config = self.given_role.architecture(PART).config()
+        self.check_weights(TRANSFORMER, self.given_role.weights, config)
+        grid = self._grid(data, config.get("grid"))
+        if config.get("stage", IMAGE) != IMAGE:
             if self.stage == IMAGE:
                 raise UserError("weights: these have a temporal channel, which would be lost; give an image model")
-            if own["frames"] != self.length:
-                raise UserError(f"regime.frames={self.length}, but the weights have {own['frames']}; set it to that")
+            if config["frames"] != self.length:
+                raise UserError(f"regime.frames={self.length}, but the weights have {config['frames']}; set it to that")
             for name, now in (("stage", self.stage), ("window", self.window)):
-                if own[name] != now:
-                    log.warning("The weights were trained with %s=%s, and this run has %s.", name, own[name], now)
+                if config[name] != now:
+                    log.warning("The weights were trained with %s=%s, and this run has %s.", name, config[name], now)
         if self.window is not None and any(side % self.window for side in grid):
             raise UserError(f"regime.window={self.window} must divide the {grid[0]}x{grid[1]} grid; change it")
-        if (longest := max(len(self.words.duration(each)) for each in self.durations)) >= own["text_length"]:
+        if (longest := max(len(self.words.duration(each)) for each in self.durations)) >= config["text_length"]:
             raise UserError(
-                f"model.text_length={own['text_length']} leaves no room for a caption after the {longest} tokens of "
+                f"model.text_length={config['text_length']} leaves no room for a caption after the {longest} tokens of "
                 "a duration; raise it, or give regime.durations with fewer digits"
             )
-        changes = {"codes": self.codec.codes, "vocabulary": own.get("vocabulary", self.words.vocabulary), "grid": grid}
+        vocabulary = config.get("vocabulary", self.words.vocabulary)
+        changes = {"codes": self.codec.codes, "vocabulary": vocabulary, "grid": grid}
         changes |= {"stage": self.stage, "frames": self.length, "window": self.window, "durations": [*self.durations]}
-        self.roles[PRODUCT] = StagedRole.of(self.given_role, changes, self.seed)
+        self.roles[TRANSFORMER] = StagedRole.of(self.given_role, changes, self.seed)
         height, width = (side * self.codec.stride for side in grid)
         self.clip_format = ClipFormat(height, width, self.output_rate() or DEFAULT_FPS)
-        self.judged = isinstance(data, ClipData) and data.is_demo_world
+        self.use_judge = isinstance(data, ClipData) and data.is_demo_world
         if isinstance(data, TokenRows):
             asked = self.durations if self.stage != IMAGE else ()
             data.open(self.row_format(), {each: self.words.duration(each) for each in asked})
 
     def row_format(self) -> RowFormat:
-        config = self.config_of(PRODUCT)
+        config = self.config_of(TRANSFORMER)
         sizes = {name: config[name] for name in RowFormat._fields if name in config}
         return RowFormat(**sizes, **self.words.ids._asdict(), **self.words.fingerprints())  # type: ignore[arg-type]
 
     def needs(self, data: ClipData) -> DataSpec:
         fps = data.check().fps
-        paces = [Pace(self.words.duration(each), offsets_of(each, self.length, fps)) for each in self.durations]
+        spacings = [Spacing(self.words.duration(each), offsets_of(each, self.length, fps)) for each in self.durations]
         ready = partial(setattr, self.codec, "device")
-        builder = RowBatchBuilder(self.codec, self.words.encode, self.row_format(), paces, self.scores_pixels, ready)
+        builder = RowBatchBuilder(self.codec, self.words.encode, self.row_format(), spacings, self.scores_pixels, ready)
         return DataSpec(builder.chunk, builder=builder)
 
     def fingerprints(self) -> dict[str, str]:
-        """What is trained does not depend on an interpolator."""
+        """Leave out the interpolator, since training does not depend on it."""
         return self.words.fingerprints()
 
     def restore(self, run: RunDir) -> Self:
         super().restore(run)
-        for name in self.roles.keys() - {PRODUCT}:  # it may have trained on since, which does no harm
+        for name in self.roles.keys() - {TRANSFORMER}:  # no fingerprint check: it may have been trained further
             self.check_weights(name, self.roles[name].weights, self.config_of(name))
             self.networks.add_frozen(Networks({name: self.roles[name]}, PART, StrategyHooks(), self.seed, {}))
-        then = run.checkpoint()[RECORD]["fingerprints"]
+        recorded = run.checkpoint()[RECORD]["fingerprints"]
         for name, now in self.words.fingerprints().items():
-            if then.get(name) != now:
+            if recorded.get(name) != now:
                 raise UserError(f"the {name} that {run.config_file} names has changed since the run; restore it")
         return self.eval()
 
     # Training.
 
-    def layout(self, role: str = PRODUCT) -> Layout:
+    def layout(self, role: str = TRANSFORMER) -> Layout:
         return layout_of(self.networks.configs[role])
 
-    def varied(self, texts: list[list[int]], draws: Draws) -> list[list[int]]:
-        """Some texts with the generic caption, which guidance and generation without a prompt rely on."""
+    def apply_text_dropout(self, texts: list[list[int]], draws: Draws) -> list[list[int]]:
+        """Replace some captions with the generic one, which guidance and unprompted generation rely on."""
         generic, dropped = self.words.encode(self.words.text.generic), draws.chance(self.caption_dropout).tolist()
         return [
             (split_text(text, self.words.ids)[0] + generic)[: self.layout().text_length] if drop else text
             for text, drop in zip(texts, dropped, strict=True)
         ]
 
-    def _scored(self, texts: list[list[int]], codes: Tensor, dropout: float = 0.0) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each sample's loss, and that of its frames."""
+    def _losses(self, texts: list[list[int]], codes: Tensor, dropout: float = 0.0) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return each sample's loss, and its loss on each frame by logged name."""
         layout = self.layout()
         inputs = inputs_of(texts, codes, range(layout.frames), layout, self.words.ids)
-        losses = slot_losses(self.networks.call(PRODUCT, **inputs._asdict(), dropout=dropout), codes)
+        losses = slot_losses(self.networks.call(TRANSFORMER, **inputs._asdict(), dropout=dropout), codes)
         return losses[:, layout.predicted].mean((1, 2)), frame_losses(losses.detach(), layout)
 
     def losses(self, batch: TokenBatch, role: str, draws: Draws) -> Losses:
         texts, codes = split_rows(batch.rows, self.layout(), self.words.ids)
-        # Dropout draws from torch's own generator. Seeded so, a resume repeats it; another split does not.
+        # Dropout uses torch's global generator. This seed is reproducible on resume, but not across batch splits.
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], enabled=self.dropout > 0):
             if self.dropout:
                 torch.manual_seed(seed_of(*draws.key, draws.samples[0]))
-            loss, by_frame = self._scored(self.varied(texts, draws), codes, self.dropout)
+            loss, by_frame = self._losses(self.apply_text_dropout(texts, draws), codes, self.dropout)
         return {"cross_entropy": loss.mean(), **{name: Figure(each.mean()) for name, each in by_frame.items()}}
 
     def validate(self, batch: TokenBatch, draws: Draws) -> None:
         self.codec.device = self.device
         texts, codes = split_rows(batch.rows, self.layout(), self.words.ids)
-        loss, by_frame = self._scored(texts, codes)
+        loss, by_frame = self._losses(texts, codes)
         for name, values in {"loss": loss, **by_frame}.items():
             self.scores.mean(name, values)
         self.validate_samples(texts, codes, batch, draws)
@@ -273,7 +275,7 @@ class TokenStage(Regime):
     # Sampling.
 
     def captions(self, texts: list[list[int]]) -> tuple[list[list[int]], list[str]]:
-        """As ids and as words. An empty caption becomes the generic one."""
+        """Return the captions as token ids and as strings. An empty caption becomes the generic one."""
         ids = [split_text(text, self.words.ids)[1] or self.words.encode(self.words.text.generic) for text in texts]
         return ids, [self.words.decode(each) for each in ids]
 
@@ -289,36 +291,36 @@ class TokenStage(Regime):
         given: Tensor,
         uniform: Tensor,
     ) -> Tensor:
-        """The frames that `role` predicts from `given`, or with none given a first frame.
+        """Sample the frames that `role` predicts from `given`, or a first frame if `given` is empty.
 
         `durations` are the ids before each caption, and `uniform` is `[B, steps]`.
         """
         layout, config, words = self.layout(role), self.networks.configs[role], self.words
         suffix, generic = words.encode(sampler.suffix, follows=True), words.encode(words.text.generic)
         texts = [(a + b + suffix)[: layout.text_length] for a, b in zip(durations, captions, strict=True)]
-        guides = [(duration + generic)[: layout.text_length] for duration in durations]
+        unconditional = [(duration + generic)[: layout.text_length] for duration in durations]
         labels = None if sampler.clusters is None else self.codec.clusters(sampler.clusters.count)
         decoder = Decoder(partial(self.networks.call, role), layout, words.ids)
-        held = 2 * config["layers"] * config["width"] * (layout.frames + 1) * layout.area
+        cached = 2 * config["layers"] * config["width"] * (layout.frames + 1) * layout.area
 
-        def some(part: slice) -> Tensor:
+        def sample_part(part: slice) -> Tensor:
             return decoder.frames(
                 texts[part],
                 given[part],
                 lambda logits, step: draw(sampler.probabilities(logits, labels), uniform[part, step]),
-                guides=guides[part],
+                guides=unconditional[part],
                 guidance=sampler.guidance,
                 text_boost=sampler.text_boost if sampler.guidance is None else 0.0,
             )
 
-        size = max(MOST_CACHED // held, 1)
-        return torch.cat([some(slice(start, start + size)) for start in range(0, len(texts), size)])
+        size = max(MAX_KV_ELEMENTS // cached, 1)
+        return torch.cat([sample_part(slice(start, start + size)) for start in range(0, len(texts), size)])
 
     def first_frames(self, sampler: TokenSampler, captions: Sequence[list[int]], draws: Draws) -> Tensor:
-        """`[B, 1, P]`, by the image model alone."""
+        """Sample first frames `[B, 1, P]` with the image model alone."""
         area = self.layout().area
         nothing = torch.empty(len(captions), 0, area, dtype=torch.long, device=self.device)
-        return self.sample(PRODUCT, sampler, [[]] * len(captions), captions, nothing, draws.uniform(area))
+        return self.sample(TRANSFORMER, sampler, [[]] * len(captions), captions, nothing, draws.uniform(area))
 
     def prompt_ids(self, request: TokenRequest) -> list[int]:
         return self.words.encode(request.prompt or "") or self.words.encode(self.words.text.generic)

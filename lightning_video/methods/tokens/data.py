@@ -31,20 +31,20 @@ from lightning_video.datasets.order import Mixture, item_at
 from lightning_video.methods.tokens.row_file import TYPE, RowFile, RowFormat, write_rows
 
 FILE_NAME = "rows.bin"
-GLANCED = 1024  # rows in which durations are looked for
+SAMPLED_ROWS = 1024  # the number of rows that are sampled to find durations and to hash the file
 
 log = logging.getLogger(__name__)
 
 
 class TokenBatch(NamedTuple):
     rows: Tensor  # [B, T + F * P]
-    pixels: Tensor  # [B, 3, F, H, W], of held-out clips where the regime asks for them; else [B, 0]
+    pixels: Tensor  # [B, 3, F, H, W] for held-out clips if the regime needs them; otherwise [B, 0]
     sample_index: Tensor
     valid: Tensor
 
 
 class FileRows(Dataset[TokenBatch]):
-    """With a seed, each pass over `numbers` has an order of its own. Without one, they come in theirs."""
+    """The rows `numbers` of a row file: reshuffled every epoch if there is a seed, and otherwise in order."""
 
     def __init__(self, file: RowFile, numbers: Sequence[int] | np.ndarray, seed: int | None) -> None:
         self.file, self.numbers, self.seed = file, numbers, seed
@@ -52,11 +52,11 @@ class FileRows(Dataset[TokenBatch]):
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, place: int) -> TokenBatch:
+    def __getitem__(self, sample_index: int) -> TokenBatch:
         count = len(self.numbers)
-        number = self.numbers[place % count if self.seed is None else item_at(place, count, self.seed)]
-        real = torch.tensor(self.seed is not None or place < count)
-        return TokenBatch(self.file.read(np.array([number]))[0], torch.empty(0), torch.tensor(place), real)
+        number = self.numbers[sample_index % count if self.seed is None else item_at(sample_index, count, self.seed)]
+        valid = torch.tensor(self.seed is not None or sample_index < count)
+        return TokenBatch(self.file.read(np.array([number]))[0], torch.empty(0), torch.tensor(sample_index), valid)
 
 
 class TokenRows(RegimeData):
@@ -86,9 +86,9 @@ class TokenRows(RegimeData):
             return self.file.facts.get("grid")
 
     def open(self, form: RowFormat, durations: Mapping[float, list[int]]) -> None:
-        """A row file has no size or rate of its own, so the regime calls this in place of `check`.
+        """Open and check the file. The regime calls this instead of `check`, since rows have no frame size or rate.
 
-        `durations` are those that sampling will ask for, each with its ids.
+        `durations` maps each duration that sampling will use to its token ids.
         """
         with about("data.path"):
             self.file.open(form)
@@ -98,8 +98,8 @@ class TokenRows(RegimeData):
         if held_out >= count:
             raise UserError(f"data.validation_rows: {held_out} would leave none of the {count} rows; hold out fewer")
         self.first_held_out = count - held_out
-        glanced = np.array(random.Random(0).sample(range(count), min(count, GLANCED)))
-        texts = [text[text != form.pad].tolist() for text in self.file.read(glanced)[:, : form.text_length]]
+        sampled = np.array(random.Random(0).sample(range(count), min(count, SAMPLED_ROWS)))
+        texts = [text[text != form.pad].tolist() for text in self.file.read(sampled)[:, : form.text_length]]
         if unseen := [each for each, ids in durations.items() if not any(text[: len(ids)] == ids for text in texts)]:
             log.warning(
                 "regime.durations has %s, which sampling will ask for, but no text in %d rows of %s begins with that. "
@@ -107,18 +107,19 @@ class TokenRows(RegimeData):
                 *(unseen, len(texts), self.file.path),
             )
 
-    def _glance(self, count: int) -> str:
-        """Of the file's first so many rows."""
-        some = self.file.read(np.linspace(0, count - 1, GLANCED).astype(int)).numpy()
+    def _hash_rows(self, count: int) -> str:
+        """Hash a sample of the file's first `count` rows."""
+        some = self.file.read(np.linspace(0, count - 1, SAMPLED_ROWS).astype(int)).numpy()
         return hashlib.sha256(some.tobytes()).hexdigest()
 
-    def _begins_as_before(self, past: dict[str, Any]) -> bool:
-        count, _, glance = past["rows"]
-        return bool(count <= self.file.count and self._glance(count) == glance)
+    def _starts_with_past_rows(self, past: dict[str, Any]) -> bool:
+        count, _, digest = past["rows"]
+        return bool(count <= self.file.count and self._hash_rows(count) == digest)
 
     def datasets(self, regime: Any) -> tuple[FileRows, FileRows]:
         count, past = self.file.count, self.past
-        self.held_out, self.comparable = range(self.first_held_out, count), past is None or self._begins_as_before(past)
+        self.held_out = range(self.first_held_out, count)
+        self.comparable = past is None or self._starts_with_past_rows(past)
         if past is not None and self.comparable:
             self.held_out = range(past["rows"][1], past.get("held_out_to", past["rows"][0]))
         elif past is not None:
@@ -131,14 +132,14 @@ class TokenRows(RegimeData):
     def changes(self, regime: Any) -> str | None:
         if self.past is None:
             return None
-        if not self._begins_as_before(self.past):
+        if not self._starts_with_past_rows(self.past):
             return f"{self.file.path.name} has other rows"
         added = self.file.count - self.past["rows"][0]
         return f"{added} rows added" if added else ""
 
     def state_dict(self) -> dict[str, Any]:
         count = self.file.count
-        return {"rows": [count, self.held_out.start, self._glance(count)], "held_out_to": self.held_out.stop}
+        return {"rows": [count, self.held_out.start, self._hash_rows(count)], "held_out_to": self.held_out.stop}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -146,23 +147,23 @@ class TokenRows(RegimeData):
             log.warning("%s has changed since the checkpoint; training goes on with its new rows.", self.file.path)
 
 
-class Pace(NamedTuple):
-    """One duration of a row."""
+class Spacing(NamedTuple):
+    """How rows of one duration are cut from a clip."""
 
-    text: list[int]  # what stands before the caption
-    offsets: list[int]  # of the row's frames from its first, at the rate of the data
+    text: list[int]  # the duration's token ids, which precede the caption
+    offsets: list[int]  # each frame's offset from the row's first, at the data's frame rate
 
 
 def offsets_of(duration: float, frames: int, fps: float) -> list[int]:
-    """The nearest frames to even steps."""
+    """Space `frames` offsets evenly over `duration`, each rounded to the nearest frame."""
     return [int(duration * fps * frame / max(frames - 1, 1) + 0.5) for frame in range(frames)]
 
 
 class ClipRows(Dataset[TokenBatch]):
-    """A training row has a random duration and start. Each held-out item gives one row, the durations taking turns."""
+    """Rows cut from clips. Training picks a random duration and start; held-out items cycle through the durations."""
 
     def __init__(self, items: list[Item], builder: "RowBatchBuilder", order: Mixture | None) -> None:
-        self.items, self.order, self.form, self.paces = items, order, builder.form, builder.paces
+        self.items, self.order, self.form, self.spacings = items, order, builder.form, builder.spacings
         self.captions = {caption: builder.encode(caption) for caption in {item.clip.caption for item in items}}
         self.with_pixels, self.chunk = builder.with_pixels and order is None, builder.chunk
         self._pixels: dict[int, Tensor] = {}
@@ -170,35 +171,36 @@ class ClipRows(Dataset[TokenBatch]):
     def __len__(self) -> int:
         return len(self.items)
 
-    def starts(self, item: Item, pace: Pace) -> range:
-        """A row may cross the chunks of an item, and never leaves them."""
-        return range(item.chunks.start * self.chunk, item.chunks.stop * self.chunk - pace.offsets[-1])
+    def starts(self, item: Item, spacing: Spacing) -> range:
+        """The frames at which a row may start. It may cross chunk boundaries but must stay within the item."""
+        return range(item.chunks.start * self.chunk, item.chunks.stop * self.chunk - spacing.offsets[-1])
 
-    def rows(self, item: Item, pace: Pace, starts: range) -> Tensor:
-        first, last = starts[0] // self.chunk, (starts[-1] + pace.offsets[-1]) // self.chunk
+    def rows(self, item: Item, spacing: Spacing, starts: range) -> Tensor:
+        first, last = starts[0] // self.chunk, (starts[-1] + spacing.offsets[-1]) // self.chunk
         frames = item.entry.read(slice(first, last + 1)).flatten(0, 2).long()
-        codes = frames[torch.tensor(starts)[:, None] + torch.tensor(pace.offsets) - first * self.chunk].flatten(1)
-        text = pace.text + self.captions[item.clip.caption] + [self.form.pad] * self.form.text_length
+        codes = frames[torch.tensor(starts)[:, None] + torch.tensor(spacing.offsets) - first * self.chunk].flatten(1)
+        text = spacing.text + self.captions[item.clip.caption] + [self.form.pad] * self.form.text_length
         return torch.cat([torch.tensor(text[: self.form.text_length]).expand(len(codes), -1), codes], 1)
 
-    def _true_frames(self, index: int, pace: Pace) -> Tensor:
+    def _true_frames(self, index: int, spacing: Spacing) -> Tensor:
         if index not in self._pixels:
             clip, chunks = self.items[index].clip, self.items[index].chunks
             chunk = next(itertools.islice(clip.chunks(self.chunk), chunks.start, None))
-            self._pixels[index] = chunk[:, pace.offsets]
+            self._pixels[index] = chunk[:, spacing.offsets]
         return self._pixels[index]
 
-    def __getitem__(self, place: int) -> TokenBatch:
+    def __getitem__(self, sample_index: int) -> TokenBatch:
         if self.order is None:
-            index = place % len(self.items)
-            item, pace, skipped = self.items[index], self.paces[index % len(self.paces)], 0
+            index = sample_index % len(self.items)
+            item, spacing, skipped = self.items[index], self.spacings[index % len(self.spacings)], 0
         else:
-            stream = random.Random(seed_of(self.order.seed, "row", place))
-            item, pace = self.items[self.order.at(place)], stream.choice(self.paces)
-            skipped = stream.randrange(len(self.starts(item, pace)))
-        row = self.rows(item, pace, self.starts(item, pace)[skipped : skipped + 1])[0]
-        pixels = self._true_frames(index, pace) if self.with_pixels else torch.empty(0)
-        return TokenBatch(row, pixels, torch.tensor(place), torch.tensor(self.order is not None or place < len(self)))
+            rng = random.Random(seed_of(self.order.seed, "row", sample_index))
+            item, spacing = self.items[self.order.at(sample_index)], rng.choice(self.spacings)
+            skipped = rng.randrange(len(self.starts(item, spacing)))
+        row = self.rows(item, spacing, self.starts(item, spacing)[skipped : skipped + 1])[0]
+        pixels = self._true_frames(index, spacing) if self.with_pixels else torch.empty(0)
+        valid = self.order is not None or sample_index < len(self)
+        return TokenBatch(row, pixels, torch.tensor(sample_index), torch.tensor(valid))
 
 
 class RowBatchBuilder(NamedTuple):
@@ -207,18 +209,18 @@ class RowBatchBuilder(NamedTuple):
     codec: ChunkEncoder
     encode: Callable[[str], list[int]]
     form: RowFormat
-    paces: Sequence[Pace]
+    spacings: Sequence[Spacing]
     with_pixels: bool
     ready: Callable[[torch.device], None]
 
     @property
     def chunk(self) -> int:
-        """Frames that the longest row spans."""
-        return max(pace.offsets[-1] for pace in self.paces) + 1
+        """The number of frames that the longest row spans."""
+        return max(spacing.offsets[-1] for spacing in self.spacings) + 1
 
     def samples(self, items: list[Item], order: Mixture | None) -> ClipRows:
         samples = ClipRows(items, self, order)
-        room = self.form.text_length - max(len(pace.text) for pace in self.paces)
+        room = self.form.text_length - max(len(spacing.text) for spacing in self.spacings)
         if order is not None and (cut := [i.clip.name for i in items if len(samples.captions[i.clip.caption]) > room]):
             names = ", ".join(cut[:10]) + ", ..." * (len(cut) > 10)
             log.warning("%d captions are cut to the %d tokens that model.text_length leaves: %s", len(cut), room, names)
@@ -231,33 +233,33 @@ class RowBatchBuilder(NamedTuple):
         return samples
 
     def _is_uneven(self, clip: Clip) -> bool:
-        """Whether resampling has moved its frames off their times."""
+        """Whether a row's step is not a whole number of the file's own frames, so that resampling causes judder."""
         if not isinstance(clip, FileClip) or clip.own_fps is None:
             return False
-        steps = [pace.offsets[1] * clip.own_fps / clip.format.fps for pace in self.paces]
+        steps = [spacing.offsets[1] * clip.own_fps / clip.format.fps for spacing in self.spacings]
         return not all(math.isclose(step, round(step), rel_tol=0.01) for step in steps)
 
     def check(self, folder: Path) -> None:
-        """Rows that `write` made may be replaced, and nothing else."""
+        """Refuse to overwrite anything but a row file that `write` made."""
         rows = folder / FILE_NAME
         if not (taken := [path for path in (rows, rows.with_suffix(".json")) if os.path.lexists(path)]):
             return
         with suppress(OSError, ValueError, TypeError, KeyError):
-            said = json.loads(rows.with_suffix(".json").read_bytes())
-            form = RowFormat(**{name: said[name] for name in RowFormat._fields if name != "vocabulary"}, vocabulary=0)
-            if rows not in taken or rows.stat().st_size == said["rows"] * form.width * TYPE.itemsize:
+            metadata = json.loads(rows.with_suffix(".json").read_bytes())
+            form = RowFormat(**{key: metadata[key] for key in RowFormat._fields if key != "vocabulary"}, vocabulary=0)
+            if rows not in taken or rows.stat().st_size == metadata["rows"] * form.width * TYPE.itemsize:
                 return
         raise UserError(f"output_dir: {taken[0]} is not as prepare wrote it; move it away, or give a new folder")
 
     def write(self, folder: Path, splits: Splits) -> None:
-        """Every row that training could draw, and then the held-out ones."""
+        """Write every row that training could sample, followed by the held-out rows."""
         training = self.samples(splits.training, Mixture([[range(len(splits.training))]], [1], 1, 0))
         held_out = self._replace(with_pixels=False).samples(splits.validation, None)
 
         def blocks() -> Iterator[Tensor]:
-            for item, pace in itertools.product(training.items, self.paces):
-                yield training.rows(item, pace, training.starts(item, pace))
-            yield from (held_out[place].rows[None] for place in range(len(held_out)))
+            for item, spacing in itertools.product(training.items, self.spacings):
+                yield training.rows(item, spacing, training.starts(item, spacing))
+            yield from (held_out[sample_index].rows[None] for sample_index in range(len(held_out)))
 
         if len({item.source for item in splits.training}) > 1:
             log.warning("A row file holds each row once, so data=rows will not follow the weights of data.sources.")

@@ -1,4 +1,4 @@
-"""How text and frames of codes form one sequence, and which slot sees which (CogVideo, arXiv 2205.15868).
+"""The sequence layout and attention masks for text and frames of codes (CogVideo, arXiv 2205.15868).
 
 Slot `f * P + p` stands for code p of frame f. That code is its label, and the code before it is its input.
 """
@@ -16,7 +16,7 @@ IMAGE, KEY_FRAMES, INTERPOLATION = 0, 1, 2  # the stages
 
 
 class Specials(NamedTuple):
-    """Ids that are neither codes nor words."""
+    """The ids of the special tokens."""
 
     pad: int
     sep: int  # between the duration and the caption
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
     @property
     def given(self) -> range:
-        """The frames that the others are predicted from."""
+        """The conditioning frames, from which the others are predicted."""
         return (range(0), range(1), range(0, self.frames, 2))[self.stage]
 
     @property
@@ -48,11 +48,11 @@ class Layout(NamedTuple):
         return (torch.tensor(frames, dtype=torch.long)[:, None] * self.area + torch.arange(self.area)).flatten()
 
     def positions(self, slots: Tensor) -> Tensor:
-        """In the image stage every frame is a first frame."""
+        """The position id of each slot. In the image stage, every frame has the positions of a first frame."""
         return self.position_offset + (slots % self.area if self.stage == IMAGE else slots)
 
-    def sees(self, slots: Tensor) -> Tensor:
-        """The order rule among these slots, as `[query, key]`."""
+    def attention_mask(self, slots: Tensor) -> Tensor:
+        """The `[query, key]` mask among these slots: causal, except that interpolation sees all given frames."""
         earlier = slots[None] <= slots[:, None]
         if self.stage != INTERPOLATION:
             return earlier
@@ -60,11 +60,11 @@ class Layout(NamedTuple):
         return ~odd[None] | (odd[:, None] & earlier)
 
     def cells(self, slots: Tensor, layer: int) -> Tensor:
-        """A number for each slot's window. Odd layers shift the windows, which do not wrap round the border."""
+        """The window index of each slot. Odd layers shift the windows, which do not wrap around the border."""
         if self.window is None:
             return torch.zeros_like(slots)
-        place, shift = slots % self.area, layer % 2 * (self.window // 2)
-        row, column = ((at - shift) // self.window + 1 for at in (place // self.grid[1], place % self.grid[1]))
+        index, shift = slots % self.area, layer % 2 * (self.window // 2)
+        row, column = ((at - shift) // self.window + 1 for at in (index // self.grid[1], index % self.grid[1]))
         return row * (self.grid[1] + 1) + column
 
 
@@ -80,7 +80,7 @@ class Inputs(NamedTuple):
 def inputs_of(
     texts: Sequence[Sequence[int]], codes: Tensor, frames: Sequence[int], layout: Layout, ids: Specials, length: int = 0
 ) -> Inputs:
-    """`codes` are `[B, len(frames), P]`. Texts are padded to `length`, or to the longest if that is more."""
+    """Build the inputs from `codes` `[B, len(frames), P]`. Texts are padded to `length`, or to the longest text."""
     if not all(texts):
         raise UserError("a text has no token, so there is nothing to attend to; give a caption")
     length = max(length, *map(len, texts))
@@ -93,13 +93,13 @@ def inputs_of(
 
 
 def split_rows(rows: Tensor, layout: Layout, ids: Specials) -> tuple[list[list[int]], Tensor]:
-    """Stored rows as texts without their padding, and codes `[B, F, P]`."""
+    """Split stored rows into unpadded texts and codes `[B, F, P]`."""
     texts = [[token for token in text if token != ids.pad] for text in rows[:, : layout.text_length].tolist()]
     return texts, rows[:, layout.text_length :].long().unflatten(1, (layout.frames, layout.area))
 
 
 def split_text(text: Sequence[int], ids: Specials) -> tuple[list[int], list[int]]:
-    """The duration with its separator, if there is one, and the caption."""
+    """Split a text into its duration with the separator, which may be absent, and its caption."""
     end = text.index(ids.sep) + 1 if ids.sep in text else 0
     return list(text[:end]), list(text[end:])
 
@@ -110,7 +110,7 @@ def slot_losses(logits: Tensor, codes: Tensor) -> Tensor:
 
 
 def frame_losses(losses: Tensor, layout: Layout) -> dict[str, Tensor]:
-    """Each sample's mean by logged name. The given frames of interpolation see their labels, and are left out."""
+    """Each frame's loss per sample, by logged name. Interpolation's given frames see their labels, so are left out."""
     if layout.stage == INTERPOLATION:
         return {f"ITP_f{frame}_loss": losses[:, frame].mean(1) for frame in layout.predicted}
     return {f"AR_f{frame}_loss": losses[:, frame].mean(1) for frame in range(layout.frames)}

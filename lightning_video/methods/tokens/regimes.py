@@ -24,8 +24,8 @@ from lightning_video.diffusion.flow import psnr
 from lightning_video.engine.role import Role
 from lightning_video.media.video_out import check_output, is_picture, to_frames, write_picture
 from lightning_video.methods.tokens.base import (
-    PRODUCT,
     STARTER_CODEC,
+    TRANSFORMER,
     Dropout,
     Durations,
     TokenRequest,
@@ -41,9 +41,9 @@ from lightning_video.methods.tokens.transformer import PART
 from lightning_video.methods.tokens.video import VideoRequest, VideoStage, check_backbone, is_clip
 from lightning_video.scoring.ball import FollowsPrompt, StartSpread, judge
 
-HELPER = "interpolator"
+INTERPOLATOR = "interpolator"
 FIRST_FRAME = TokenSampler(top_k=16, temperature=1.0)
-BARE = 0.5  # the share of the image stage's texts that have no duration, as when a first frame is drawn
+DURATION_DROPOUT = 0.5  # the share of image-stage texts that lose their duration, as when a first frame is sampled
 PICTURES_AT_ONCE = 16
 
 log = logging.getLogger(__name__)
@@ -73,11 +73,11 @@ class TokenImageRegime(TokenStage):
         transformer: The network.
         codec: The frame tokenizer.
         text: The text tokenizer, and the special ids.
-        frames: In a row. With 1, stills can be used.
-        durations: In seconds, from a row's first frame to its last. They show the model the text of later stages.
-        sampler: How pictures are drawn.
+        frames: The number of frames in a training row. With 1, stills can be used.
+        durations: The seconds from a row's first frame to its last. They show the model the text of later stages.
+        sampler: How pictures are sampled.
         caption_dropout: The share of samples that get the generic caption.
-        dropout: Of embeddings, attention probabilities and each MLP's output.
+        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
     """
 
     result_kind = PictureResult
@@ -98,19 +98,19 @@ class TokenImageRegime(TokenStage):
         accumulate: Count = 1,
     ) -> None:
         shared: Any = {"caption_dropout": caption_dropout, "dropout": dropout, "accumulate": accumulate}
-        roles = {PRODUCT: transformer}
+        roles = {TRANSFORMER: transformer}
         super().__init__(roles, codec, text, frames=frames, durations=durations, window=None, sampler=sampler, **shared)
 
-    def varied(self, texts: list[list[int]], draws: Draws) -> list[list[int]]:
-        both = zip(super().varied(texts, draws), draws.chance(BARE).tolist(), strict=True)
+    def apply_text_dropout(self, texts: list[list[int]], draws: Draws) -> list[list[int]]:
+        both = zip(super().apply_text_dropout(texts, draws), draws.chance(DURATION_DROPOUT).tolist(), strict=True)
         return [(bare and split_text(text, self.words.ids)[1]) or text for text, bare in both]
 
     def validate_samples(self, texts: list[list[int]], codes: Tensor, batch: TokenBatch, draws: Draws) -> None:
-        if self.judged or self.scores.wants_clips:
+        if self.use_judge or self.scores.wants_clips:
             ids, captions = self.captions(texts)
             pictures = self.pixels(self.first_frames(self.sampler, ids, draws))
             self.scores.show(pictures, captions)
-            if self.judged:
+            if self.use_judge:
                 verdict = judge(pictures.repeat(1, 1, 2, 1, 1), captions)
                 self.scores.mean("shows_prompt", verdict.shape & verdict.colour)
 
@@ -121,11 +121,11 @@ class TokenImageRegime(TokenStage):
         request.check_temperature(self.sampler)
 
     def stream(self, request: TokenRequest) -> Iterator[Tensor]:
-        """Each frame is another picture of the prompt."""
+        """Yield an independent picture of the prompt for each frame."""
         self.codec.device, sampler = self.device, request.sampler(self.sampler, guided=True)
-        for places in torch.arange(request.frames or 1).split(PICTURES_AT_ONCE):
-            draws = Draws((request.seed, "generate"), places.tolist(), self.device)
-            codes = self.first_frames(sampler, [self.prompt_ids(request)] * len(places), draws)
+        for indices in torch.arange(request.frames or 1).split(PICTURES_AT_ONCE):
+            draws = Draws((request.seed, "generate"), indices.tolist(), self.device)
+            codes = self.first_frames(sampler, [self.prompt_ids(request)] * len(indices), draws)
             yield from to_frames(self.pixels(codes))[:, 0]
 
 
@@ -142,15 +142,15 @@ class TokenRegime(VideoStage):
         interpolator: A frozen model of stage 2, which fills in generated clips. Without it they are key frames alone.
         codec: The frame tokenizer.
         text: The text tokenizer, and the special ids.
-        frames: In a row.
-        durations: In seconds, from a row's first frame to its last. Generation takes the first.
-        sets: Of key frames in a generated clip, also in validation. Each starts from the last frame of the one before.
-        window: The side of the temporal channel's windows, in codes. Without it, a slot sees all earlier ones.
-        first_frame: How the first frame is drawn.
-        sampler: How the other key frames are drawn.
-        interpolation: How the interpolator's frames are drawn.
+        frames: The number of frames in a training row.
+        durations: The seconds from a row's first frame to its last. Generation takes the first.
+        sets: How many sets of key frames a generated or validation clip has. Each continues from the previous one.
+        window: The side of the temporal channel's windows, in codes. Without it, attention is fully causal.
+        first_frame: How the first frame is sampled.
+        sampler: How the other key frames are sampled.
+        interpolation: How the interpolator's frames are sampled.
         caption_dropout: The share of samples that get the generic caption.
-        dropout: Of embeddings, attention probabilities and each MLP's output.
+        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
         random_backbone: Allow an image model that was never trained to be frozen.
         samples: Whether validation generates clips, which takes a network call for each code.
     """
@@ -182,22 +182,22 @@ class TokenRegime(VideoStage):
         check_backbone(transformer, random_backbone)
         if interpolator is not None and interpolator.optim is not None:
             raise UserError("interpolator.optim: it stays frozen here; remove that, and train tokens_interpolation")
-        roles = {PRODUCT: transformer} | ({} if interpolator is None else {HELPER: interpolator})
+        roles = {TRANSFORMER: transformer} | ({} if interpolator is None else {INTERPOLATOR: interpolator})
         shared: Any = {"caption_dropout": caption_dropout, "dropout": dropout, "accumulate": accumulate}
         super().__init__(
             roles, codec, text, frames=frames, durations=durations, window=window, sampler=sampler, **shared
         )
-        self.interpolator = None if interpolator is None else HELPER
+        self.interpolator = None if interpolator is None else INTERPOLATOR
         self.first_frame, self.interpolation, self.sets, self.samples = first_frame, interpolation, sets, samples
 
     @cached_property
-    def _helper(self) -> dict[str, Any]:
-        if (config := self.config_of(HELPER))["stage"] != INTERPOLATION:
-            raise UserError(f"regime.{HELPER}.weights: these are not of stage 2; give a run of tokens_interpolation")
+    def _stage2_config(self) -> dict[str, Any]:
+        if (config := self.config_of(INTERPOLATOR))["stage"] != INTERPOLATION:
+            raise UserError("regime.interpolator.weights: these are not of stage 2; give a run of tokens_interpolation")
         return config
 
     def trained_on(self) -> tuple[int, Sequence[float]]:
-        return self._helper["frames"] // 2, self._helper["durations"]
+        return self._stage2_config["frames"] // 2, self._stage2_config["durations"]
 
     def key_rate(self, duration: float | None = None) -> float:
         return (self.length - 1) / (duration or self.durations[0])
@@ -205,32 +205,34 @@ class TokenRegime(VideoStage):
     def output_rate(self) -> float:
         return float(self.key_rate() * 2 ** len(self.spans(self.key_rate())))
 
-    def own_rate(self, request: KeyFrameRequest) -> float:
-        return super().own_rate(request) if is_clip(request) else self.key_rate(request.duration)
+    def base_rate(self, request: KeyFrameRequest) -> float:
+        return super().base_rate(request) if is_clip(request) else self.key_rate(request.duration)
 
     def check(self, data: Any) -> None:
         super().check(data)
         if self.interpolator is None:
             return
         try:
-            self.check_weights(HELPER, self.roles[HELPER].weights, self._helper)
-            if self._helper["grid"] != (grid := self.config_of(PRODUCT)["grid"]):
-                raise UserError(f"its grid is {self._helper['grid']}, and this run's is {grid}")
+            self.check_weights(INTERPOLATOR, self.roles[INTERPOLATOR].weights, self._stage2_config)
+            if self._stage2_config["grid"] != (grid := self.config_of(TRANSFORMER)["grid"]):
+                raise UserError(f"its grid is {self._stage2_config['grid']}, and this run's is {grid}")
             if self.length <= self.trained_on()[0]:
                 raise UserError(f"it takes {self.trained_on()[0] + 1} frames at once, and regime.frames={self.length}")
             for span in self.spans(self.key_rate(), least=1):
-                if not math.isclose(span, self.known(span), rel_tol=0.02):
-                    raise UserError(f"it was trained on durations={self._helper['durations']}, and needs {span:g}")
+                if not math.isclose(span, self.nearest_duration(span), rel_tol=0.02):
+                    raise UserError(
+                        f"it was trained on durations={self._stage2_config['durations']}, and needs {span:g}"
+                    )
         except UserError as error:
             raise UserError(
-                f"regime.{HELPER} does not fit ({str(error).partition(';')[0]}); train one with the same settings as "
-                f"tokens_interpolation and set regime.{HELPER}.weights to it, or set regime.{HELPER}=null"
+                f"regime.interpolator does not fit ({str(error).partition(';')[0]}); train one with the same settings "
+                "as tokens_interpolation and set regime.interpolator.weights to it, or set regime.interpolator=null"
             ) from error
 
     def _clips(
         self, request: KeyFrameRequest, captions: Sequence[list[int]], first: Tensor | None, draws: Draws
     ) -> Iterator[Tensor]:
-        """Codes `[B, N, P]` without end. Each clip begins with the last frame of the one before it."""
+        """Yield clips of codes `[B, N, P]` endlessly. Each starts with the last frame of the previous one."""
         duration, sampler = request.duration or self.durations[0], request.sampler(self.sampler, guided=True)
         spans, between = self.spans(self.key_rate(duration), request.rounds), request.sampler(self.interpolation)
         durations = [self.words.duration(duration)] * len(captions)
@@ -238,18 +240,18 @@ class TokenRegime(VideoStage):
             first = self.first_frames(request.sampler(self.first_frame), captions, draws)
         while True:
             uniform = draws.uniform((self.length - 1) * self.layout().area)
-            keys = torch.cat([first, self.sample(PRODUCT, sampler, durations, captions, first, uniform)], 1)
+            keys = torch.cat([first, self.sample(TRANSFORMER, sampler, durations, captions, first, uniform)], 1)
             yield self.interpolated(keys, captions, spans, between, draws)
             first = keys[:, -1:]
 
     def validate_samples(self, texts: list[list[int]], codes: Tensor, batch: TokenBatch, draws: Draws) -> None:
-        judged = self.judged and math.isclose(self.clip_format.fps, FPS)  # the judge knows the speed at that rate
-        if self.samples and (judged or self.scores.wants_clips):
+        use_judge = self.use_judge and math.isclose(self.clip_format.fps, FPS)  # the judge assumes this frame rate
+        if self.samples and (use_judge or self.scores.wants_clips):
             ids, captions = self.captions(texts)
             first, *later = itertools.islice(self._clips(KeyFrameRequest(), ids, None, draws), self.sets)
             clips = self.pixels(torch.cat([first, *(each[:, 1:] for each in later)], 1))
             self.scores.show(clips, captions)
-            if judged:
+            if use_judge:
                 real = [caption for caption, is_real in zip(captions, batch.valid, strict=True) if is_real]
                 self.scores.metric("follows_prompt", FollowsPrompt).update(clips[batch.valid], real)
                 self.scores.metric("start_spread", StartSpread).update(clips[batch.valid])
@@ -266,9 +268,9 @@ class TokenRegime(VideoStage):
         request.check_temperature(*keys, *[self.interpolation] * bool(self.spans_of(request)))
 
     def stream(self, request: KeyFrameRequest) -> Iterator[Tensor]:
-        """From a prompt, and a first frame if the input is one. A clip as input has its rate raised."""
+        """Generate from the prompt and an optional first frame. If the input is a clip, interpolate it instead."""
         if is_clip(request):
-            yield from self.raised(request)
+            yield from self.interpolate_input(request)
             return
         self.codec.device, given = self.device, [*self.given_frames(request, 1)] if request.source else []
         draws, made = Draws((request.seed, "generate"), [0], self.device), len(given)
@@ -283,9 +285,9 @@ class TokenRegime(VideoStage):
     def save(self, folder: Path) -> None:
         super().save(folder)
         if self.interpolator is not None:
-            with about(f"regime.{HELPER}.weights"):
-                network: Any = Stock(self._helper, PART).filled(self.roles[HELPER].start(PART).tensors)
-            network.save_pretrained(folder / HELPER)
+            with about(f"regime.{INTERPOLATOR}.weights"):
+                network: Any = Stock(self._stage2_config, PART).filled(self.roles[INTERPOLATOR].start(PART).tensors)
+            network.save_pretrained(folder / INTERPOLATOR)
 
 
 class TokenInterpolationRegime(VideoStage):
@@ -295,12 +297,12 @@ class TokenInterpolationRegime(VideoStage):
         transformer: The network. It starts from an image model, or from one that has a temporal channel already.
         codec: The frame tokenizer.
         text: The text tokenizer, and the special ids.
-        frames: In a row; an odd number.
-        durations: In seconds, from a row's first frame to its last: one for each round of interpolation.
+        frames: The number of frames in a training row. It must be odd.
+        durations: The seconds from a row's first frame to its last: one for each round of interpolation.
         window: The side of the temporal channel's windows, in codes. Without it, they span the frame.
-        sampler: How frames are drawn.
+        sampler: How frames are sampled.
         caption_dropout: The share of samples that get the generic caption, as a clip without a prompt does.
-        dropout: Of embeddings, attention probabilities and each MLP's output.
+        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
         random_backbone: Allow an image model that was never trained to be frozen.
     """
 
@@ -328,11 +330,11 @@ class TokenInterpolationRegime(VideoStage):
         if frames < 3 or frames % 2 == 0:
             raise UserError(f"frames={frames} must be odd and at least 3, so that given frames lie on both sides")
         shared: Any = {"caption_dropout": caption_dropout, "dropout": dropout, "accumulate": accumulate}
-        roles = {PRODUCT: transformer}
+        roles = {TRANSFORMER: transformer}
         super().__init__(
             roles, codec, text, frames=frames, durations=durations, window=window, sampler=sampler, **shared
         )
-        self.interpolator, self.interpolation = PRODUCT, sampler
+        self.interpolator, self.interpolation = TRANSFORMER, sampler
 
     def trained_on(self) -> tuple[int, Sequence[float]]:
         return self.length // 2, self.durations
@@ -350,11 +352,11 @@ class TokenInterpolationRegime(VideoStage):
         return super().needs(data)
 
     def validate_samples(self, texts: list[list[int]], codes: Tensor, batch: TokenBatch, draws: Draws) -> None:
-        """The baselines are made from the true neighbours. A row file has only its codes to stand for those."""
+        """Compare with baselines made from the true neighbouring frames, or from their decoded codes for a row file."""
         (ids, captions), durations = self.captions(texts), [split_text(text, self.words.ids)[0] for text in texts]
         truth = batch.pixels if batch.pixels.numel() else self.pixels(codes)
         uniform = draws.uniform(codes[0, 1::2].numel())
-        made = self.pixels(self.sample(PRODUCT, self.sampler, durations, ids, codes[:, ::2], uniform))
+        made = self.pixels(self.sample(TRANSFORMER, self.sampler, durations, ids, codes[:, ::2], uniform))
         before, after = truth[:, :, :-1:2], truth[:, :, 2::2]
         self.scores.show(truth, captions, "source")
         for subject, between in (("repeat", before), ("blend", (before + after) / 2), ("", made)):
@@ -370,4 +372,4 @@ class TokenInterpolationRegime(VideoStage):
         request.check_temperature(self.sampler)
 
     def stream(self, request: VideoRequest) -> Iterator[Tensor]:
-        return self.raised(request)
+        return self.interpolate_input(request)

@@ -1,4 +1,4 @@
-"""A token transformer's role in one stage: the config that the stage gives it, how it starts and what trains."""
+"""A token transformer's role in one stage: its config, its initial weights and which parameters train."""
 
 import dataclasses
 from typing import Any
@@ -13,9 +13,9 @@ from lightning_video.methods.tokens.transformer import is_temporal, temporal_sta
 
 @option
 class StagedRole(Role):
-    """Regimes make one from the `Role` that they are given."""
+    """A `Role` adapted to one stage. Regimes make it from the `Role` that they are given."""
 
-    changes: dict[str, Any]  # to the config of the model or the weights
+    changes: dict[str, Any]  # overrides of the model's or the weights' config
     seed: int
 
     @classmethod
@@ -26,7 +26,7 @@ class StagedRole(Role):
         return Stock(super().architecture(part).config() | self.changes, part)
 
     def start(self, part: str) -> Stored:
-        """Only an image model gets a new temporal channel. One that is there is kept."""
+        """Add a new temporal channel to an image model's weights. Weights that already have one keep it."""
         stored, config = super().start(part), self.architecture(part).config()
         if stored.config["stage"] != IMAGE or config["stage"] == IMAGE:
             return stored

@@ -20,14 +20,14 @@ from lightning_video.datasets.json_files import read_json
 
 FORMAT = 1
 TYPE = np.dtype("<i4")
-MOST_SCANNED = 2**26  # values that are checked before a run; the rest are checked as they are read
+MAX_SCANNED = 2**26  # values that are checked before a run; the rest are checked as they are read
 ROWS_AT_ONCE = 4096
 
 log = logging.getLogger(__name__)
 
 
 class RowFormat(NamedTuple):
-    """What a model expects of its rows."""
+    """The layout and tokenizers that a model expects of its rows."""
 
     text_length: int
     frames: int
@@ -51,7 +51,7 @@ _SETTINGS |= dict.fromkeys(("codes", "codec"), "codec.weights") | {"text": "text
 
 
 def write_rows(path: Path, rows: Iterable[Tensor], form: RowFormat, held_out: int) -> int:
-    """`rows` come in blocks `[N, width]`, and the last `held_out` are for validation. Returns their number."""
+    """Write blocks `[N, width]` and return the number of rows. The last `held_out` rows are for validation."""
     count = 0
     with publishing(path) as draft:
         with draft.open("wb") as file:
@@ -59,8 +59,8 @@ def write_rows(path: Path, rows: Iterable[Tensor], form: RowFormat, held_out: in
                 file.write(block.numpy().astype(TYPE).tobytes())
                 count += len(block)
         remove(path)  # so that a kill cannot leave old rows beside a new description
-        recorded = {name: getattr(form, name) for name in _RECORDED}
-        write_json(path.with_suffix(".json"), {"format": FORMAT, **recorded, "rows": count, "held_out": held_out})
+        stored = {name: getattr(form, name) for name in _RECORDED}
+        write_json(path.with_suffix(".json"), {"format": FORMAT, **stored, "rows": count, "held_out": held_out})
     return count
 
 
@@ -69,7 +69,7 @@ def _is_whole(value: Any, least: int = 0) -> bool:
 
 
 class RowFile:
-    """Memory-mapped. It is opened on first use, so that each loader worker has a map of its own."""
+    """A memory-mapped row file. It is mapped on first use, so that each loader worker has its own map."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.json = path, path.with_suffix(".json")
@@ -80,7 +80,7 @@ class RowFile:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """What the JSON file says. It may leave out anything but its format."""
+        """The contents of the JSON file. Every entry but `format` is optional."""
         if not self.path.is_file() or self.path == self.json:
             raise UserError(f"{self.path} is no row file; give one, such as the rows.bin that prepare writes")
         if not self.json.is_file():
@@ -92,8 +92,8 @@ class RowFile:
             raise UserError(f"{self.json} is not a JSON object ({error}); restore it") from error
         check_format(facts.pop("format", None), FORMAT, self.json)
         for name, value in facts.items():
-            if name not in (known := [*_RECORDED, "rows", "held_out"]):
-                raise UserError(f"{self.json} has the unknown entry '{name}'; {suggestion(name, known)}")
+            if name not in (nearest_duration := [*_RECORDED, "rows", "held_out"]):
+                raise UserError(f"{self.json} has the unknown entry '{name}'; {suggestion(name, nearest_duration)}")
             if name == "grid" and not (type(value) is list and [_is_whole(n, 1) for n in value] == [True, True]):
                 raise UserError(f"{self.json} has grid={value!r}; give [rows, columns]")
             if name not in ("grid", "codec", "text") and not _is_whole(value):
@@ -101,24 +101,26 @@ class RowFile:
         return facts
 
     def open(self, form: RowFormat) -> None:
-        """Refuse a file that is not of this format."""
+        """Check that the file matches `form`, and scan its ids."""
         for name in _RECORDED:
             if (found := self.facts.get(name, wanted := getattr(form, name))) != wanted:
                 raise UserError(
                     f"{self.json} has {name}={found}, but this run has {wanted}; prepare the rows again with this "
                     f"experiment, or change {_SETTINGS.get(name, 'text.specials')}"
                 )
-        size, each = self.path.stat().st_size, form.width * TYPE.itemsize
-        self.form, self.count, self._map = form, size // each, None
-        if not size or size % each:
+        size, stride = self.path.stat().st_size, form.width * TYPE.itemsize
+        self.form, self.count, self._map = form, size // stride, None
+        if not size or size % stride:
             raise UserError(
-                f"{self.path} has {size} bytes, which is not one or more whole rows of {each} ({form.text_length} text "
-                f"ids and {form.frames} frames of {form.grid[0]}x{form.grid[1]}); copy or prepare it again"
+                f"{self.path} has {size} bytes, which is not one or more whole rows of {stride} ({form.text_length} "
+                f"text ids and {form.frames} frames of {form.grid[0]}x{form.grid[1]}); copy or prepare it again"
             )
         if self.facts.get("rows", self.count) != self.count:
-            said = self.facts["rows"]
-            raise UserError(f"{self.path} has {self.count} rows, but {self.json} says {said}; copy or prepare it again")
-        scanned = np.arange(0, self.count, -(-self.count * form.width // MOST_SCANNED))
+            stored = self.facts["rows"]
+            raise UserError(
+                f"{self.path} has {self.count} rows, but {self.json} says {stored}; copy or prepare it again"
+            )
+        scanned = np.arange(0, self.count, -(-self.count * form.width // MAX_SCANNED))
         for start in range(0, len(scanned), ROWS_AT_ONCE):
             self.read(scanned[start : start + ROWS_AT_ONCE])
 

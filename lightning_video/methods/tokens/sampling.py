@@ -1,4 +1,4 @@
-"""Drawing frames code by code, and the rounds in which interpolation doubles a clip's rate."""
+"""Sampling frames code by code, and doubling a clip's frame rate by interpolation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,52 +17,52 @@ KMEANS_ROUNDS = 25
 
 @option
 class Clusters:
-    """Draw a cluster of similar codes first, and then a code in it."""
+    """Sample a cluster of similar codes first, and then a code within it."""
 
-    count: Count = 500  # of k-means on the tokenizer's codebook
-    temperature: Positive = 0.89  # multiplies the sampler's, inside the cluster
+    count: Count = 500  # the number of k-means clusters of the tokenizer's codebook
+    temperature: Positive = 0.89  # multiplies the sampler's temperature within the cluster
 
 
 @option
 class TokenSampler:
-    """How a token transformer's codes are drawn. The defaults are CogVideo's for interpolation, without clusters."""
+    """How a token transformer's codes are sampled. The defaults are CogVideo's for interpolation, without clusters."""
 
-    top_k: Count = 12  # the likeliest codes, or clusters, that may be drawn; 1 is greedy
+    top_k: Count = 12  # sample from this many of the likeliest codes or clusters; 1 is greedy
     temperature: Positive = 1.05  # divides the logits
-    clusters: Clusters | None = None  # without them, every code is a cluster of its own
-    guidance: Positive | None = None  # the scale with which logits move away from those for the generic caption
+    clusters: Clusters | None = None  # sample a cluster before the code; None samples codes directly
+    guidance: Positive | None = None  # the classifier-free guidance scale, against the generic caption
     text_boost: NonNegative = TEXT_BOOST  # added to the attention scores of text, where there is no guidance
-    suffix: str = ""  # put after the prompt, such as a space and a style
+    suffix: str = ""  # appended to the prompt, such as a space and a style
 
     def __post_init__(self) -> None:
         if self.guidance is not None and self.text_boost not in (0, TEXT_BOOST):
             raise UserError("text_boost has no effect with guidance; set guidance=null, or remove it")
 
     def probabilities(self, logits: Tensor, labels: Tensor | None) -> Tensor:
-        """Of each code, `[B, V]`. `labels` are the codes' clusters, numbered from 0 without gaps."""
+        """The probability of each code, `[B, V]`. `labels` gives each code's cluster, numbered from 0 without gaps."""
         logits = (logits.double() - logits.amax(1, keepdim=True)) / self.temperature
         if self.clusters is None or labels is None:
-            return _heaviest(logits.softmax(1), self.top_k)
+            return _top_k(logits.softmax(1), self.top_k)
         index, empty = labels.expand_as(logits), logits.new_zeros(len(logits), int(labels.max()) + 1)
-        chosen = _heaviest(empty.scatter_add(1, index, logits.softmax(1)), self.top_k)
+        chosen = _top_k(empty.scatter_add(1, index, logits.softmax(1)), self.top_k)
         peaks = empty.scatter_reduce(1, index, logits, "amax", include_self=False)
         inside = ((logits - peaks[:, labels]) / self.clusters.temperature).exp()
         return inside * (chosen / empty.scatter_add(1, index, inside))[:, labels]
 
 
-def _heaviest(mass: Tensor, count: int) -> Tensor:
+def _top_k(mass: Tensor, count: int) -> Tensor:
     values, index = mass.topk(min(count, mass.shape[1]))
     return torch.zeros_like(mass).scatter(1, index, values / values.sum(1, keepdim=True))
 
 
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """The code at which the running sum passes each value of U[0, 1)."""
+    """Sample codes by inverse CDF from `uniform`, which is in [0, 1)."""
     total = probabilities.cumsum(1)
     return (total <= uniform[:, None] * total[:, -1:]).sum(1)
 
 
 def kmeans(vectors: Tensor, count: int) -> Tensor:
-    """A cluster for each vector, numbered without gaps. The same vectors always give the same clusters."""
+    """Return each vector's cluster, numbered without gaps. The result is deterministic."""
     if count >= len(vectors):
         return torch.arange(len(vectors))
     vectors = vectors.double().cpu()
@@ -75,7 +75,7 @@ def kmeans(vectors: Tensor, count: int) -> Tensor:
 
 
 class Decoder(NamedTuple):
-    """One transformer, ready to write frames."""
+    """Autoregressive decoding with one transformer."""
 
     network: Callable[..., Tensor]
     layout: Layout
@@ -91,7 +91,7 @@ class Decoder(NamedTuple):
         guidance: float | None = None,
         text_boost: float = 0.0,
     ) -> Tensor:
-        """The predicted frames `[B, N, P]`, after `given` ones. With none given, a first frame by space alone.
+        """Decode the frames `[B, N, P]` that follow `given`. With none given, decode a first frame spatially only.
 
         `choose` takes the logits and the number of the step, and returns the codes.
         """
@@ -106,23 +106,23 @@ class Decoder(NamedTuple):
             fed = (codes[-1] if slot % layout.area else begin).repeat(copies)[:, None]
             logits = self.network(input_ids=fed, position_ids=position.expand_as(fed), slot=slot, **settings)[:, 0]
             if guidance is not None:
-                own, generic = logits.float().chunk(2)
-                logits = generic + guidance * (own - generic)
+                conditional, unconditional = logits.float().chunk(2)
+                logits = unconditional + guidance * (conditional - unconditional)
             codes.append(choose(logits.float(), len(codes)))
         return torch.stack(codes, 1).unflatten(1, (-1, layout.area))
 
 
 def halvings(first: float, least: float) -> Iterator[float]:
-    """The duration of each round of interpolation: the span of one group."""
+    """Yield the duration of each round of interpolation, halving from `first` down to `least`."""
     while first >= least * (1 - 1e-6):
         yield first
         first /= 2
 
 
 def doubled(clip: Tensor, gaps: int, fill: Callable[[Tensor], Tensor]) -> Tensor:
-    """`[B, N, ...]` frames as `[B, 2N - 1, ...]`. `fill` turns `[B, G, gaps + 1, ...]` into `[B, G, gaps, ...]`.
+    """Interpolate `[B, N, ...]` to `[B, 2N - 1, ...]`. `fill` maps `[B, G, gaps + 1, ...]` to `[B, G, gaps, ...]`.
 
-    Groups share their end frames. Where they do not come out even, the last one reaches further back.
+    Neighbouring groups share their end frames. If the clip does not divide evenly, the last group overlaps more.
     """
     count = clip.shape[1]
     starts = [min(start, count - 1 - gaps) for start in range(0, count - 1, gaps)]

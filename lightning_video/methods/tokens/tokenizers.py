@@ -27,7 +27,7 @@ _TEXT_FILES = ["tokenizer/*", "tokenizer*", "special_tokens_map.json", "vocab*",
 
 
 class FrameTokenizer:
-    """A `VQModel` at work, in fp32. Its weights load on first use."""
+    """Encodes and decodes frames with a `VQModel`, in fp32. Its weights load on first use."""
 
     channels = 1
 
@@ -69,7 +69,7 @@ class FrameTokenizer:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor, draws: Draws | None = None) -> Tensor:
-        """`[B, 3, T, H, W]` as int32 `[B, 1, T, rows, columns]`."""
+        """Encode `[B, 3, T, H, W]` to int32 codes `[B, 1, T, rows, columns]`."""
         vae, (batch, _, length, height, width) = self.vae.to(self.device), pixels.shape
         parts = pixels.transpose(1, 2).flatten(0, 1).split(max(PIXELS_AT_ONCE // (height * width), 1))
         with torch.autocast(self.device.type, enabled=False):
@@ -78,7 +78,7 @@ class FrameTokenizer:
 
     @torch.no_grad()
     def decode(self, codes: Tensor, grid: tuple[int, int]) -> Tensor:
-        """`[B, T, rows * columns]` as `[B, 3, T, H, W]`."""
+        """Decode codes `[B, T, rows * columns]` to `[B, 3, T, H, W]`."""
         vae, frames = self.vae.to(self.device), []
         with torch.autocast(self.device.type, enabled=False):
             for part in codes.flatten(0, 1).split(max(PIXELS_AT_ONCE // (codes.shape[2] * self.stride**2), 1)):
@@ -89,7 +89,7 @@ class FrameTokenizer:
 
 @option
 class TokenText:
-    """How a token transformer's text is written. A word's id is the tokenizer's plus the number of codes."""
+    """How a token transformer's text is tokenized. Token ids are the tokenizer's, offset by the number of codes."""
 
     weights: Location = "starter:text"  # a folder or Hub id with a transformers tokenizer, or with one in `tokenizer`
     unit: str = "s"  # follows the duration in seconds
@@ -103,8 +103,8 @@ class TokenText:
             raise UserError(f"specials={list(self.specials)} must be three different ids")
 
 
-class Words:
-    """A `TokenText` at work."""
+class TextTokenizer:
+    """Encodes and decodes text as a `TokenText` describes."""
 
     def __init__(self, text: TokenText, frames: FrameTokenizer) -> None:
         self.text, self.frames = text, frames
@@ -141,7 +141,7 @@ class Words:
         return {"codec": self.frames.fingerprint, "text": self.fingerprint}
 
     def encode(self, words: str, follows: bool = False) -> list[int]:
-        """A text that `follows` another keeps its leading space."""
+        """Tokenize `words`. With `follows`, a leading space is kept, since the text is appended to another."""
         words = " " * (follows and words.startswith(" ")) + clean_caption(words)
         tokens = self.tokenizer(words, add_special_tokens=False, verbose=False).input_ids
         return [shifted for token in tokens if (shifted := self.frames.codes + token) not in self.ids]
@@ -151,12 +151,12 @@ class Words:
         return str(self.tokenizer.decode([token for token in tokens if token < len(self.tokenizer)]))
 
     def duration(self, seconds: float) -> list[int]:
-        """What stands before a caption."""
+        """The ids that precede a caption: the duration and SEP."""
         return [*self.encode(duration_text(seconds, self.text.unit)), self.ids.sep]
 
 
-def check_tokenizers(role: str, source: str | None, words: Words) -> None:
-    """Refuse tokenizers other than those of a run, or than those beside the weights of an export."""
+def check_tokenizers(role: str, source: str | None, words: TextTokenizer) -> None:
+    """Refuse tokenizers that differ from those that the run or the export at `source` was trained with."""
     if source is None or is_hub_id(source):
         return
     if record_of(source) is not None:
@@ -165,9 +165,9 @@ def check_tokenizers(role: str, source: str | None, words: Words) -> None:
     if (root := root_of(source)).name in ("token_transformer", "interpolator") and (root.parent / "vae").is_dir():
         source = str(root := root.parent)
     if (root / "vae").is_dir():
-        own = Words(dataclasses.replace(words.text, weights=source), FrameTokenizer(source)).fingerprints()
+        saved = TextTokenizer(dataclasses.replace(words.text, weights=source), FrameTokenizer(source)).fingerprints()
         for part, fingerprint in words.fingerprints().items():
-            if own[part] != fingerprint:
+            if saved[part] != fingerprint:
                 raise UserError(f"{part}.weights: the {role} was trained with another {part}; set it to {source}")
 
 

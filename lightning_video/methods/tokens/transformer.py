@@ -17,18 +17,18 @@ from lightning_video.backbones.stored import Readers
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, option
-from lightning_video.methods.tokens.attention import SPATIAL, TEMPORAL, Cache, Pass, Step
+from lightning_video.methods.tokens.attention import SPATIAL, TEMPORAL, Cache, CachedAttention, FullAttention
 from lightning_video.methods.tokens.layout import IMAGE, Layout
 
 PART = "token_transformer"
-DEVIATION = 0.02
-# Of the norms that close each branch. At 1, the first branch is 50 times the embeddings, and drowns them.
+INIT_STD = 0.02
+# The initial gain of each branch's last norm. At 1, the first branch would be 50 times the embeddings and drown them.
 BRANCH_GAIN = 0.1
 _TEMPORAL = {"temporal_qkv", "temporal_out", "mix", "extra_position_table"}
 
 
 def is_temporal(name: str) -> bool:
-    """Whether a tensor is one of those that are added to the image model."""
+    """Whether a tensor belongs to the temporal channel, which the video stages add to the image model."""
     return not _TEMPORAL.isdisjoint(name.split("."))
 
 
@@ -38,47 +38,47 @@ def layout_of(config: Mapping[str, Any]) -> Layout:
 
 
 def temporal_start(config: Mapping[str, Any], backbone: Readers, seed: int) -> Readers:
-    """The temporal tensors with which a model of this config starts from an image model's."""
+    """Initialise the temporal channel's tensors from those of the image model, `backbone`."""
     layout, width = layout_of(config), config["width"]
 
     def noise(layer: int) -> Tensor:
-        stream = torch.Generator().manual_seed(seed_of(seed, "temporal_out", layer))
-        return DEVIATION * torch.randn(width, width, generator=stream)
+        generator = torch.Generator().manual_seed(seed_of(seed, "temporal_out", layer))
+        return INIT_STD * torch.randn(width, width, generator=generator)
 
     def positions() -> Tensor:
         return backbone["position_table"]()[layout.position_offset :].repeat(layout.frames - 1, 1)
 
     tensors: dict[str, Any] = {"extra_position_table": positions}
     for layer in range(config["layers"]):
-        own = {f"temporal_qkv.{kind}": backbone[f"blocks.{layer}.spatial_qkv.{kind}"] for kind in ("weight", "bias")}
-        own |= dict.fromkeys(("temporal_out.bias", "mix"), partial(torch.zeros, width))
-        own["temporal_out.weight"] = partial(noise, layer)
-        tensors |= {f"blocks.{layer}.{name}": read for name, read in own.items()}
+        block = {f"temporal_qkv.{kind}": backbone[f"blocks.{layer}.spatial_qkv.{kind}"] for kind in ("weight", "bias")}
+        block |= dict.fromkeys(("temporal_out.bias", "mix"), partial(torch.zeros, width))
+        block["temporal_out.weight"] = partial(noise, layer)
+        tensors |= {f"blocks.{layer}.{name}": read for name, read in block.items()}
     return tensors
 
 
-def _linear(inputs: int, outputs: int, deviation: float = DEVIATION) -> nn.Linear:
+def _linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.normal_(layer.weight, std=deviation)
+    nn.init.normal_(layer.weight, std=std)
     nn.init.zeros_(layer.bias)
     return layer
 
 
 def _table(rows: int, width: int) -> nn.Parameter:
-    return nn.Parameter(DEVIATION * torch.randn(rows, width))
+    return nn.Parameter(INIT_STD * torch.randn(rows, width))
 
 
 class TokenBlock(nn.Module):
-    """Each branch has a norm before it and one after it."""
+    """A transformer block with sandwich norms: one before and one after each branch."""
 
     def __init__(self, index: int, layers: int, width: int, heads: int, temporal: bool) -> None:
         super().__init__()
-        self.index, self.heads, narrow = index, heads, DEVIATION / math.sqrt(2 * layers)
+        self.index, self.heads, out_std = index, heads, INIT_STD / math.sqrt(2 * layers)
         self.ln1, self.ln2, self.ln3, self.ln4 = (nn.LayerNorm(width) for _ in range(4))
         for norm in (self.ln2, self.ln4):
             nn.init.constant_(norm.weight, BRANCH_GAIN)
-        self.spatial_qkv, self.spatial_out = _linear(width, 3 * width), _linear(width, width, narrow)
-        self.fc1, self.fc2 = _linear(width, 4 * width), _linear(4 * width, width, narrow)
+        self.spatial_qkv, self.spatial_out = _linear(width, 3 * width), _linear(width, width, out_std)
+        self.fc1, self.fc2 = _linear(width, 4 * width), _linear(4 * width, width, out_std)
         if temporal:
             self.temporal_qkv, self.temporal_out = _linear(width, 3 * width), _linear(width, width)
             self.mix = nn.Parameter(torch.zeros(width))
@@ -94,14 +94,14 @@ class TokenBlock(nn.Module):
             slots = over_time + self.mix.sigmoid() * (slots - over_time)
         return torch.cat([attention.text(q, k, v, self.spatial_out), slots], 1) if attention.text_length else slots
 
-    def forward(self, x: Tensor, attention: Pass | Step, spatial_only: bool) -> Tensor:
+    def forward(self, x: Tensor, attention: FullAttention | CachedAttention, spatial_only: bool) -> Tensor:
         x = x + self.ln2(self._attention(self.ln1(x), attention, spatial_only))
         inner = F.gelu(self.fc1(self.ln3(x)), approximate="tanh")
         return torch.as_tensor(x + self.ln4(F.dropout(self.fc2(inner), attention.dropout)))
 
 
 class TokenTransformerModel(ModelMixin, ConfigMixin):
-    """Stage 0, the image model, has no temporal tensors. `durations` records those that it was trained on."""
+    """CogVideo's transformer. Stage 0, the image model, has no temporal channel; `durations` are those trained on."""
 
     _supports_gradient_checkpointing = True
     _repeated_blocks = ["TokenBlock"]  # noqa: RUF012
@@ -145,12 +145,12 @@ class TokenTransformerModel(ModelMixin, ConfigMixin):
         dropout: float = 0.0,
     ) -> Tensor:
         """The logits of each slot, `[B, N, codes]`: for text and whole `frames`, or for one `slot` after `cache`."""
-        attention: Pass | Step
+        attention: FullAttention | CachedAttention
         if text_mask is not None:
-            attention = Pass(self.layout, frames, text_mask, text_boost, dropout, cache)
+            attention = FullAttention(self.layout, frames, text_mask, text_boost, dropout, cache)
         else:
             assert slot is not None and cache is not None
-            attention = Step(self.layout, slot, cache, text_boost)
+            attention = CachedAttention(self.layout, slot, cache, text_boost)
         x = F.dropout(F.embedding(input_ids, self.token_table) + self._positions(position_ids), dropout)
         for block in self.blocks:
             arguments = (x, attention, spatial_only or self.layout.stage == IMAGE)
@@ -168,9 +168,9 @@ class TokenTransformerModel(ModelMixin, ConfigMixin):
 class TokenTransformer:
     """The size of a token transformer. The defaults are CogVideo's."""
 
-    layers: Count = 48  # blocks
-    width: Count = 3072  # of each token's vector
-    heads: Count = 48  # of each attention channel
+    layers: Count = 48  # the number of transformer blocks
+    width: Count = 3072  # the hidden size
+    heads: Count = 48  # the number of heads in each attention channel
     text_length: Count = 64  # tokens of duration and caption that are kept
     position_offset: Count = 512  # the position of a frame's first code
     grid: tuple[Count, Count] | None = None  # rows and columns of codes in a frame; by default the data's
@@ -183,7 +183,7 @@ class TokenTransformer:
             raise UserError(f"position_offset={self.position_offset} must be at least text_length={self.text_length}")
 
     def config(self) -> dict[str, Any]:
-        """Only what is set: the regime fills in the rest."""
+        """Return only the fields that are set. The regime fills in the rest."""
         given = {k: list(v) if k == "grid" else v for k, v in dataclasses.asdict(self).items() if v is not None}
         return {"_class_name": TokenTransformerModel.__name__, **given}
 

@@ -19,14 +19,14 @@ from lightning_video.media.video_out import to_frames
 from lightning_video.methods.tokens.base import TokenRequest, TokenResult, TokenStage
 from lightning_video.methods.tokens.sampling import TokenSampler, doubled, halvings
 
-MOST_ROUNDS = 6
+MAX_ROUNDS = 6
 
 log = logging.getLogger(__name__)
 
 
 @option
 class VideoRequest(TokenRequest):
-    rounds: Annotated[int, Field(ge=0, le=MOST_ROUNDS)] | None = None  # of interpolation; each doubles the rate
+    rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None = None  # interpolation rounds; each doubles the fps
 
 
 def check_backbone(transformer: Role, random_backbone: bool) -> None:
@@ -49,11 +49,11 @@ class VideoResult(TokenResult):
     regime: "VideoStage"
 
     def rate(self, request: VideoRequest) -> float:
-        return float(self.regime.own_rate(request) * 2 ** len(self.regime.spans_of(request)))
+        return float(self.regime.base_rate(request) * 2 ** len(self.regime.spans_of(request)))
 
 
 class VideoStage(TokenStage):
-    """A subclass says which of its roles interpolates, and how."""
+    """Base class of the two video stages. `interpolator` names the role that interpolates, if there is one."""
 
     result_kind = VideoResult
     request_kind = VideoRequest
@@ -61,42 +61,42 @@ class VideoStage(TokenStage):
     interpolation: TokenSampler
 
     def trained_on(self) -> tuple[int, Sequence[float]]:
-        """The gaps in each of the interpolator's groups, and the durations that it knows."""
+        """Return the number of gaps that the interpolator fills at once, and the durations that it was trained on."""
         raise NotImplementedError
 
-    def own_rate(self, request: Any) -> float:
-        """Of the frames before any interpolation."""
+    def base_rate(self, request: Any) -> float:
+        """The frame rate before any interpolation."""
         assert request.source is not None
         return frame_rate(request.source)
 
     def spans(self, rate: float, rounds: int | None = None, least: int = 0) -> list[float]:
-        """The seconds that a group spans in each round. By default rounds go on to the shortest that was trained."""
+        """The seconds that a group spans in each round. By default, rounds go down to the shortest trained duration."""
         if self.interpolator is None:
             return []
         gaps, durations = self.trained_on()
         if rounds is None:  # a rate such as 7.99 counts as 8
-            rounds = min(max(len(list(halvings(gaps / rate, 0.99 * min(durations)))), least), MOST_ROUNDS)
+            rounds = min(max(len(list(halvings(gaps / rate, 0.99 * min(durations)))), least), MAX_ROUNDS)
         return [gaps / rate / 2**index for index in range(rounds)]
 
-    def known(self, span: float) -> float:
+    def nearest_duration(self, span: float) -> float:
         return min(self.trained_on()[1], key=lambda duration: abs(math.log(duration / span)))
 
     def spans_of(self, request: VideoRequest) -> list[float]:
-        return self.spans(self.own_rate(request), request.rounds, least=int(is_clip(request)))
+        return self.spans(self.base_rate(request), request.rounds, least=int(is_clip(request)))
 
     def interpolated(
         self, clips: Tensor, captions: Sequence[list[int]], spans: Sequence[float], sampler: TokenSampler, draws: Draws
     ) -> Tensor:
-        """Codes `[B, N, P]` after a round for each span. The groups of a round are one batch."""
+        """Interpolate codes `[B, N, P]` with one round for each span. A round's groups are sampled as one batch."""
         for span in spans:
 
-            def fill(groups: Tensor, duration: float = self.known(span)) -> Tensor:
+            def fill(groups: Tensor, duration: float = self.nearest_duration(span)) -> Tensor:
                 assert self.interpolator is not None
                 batch, count, given, area = groups.shape
                 uniform = draws.uniform(count, (given - 1) * area).flatten(0, 1)
-                each = [caption for caption in captions for _ in range(count)]
-                durations = [self.words.duration(duration)] * len(each)
-                filled = self.sample(self.interpolator, sampler, durations, each, groups.flatten(0, 1), uniform)
+                repeated = [caption for caption in captions for _ in range(count)]
+                durations = [self.words.duration(duration)] * len(repeated)
+                filled = self.sample(self.interpolator, sampler, durations, repeated, groups.flatten(0, 1), uniform)
                 return filled.unflatten(0, (batch, count))
 
             clips = doubled(clips, self.trained_on()[0], fill)
@@ -113,17 +113,14 @@ class VideoStage(TokenStage):
             if request.rounds == 0:
                 raise UserError("rounds=0 would leave the input's rate as it is; give 1 or more")
             with about("input"):
-                count, needed = (
-                    sum(1 for _ in self._source(request, self.trained_on()[0] + 1)),
-                    self.trained_on()[0] + 1,
-                )
+                needed = self.trained_on()[0] + 1
+                count = sum(1 for _ in self._source(request, needed))
             if count < needed:
                 raise UserError(f"input: {request.source} has {count} frames; give a clip of {needed} or more")
         for span in self.spans_of(request):
-            if not math.isclose(span, self.known(span), rel_tol=0.02):
-                log.warning(
-                    "The interpolator was not trained on groups of %.3g s; it is told %g.", span, self.known(span)
-                )
+            if not math.isclose(span, self.nearest_duration(span), rel_tol=0.02):
+                nearest = self.nearest_duration(span)
+                log.warning("The interpolator was not trained on groups of %.3g s; it is told %g.", span, nearest)
 
     def _source(self, request: VideoRequest, count: int | None) -> Iterator[Any]:
         assert request.source is not None
@@ -138,8 +135,8 @@ class VideoStage(TokenStage):
     def codes_of(self, frames: Iterator[Tensor]) -> Tensor:
         return torch.cat([self.codec.encode(frame)[:, 0].flatten(2) for frame in frames], 1).long()
 
-    def raised(self, request: VideoRequest) -> Iterator[Tensor]:
-        """The input's own frames, with new ones between them. Only the codes of the whole clip are held."""
+    def interpolate_input(self, request: VideoRequest) -> Iterator[Tensor]:
+        """Yield the input's frames with interpolated ones between them. Only the clip's codes are kept in memory."""
         self.codec.device, spans = self.device, self.spans_of(request)
         step, gaps = 2 ** len(spans), self.trained_on()[0]
         count = request.frames and max(math.ceil((request.frames - 1) / step), gaps) + 1

@@ -19,7 +19,7 @@ from lightning_video.methods.distill.base import LEAST_COMPARED
 from lightning_video.methods.ldr.data import PhysicsData
 from lightning_video.methods.ldr.phyworld import PhysicsBatch, truth_of
 from lightning_video.methods.perceiver.data.mix import Batches, TaskData
-from lightning_video.methods.perceiver.data.order import Order, Turn
+from lightning_video.methods.perceiver.data.order import MicroBatch, StepPlan
 from lightning_video.methods.removal.image.data import StillBatch, StillData
 from lightning_video.methods.removal.video.data import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.methods.removal.video.holes import MASK_CHANNELS
@@ -83,9 +83,9 @@ def _tasks(data: TaskData, regime: Any) -> Examples:
     """The lengths of texts are known only from the texts, so the first batch of each task is read."""
     batches, found = Batches(data.trained, data.items, data.size, regime.seed), []
     for index, (name, task) in enumerate(data.trained.items()):
-        turn = Turn(index, range(task.batch_size or data.batch_size), (index,))
+        turn = MicroBatch(index, range(task.batch_size or data.batch_size), (index,))
         with about(f"data.tasks.{name}"):
-            batch = batches[Order([turn], range(data.batch_size * regime.accumulate), training=True)]
+            batch = batches[StepPlan([turn], range(data.batch_size * regime.accumulate), training=True)]
         found.append(batch._replace(parts=batch.parts * regime.accumulate))
     return Examples(found, [], "it decodes captions word by word")
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_video.core.errors import UserError
 from lightning_video.data import PhyWorld, SimulatedPhysics, write_phyworld
 from lightning_video.media.video_out import write_video
-from lightning_video.methods.ldr.metrics import parse
+from lightning_video.methods.ldr.metrics import detect_balls
 from lightning_video.methods.ldr.phyworld import TASKS, resized, to_pixels, truth_of
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, read_split
 from lightning_video.methods.ldr.simulator import Scene, draw_scene, paint, simulate
@@ -212,7 +212,7 @@ def test_lost_balls_and_undefined_clips_are_counted():
     video = to_pixels(torch.stack([discs(clip, 40) for clip in clips]))
     truth = default_collate([truth_of("uniform", [1, 0], [[x, 5]] * 5) for x in (5, 5, 5, 9.5, 9)])
     inside = torch.tensor([True] * 4 + [False])
-    assert parse(video)[0, 0, 0, :2].tolist() == [5, 5]
+    assert detect_balls(video)[0, 0, 0, :2].tolist() == [5, 5]
     found = {name: value.item() for name, value in PositionError()(video, truth, inside).items()}
     expected = {"n_id": 4, "id_pos": 2.5 / 2, "id_lost": 3 / 6, "id_pos_undefined": 2, "id_unscored": 1}
     expected |= {"n_ood": 1, "ood_pos": 4, "ood_lost": 0, "pos_gap": 2.75}  # a ball that touches the edge is in view

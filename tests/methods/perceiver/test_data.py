@@ -19,7 +19,7 @@ from lightning_video.datasets.listing import Sample
 from lightning_video.media.video_in import read_video
 from lightning_video.methods.perceiver.data.items import Item, fraction_of
 from lightning_video.methods.perceiver.data.mix import Batches
-from lightning_video.methods.perceiver.data.order import Order, TaskOrder, Turn
+from lightning_video.methods.perceiver.data.order import MicroBatch, StepPlan, TaskOrder
 from lightning_video.methods.perceiver.data.scenes import Scene
 from lightning_video.methods.perceiver.data.visuals import OnDisk
 from lightning_video.methods.perceiver.metrics import Recall
@@ -70,11 +70,13 @@ def test_the_strategies():
 
 def test_ranks_share_each_stream_and_a_resume_continues_it():
     order = TaskOrder("weighted", [1, 2], [3, 5], seed=1, ranks=2, accumulate=2)
-    steps = [list(itertools.islice(order.turns(rank, 0), 9)) for rank in range(2)]
+    steps = [list(itertools.islice(order.micro_batches(rank, 0), 9)) for rank in range(2)]
     for task in range(2):
-        places = sorted(p for own in steps for turns in own for t in turns if t.task == task for p in t.places)
+        places = sorted(
+            p for own in steps for micro_batches in own for t in micro_batches if t.task == task for p in t.indices
+        )
         assert places == list(range(len(places))) and places
-    assert next(order.turns(1, 6)) == steps[1][6]
+    assert next(order.micro_batches(1, 6)) == steps[1][6]
 
 
 def test_the_scenes_include_the_demo_world():
@@ -179,7 +181,7 @@ def test_a_task_has_its_own_validation_batch_size():
     }
     mix = data.TaskMix(tasks=tasks, validation_batch_size=3)
     mix.trainer, mix._validation = SimpleNamespace(global_rank=0, world_size=1), []
-    assert [len(order.places) for order in mix.val_dataloader().sampler] == [3, 3, 2, 2, 2]
+    assert [len(order.indices) for order in mix.val_dataloader().sampler] == [3, 3, 2, 2, 2]
 
 
 def folder_split(folder, **settings):
@@ -220,7 +222,7 @@ def test_a_small_folder_holds_out_two_captions_and_none_that_a_model_wrote(tmp_p
 def test_evaluation_views_hold_the_right_frames_and_pictures_are_normalised():
     tasks = file_tasks()
     batches = Batches(tasks, {name: task.items() for name, task in tasks.items()}, 24, seed=0)
-    pictures, videos = (batches[Order([Turn(task, range(2))], range(2), training=False)] for task in (0, 1))
+    pictures, videos = (batches[StepPlan([MicroBatch(task, range(2))], range(2), training=False)] for task in (0, 1))
     assert videos.valid.tolist() == [True, False]
     frames = read_video(DATASETS / "kinetics/validation/moving_right/three.mp4").frames / 127.5 - 1
     expected = frames[torch.tensor([[0, 4], [2, 6], [1, 5], [3, 7]])].permute(0, 4, 1, 2, 3)
@@ -239,7 +241,9 @@ def test_frames_by_number(name):
 def test_a_broken_training_file_gives_way_to_another(tmp_path, caplog):
     (shutil.copytree(DATASETS, tmp_path / "sets") / "imagenet/red/a.png").write_bytes(b"no picture")
     task = file_tasks(tmp_path / "sets")["pictures"]
-    batch = Batches({"t": task}, {"t": task.items()}, 8, 0)[Order([Turn(0, range(2))], range(2), training=True)]
+    batch = Batches({"t": task}, {"t": task.items()}, 8, 0)[
+        StepPlan([MicroBatch(0, range(2))], range(2), training=True)
+    ]
     assert batch.parts[0].scores.tolist() == [[0, 1], [0, 1]]
     assert "a.png" in caplog.text
 

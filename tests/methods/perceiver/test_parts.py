@@ -15,7 +15,7 @@ from lightning_video.methods.perceiver import joint, views
 from lightning_video.methods.perceiver.encoder import sincos
 from lightning_video.methods.perceiver.packing import Tokens
 from lightning_video.methods.perceiver.reader import Reader
-from lightning_video.methods.perceiver.routing import load_figures
+from lightning_video.methods.perceiver.routing import routing_stats
 from lightning_video.methods.perceiver.vocabulary import Vocabulary
 
 SIZES = {"layers": 2, "width": 8, "heads": 2, "size": 8, "patch": 4, "frames": 2, "layer_scale": 1.0}
@@ -71,9 +71,9 @@ def test_cached_decoding_scores_a_caption_as_training_does(name):
 @pytest.mark.parametrize("name", ["dense", "attribute", "context"])
 def test_padding_changes_nothing_and_id_0_is_a_word(name):
     reader = reader_of(MIXTURES[name], PROMPTS)
-    alone = reader.features(reader.asking("video_vqa", [[3, 257]], pixels=clips(1)))
+    alone = reader.features(reader.templates("video_vqa", [[3, 257]], pixels=clips(1)))
     pixels = clips(1).repeat(2, 1, 1, 1, 1)
-    padded = reader.features(reader.asking("video_vqa", [[3, 257], [3, 257, 0, 0]], pixels=pixels))
+    padded = reader.features(reader.templates("video_vqa", [[3, 257], [3, 257, 0, 0]], pixels=pixels))
     torch.testing.assert_close(padded[:1], alone)
     assert not torch.allclose(padded[1:], alone, atol=1e-3)
 
@@ -135,7 +135,7 @@ def test_capacity_keeps_the_highest_weights_of_real_tokens():
 
 def test_load_figures_by_hand():
     probabilities = torch.tensor([[0.8, 0.2], [0.6, 0.4], [0.1, 0.9]])
-    figures = load_figures(probabilities * (probabilities > 0.5), probabilities, torch.tensor([1.0, 1.0, 0.0]))
+    figures = routing_stats(probabilities * (probabilities > 0.5), probabilities, torch.tensor([1.0, 1.0, 0.0]))
     assert figures.tolist() == pytest.approx([2 * 0.7, (0.2 / 0.5) ** 2, 1, 0])
 
 

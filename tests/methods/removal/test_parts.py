@@ -13,7 +13,7 @@ from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.methods.removal.metrics import mean_fill
 from lightning_video.methods.removal.paste import bounds, close, focus, to_pixels
-from lightning_video.methods.removal.video.data import RemovalDataSpec, Version
+from lightning_video.methods.removal.video.data import MaskVariant, RemovalDataSpec
 from lightning_video.methods.removal.video.filling import Filler
 from lightning_video.methods.removal.video.holes import hole_emphasis, latent_mask
 from lightning_video.methods.removal.video.scenes import scene
@@ -132,7 +132,7 @@ def test_the_condition_starts_at_nothing_and_then_equals_a_wider_patch_embedding
 
 def version(kind, number=0, overlap=None, sees_source=False, lenders=()):
     order = RemovalDataSpec(9, None, None, WINDOW, 0, overlap, sees_source)
-    return Version(Scene("test", 1, 6, kind), number, (64, 64), order, MovingMasks(borrowed=1, still=1), lenders)
+    return MaskVariant(Scene("test", 1, 6, kind), number, (64, 64), order, MovingMasks(borrowed=1, still=1), lenders)
 
 
 def test_what_each_kind_of_row_shows_and_teaches():

@@ -145,7 +145,7 @@ def test_bad_rows_are_refused_by_name(path, values, cause):
 
 
 def test_a_row_that_the_first_scan_passed_over_is_refused_when_it_is_read(path, monkeypatch):
-    monkeypatch.setattr("lightning_video.methods.tokens.row_file.MOST_SCANNED", FORM.width)
+    monkeypatch.setattr("lightning_video.methods.tokens.row_file.MAX_SCANNED", FORM.width)
     path.write_bytes(np.array([*ROWS[0], *ROWS[1][:-1], 99], "<i4").tobytes())
     file = opened(path)
     with pytest.raises(UserError, match="frame id 99 in row 1"):

@@ -157,7 +157,7 @@ def test_a_dropped_caption_keeps_its_duration(run):
     regime = lv.load(run)
     regime.caption_dropout, words = 0.25, regime.words
     text, generic = (words.duration(1.0) + words.encode(each) for each in ("a ball", "video"))
-    varied = regime.varied([text] * 400, Draws((0,), range(400), regime.device))
+    varied = regime.apply_text_dropout([text] * 400, Draws((0,), range(400), regime.device))
     assert varied.count(generic) == 400 - varied.count(text) == pytest.approx(100, abs=30)
 
 

@@ -1,4 +1,4 @@
-"""The annotation files of the understanding tasks. Files are only named here; they are opened when they are used."""
+"""Reading the tasks' annotation files. The media that they name are opened only when they are used."""
 
 import functools
 import logging
@@ -25,9 +25,9 @@ from lightning_video.methods.perceiver.data.tables import Labelled, class_key, l
 from lightning_video.methods.perceiver.data.visuals import OnDisk
 
 ZOOM = (256 / 224, 320 / 224)
-JOINED_WORDS = 512  # a run of a corpus's lines ends once it has so many
-VALIDATED_WORDS = 128  # and in validation, the next begins after so many
-SUBSETS = ("training", "validation", "testing")  # of which the last is not used
+JOINED_WORDS = 512  # a passage of a corpus ends once it has this many words
+VALIDATED_WORDS = 128  # in validation, a new passage starts after this many words
+SUBSETS = ("training", "validation", "testing")  # "testing" is not used
 Zoom = Annotated[float, Field(ge=1)]
 Targets = list[list[str]]
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def _json(path: Path, layout: str) -> Iterator[Any]:
-    """The file's value, which the block takes apart. Whatever it does not find there is the file's fault."""
+    """Yield the parsed file. A lookup or type error in the `with` block is reported as a fault in its layout."""
     try:
         yield read_json(path)
     except UserError:
@@ -46,7 +46,7 @@ def _json(path: Path, layout: str) -> Iterator[Any]:
         raise UserError(f"{path} {lack}; write {layout}") from error
 
 
-def _said(value: Any) -> str:
+def _nonempty_text(value: Any) -> str:
     if not (text := tidy(value)):
         raise ValueError
     return text
@@ -56,7 +56,7 @@ def read_targets(path: Path) -> Targets:
     with _json(path, 'a list of names, or of lists of synonyms: ["cat", ["dog", "hound"]]') as names:
         if not isinstance(names, list) or len(names) < 2 or not all(isinstance(n, str | list) and n for n in names):
             raise TypeError
-        return [list(map(_said, [name] if isinstance(name, str) else name)) for name in names]
+        return [list(map(_nonempty_text, [name] if isinstance(name, str) else name)) for name in names]
 
 
 class _Media:
@@ -121,16 +121,14 @@ def _video_classes(path: Path, classes: dict[str, int], subset: str, root: Path)
 def _captions(path: Path) -> list[tuple[str, Item]]:
     layout = '{"images": [{"id", "file_name"}], "annotations": [{"image_id", "caption"}]}, with no empty caption'
     with _json(path, layout) as value:
-        names, captions = (
-            {str(each["id"]): _said(each["file_name"]) and each["file_name"] for each in value["images"]},
-            defaultdict(list),
-        )
+        names = {str(each["id"]): _nonempty_text(each["file_name"]) and each["file_name"] for each in value["images"]}
+        captions = defaultdict(list)
         if len(names) < len(value["images"]):
             raise UserError(f"{path} gives two images one id; make the ids differ")
         for each in value["annotations"]:
             if (key := str(each["image_id"])) not in names:
                 raise UserError(f"{path} has a caption for image_id {key}, which is not among its images; add it")
-            captions[key].append(_said(each["caption"]))
+            captions[key].append(_nonempty_text(each["caption"]))
     return [(names[key], Item(None, tuple(own))) for key, own in captions.items()]
 
 
@@ -144,7 +142,7 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
                 raise UserError(f"{answers}: question {each['question_id']} needs {ranges}")
             scores[str(each["question_id"])] = own
     with _json(path, '{"questions": [{"question_id", "image_id", "question"}]}') as value:
-        asked = [(str(each["question_id"]), each["image_id"], _said(each["question"])) for each in value["questions"]]
+        asked = [(str(q["question_id"]), q["image_id"], _nonempty_text(q["question"])) for q in value["questions"]]
     for key in (key for key, _, _ in asked if key not in scores):
         raise UserError(f"{answers} has no answer to question {key}; add one, or remove the question")
     try:
@@ -156,7 +154,7 @@ def _questions(path: Path, answers: Path, count: int, pattern: str) -> list[tupl
 
 
 class _Corpus(Sequence[Item]):
-    """Runs of lines. In training, one begins at every line."""
+    """A text file as passages of consecutive lines. In training, a passage starts at every line."""
 
     def __init__(self, path: Path, training: bool) -> None:
         self.lines = [line for _, line in lines_of(read_text(path))]
@@ -184,14 +182,14 @@ class TaskFiles:
     """A task's examples as annotation files, whose format follows from its kind."""
 
     path: Location | None = None  # the training annotations; for classes of videos, annotation.json with both subsets
-    validation_path: Location | None = None  # the held-out ones
+    validation_path: Location | None = None  # the validation annotations
     root_path: Location | None = None  # the folder of the pictures or clips; by default that of the annotations
-    validation_root_path: Location | None = None  # that of the held-out ones, if it is another
+    validation_root_path: Location | None = None  # the folder of the validation pictures or clips, if it differs
     targets_path: Location | None = None  # JSON: the names of the classes or answers, or lists of their synonyms
     answers_path: Location | None = None  # for vqa: the answers to `path`
-    validation_answers_path: Location | None = None  # and to `validation_path`
+    validation_answers_path: Location | None = None  # for vqa: the answers to `validation_path`
     names: tuple[str, str] = ("{}", "{}")  # for vqa: how image_id names a file, in training and in validation
-    zoom: tuple[Zoom, Zoom] = ZOOM  # in training, the range of the short side over the encoder's size
+    zoom: tuple[Zoom, Zoom] = ZOOM  # in training, the range of the short side as a multiple of the encoder's size
     flip: bool = True  # mirror half of the training examples; never for vqa
 
     def __post_init__(self) -> None:
@@ -222,7 +220,7 @@ class TaskFiles:
         return _Media(absolute(root or path.parent), path, "root_path" if training else "validation_root_path")
 
     def _classes(self, kind: str, path: Path, training: bool, targets: Targets) -> list[list[Item]]:
-        """A table's rows for this side, and those that its split column moves from training to validation."""
+        """Return a table's items for this split, and those that its split column moves from training to validation."""
         layout = "a relative path and a class index"
         rows = labelled_texts(path, targets) if kind in TEXT_KINDS else numbered(path, len(targets), layout)
         own = [row for row in rows if row.split in (None, "train" if training else "validation")]

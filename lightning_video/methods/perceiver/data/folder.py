@@ -37,7 +37,7 @@ class TaskFolder(TaskData):
 
     Args:
         path: A folder, in which `clip.mp4` has its caption in `clip.txt`, or a manifest.
-        size: The side that frames are seen at, which must be the encoder's. The command resizes the encoder to it.
+        size: The height and width of a frame, which must be the encoder's. The command resizes the encoder to it.
         frames: Frames in a view; by default as many as the encoder takes.
         fps: The rate at which they are taken.
         validation: The chance that a file is held out, which its content decides, unless rows are marked.
@@ -92,7 +92,7 @@ class TaskFolder(TaskData):
     def datasets(self, regime: Any) -> tuple[Batches, Batches]:
         for sample in Ranks.of(regime.trainer.strategy).share(self._listed.samples, "Reading clips"):
             facts_of(sample.path, self.cache)
-        vars(self).pop("items", None)  # they may be from before the run's held-out files were known
+        vars(self).pop("items", None)  # they may have been built before the run's held-out files were known
         return super().datasets(regime)
 
     def inventory(self) -> Iterator[Line]:
@@ -117,7 +117,7 @@ class TaskFolder(TaskData):
 
     @cached_property
     def items(self) -> dict[str, Items]:
-        """The marked rows are held out, or else whole files. Rows that name the same frames are one item's captions."""
+        """Hold out the marked rows, or else whole files. Rows that name the same frames become one item."""
         files: dict[str, list[Sample]] = {}
         for sample in self._usable:
             own = sample if self.heeds_splits else sample._replace(split=None)
@@ -161,10 +161,10 @@ class TaskFolder(TaskData):
 
 
 def _held_out(files: dict[str, list[Sample]], share: float) -> dict[str, list[Sample]]:
-    """The references of the hashes below a threshold, so that a file stays on its side as others are added.
+    """Choose validation files by content hash, so that a file keeps its split as others are added.
 
-    The next lowest are added until two differ in their captions, and one file is left to train on. A model-labelled
-    caption is no reference.
+    More are added until two have different captions, and one file is always left to train on. Model-labelled captions
+    are not used as references.
     """
     references = {content: [sample for sample in own if not sample.labelled_by] for content, own in files.items()}
     free = (content for content, own in files.items() if all(sample.split is None for sample in own))
@@ -172,9 +172,9 @@ def _held_out(files: dict[str, list[Sample]], share: float) -> dict[str, list[Sa
     if not share or not order:
         return {}
 
-    def said(content: str) -> set[str]:
+    def captions_of(content: str) -> set[str]:
         return {sample.caption.casefold() for sample in references[content]}
 
     below = [each for each in order if int(each, 16) < share * 16 ** len(each)]
-    differing = next((each for each in order if said(each) != said(order[0])), order[0])
+    differing = next((each for each in order if captions_of(each) != captions_of(order[0])), order[0])
     return {content: references[content] for content in (order[0], *below, differing)}

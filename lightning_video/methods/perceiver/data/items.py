@@ -1,4 +1,4 @@
-"""What a task's source offers: items, whose pictures are read only on request."""
+"""The examples of a task, whose pictures are read lazily."""
 
 import math
 import random
@@ -14,25 +14,25 @@ class Visual(Protocol):
         """The number of frames, and their rate."""
 
     def frames(self, numbers: Sequence[int], side: int) -> Tensor:
-        """`[3, T, H, W]` in [-1, 1], with this short side."""
+        """These frames as `[3, T, H, W]` in [-1, 1], resized so that the short side is `side`."""
 
 
 class Item(NamedTuple):
     visual: Visual | None
     texts: tuple[str, ...] = ()  # its captions, its lines, or the texts of a template
-    scores: Mapping[int, float] = {}  # the right members of the target set
+    scores: Mapping[int, float] = {}  # the score of each correct target, by index
 
 
 class Items(NamedTuple):
     training: Sequence[Item]
     validation: Sequence[Item]
     targets: Sequence[Sequence[str]] = ()  # the synonyms of each class or answer
-    zoom: tuple[float, float] = (1.0, 1.0)  # in training, the short side over the encoder's size
+    zoom: tuple[float, float] = (1.0, 1.0)  # in training, the short side as a multiple of the encoder's size
     flip: bool = False
 
 
 def fraction_of(items: Sequence[Item], fraction: float, by_class: bool) -> list[Item]:
-    """floor(q * count) + 1 items of each class, or floor(q * count) of all. They are the same for every seed."""
+    """Subsample floor(fraction * n) items, or that plus one of each class. The choice does not depend on the seed."""
     groups = defaultdict(list)
     for item in items:
         groups[tuple(item.scores) if by_class else ()].append(item)

@@ -1,4 +1,4 @@
-"""The data module of the understanding regime: several tasks, each with an endless stream of its own."""
+"""The multi-task data module, in which each task has its own endless stream of examples."""
 
 import logging
 import random
@@ -21,48 +21,45 @@ from lightning_video.datasets.order import Deck, validation_places
 from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.methods.perceiver.batches import TEXT_KINDS, Examples, TaskBatch
 from lightning_video.methods.perceiver.data.items import Item, Items
-from lightning_video.methods.perceiver.data.order import Mix, Order, TaskOrder, TrainingOrders, Turn
+from lightning_video.methods.perceiver.data.order import MicroBatch, Mix, StepPlan, StepSampler, TaskOrder
 from lightning_video.methods.perceiver.data.tasks import Task
-from lightning_video.methods.perceiver.views import as_image, random_square, squares
+from lightning_video.methods.perceiver.views import imagenet_normalise, random_square, squares
 
-MOST_TRIES = 10  # unreadable training files in a row before the run stops
+MAX_TRIES = 10  # unreadable training files in a row before the run stops
 
 log = logging.getLogger(__name__)
 
 
 class Batches(Dataset[TaskBatch]):
-    """Makes the batch that an `Order` describes."""
+    """Builds the batch that a `StepPlan` describes."""
 
     def __init__(self, tasks: dict[str, Task], items: dict[str, Items], size: int, seed: int) -> None:
         self.names, self.tasks, self.items, self.size, self.seed = list(tasks), tasks, items, size, seed
         self.decks = {name: Deck(range(len(items[name].training)), seed_of(seed, name)) for name in tasks}
 
-    def _augmented(self, name: str, item: Item, place: int) -> Tensor | None:
+    def _augmented(self, name: str, item: Item, index: int) -> Tensor | None:
         if item.visual is None:
             return None
-        stream, video, items = (
-            random.Random(seed_of(self.seed, name, "view", place)),
-            self.tasks[name].video,
-            self.items[name],
-        )
-        numbers = video.drawn(*item.visual.span(), stream) if video else [0]
-        frames = item.visual.frames(numbers, round(self.size * stream.uniform(*items.zoom)))
-        return random_square(frames, self.size, items.flip, stream)[None]
+        rng = random.Random(seed_of(self.seed, name, "view", index))
+        video, items = self.tasks[name].video, self.items[name]
+        numbers = video.drawn(*item.visual.span(), rng) if video else [0]
+        frames = item.visual.frames(numbers, round(self.size * rng.uniform(*items.zoom)))
+        return random_square(frames, self.size, items.flip, rng)[None]
 
-    def _trained(self, name: str, place: int) -> tuple[Item, Tensor | None]:
-        """A file that cannot be read gives way to another, so that it does not end a long run."""
+    def _training_example(self, name: str, index: int) -> tuple[Item, Tensor | None]:
+        """Load a training example. An unreadable file is replaced with the next, so that it does not end a long run."""
         items = self.items[name].training
-        number = self.decks[name].at(place)
-        for attempt in range(MOST_TRIES):
+        number = self.decks[name].at(index)
+        for attempt in range(MAX_TRIES):
             try:
-                return (item := items[(number + attempt) % len(items)]), self._augmented(name, item, place)
+                return (item := items[(number + attempt) % len(items)]), self._augmented(name, item, index)
             except UserError as error:
                 log.warning("Task %s passes over an example: %s", name, failure := error)
-        raise UserError(f"data.tasks.{name}: {MOST_TRIES} examples in a row cannot be read. {failure}")
+        raise UserError(f"data.tasks.{name}: {MAX_TRIES} examples in a row cannot be read. {failure}")
 
-    def _evaluated(self, name: str, place: int) -> tuple[Item, Tensor | None]:
+    def _validation_example(self, name: str, index: int) -> tuple[Item, Tensor | None]:
         items, task = self.items[name].validation, self.tasks[name]
-        if (item := items[place % len(items)]).visual is None:
+        if (item := items[index % len(items)]).visual is None:
             return item, None
         with about(f"data.tasks.{name}"):
             views = task.video.evaluated(*item.visual.span()) if task.video else [[0]]
@@ -70,37 +67,36 @@ class Batches(Dataset[TaskBatch]):
         crops = squares(frames, self.size, 3 if task.three_crops else 1)
         return item, crops.unflatten(2, (len(views), -1)).transpose(1, 2).flatten(0, 1)
 
-    def _examples(self, turn: Turn, training: bool) -> Examples:
-        name = self.names[turn.task]
-        items, views = zip(
-            *((self._trained if training else self._evaluated)(name, p) for p in turn.places), strict=True
-        )
+    def _examples(self, micro_batch: MicroBatch, training: bool) -> Examples:
+        name = self.names[micro_batch.task]
+        load = self._training_example if training else self._validation_example
+        items, views = zip(*(load(name, index) for index in micro_batch.indices), strict=True)
         pixels = None if views[0] is None else torch.stack(views)
         if pixels is not None and self.tasks[name].video is None:
-            pixels = as_image(pixels)
+            pixels = imagenet_normalise(pixels)
         scores = None
         if count := len(self.items[name].targets):
             scores = torch.zeros(len(items), count)
             for row, item in enumerate(items):
                 for column, score in item.scores.items():
                     scores[row, column] = score
-        running = tuple(self.names[task] for task in turn.running)
-        return Examples(
-            name, torch.tensor(turn.places), pixels, [item.texts for item in items], scores, running, turn.share
-        )
+        running = tuple(self.names[task] for task in micro_batch.running)
+        texts = [item.texts for item in items]
+        return Examples(name, torch.tensor(micro_batch.indices), pixels, texts, scores, running, micro_batch.share)
 
-    def __getitem__(self, order: Order) -> TaskBatch:
-        parts, place = [self._examples(turn, order.training) for turn in order.turns], torch.tensor(order.places)
-        real = torch.ones_like(place).bool() if order.training else place < len(self.items[parts[0].task].validation)
-        return TaskBatch(parts, place, real)
+    def __getitem__(self, plan: StepPlan) -> TaskBatch:
+        parts = [self._examples(micro_batch, plan.training) for micro_batch in plan.micro_batches]
+        index = torch.tensor(plan.indices)
+        valid = torch.ones_like(index).bool() if plan.training else index < len(self.items[parts[0].task].validation)
+        return TaskBatch(parts, index, valid)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
 class TaskData(RegimeData):
-    """A subclass supplies `tasks`, and `items` unless they have sources of their own."""
+    """Base class of multi-task data. Subclasses set `tasks`, and override `items` if the tasks have no sources."""
 
     tasks: dict[str, Task]
 
@@ -109,7 +105,7 @@ class TaskData(RegimeData):
         self.mix = mix
 
     def fit(self, size: int, frames: int) -> None:
-        """The regime tells its encoder's side and most frames, before `check`."""
+        """Take the encoder's frame size and frame limit. The regime calls this before `check`."""
         self.size = size
 
     @cached_property
@@ -129,7 +125,7 @@ class TaskData(RegimeData):
         return {name: items.targets for name, items in self.items.items() if items.targets}
 
     def gap(self) -> float | None:
-        """How many of a usual clip's frames lie from one frame of a view to the next, if all tasks share that."""
+        """The stride of a view, in frames of a typical clip; None unless all tasks share one."""
         return None
 
     def check(self) -> ClipFormat:
@@ -152,27 +148,27 @@ class TaskData(RegimeData):
             )
         return Batches(self.trained, self.items, self.size, regime.seed), Batches(self.tasks, self.items, self.size, 0)
 
-    def _loader(self, samples: Dataset[Any], places: Any) -> DataLoader[Any]:
+    def _loader(self, samples: Dataset[Any], indices: Any) -> DataLoader[Any]:
         workers: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
-        return DataLoader(samples, None, sampler=places, collate_fn=_as_it_is, generator=torch.Generator(), **workers)
+        return DataLoader(samples, None, sampler=indices, collate_fn=_identity, generator=torch.Generator(), **workers)
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer = self.trainer
         assert trainer is not None
         return self._loader(
             self._training,
-            TrainingOrders(self.order, self._step_size, trainer.global_rank, lambda: trainer.global_step),
+            StepSampler(self.order, self._step_size, trainer.global_rank, lambda: trainer.global_step),
         )
 
     def val_dataloader(self) -> DataLoader[Any]:
         """The preview comes from the first batch, so captioning goes first, and text last."""
-        trainer, tasks, orders = self.trainer, list(self.tasks.items()), []
+        trainer, tasks, plans = self.trainer, list(self.tasks.items()), []
         assert trainer is not None
-        for index, (name, task) in sorted(enumerate(tasks), key=lambda each: _interest(each[1][1])):
+        for index, (name, task) in sorted(enumerate(tasks), key=lambda each: _preview_priority(each[1][1])):
             count, size = len(self.items[name].validation), task.validation_batch_size or self.validation_batch_size
-            for places in validation_places(count, size, trainer.global_rank, trainer.world_size):
-                orders.append(Order([Turn(index, range(places[0], places[-1] + 1))], places, training=False))
-        return self._loader(self._validation, orders)
+            for indices in validation_places(count, size, trainer.global_rank, trainer.world_size):
+                plans.append(StepPlan([MicroBatch(index, range(indices[0], indices[-1] + 1))], indices, training=False))
+        return self._loader(self._validation, plans)
 
     def _shape(self) -> dict[str, Any]:
         return {
@@ -193,7 +189,7 @@ class TaskData(RegimeData):
                 )
 
 
-def _interest(task: Task) -> tuple[bool, bool, bool]:
+def _preview_priority(task: Task) -> tuple[bool, bool, bool]:
     return task.kind in TEXT_KINDS, task.video is None, task.kind != "caption"
 
 
@@ -201,11 +197,11 @@ class TaskMix(TaskData):
     """Named tasks, of which each batch holds one.
 
     Args:
-        tasks: By name. One that is None is off.
+        tasks: The tasks by name. None turns one off.
         mix: How a batch gets its task. `weighted`: drawn by sampling weight, on each rank by itself. `sync`: the same
-            draw on all ranks. `turn`: one after the other. `uniform`: each rank of a node keeps one task.
+            draw on all ranks. `micro_batch`: one after the other. `uniform`: each rank of a node keeps one task.
             `uniformv2`: one after the other, with each rank one further on.
-        batch_size: On each rank, for the tasks that name none.
+        batch_size: The batch size on each rank, for tasks that do not set their own.
     """
 
     @described

@@ -19,7 +19,7 @@ from lightning_video.methods.perceiver.data.items import Item, Items
 
 LENGTH = 9  # frames
 STILL = "still"
-LINES = 8  # that are joined for the masked language model
+LINES = 8  # lines that are joined for the masked language model
 _COLOURS = {
     "red": (1, 0, 0),
     "green": (0, 1, 0),
@@ -29,14 +29,14 @@ _COLOURS = {
     "white": (1, 1, 1),
 }
 _RADII = {"small": (8.0, 10.5), "large": (12.0, 15.0)}
-_PLACES = ("start_x", "end_x", "start_y", "end_y")
+_POSITIONS = ("start_x", "end_x", "start_y", "end_y")
 _VALUES = {
     "colour": tuple(_COLOURS),
     "shape": ("ball", "ring", "cross"),
     "motion": (*demo.DIRECTIONS, STILL),
     "size": tuple(_RADII),
-    # Which quarter of the width or height it is in. Each has its own letters, so that their order need not be read.
-    **{fact: tuple(letters) for fact, letters in zip(_PLACES, ("bcde", "fghi", "jklm", "nopq"), strict=True)},
+    # The quarter of the width or height. Each fact has its own letters, so that word order does not matter.
+    **{fact: tuple(letters) for fact, letters in zip(_POSITIONS, ("bcde", "fghi", "jklm", "nopq"), strict=True)},
 }
 _QUESTIONS = {"colour": "what colour is it", "shape": "what shape is it", "motion": "which way does it move"}
 
@@ -44,7 +44,7 @@ Fact = Literal["colour", "shape", "motion", "size", "start_x", "end_x", "start_y
 
 
 class Scene(NamedTuple):
-    """Lengths are in pixels of the demo world, and brightness is in [0, 1]."""
+    """The parameters of one scene. Lengths are in pixels of the demo world, and brightness is in [0, 1]."""
 
     colour: str
     shape: str
@@ -53,26 +53,26 @@ class Scene(NamedTuple):
     start: tuple[float, float]
     radius: float = demo.RADIUS
     speed: float = demo.SPEED
-    paint: tuple[float, float] = (DARK, BRIGHT)  # of the channels that its colour lacks, and of those that it has
+    paint: tuple[float, float] = (DARK, BRIGHT)  # the brightness of the channels that its colour lacks, and has
     ground: tuple[float, ...] = (DARK, DARK, DARK)
     blur: float = 1.0  # the width of its edge, in pixels of the result
     noise: float = 0.0
 
     @classmethod
-    def drawn(cls, stream: random.Random, demo_share: float) -> "Scene":
-        between, start = stream.uniform, (demo.SIZE * stream.random(), demo.SIZE * stream.random())
-        if stream.random() < demo_share:
-            return cls(stream.choice(demo.COLOURS), "ball", stream.choice(list(demo.DIRECTIONS)), "small", start)
-        colour, shape, motion, size = (stream.choice(_VALUES[fact]) for fact in cls._fields[:4])
+    def drawn(cls, rng: random.Random, demo_share: float) -> "Scene":
+        between, start = rng.uniform, (demo.SIZE * rng.random(), demo.SIZE * rng.random())
+        if rng.random() < demo_share:
+            return cls(rng.choice(demo.COLOURS), "ball", rng.choice(list(demo.DIRECTIONS)), "small", start)
+        colour, shape, motion, size = (rng.choice(_VALUES[fact]) for fact in cls._fields[:4])
         look = (between(0, 0.25), between(0.75, 1)), tuple(between(0, 0.25) for _ in range(3)), between(1, 2)
         return cls(
             colour, shape, motion, size, start, between(*_RADII[size]), between(1.2, 3.2), *look, between(0, 0.04)
         )
 
-    def centred(self, stream: random.Random) -> "Scene":
-        """The same, but near the middle of the picture in the middle of the clip."""
+    def centred(self, rng: random.Random) -> "Scene":
+        """Move the scene so that the shape is near the centre halfway through the clip."""
         way = self.speed * (LENGTH - 1) / 2
-        x, y = (demo.SIZE / 2 + stream.uniform(-10, 10) - way * step for step in self.heading)
+        x, y = (demo.SIZE / 2 + rng.uniform(-10, 10) - way * step for step in self.heading)
         return self._replace(start=(x, y))
 
     @property
@@ -80,9 +80,9 @@ class Scene(NamedTuple):
         return demo.DIRECTIONS.get(self.motion, (0.0, 0.0))
 
     def word(self, fact: str) -> str:
-        if fact not in _PLACES:
+        if fact not in _POSITIONS:
             return str(getattr(self, fact))
-        axis, at_end = divmod(_PLACES.index(fact), 2)
+        axis, at_end = divmod(_POSITIONS.index(fact), 2)
         place = self.start[axis] + at_end * self.speed * (LENGTH - 1) * self.heading[axis]
         return _VALUES[fact][int(4 * place // demo.SIZE) % 4]
 
@@ -134,15 +134,15 @@ class _Split(Sequence[Item]):
     def __getitem__(self, number: Any) -> Any:
         if number >= self.count_:
             raise IndexError(number)
-        stream = random.Random(seed_of("task scenes", self.split, number))
-        scene = Scene.drawn(stream, self.scenes.demo)
-        if self.split == "training" and stream.random() < self.scenes.centred:
-            scene = scene.centred(stream)
-        if self.kind == "masked_lm":  # each scene is told twice, so that a hidden word can be known
-            told = [scene, *(Scene.drawn(stream, self.scenes.demo) for _ in range(LINES // 2 - 1))]
-            return Item(None, tuple(each.caption(video=True) for each in told for _ in range(2)))
+        rng = random.Random(seed_of("task scenes", self.split, number))
+        scene = Scene.drawn(rng, self.scenes.demo)
+        if self.split == "training" and rng.random() < self.scenes.centred:
+            scene = scene.centred(rng)
+        if self.kind == "masked_lm":  # each caption appears twice, so that a masked word can be inferred
+            scenes = [scene, *(Scene.drawn(rng, self.scenes.demo) for _ in range(LINES // 2 - 1))]
+            return Item(None, tuple(each.caption(video=True) for each in scenes for _ in range(2)))
         if self.kind == "vqa":
-            fact = stream.choice(self.facts)
+            fact = rng.choice(self.facts)
             return Item(scene, (_QUESTIONS[fact],), {self.names.index(scene.word(fact)): 1.0})
         scores = {self.names.index(" ".join(map(scene.word, self.facts))): 1.0} if self.facts else {}
         if self.kind == "text_classification":

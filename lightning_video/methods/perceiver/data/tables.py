@@ -11,7 +11,7 @@ from lightning_video.datasets.columns import SPLIT, fields_of, plain, split_in, 
 from lightning_video.datasets.tables import Shape, layout_of, read_table
 from lightning_video.datasets.text_files import start_of
 
-# Plain names, the likeliest first.
+# Normalised column names, the likeliest first.
 _LABELS = ("label", "labels", "goldlabel", "classindex", "class", "target", "category", "sentiment", "answer")
 _ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0")
 _INDEX_AT_END = re.compile(r"(.*\S)\s+(\d+)")
@@ -24,31 +24,31 @@ class Labelled(NamedTuple):
 
 
 def class_key(name: str) -> str:
-    """The same for any kind of space and either form of an accent."""
+    """Normalise a class name's whitespace and Unicode form."""
     return "_".join(unicodedata.normalize("NFC", name).split())
 
 
-def _by_place(cells: list[str]) -> list[str]:
+def _positional_columns(cells: list[str]) -> list[str]:
     return [*(f"text {number}" for number in range(1, len(cells))), "label"]
 
 
 def _shape(wanted: str, is_label: Callable[[str], bool], names: Sequence[str]) -> Shape:
     def is_header(cells: list[str]) -> bool:
-        if is_label(cells[-1]) or re.search(r"[\t;|]", "".join(cells)):  # a row, parted at a text's commas
+        if is_label(cells[-1]) or re.search(r"[\t;|]", "".join(cells)):  # a data row, split at a text's commas
             return False
         return len(cells) > 1 and any(plain(cell) in names and not is_label(cell) for cell in cells)
 
     return Shape(
         wanted=f"write {wanted}",
         is_header=is_header,
-        columns_of=lambda cells: _by_place(cells) if len(cells) > 1 and is_label(cells[-1]) else None,
+        columns_of=lambda cells: _positional_columns(cells) if len(cells) > 1 and is_label(cells[-1]) else None,
         known=(*names, SPLIT),
         entries=lambda value: value if isinstance(value, list) else None,
     )
 
 
 def _rows(path: Path, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str, list[str], str, str | None]]:
-    """Where each row is, and its texts, label and split."""
+    """Yield each row's location, texts, label and split."""
     for place, record, fault in read_table(path, shape):
         where, fields = f"{place} of {path}", fields_of(record)
         if fault:
@@ -61,10 +61,10 @@ def _rows(path: Path, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str,
 
 
 def numbered(path: Path, count: int | None, wanted: str) -> list[Labelled]:
-    """A name and a class's index, as two columns or with a space between them."""
+    """Read rows of a name and a class index, given as two columns or separated by a space."""
     names, rows = ("classindex", "classid", "label", "index", "idx", "id", "class", "target"), []
     shape = _shape(wanted, lambda cell: whole(cell) is not None, names)
-    shape = shape._replace(columns_of=lambda cells: _by_place(cells) if _is_numbered(cells) else None)
+    shape = shape._replace(columns_of=lambda cells: _positional_columns(cells) if _is_numbered(cells) else None)
     for where, texts, label, split in _rows(path, shape, names):
         if len(cells := list(filter(None, [*texts, label]))) == 1 and (parts := _INDEX_AT_END.fullmatch(cells[0])):
             cells = [parts[1].strip('"'), parts[2]]
@@ -81,7 +81,7 @@ def _is_numbered(cells: list[str]) -> bool:
 
 
 def labelled_texts(path: Path, targets: Sequence[Sequence[str]]) -> list[Labelled]:
-    """A label is a name or an index, but never an index where that could be another class's name.
+    """Read rows of texts and a label. A label is a name, or an index unless that could be another class's name.
 
     Letter case counts only between names that differ in nothing else.
     """
@@ -101,7 +101,7 @@ def labelled_texts(path: Path, targets: Sequence[Sequence[str]]) -> list[Labelle
     wanted = "the texts and then the label on each line, or a header with a column named label"
     shape, rows = _shape(wanted, lambda cell: class_of(cell) is not None, _LABELS), list[Labelled]()
     if layout_of(start_of(path), shape) is None:  # so that the message can name the label that is wrong
-        shape = shape._replace(columns_of=lambda cells: _by_place(cells) if len(cells) > 1 else None)
+        shape = shape._replace(columns_of=lambda cells: _positional_columns(cells) if len(cells) > 1 else None)
     for where, texts, label, split in _rows(path, shape, _LABELS):
         if not label or not texts or (rows and len(texts) != len(rows[0].texts)):
             raise UserError(f"{where} must have its texts and then its label, like the rows above it")

@@ -32,27 +32,27 @@ _ONLY_FOR = {
 
 @option
 class Task:
-    """One task of a mix. Its name begins the names of its scores."""
+    """One task of a mix. Its name is the prefix of its logged scores."""
 
     kind: Kind  # what is predicted from what
-    scenes: TaskScenes | None = None  # its examples are synthetic
-    files: TaskFiles | None = None  # or they are listed in annotation files
-    video: Frames | None = None  # without it, the task is on pictures or on text
-    sampling_weight: NonNegative = 1.0  # its share of the batches is in proportion; with 0 it is only validated
-    loss_weight: Positive = 1.0  # times its loss
+    scenes: TaskScenes | None = None  # synthetic examples; give this or `files`
+    files: TaskFiles | None = None  # examples that are listed in annotation files
+    video: Frames | None = None  # how frames are taken from clips; without it, the task is on pictures or on text
+    sampling_weight: NonNegative = 1.0  # its relative share of the batches; with 0 it is only validated
+    loss_weight: Positive = 1.0  # multiplies its loss
     batch_size: Count | None = None  # on each rank; by default the data's
-    validation_batch_size: Count | None = None  # the same in validation
-    temperature: Temperature | None = None  # the one that it uses; by default that of its kind
-    smoothing: Probability | None = None  # of labels; by default 0.1 for classification and retrieval, else 0
+    validation_batch_size: Count | None = None  # the batch size in validation; by default the data's
+    temperature: Temperature | None = None  # the learned temperature that it uses; by default that of its kind
+    smoothing: Probability | None = None  # label smoothing; by default 0.1 for classification and retrieval, else 0
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the training examples that is used
     length: Annotated[int, Field(ge=3)] | None = None  # the most tokens of a text; by default 128, or the model's most
     shard_targets: bool = False  # each rank encodes only a part of the classes, answers or vocabulary
-    mixup: Mixup | None = None  # for classification
+    mixup: Mixup | None = None  # Mixup and CutMix, for classification
     three_crops: bool = False  # for classification: evaluate three squares along the long side, not the centre alone
     masking: Masking | None = None  # for masked_lm; by default the published shares
     template: str | None = None  # for text_classification, such as "{0} it is {answer}"; {0}, {1} are the texts
     binary: bool = False  # for vqa: binary cross-entropy on all scores, not cross-entropy on one drawn answer
-    teacher_forced: bool = False  # for caption: evaluate each next word, and decode nothing
+    teacher_forced: bool = False  # for caption: validate next-token accuracy instead of decoding
 
     def __post_init__(self) -> None:
         if self.scenes is not None and self.files is not None:
@@ -89,7 +89,7 @@ class Task:
             raise UserError(f"template must name exactly {', '.join(f'{{{name}}}' for name in sorted(wanted))}")
 
     def prepared(self, items: Items) -> Items:
-        """In training, every caption is an example of its own."""
+        """Make each training caption an example of its own, apply `fraction`, and check the result."""
         training = items.training
         if self.kind in ("retrieval", "caption") and self.scenes is None:
             training = [Item(item.visual, (text,)) for item in training for text in item.texts]

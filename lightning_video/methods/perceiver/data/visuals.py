@@ -1,4 +1,4 @@
-"""Frames of pictures and clips on disk, by number."""
+"""Reading frames of pictures and clips on disk by index."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from lightning_video.media.pictures import Shown
 from lightning_video.media.video_in import DEFAULT_FPS, shown_frames
 from lightning_video.methods.perceiver.views import spaced_frames, squares, with_short_side
 
-MOST_WINDOWS = 16  # of a clip that is captioned
+MAX_WINDOWS = 16  # the most windows of a clip that are captioned
 
 
 class OnDisk(NamedTuple):
-    """A clip is decoded whole once, to count its frames; the cache remembers the count."""
+    """A clip or picture on disk. It is decoded whole once to count its frames, and the count is cached."""
 
     sample: Sample
     cache: Cache | None = None
@@ -66,9 +66,9 @@ class OnDisk(NamedTuple):
 
 
 def windows_of(sample: Sample, size: int, frames: int, window: int | None) -> Tensor:
-    """`[N, 3, T, size, size]`: a clip's windows, or of a long one some that are spread over it."""
+    """A clip's windows as `[N, 3, T, size, size]`. A long clip gives an evenly spread subset."""
     clip = OnDisk(sample, Cache(None))
     windows = spaced_frames(clip.span()[0], frames, window)
-    windows = windows[:: -(-len(windows) // MOST_WINDOWS)]
+    windows = windows[:: -(-len(windows) // MAX_WINDOWS)]
     pixels = squares(clip.frames([number for each in windows for number in each], size), size)[0]
     return pixels.unflatten(1, (len(windows), -1)).transpose(0, 1)

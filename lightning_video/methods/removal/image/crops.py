@@ -1,4 +1,4 @@
-"""Cutting what a network is shown out of a picture; in training, by Moebius's rules. Masks are bool `[H, W]`."""
+"""Cropping pictures around their holes; training follows Moebius's rules. Masks are bool `[H, W]`."""
 
 import random
 
@@ -8,15 +8,15 @@ from torch import Tensor
 from lightning_video.methods.removal.paste import Box, bounds, dilate, focus
 
 
-def thickened(mask: Tensor, rng: random.Random) -> Tensor:
-    """Nearly always dilated, once or twice, with a square of side 3, 5 or 7."""
+def randomly_dilated(mask: Tensor, rng: random.Random) -> Tensor:
+    """With a chance of 99%, dilate once or twice with a square of side 3, 5 or 7."""
     if rng.random() >= 0.99:
         return mask
     return dilate(mask, 1 + (rng.choice((3, 5, 7)) - 1) * rng.randint(1, 2))
 
 
 def square_around(mask: Tensor, rng: random.Random) -> tuple[slice, slice]:
-    """A square as wide as the short side, whose place along the long one keeps the mask's middle in reach."""
+    """A random square crop as wide as the short side, placed so that it reaches the middle of the mask."""
     side, length, axis = min(mask.shape), max(mask.shape), int(mask.shape[1] > mask.shape[0])
     low, high = 0, length - side + 1
     if marked := mask.any(1 - axis).nonzero()[:, 0].tolist():
@@ -28,7 +28,7 @@ def square_around(mask: Tensor, rng: random.Random) -> tuple[slice, slice]:
 
 
 def window_around(mask: Tensor, side: int) -> Box:
-    """Three times as wide as the holes and at least `side`, as far as the picture allows."""
+    """A crop three times as wide as the holes and at least `side`, as far as the picture allows."""
     widened = torch.zeros_like(mask)
     if (box := bounds(mask)) is not None:
         more = max(box.bottom - box.top, box.right - box.left) // 4  # `focus` doubles the rest

@@ -1,4 +1,4 @@
-"""Pictures with holes: what image removal trains on, and its synthetic scenes."""
+"""The base data module of image removal, and its synthetic scenes."""
 
 import random
 from collections.abc import Callable
@@ -20,8 +20,8 @@ from lightning_video.methods.removal.video.scenes import SIZE, scene
 
 
 class Still(NamedTuple):
-    source: Tensor  # uint8 [H, W, 3]: what the user would give
-    target: Tensor  # what is to be drawn
+    source: Tensor  # uint8 [H, W, 3]: the input picture
+    target: Tensor  # the wanted output
     mask: Tensor  # bool [H, W], true in the hole
     foreground: bool = False  # the target has an object in the hole
 
@@ -35,24 +35,24 @@ class StillBatch(NamedTuple):
     valid: Tensor
 
 
-class _Training(Dataset[Any]):
+class _TrainingSet(Dataset[Any]):
     def __init__(self, data: "StillData", seed: int) -> None:
         self.sample, self.seed = data.training_sample, seed
 
-    def __getitem__(self, place: int) -> Any:
-        still: Any = self.sample(place, self.seed, random.Random(seed_of(self.seed, "still", place)))
-        return StillBatch._make((*still, place, True))
+    def __getitem__(self, index: int) -> Any:
+        still: Any = self.sample(index, self.seed, random.Random(seed_of(self.seed, "still", index)))
+        return StillBatch._make((*still, index, True))
 
 
-class _Validation(Dataset[Any]):
+class _ValidationSet(Dataset[Any]):
     def __init__(self, sample: Callable[[int], Still], count: int) -> None:
         self.sample, self.count = sample, count
 
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, place: int) -> Any:
-        return StillBatch._make((*self.sample(place % self.count), place, place < self.count))
+    def __getitem__(self, index: int) -> Any:
+        return StillBatch._make((*self.sample(index % self.count), index, index < self.count))
 
 
 class StillData(RegimeData):
@@ -67,14 +67,14 @@ class StillData(RegimeData):
     def held_out(self) -> int:
         raise NotImplementedError
 
-    def training_sample(self, place: int, seed: int, rng: random.Random) -> Still:
+    def training_sample(self, index: int, seed: int, rng: random.Random) -> Still:
         raise NotImplementedError
 
     def validation_sample(self, index: int) -> Still:
         raise NotImplementedError
 
     def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
-        return _Training(self, regime.seed), _Validation(self.validation_sample, self.held_out)
+        return _TrainingSet(self, regime.seed), _ValidationSet(self.validation_sample, self.held_out)
 
 
 def _still(split: str, number: int) -> Still:
@@ -118,11 +118,11 @@ class ImageScenes(StillData):
             self.masks.check(SIZE, SIZE)
         return ClipFormat(SIZE, SIZE, DEFAULT_FPS)
 
-    def training_sample(self, place: int, seed: int, rng: random.Random) -> Still:
-        source, target, mask, _ = _still(f"training {seed}", place)
+    def training_sample(self, index: int, seed: int, rng: random.Random) -> Still:
+        source, target, mask, _ = _still(f"training {seed}", index)
         mask = dilate(mask, 1 + 2 * rng.randint(1, 2))
-        # Evenly spaced, since BatchNorm pools a batch's tokens, and a share that varied would shake its statistics.
-        if int((place + 1) * self.foreground) > int(place * self.foreground):
+        # Spaced evenly, since BatchNorm pools a batch's tokens and a varying share would make its statistics noisy.
+        if int((index + 1) * self.foreground) > int(index * self.foreground):
             return Still(source, source, mask, foreground=True)
         return Still(target, target, self.masks.draw(SIZE, SIZE, rng) if rng.random() < 0.1 else mask)
 

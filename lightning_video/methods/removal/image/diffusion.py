@@ -1,6 +1,6 @@
-"""Noise prediction on Stable Diffusion's schedule: noisy = sqrt(kept) * clean + sqrt(1 - kept) * noise.
+"""DDPM noise on Stable Diffusion's schedule: noisy = sqrt(alpha_bar) * clean + sqrt(1 - alpha_bar) * noise.
 
-`kept` is ᾱ. Timesteps are whole numbers from 0 to 999, and latents are `[B, C, H, W]`.
+Timesteps are integers from 0 to 999, and latents are `[B, C, H, W]`.
 """
 
 import functools
@@ -25,23 +25,23 @@ Predictor = Callable[[Tensor, Tensor, bool], Tensor]  # (noisy, timestep, foregr
 
 
 @functools.cache
-def kept_table() -> Tensor:
+def alphas_cumprod() -> Tensor:
     return (1 - torch.linspace(BETAS[0] ** 0.5, BETAS[1] ** 0.5, LEVELS, dtype=torch.float64) ** 2).cumprod(0)
 
 
-def _shares(timestep: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    kept = kept_table()[timestep.cpu()].view(-1, 1, 1, 1)
-    return kept.sqrt().to(like), (1 - kept).sqrt().to(like)
+def _alpha_sigma(timestep: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    alpha_bar = alphas_cumprod()[timestep.cpu()].view(-1, 1, 1, 1)
+    return alpha_bar.sqrt().to(like), (1 - alpha_bar).sqrt().to(like)
 
 
 def add_noise(clean: Tensor, noise: Tensor, timestep: Tensor) -> Tensor:
-    signal, spread = _shares(timestep, clean)
-    return signal * clean + spread * noise
+    alpha, sigma = _alpha_sigma(timestep, clean)
+    return alpha * clean + sigma * noise
 
 
 def to_clean(noisy: Tensor, noise: Tensor, timestep: Tensor) -> Tensor:
-    signal, spread = _shares(timestep, noisy)
-    return (noisy - spread * noise) / signal
+    alpha, sigma = _alpha_sigma(timestep, noisy)
+    return (noisy - sigma * noise) / alpha
 
 
 def cosine_loss(predicted: Tensor, noise: Tensor) -> Tensor:
@@ -54,10 +54,10 @@ class NoiseSchedule:
 
     # Velocity (Salimans and Ho, 2022) is far easier for a small network, which need not copy its input exactly.
     prediction: Literal["noise", "velocity"] = "noise"
-    logit_normal: bool = False  # favour the middle timesteps; otherwise all are as likely
-    min_timestep: Timestep = 0  # the lowest that is drawn
-    max_timestep: Timestep = LEVELS - 1  # the highest
-    offset: NonNegative = 0.0  # the size of a further noise that is the same all over a channel
+    logit_normal: bool = False  # favour the middle timesteps instead of sampling uniformly
+    min_timestep: Timestep = 0  # the lowest timestep that is sampled
+    max_timestep: Timestep = LEVELS - 1  # the highest timestep that is sampled
+    offset: NonNegative = 0.0  # the scale of offset noise, which is constant over each channel
 
     def __post_init__(self) -> None:
         if self.min_timestep > self.max_timestep:
@@ -72,12 +72,12 @@ class NoiseSchedule:
         return draws.like(like) + self.offset * draws.normal(like.shape[1], 1, 1)
 
     def target(self, clean: Tensor, noise: Tensor, timestep: Tensor) -> Tensor:
-        signal, spread = _shares(timestep, clean)
-        return noise if self.prediction == "noise" else signal * noise - spread * clean
+        alpha, sigma = _alpha_sigma(timestep, clean)
+        return noise if self.prediction == "noise" else alpha * noise - sigma * clean
 
     def to_noise(self, predicted: Tensor, noisy: Tensor, timestep: Tensor) -> Tensor:
-        signal, spread = _shares(timestep, noisy)
-        return predicted if self.prediction == "noise" else signal * predicted + spread * noisy
+        alpha, sigma = _alpha_sigma(timestep, noisy)
+        return predicted if self.prediction == "noise" else alpha * predicted + sigma * noisy
 
 
 @option
@@ -86,7 +86,7 @@ class Ddim:
 
     steps: Annotated[int, Field(ge=1, le=LEVELS)] = 20  # denoising steps
     strength: Annotated[float, Field(gt=0, le=1)] = 1.0  # below 1, start later, from the noised source
-    guidance: NonNegative = 2.5  # 1 is none, and needs half the network calls
+    guidance: NonNegative = 2.5  # the guidance scale; 1 turns it off and halves the network calls
 
     def __post_init__(self) -> None:
         if not self.timesteps:
@@ -99,9 +99,9 @@ class Ddim:
         ]
 
     def __call__(self, predict: Predictor, noise: Tensor, source: Callable[[], Tensor]) -> Tensor:
-        """Clean latents. `source` gives those of the unmasked picture, and is not called at strength 1."""
+        """Sample clean latents. `source` returns the unmasked picture's latents, and is not called at strength 1."""
         scheduler = DDIMScheduler(LEVELS, *BETAS, "scaled_linear", clip_sample=False)
-        scheduler.alphas_cumprod = kept_table()  # its own table is rounded to fp32
+        scheduler.alphas_cumprod = alphas_cumprod()  # its own table is rounded to fp32
         scheduler.set_timesteps(self.steps)
         times = {time: torch.full((len(noise),), time, device=noise.device) for time in self.timesteps}
         x = noise if self.strength == 1 else add_noise(source(), noise, times[self.timesteps[0]])

@@ -36,15 +36,15 @@ from lightning_video.media.video_in import (
     shown_frames,
 )
 from lightning_video.methods.removal.annotations import SUFFIX, Row, read_annotations, unmarked
-from lightning_video.methods.removal.image.crops import square_around, thickened
+from lightning_video.methods.removal.image.crops import randomly_dilated, square_around
 from lightning_video.methods.removal.image.data import Still, StillData
 from lightning_video.methods.removal.masks import MaskFile
 from lightning_video.methods.removal.paste import resized_mask
 from lightning_video.methods.removal.random_masks import RandomMasks
 
 MOST_HELD_OUT = 64  # pictures; each costs time at every validation
-MOST_SKIPS = 50  # unusable rows in a row before the run stops
-MOST_DRAWS = 50  # of a hole that is not empty
+MAX_SKIPS = 50  # consecutive unusable rows before the run stops
+MAX_ATTEMPTS = 50  # attempts to sample a hole that is not empty
 GREY = 128
 COMPRESSED = (".png", ".jpg", ".jpeg", ".webp")
 TAIL = 4096  # bytes
@@ -62,7 +62,7 @@ def _is_readable(path: Path) -> bool:
 class _Rows(NamedTuple):
     training: list[Row]
     validation: list[Row]
-    lenders: list[Row]  # foreground rows, whose masks shape the holes of background rows
+    donors: list[Row]  # foreground rows, whose masks shape the holes of background rows
 
 
 def _size(path: Path) -> str:
@@ -80,13 +80,13 @@ def _content(path: Path, tail: int | None = None) -> str:
     return f"{size} unread"
 
 
-def _glance(path: Path | None) -> str:
-    """There may be too many pictures to hash. An edit to a compressed one shows in its size or at its end."""
+def _fingerprint(path: Path | None) -> str:
+    """A cheap fingerprint, for large folders: an edit to a compressed picture changes its size or its end."""
     return "" if path is None else _content(path, TAIL if path.suffix.lower() in COMPRESSED else None)
 
 
 class _Pictures:
-    """Finds pictures by content, and hashes only those of the size that is looked for."""
+    """Finds pictures by content, hashing only the files whose size matches."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.content, self._sized = functools.cache(_content), dict[str, list[Path]]()
@@ -135,7 +135,7 @@ class ImageFolder(StillData):
         use_extra_fg_mask: Intersect half the background holes with an object's mask. By default, if there is one.
         extra_masks_path: A JSONL file whose foreground rows lend such masks, where `path` has none.
         validation: The share of background pictures that is held out, unless rows are marked for validation.
-        fps: Only None, like `cache`. Both belong to clips, with which `data=folder` shares its keys.
+        fps: Must be None, like `cache`. Both exist only because `data=folder` shares its keys with clips.
     """
 
     @described
@@ -167,22 +167,22 @@ class ImageFolder(StillData):
         if extra_masks_path is not None and use_extra_fg_mask is False:
             raise UserError("extra_masks_path has no effect with use_extra_fg_mask=false; remove one of them")
 
-    def _lenders(self, rows: list[Row]) -> list[Row]:
-        lenders = [row for row in rows if row.foreground]
-        if self.extra_masks_path is not None and lenders:
+    def _donors(self, rows: list[Row]) -> list[Row]:
+        donors = [row for row in rows if row.foreground]
+        if self.extra_masks_path is not None and donors:
             log.warning("data.extra_masks_path is not read, since data.path has foreground rows of its own.")
         elif self.extra_masks_path is not None:
             with about("data.extra_masks_path"):
-                lenders = [row for row in read_annotations(self.extra_masks_path, "image") if row.foreground]
-        if not lenders and (self.borrows or self.extra_masks_path):
+                donors = [row for row in read_annotations(self.extra_masks_path, "image") if row.foreground]
+        if not donors and (self.borrows or self.extra_masks_path):
             raise UserError(
                 "data.use_extra_fg_mask: there is no foreground row to borrow a mask from; add some, name a file of "
                 "them as data.extra_masks_path, or set it to false"
             )
-        return [] if self.borrows is False else lenders
+        return [] if self.borrows is False else donors
 
-    def _chosen(self, rows: list[Row], pictures: _Pictures) -> list[str]:
-        """The contents of a share of the background pictures, of which one at least is left to train on."""
+    def _choose_held_out(self, rows: list[Row], pictures: _Pictures) -> list[str]:
+        """Choose the background pictures to hold out, by content, leaving at least one to train on."""
         sources = list(dict.fromkeys(row.source for row in rows if not row.foreground))
         count = min(max(round(self.validation * len(sources)), 1), MOST_HELD_OUT) if self.validation else 0
         kept, left, chosen = {row.source for row in rows if row.split == "train"}, set(sources), list[str]()
@@ -196,7 +196,7 @@ class ImageFolder(StillData):
 
     @cached_property
     def rows(self) -> _Rows:
-        """A held-out picture is in no training row, under any name."""
+        """Split the rows so that no held-out picture is also trained on, even under another name."""
         with about("data.path"):
             rows = _listed(self.path) if self.heeds_splits else unmarked(_listed(self.path))
             if all(row.foreground for row in rows):
@@ -206,7 +206,7 @@ class ImageFolder(StillData):
         if "files" in past or not all(row.foreground for row in apart):
             held = [file for file, *_ in past.get("files", ())]
         else:
-            held = self._chosen(rows, pictures)
+            held = self._choose_held_out(rows, pictures)
         contents = (*held, *(pictures.content(row.source) for row in apart))
         known = {path: content for content in contents for path in pictures.having(content)}
         damaged = {row for row in apart if not _is_readable(row.source)}
@@ -217,15 +217,15 @@ class ImageFolder(StillData):
         training, validation = self.divided(
             placed,
             marked(placed) or map(frames_of, held),
-            lambda own: own[-1:],
-            lambda row: (_glance(row.mask), _glance(row.target)),
+            lambda rows: rows[-1:],
+            lambda row: (_fingerprint(row.mask), _fingerprint(row.target)),
         )
         if all(row.foreground for row in training):
             raise UserError("data.path: every background row is held out; add some, or give some the split train")
         log.info("%d rows to train on, and %d pictures held out.", len(training), len(validation))
         if not validation:
             log.warning("No picture is held out, so there will be no validation and no samples.")
-        return _Rows(training, validation, self._lenders(training))
+        return _Rows(training, validation, self._donors(training))
 
     def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
         training, held_out = ([row.source for row in side] for side in self.rows[:2])
@@ -239,12 +239,12 @@ class ImageFolder(StillData):
         return shows_them and (len(shown) == len(held_out) or traces.allow_files(held_out, training))
 
     def inventory(self) -> Iterator[Line]:
-        glance = functools.cache(_glance)
+        fingerprint = functools.cache(_fingerprint)
         for row in _listed(self.path):
-            files = [glance(path) for path in (row.source, row.mask, row.target)]
+            files = [fingerprint(path) for path in (row.source, row.mask, row.target)]
             yield Line.of(row.source.name, (files, row.foreground, row.split))
         if self.extra_masks_path is not None:
-            yield from (Line.of(row.mask.name, glance(row.mask)) for row in self.rows.lenders if row.mask)
+            yield from (Line.of(row.mask.name, fingerprint(row.mask)) for row in self.rows.donors if row.mask)
 
     def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
         if self.past is not None:  # the rows are from before the run's held-out pictures were known
@@ -266,7 +266,7 @@ class ImageFolder(StillData):
         return ClipFormat(self.size, self.size, DEFAULT_FPS)
 
     def _first_usable(self, rows: Sequence[Row], start: int, use: Callable[[Row], Still]) -> Still:
-        for step in range(min(len(rows), MOST_SKIPS)):
+        for step in range(min(len(rows), MAX_SKIPS)):
             row = rows[(start + step) % len(rows)]
             try:
                 return use(row)
@@ -279,9 +279,9 @@ class ImageFolder(StillData):
             self._reported.add(row.where)
             log.warning("Skipped %s: %s", row.where, error)
 
-    def training_sample(self, place: int, seed: int, rng: random.Random) -> Still:
+    def training_sample(self, index: int, seed: int, rng: random.Random) -> Still:
         rows = self.rows.training
-        return self._first_usable(rows, item_at(place, len(rows), seed), lambda row: self._sample(row, rng))
+        return self._first_usable(rows, item_at(index, len(rows), seed), lambda row: self._sample(row, rng))
 
     def validation_sample(self, index: int) -> Still:
         """Without a `target` there is no object to remove, so the source has a grey hole in its place."""
@@ -293,8 +293,8 @@ class ImageFolder(StillData):
         return self._first_usable([*self.rows.validation], index, held_out)
 
     def _borrowed(self, height: int, width: int, rng: random.Random) -> Tensor:
-        """Empty, and so drawn again, if the lender cannot be read."""
-        row = rng.choice(self.rows.lenders)
+        """Another row's object mask. If that cannot be read, the result is empty and the caller samples again."""
+        row = rng.choice(self.rows.donors)
         assert row.mask is not None
         try:
             return resized_mask(_marked(row.mask)[None], height, width)[0]
@@ -302,36 +302,38 @@ class ImageFolder(StillData):
             self._report(row, error)
             return torch.zeros(height, width, dtype=torch.bool)
 
-    def _background_hole(self, own: Tensor | None, height: int, width: int, rng: random.Random) -> Tensor:
-        if own is None or (self.recipe and rng.random() < 0.5):
+    def _background_hole(self, row_mask: Tensor | None, height: int, width: int, rng: random.Random) -> Tensor:
+        if row_mask is None or (self.recipe and rng.random() < 0.5):
             hole = self.masks.draw(height, width, rng)
             if not self.recipe:
                 return hole
         elif not self.recipe and self.use_rand_mask and rng.random() < 0.5:
-            hole = own & self.masks.draw(height, width, rng)
+            hole = row_mask & self.masks.draw(height, width, rng)
         else:
-            hole = own
-        return hole & self._borrowed(height, width, rng) if self.rows.lenders and rng.random() < 0.5 else hole
+            hole = row_mask
+        return hole & self._borrowed(height, width, rng) if self.rows.donors and rng.random() < 0.5 else hole
 
     def _sample(self, row: Row, rng: random.Random) -> Still:
         pictures = [_picture(path) for path in (row.source, row.target) if path]
-        (rows, columns, _), own = pictures[0].shape, None
+        (rows, columns, _), row_mask = pictures[0].shape, None
         if pictures[-1].shape != pictures[0].shape:
             size = "x".join(map(str, pictures[-1].shape[1::-1]))
             raise UserError(f"{row.target} is {size}, but {row.source} is {columns}x{rows}; give them one size")
         height, width = (round(side * self.size / min(rows, columns)) for side in (rows, columns))
         if row.mask is not None:
             MaskFile(row.mask).check_fit(rows, columns, 1, row.source)
-            own = resized_mask(_marked(row.mask)[None], height, width)[0]
-            if (row.foreground or row.target) and row.mask not in self._checked:  # a free area may well be nearly all
+            row_mask = resized_mask(_marked(row.mask)[None], height, width)[0]
+            if (row.foreground or row.target) and row.mask not in self._checked:  # a background mask may fill the frame
                 self._checked.add(row.mask)
                 MaskFile(row.mask).check(report=False)
         method = Image.Resampling.LANCZOS if self.recipe else Image.Resampling.BILINEAR
         resized = [torch.from_numpy(np.array(Image.fromarray(p).resize((width, height), method))) for p in pictures]
-        for _ in range(MOST_DRAWS):
-            outlines_object = own is not None and (row.foreground or row.target is not None)
-            hole = own if own is not None and outlines_object else self._background_hole(own, height, width, rng)
-            hole = thickened(hole, rng) if self.recipe else hole
+        for _ in range(MAX_ATTEMPTS):
+            if row_mask is not None and (row.foreground or row.target is not None):
+                hole = row_mask
+            else:
+                hole = self._background_hole(row_mask, height, width, rng)
+            hole = randomly_dilated(hole, rng) if self.recipe else hole
             if hole[square := square_around(hole, rng)].any():
                 axes = [1] * (rng.random() < 0.5)
                 source, target, mask = (x[square].flip(axes) for x in (resized[0], resized[-1], hole))

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 FEED_FORWARD_RATIO = 2.5
 
 
-def holding(conv: nn.Module) -> nn.Sequential:
-    """A layer whose weights are stored one level down, under `conv`."""
+def under_conv(conv: nn.Module) -> nn.Sequential:
+    """Wrap a layer so that its weights are named `conv.*`, as in Moebius's files."""
     holder = nn.Sequential()
     holder.add_module("conv", conv)
     return holder
@@ -39,7 +39,7 @@ class _Lambda(nn.Module):
         self.to_q = nn.Conv2d(width, heads * key_width, 1, bias=False)
         self.norm_q = nn.BatchNorm2d(heads * key_width)
 
-    def _answered(self, x: Tensor, keys: Tensor, values: Tensor, positional: Tensor) -> Tensor:
+    def _apply_lambda(self, x: Tensor, keys: Tensor, values: Tensor, positional: Tensor) -> Tensor:
         """Keys are `[B, K, sources]`, values `[B, V, sources]`, and the positional maps `[B, K, V, H * W]`."""
         queries = self.norm_q(self.to_q(x)).flatten(2).unflatten(1, (self.heads, -1))
         content = keys.softmax(-1) @ values.mT
@@ -57,11 +57,11 @@ class SelfLambda(_Lambda):
 
     def forward(self, x: Tensor) -> Tensor:
         values = self.norm_v(self.to_v(x))
-        return self._answered(x, self.to_k(x).flatten(2), values.flatten(2), self.pos_conv(values))
+        return self._apply_lambda(x, self.to_k(x).flatten(2), values.flatten(2), self.pos_conv(values))
 
 
 class CrossLambda(_Lambda):
-    """Its table of positions is for a square `grid`, and is resampled bilinearly for any other."""
+    """A lambda layer over the context. Its position table is for a square `grid`, and is resized for any other."""
 
     def __init__(self, width: int, heads: int, key_width: int, context: int, grid: int, tokens: int) -> None:
         super().__init__(width, heads, key_width)
@@ -80,16 +80,16 @@ class CrossLambda(_Lambda):
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
         values = self.norm_v(self.to_v(context).mT.contiguous())
         positional = torch.einsum("nsk,bvs->bkvn", self._table(*x.shape[2:]), values)
-        return self._answered(x, self.to_k(context).mT, values, positional)
+        return self._apply_lambda(x, self.to_k(context).mT, values, positional)
 
 
 class _MixFeedForward(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         hidden = int(FEED_FORWARD_RATIO * width)
-        self.inverted_conv = holding(nn.Conv2d(width, 2 * hidden, 1))
-        self.depth_conv = holding(nn.Conv2d(2 * hidden, 2 * hidden, 3, padding=1, groups=2 * hidden))
-        self.point_conv = holding(nn.Conv2d(hidden, width, 1, bias=False))
+        self.inverted_conv = under_conv(nn.Conv2d(width, 2 * hidden, 1))
+        self.depth_conv = under_conv(nn.Conv2d(2 * hidden, 2 * hidden, 3, padding=1, groups=2 * hidden))
+        self.point_conv = under_conv(nn.Conv2d(hidden, width, 1, bias=False))
 
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.depth_conv(F.silu(self.inverted_conv(x))).chunk(2, 1)
@@ -127,18 +127,16 @@ class LambdaBlock(nn.Module):
 
 
 class Separable(nn.Module):
-    """A depthwise and a pointwise convolution, which add their input where the width stays."""
+    """A depthwise-separable convolution, with a residual connection if the width is unchanged."""
 
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        self.conv_dw, self.bn1 = (
-            nn.Conv2d(before, before, 3, padding=1, groups=before, bias=False),
-            nn.BatchNorm2d(before),
-        )
+        self.conv_dw = nn.Conv2d(before, before, 3, padding=1, groups=before, bias=False)
+        self.bn1 = nn.BatchNorm2d(before)
         self.conv_pw, self.bn2 = nn.Conv2d(before, after, 1, bias=False), nn.BatchNorm2d(after)
 
-    def open(self) -> None:
-        """Start with no blur, and with nearly every value on the linear side of the ReLU."""
+    def init_as_identity(self) -> None:
+        """Initialise with an identity depthwise kernel, and a bias that keeps the ReLU nearly linear."""
         nn.init.dirac_(self.conv_dw.weight, self.conv_dw.groups)
         nn.init.constant_(self.bn1.bias, 2.0)
 

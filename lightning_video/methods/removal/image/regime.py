@@ -33,18 +33,18 @@ from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.removal.base import RemovalResult, RemovingRegime
-from lightning_video.methods.removal.image.album import AlbumRequest
+from lightning_video.methods.removal.distillation import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.methods.removal.image.crops import window_around
 from lightning_video.methods.removal.image.data import StillBatch, StillData
 from lightning_video.methods.removal.image.diffusion import BETAS, Ddim, NoiseSchedule, add_noise, cosine_loss, to_clean
+from lightning_video.methods.removal.image.image_set import ImageRemovalRequest
 from lightning_video.methods.removal.image.unet_origin import TASK, TASK_FILE, TASK_FORMAT, check_codec, task_of
 from lightning_video.methods.removal.image.unets import TokenUNetModel
 from lightning_video.methods.removal.metrics import BASELINES
 from lightning_video.methods.removal.paste import Paste, from_pixels, resized_mask, to_pixels
 from lightning_video.methods.removal.probes import Probes
-from lightning_video.methods.removal.teaching import Distillation, Perceptual, adaptive_factors, weighted
 
-LONGEST = 4  # times the trained side: what a network is shown of a long picture, at most
+MAX_ASPECT = 4  # the most that a network's input may be long, as a multiple of the trained size
 
 log = logging.getLogger(__name__)
 
@@ -53,17 +53,17 @@ def _pixels(frames: Tensor) -> Tensor:
     return frames.movedim(-1, 1) / 127.5 - 1
 
 
-class AlbumResult(RemovalResult):
+class ImageRemovalResult(RemovalResult):
     regime: "ImageRemovalRegime"
 
-    def output_suffix(self, request: AlbumRequest) -> str:  # type: ignore[override]
-        return "" if request.album else super().output_suffix(request)
+    def output_suffix(self, request: ImageRemovalRequest) -> str:  # type: ignore[override]
+        return "" if request.image_set else super().output_suffix(request)
 
-    def check_output(self, request: AlbumRequest, output: Path) -> None:  # type: ignore[override]
-        (request.album or request.edit).check_output(output)
+    def check_output(self, request: ImageRemovalRequest, output: Path) -> None:  # type: ignore[override]
+        (request.image_set or request.edit).check_output(output)
 
-    def write(self, request: AlbumRequest, output: Path) -> None:  # type: ignore[override]
-        (request.album or request.edit).write(output, self.frames(request))
+    def write(self, request: ImageRemovalRequest, output: Path) -> None:  # type: ignore[override]
+        (request.image_set or request.edit).write(output, self.frames(request))
 
 
 class ImageRemovalRegime(RemovingRegime):
@@ -76,14 +76,14 @@ class ImageRemovalRegime(RemovingRegime):
             which the published weights expect.
         task_weight: The weight of the squared error of the prediction.
         cosine: Add one minus the cosine between the prediction and its target.
-        adaptive: Scale the terms at each step so that their gradients are even, before their weights apply.
+        adaptive: Rescale the loss terms at each step to balance their gradient norms, before their weights apply.
         reset_unet: Take only the tokens from the student's weights.
     """
 
-    result_kind = AlbumResult
+    result_kind = ImageRemovalResult
     part = PART
     data_kind = StillData
-    request_kind = AlbumRequest
+    request_kind = ImageRemovalRequest
     baselines = (*BASELINES, "teacher")
 
     @described
@@ -119,28 +119,28 @@ class ImageRemovalRegime(RemovingRegime):
         self.distillation = None if teacher is None else distillation
         self.adaptive, self.reset_unet = adaptive, reset_unet
         self.taps = self.distillation.features if self.distillation else None
-        self.guidance: dict[str, float] = {}  # by role, in validation
+        self.guidance: dict[str, float] = {}  # the guidance scale of each role in validation
         self.knows_foreground = False
 
     @classmethod
     def from_pretrained(
         cls, weights: str | Path, codec: str | Path | Codec | None = None, size: int = 512, **arguments: Any
     ) -> Self:
-        """As for any regime. Weights that are no run, such as Moebius's files, need their `codec`.
+        """Load as any regime does. Weights that are not a run, such as Moebius's files, need their `codec`.
 
-        Given that and no further arguments, it is ready to `generate` at the `size` they were trained at.
+        With a codec and no further arguments, the regime is ready to `generate` at the `size` they were trained at.
         """
         if codec is None:
             return super().from_pretrained(weights, **arguments)
         task, source = task_of(str(weights)), str(weights)
-        own = {
+        defaults = {
             "codec": codec if isinstance(codec, Codec) else Codec(weights=str(codec)),
             "schedule": NoiseSchedule(prediction=task.get("prediction", "noise")),
             "latent_mask": task.get("latent_mask", "nearest"),
         }
         if arguments:
-            return super().from_pretrained(weights, **(own | arguments))
-        regime = cls(student=Role(weights=source, optim=Optim()), **own)
+            return super().from_pretrained(weights, **(defaults | arguments))
+        regime = cls(student=Role(weights=source, optim=Optim()), **defaults)
         regime.clip_format, regime.knows_foreground = ClipFormat(size, size, DEFAULT_FPS), task.get("foreground", False)
         regime._check_fit("student")
         check_codec("student", source, regime.codec)
@@ -155,7 +155,7 @@ class ImageRemovalRegime(RemovingRegime):
         return {"prediction": prediction, "latent_mask": self.latent_mask, "foreground": self.knows_foreground}
 
     def _unit(self, config: dict[str, Any]) -> int:
-        """The pixels along one cell of the network's coarsest grid."""
+        """The size in pixels of one cell of the network's coarsest grid."""
         return int(self.codec.stride * 2 ** (len(config["block_out_channels"]) - 1))
 
     def _check_fit(self, role: str) -> None:
@@ -227,7 +227,7 @@ class ImageRemovalRegime(RemovingRegime):
     # Training.
 
     def condition(self, pixels: Tensor, hole: Tensor, draws: Draws) -> Tensor:
-        """The hole, bool `[B, H, W]`, on the latent grid; then the latents of the picture with a grey hole."""
+        """Concatenate the hole, bool `[B, H, W]`, on the latent grid with the latents of the masked picture."""
         stride, hole = self.codec.stride, hole[:, None]
         cells = F.max_pool2d(hole.float(), stride) if self.latent_mask == "max" else hole[..., ::stride, ::stride]
         return torch.cat([cells.float(), self.codec.encode(pixels.masked_fill(hole, 0), draws)], 1)
@@ -241,7 +241,7 @@ class ImageRemovalRegime(RemovingRegime):
     def denoising_losses(
         self, clean: Tensor, condition: Tensor, foreground: Tensor, timestep: Tensor, noise: Tensor
     ) -> Losses:
-        """Each term has its unweighted value, since the weights move, and its weighted gradient."""
+        """Return terms with weighted gradients but unweighted values, since the weights change at every step."""
         noisy, target = add_noise(clean, noise, timestep), self.schedule.target(clean, noise, timestep)
         inputs = {"sample": torch.cat([noisy, condition], 1), "timestep": timestep, "foreground": foreground}
         taps, student = self.taps, self.networks.network("student")
@@ -258,9 +258,9 @@ class ImageRemovalRegime(RemovingRegime):
             terms["perceptual"], weights["perceptual"] = self.perceptual(estimate, clean), self.perceptual.weight
         if self.distillation is not None:
             with torch.no_grad():
-                taught, *taught_features = self.networks.call("teacher", **inputs, taps=taps.teacher if taps else ())
-            terms |= {"features": taps(features, taught_features)} if taps else {}
-            terms |= {"output": F.mse_loss(predicted, taught.float())} if self.distillation.output else {}
+                teacher_out, *teacher_taps = self.networks.call("teacher", **inputs, taps=taps.teacher if taps else ())
+            terms |= {"features": taps(features, teacher_taps)} if taps else {}
+            terms |= {"output": F.mse_loss(predicted, teacher_out.float())} if self.distillation.output else {}
             weights |= dict.fromkeys(("features", "output"), self.distillation.weight)
         factors = adaptive_factors(list(terms), lambda t, at: probes.norm(terms[t], at)) if self.adaptive else {}
         losses = weighted(terms, {name: weights[name] * factors.get(name, 1.0) for name in terms})
@@ -269,7 +269,7 @@ class ImageRemovalRegime(RemovingRegime):
     # Filling holes.
 
     def fill(self, role: str, sampler: Ddim, pixels: Tensor, hole: Tensor, draws: Draws) -> Tensor:
-        """Pictures `[B, 3, H, W]` drawn anew. At strength 1, what `pixels` hold in the `hole` is not read."""
+        """Inpaint pictures `[B, 3, H, W]`. At strength 1, the pixels in the `hole` are not read."""
         condition = self.condition(pixels, hole, draws)
 
         def predict(noisy: Tensor, timestep: Tensor, foreground: bool) -> Tensor:
@@ -284,8 +284,8 @@ class ImageRemovalRegime(RemovingRegime):
         fills = {"ceiling": self.codec.decode(self.codec.encode(_pixels(batch.target), draws))}
         for role in self.roles if self.scores.at_start else ["student"]:
             sampler = dataclasses.replace(self.sampler, guidance=self.guidance[role])
-            alike = Draws((self.seed, "samples"), batch.sample_index.tolist(), self.device)
-            fill = self.fill(role, sampler, _pixels(batch.source), self.paste.region(batch.mask), alike)
+            fixed = Draws((self.seed, "samples"), batch.sample_index.tolist(), self.device)
+            fill = self.fill(role, sampler, _pixels(batch.source), self.paste.region(batch.mask), fixed)
             fills["" if role == "student" else role] = fill
         source, target, mask = (x[:, None] for x in (batch.source, batch.target, batch.mask))
         for subject, fill in fills.items():
@@ -293,16 +293,16 @@ class ImageRemovalRegime(RemovingRegime):
             fills[subject] = torch.stack([self.paste(*each) for each in zip(source, frames, mask, strict=True)])
         self.score(fills, source, target, mask)
 
-    def _sampler(self, request: AlbumRequest) -> Ddim:
+    def _sampler(self, request: ImageRemovalRequest) -> Ddim:
         steps = request.steps or self.sampler.steps
         request.kept_steps(steps)
         with explained("", given := {"steps": steps, "guidance": request.guidance or self.sampler.guidance}):
             return Ddim(**given, strength=request.strength)  # type: ignore[arg-type]
 
-    def _shown_size(self, rows: int, columns: int) -> tuple[int, int]:
-        """The short side as trained, and the long one in proportion."""
+    def _input_size(self, rows: int, columns: int) -> tuple[int, int]:
+        """The network's input size: the short side as trained, and the long one in proportion."""
         side, unit = self.clip_format.height, self._unit(self.networks.configs["student"])
-        height, width = (min(n * side // min(rows, columns), LONGEST * side) // unit * unit for n in (rows, columns))
+        height, width = (min(n * side // min(rows, columns), MAX_ASPECT * side) // unit * unit for n in (rows, columns))
         return height, width
 
     def _removed(self, frame: Tensor, mask: Tensor, sampler: Ddim, paste: Paste, draws: Draws) -> Tensor:
@@ -311,17 +311,17 @@ class ImageRemovalRegime(RemovingRegime):
         region, result = paste.region(mask), frame[None].clone()
         box = window_around(torch.ones_like(region) if paste.kind == "none" else region, self.clip_format.height).index
         source, hole = result[box], region[None][box]
-        size = self._shown_size(*hole.shape[1:])
+        size = self._input_size(*hole.shape[1:])
         pixels = to_pixels(source, *size, hidden=hole if sampler.strength == 1 else None).movedim(1, 0)
         fill = self.fill("student", sampler, pixels.to(self.device), resized_mask(hole, *size).to(self.device), draws)
         result[box] = paste(source, from_pixels(fill.movedim(0, 1), *hole.shape[1:]), mask[None][box])
         return result[0]
 
-    def check_request(self, request: AlbumRequest) -> None:  # type: ignore[override]
+    def check_request(self, request: ImageRemovalRequest) -> None:  # type: ignore[override]
         self._sampler(request)
         _ = request.edits
 
-    def stream(self, request: AlbumRequest) -> Iterator[Tensor]:
+    def stream(self, request: ImageRemovalRequest) -> Iterator[Tensor]:
         """Each picture or frame is filled on its own."""
         sampler, paste = self._sampler(request), request.pasting(self.paste)
         sampler = dataclasses.replace(sampler, guidance=self.usable_guidance(sampler.guidance, self.knows_foreground))

@@ -1,4 +1,4 @@
-"""What a U-Net's weights were trained to do. Another task would have the right shapes, and no meaning."""
+"""The settings that a U-Net's weights were trained with. With others they would load, but predict nonsense."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,8 @@ from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import is_hub_id
 
-TASK = "image_removal"  # the entry of a checkpoint's record
-TASK_FILE = "removal.json"  # the same in an export
+TASK = "image_removal"  # the key in a checkpoint's record
+TASK_FILE = "removal.json"  # the file that holds the same in an export
 TASK_FORMAT = 1
 _MOEBIUS = {"prediction": "noise", "latent_mask": "nearest", "foreground": True}
 
@@ -26,7 +26,7 @@ def _mapping(path: Path) -> dict[str, Any]:
 
 
 def task_of(source: str) -> dict[str, Any]:
-    """As far as they are known: `prediction`, `latent_mask`, and whether the `foreground` tokens were trained."""
+    """Return what is known of `prediction`, `latent_mask`, and whether the `foreground` tokens were trained."""
     if (record := record_of(source)) is not None:
         return dict(record[TASK])
     if read_config(source, PART) == BARE_CONFIG:
@@ -41,14 +41,14 @@ def task_of(source: str) -> dict[str, Any]:
 
 
 def check_codec(role: str, source: str | None, codec: StillCodec) -> None:
-    """Refuse a codec other than a run's, or than the one in a diffusers folder."""
+    """Refuse a codec that differs from the run's, or from the one in the diffusers folder."""
     if source is None or is_hub_id(source):
         return
     if (record := record_of(source)) is not None:
-        own, where = record["fingerprints"]["codec"], "the one in that run's config.yaml"
+        expected, where = record["fingerprints"]["codec"], "the one in that run's config.yaml"
     elif (root_of(source) / "vae").is_dir():
-        own, where = StillCodec(Codec(weights=source)).fingerprint, source
+        expected, where = StillCodec(Codec(weights=source)).fingerprint, source
     else:
         return
-    if own != codec.fingerprint:
+    if expected != codec.fingerprint:
         raise UserError(f"codec.weights: the {role} was trained with another codec; set codec.weights to {where}")

@@ -23,7 +23,7 @@ from lightning_video.methods.removal.image.lambda_layers import (
     SelfLambda,
     Separable,
     SeparableResidual,
-    holding,
+    under_conv,
 )
 
 Tokens = Annotated[int, Field(ge=2, multiple_of=2)]
@@ -58,7 +58,7 @@ class _TokenDenoiser(ModelMixin, ConfigMixin):
         return f"diff_model.{name}.resnets.{last}.conv2"
 
     def tap_shapes(self, side: int) -> list[tuple[int, int, int]]:
-        """Of every tap, for square latents."""
+        """The shape of every tap, for square latents of this side."""
         widths: Sequence[int] = self.config.block_out_channels
         last = len(widths) - 1
         down = [(width, side >> min(level + 1, last)) for level, width in enumerate(widths)]
@@ -86,7 +86,7 @@ class _TokenDenoiser(ModelMixin, ConfigMixin):
 
 
 class _Level(nn.Module):
-    """Pairs of a residual and a lambda block. On the way down it adds to `skips`, and on the way up it takes them."""
+    """Pairs of a residual and a lambda block. A down level appends to `skips`, and an up level pops from it."""
 
     gradient_checkpointing = False
     _gradient_checkpointing_func: Any
@@ -96,7 +96,7 @@ class _Level(nn.Module):
         self.up = up
         self.attentions = nn.ModuleList(attention for _, attention in pairs)
         self.resnets = nn.ModuleList(resnet for resnet, _ in pairs)
-        resamplers = nn.ModuleList([] if resample is None else [holding(resample)])
+        resamplers = nn.ModuleList([] if resample is None else [under_conv(resample)])
         self.upsamplers: Iterable[nn.Module] = resamplers if up else ()
         self.downsamplers: Iterable[nn.Module] = () if up else resamplers
 
@@ -106,7 +106,7 @@ class _Level(nn.Module):
         return block(*inputs)
 
     def forward(self, x: Tensor, skips: Sequence[Tensor], time: Tensor, context: Tensor) -> tuple[Tensor, ...]:
-        """The output, then the skips as they stand."""
+        """Return the output, followed by the updated skip connections."""
         skips = list(skips)
         for resnet, attention in zip(self.resnets, self.attentions, strict=True):
             x = self._run(resnet, torch.cat([x, skips.pop()], 1) if self.up else x, time)
@@ -127,9 +127,9 @@ class _LambdaUNet(nn.Module):
 
         def pair(before: int, level: int) -> tuple[nn.Module, nn.Module]:
             width, grid, tokens = widths[level], size.sample_size >> level, size.num_embeddings // 2
-            own = SelfLambda(width, heads, width // heads, size.local_size)
+            local = SelfLambda(width, heads, width // heads, size.local_size)
             cross = CrossLambda(width, heads, width // heads, size.cross_attention_dim, grid, tokens)
-            return SeparableResidual(before, width, 4 * first, groups), LambdaBlock(width, groups, own, cross)
+            return SeparableResidual(before, width, 4 * first, groups), LambdaBlock(width, groups, local, cross)
 
         self.conv_in = Separable(size.in_channels, first)
         self.time_proj = Timesteps(first, flip_sin_to_cos=True, downscale_freq_shift=0)
@@ -151,7 +151,7 @@ class _LambdaUNet(nn.Module):
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
         for end in (self.conv_in, self.conv_out) if size.open_ends else ():
-            end.open()
+            end.init_as_identity()
 
     def forward(self, sample: Tensor, timestep: Tensor, tokens: Tensor) -> Tensor:
         time, context = self.time_embedding(self.time_proj(timestep).to(sample.dtype)), self.encoder_hid_proj(tokens)
@@ -192,7 +192,7 @@ class MoebiusModel(_TokenDenoiser):
 
 
 class TokenUNetModel(_TokenDenoiser):
-    """A stock `UNet2DConditionModel` as `diff_model`, whose further settings are `unet`, and its tokens."""
+    """A stock `UNet2DConditionModel`, configured by `unet`, and the table of tokens that is its context."""
 
     _repeated_blocks = ("ResnetBlock2D", "Transformer2DModel")
     output_layer = "diff_model.conv_out"
@@ -221,17 +221,17 @@ class TokenUNetModel(_TokenDenoiser):
 class Moebius:
     """The size of an LλMI U-Net. The defaults are those of the published weights."""
 
-    latent_channels: Count = 4  # the codec's
-    sample_size: Count = 64  # the side of the latents that the tables of positions are made for
+    latent_channels: Count = 4  # the codec's latent channels
+    sample_size: Count = 64  # the latent size that the position tables are made for
     block_out_channels: Annotated[tuple[Count, ...], Field(min_length=1)] = (320, 640, 1280)  # a width for each level
     layers_per_block: Count = 2  # on the way down; one more on the way up
-    num_attention_heads: Count = 8  # of the lambda layers
-    norm_num_groups: Count = 32  # of every group norm
-    local_size: Count = 15  # the side of a self lambda's filters
+    num_attention_heads: Count = 8  # the number of heads in each lambda layer
+    norm_num_groups: Count = 32  # the number of groups in every GroupNorm
+    local_size: Count = 15  # the kernel size of the self-lambda's local filters
     cross_attention_dim: Count = 768  # the width of the context
     embedding_dim: Count = 3072  # the width of the learnt tokens
     num_embeddings: Tokens = 20  # half for background, half for foreground
-    open_ends: bool = False  # start the first and last layers so that they lose nothing, which shortens training
+    open_ends: bool = False  # initialise the first and last layers to lose no detail, which shortens training
 
     def __post_init__(self) -> None:
         for name in ("num_attention_heads", "norm_num_groups"):
@@ -254,9 +254,9 @@ class Moebius:
 class StockUNet:
     """diffusers' `UNet2DConditionModel`, with a table of tokens as its context."""
 
-    latent_channels: Count = 4  # the codec's
+    latent_channels: Count = 4  # the codec's latent channels
     num_embeddings: Tokens = 20  # half for background, half for foreground
-    unet: dict[str, Any] = dataclasses.field(default_factory=dict)  # its arguments, but for the channels in and out
+    unet: dict[str, Any] = dataclasses.field(default_factory=dict)  # its arguments, except the in and out channels
 
     def __post_init__(self) -> None:
         known = set(UNet2DConditionModel._get_init_keys(UNet2DConditionModel)) - {"self", "in_channels", "out_channels"}

@@ -1,4 +1,4 @@
-"""What turns a video transformer into a remover. It stands beside the stock network, whose weights keep their names."""
+"""The conditioning that makes a video transformer a remover. It is a separate module, so stock names are kept."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ FORMAT = 1
 
 
 class RemovalCondition(ModelMixin, ConfigMixin):
-    """A convolution that starts at zero and adds to the patch embedding, and learnt tokens in place of text.
+    """A zero-initialised convolution that adds to the patch embedding, and learned tokens in place of text.
 
     Args:
         num_embeddings: The first half of the tokens ask for background, and the second half for an object.
@@ -45,14 +45,14 @@ class RemovalCondition(ModelMixin, ConfigMixin):
         self.embedding_layer = nn.Embedding(num_embeddings, text_dim)
 
     def forward(self, condition: Tensor, foreground: Tensor) -> tuple[Tensor, Tensor]:
-        """What to add to the patch embedding, and the context. `condition` is the mask channels, then the latents."""
+        """Return the patch embedding's addend and the context. `condition` is the mask channels, then the latents."""
         half = self.embedding_layer.num_embeddings // 2
         ids = half * foreground[:, None] + torch.arange(half, device=foreground.device)
         return self.patch_embedding(condition), self.embedding_layer(ids)
 
 
 def condition_config(transformer: Mapping[str, Any], num_embeddings: int, knows_foreground: bool) -> dict[str, Any]:
-    """For a transformer of this config."""
+    """The config of a `RemovalCondition` that fits a transformer with this config."""
     return {
         "in_channels": transformer["in_channels"],
         "width": transformer["num_attention_heads"] * transformer["attention_head_dim"],
@@ -65,7 +65,7 @@ def condition_config(transformer: Mapping[str, Any], num_embeddings: int, knows_
 
 
 def stored_condition(source: str | None) -> Stored | None:
-    """That of a removal run or its export. Other weights have none."""
+    """The condition's weights in a removal run or its export, or None for any other source."""
     if source is None:
         return None
     if (record := record_of(source)) is not None:
@@ -98,7 +98,7 @@ def build_condition(config: Mapping[str, Any], stored: Stored | None, trains: bo
 
 @contextmanager
 def added_to_patches(network: nn.Module, extra: Tensor) -> Iterator[None]:
-    """This equals a wider patch embedding. Raising `in_channels` would also widen Helios's history convolutions."""
+    """Add `extra` to the patch embedding. Raising `in_channels` would also widen Helios's history convolutions."""
     layer = network.get_submodule("patch_embedding")
     with layer.register_forward_hook(lambda module, inputs, patches: patches + extra.to(patches.dtype)):
         yield

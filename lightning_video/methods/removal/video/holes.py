@@ -1,4 +1,4 @@
-"""Holes in video: how they move in training, and how they map through the causal VAE."""
+"""Moving holes for training, and their mapping to the latent grid of the causal VAE."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ HEADING_JITTER = 0.25  # radians a frame
 
 
 def latent_mask(mask: Tensor, stride: int) -> Tensor:
-    """`[B, 4n + 1, H, W]` as `[B, 4, n + 1, H / stride, W / stride]`, so that no frame's hole is lost.
+    """Pack `[B, 4n + 1, H, W]` into `[B, 4, n + 1, H / stride, W / stride]`, so that no frame's hole is lost.
 
     Latent frame 0 stands for pixel frame 0, and latent frame i for frames 4i - 3 to 4i.
     """
@@ -33,7 +33,7 @@ def latent_mask(mask: Tensor, stride: int) -> Tensor:
 
 
 def hole_emphasis(condition: Tensor, extra: float) -> Tensor:
-    """Weights of 1 + `extra` in holes and 1 elsewhere, over each sample's mean. The mask channels come first."""
+    """Loss weights of 1 + `extra` in holes and 1 elsewhere, normalised to a mean of 1 for each sample."""
     weights = 1 + extra * condition[:, :MASK_CHANNELS].amax(1, keepdim=True)
     return weights / sample_mean(weights).view(-1, 1, 1, 1, 1)
 
@@ -43,9 +43,9 @@ class MovingMasks:
     """Holes for clips that have no mask of their own."""
 
     shapes: RandomMasks = RandomMasks()
-    borrowed: Probability = 0.5  # the share that are another clip's object masks, where any clip has some
+    borrowed: Probability = 0.5  # the share of holes that reuse another clip's object masks, if any clip has some
     still: Probability = 0.5  # the share of random shapes that do not move
-    speed: NonNegative = 3.0  # the highest, in pixels a frame for each 240 of the short side
+    speed: NonNegative = 3.0  # the top speed in pixels a frame, at a short side of 240; it scales with the size
 
     @cached_property
     def fingerprint(self) -> str:
@@ -53,11 +53,11 @@ class MovingMasks:
         return repr((self, read_preset(self.shapes.preset)))
 
     def draw(self, height: int, width: int, rng: random.Random) -> Iterator[Tensor]:
-        """Bool `[height, width]` for each frame, without end."""
+        """Yield a bool mask `[height, width]` for each frame, endlessly."""
         return self.moved([self.shapes.draw(height, width, rng)], rng)
 
     def moved(self, masks: Sequence[Tensor], rng: random.Random) -> Iterator[Tensor]:
-        """The masks played back and forth, along a path on which their middle bounces off the edges."""
+        """Play the masks back and forth while they move along a random path that bounces off the edges."""
         played, box = itertools.cycle([*masks, *masks[-2:0:-1]]), bounds(masks[0])
         if rng.random() < self.still or box is None:
             yield from played

@@ -34,11 +34,11 @@ from lightning_video.engine.role import Role
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.removal.base import RemovingRegime
+from lightning_video.methods.removal.distillation import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.methods.removal.metrics import BASELINES
 from lightning_video.methods.removal.paste import Box, Paste, close, focus
 from lightning_video.methods.removal.probes import Probes
 from lightning_video.methods.removal.request import RemovalRequest
-from lightning_video.methods.removal.teaching import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.methods.removal.video import condition as conditions
 from lightning_video.methods.removal.video.data import MaskedClipData, PairBatch, RemovalBatch, RemovalDataSpec
 from lightning_video.methods.removal.video.filling import Conditioner, Filler, Sample

@@ -23,12 +23,12 @@ class Pair(NamedTuple):
     mask: Tensor  # bool [T, H, W]: every pixel in which the two may differ
 
 
-class _Dice:
+class _Random:
     def __init__(self, *key: int | str) -> None:
-        self.stream = torch.Generator().manual_seed(seed_of(*key))
+        self.generator = torch.Generator().manual_seed(seed_of(*key))
 
     def between(self, low: float, high: float, *shape: int) -> Tensor:
-        return low + (high - low) * torch.rand(shape, generator=self.stream)
+        return low + (high - low) * torch.rand(shape, generator=self.generator)
 
     def direction(self, *shape: int) -> Tensor:
         """Unit vectors, `[*shape, 2]`."""
@@ -36,34 +36,34 @@ class _Dice:
         return torch.stack([angle.cos(), angle.sin()], -1)
 
 
-def _background(dice: _Dice, points: Tensor) -> Tensor:
-    """`[T, H, W, 3]` at points `[T, H, W, 2]`."""
-    colour = dice.between(-0.3, 0.3, 3)
+def _background(rng: _Random, points: Tensor) -> Tensor:
+    """The background's colour `[T, H, W, 3]` at `points` `[T, H, W, 2]`."""
+    colour = rng.between(-0.3, 0.3, 3)
     for count, shortest, longest, height in WAVES:
-        frequency = 2 * math.pi * dice.direction(count) / dice.between(shortest, longest, count, 1)
-        waves = torch.sin(points @ frequency.T + dice.between(0, 2 * math.pi, count))
-        colour = colour + height * waves @ (dice.between(-1, 1, count, 3) + dice.between(-0.7, 0.7, count, 1))
+        frequency = 2 * math.pi * rng.direction(count) / rng.between(shortest, longest, count, 1)
+        waves = torch.sin(points @ frequency.T + rng.between(0, 2 * math.pi, count))
+        colour = colour + height * waves @ (rng.between(-1, 1, count, 3) + rng.between(-0.7, 0.7, count, 1))
     return 0.9 * torch.tanh(colour)
 
 
-def _cover(dice: _Dice, points: Tensor, times: Tensor) -> Tensor:
-    """`[T, H, W]`: a turned shape between a diamond and a box, which bounces off the edges."""
-    radius = dice.between(*RADII)
+def _cover(rng: _Random, points: Tensor, times: Tensor) -> Tensor:
+    """The object's coverage `[T, H, W]`: a rotated superellipse that bounces off the edges."""
+    radius = rng.between(*RADII)
     room = SIZE - 2 * radius
-    travelled = room * dice.between(0, 1, 2) + times * dice.between(*SPEEDS) * dice.direction()
+    travelled = room * rng.between(0, 1, 2) + times * rng.between(*SPEEDS) * rng.direction()
     centres = radius + room - (travelled % (2 * room) - room).abs()
-    cos, sin = dice.direction().tolist()
-    offsets = (points - centres) @ torch.tensor([[cos, -sin], [sin, cos]]) * dice.between(0.85, 1.2, 2)
-    power = dice.between(1.3, 4.0)
+    cos, sin = rng.direction().tolist()
+    offsets = (points - centres) @ torch.tensor([[cos, -sin], [sin, cos]]) * rng.between(0.85, 1.2, 2)
+    power = rng.between(1.3, 4.0)
     return (radius + 0.5 - (offsets.abs() ** power).sum(-1) ** (1 / power)).clamp(0, 1)
 
 
 def scene(split: str, number: int, frames: int = 1) -> Pair:
-    """The first frames of one of endless 64x64 scenes. No two splits share a scene."""
-    dice, axis = _Dice("scene", split, number), torch.arange(SIZE) + 0.5
+    """Render the first frames of the 64x64 scene with this number. No two splits share a scene."""
+    rng, axis = _Random("scene", split, number), torch.arange(SIZE) + 0.5
     points = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1)
     times = torch.arange(frames).view(-1, 1, 1, 1)
-    target = _background(dice, points + times * dice.between(-PAN, PAN, 2))
-    cover = _cover(dice, points, times)
-    source = torch.lerp(target, dice.between(-1, 1, 3).sign() * dice.between(0.6, 1, 3), cover[..., None])
+    target = _background(rng, points + times * rng.between(-PAN, PAN, 2))
+    cover = _cover(rng, points, times)
+    source = torch.lerp(target, rng.between(-1, 1, 3).sign() * rng.between(0.6, 1, 3), cover[..., None])
     return Pair(source.movedim(-1, 0), target.movedim(-1, 0), cover > 0)

@@ -135,15 +135,15 @@ class RowClip:
 
     @cached_property
     def _masks(self) -> MaskFile | None:
-        """The checked masks. A target is checked with them."""
+        """The row's masks, after checking that they and any target match the source."""
         source, mask, target = self.row.source, self.row.mask, self.row.target
         if mask is None:
             return None
-        masks, ours = MaskFile(mask), _measured(source)
-        if target is not None and (theirs := _measured(target)) != ours:
-            sizes = [f"{frames} frames of {width}x{height}" for height, width, frames in (theirs, ours)]
+        masks, source_size = MaskFile(mask), _measured(source)
+        if target is not None and (target_size := _measured(target)) != source_size:
+            sizes = [f"{frames} frames of {width}x{height}" for height, width, frames in (target_size, source_size)]
             raise UserError(f"{target} has {sizes[0]}, but {source} has {sizes[1]}; give a pair that matches")
-        masks.check_fit(*ours, source)
+        masks.check_fit(*source_size, source)
         if not masks.check(report=False).any():
             raise UserError(f"{mask} marks no hole; paint one white, or remove the mask from the row")
         return masks
@@ -219,7 +219,7 @@ class MaskedVideos(MaskedClipData):
 
     @cached_property
     def _rows(self) -> tuple[list[Row], float]:
-        """With their median rate."""
+        """The readable rows, and their median frame rate."""
         rows, rates = [], list[float]()
         with about("data.path"):
             is_folder = len(self.paths) == 1 and self.paths[0].is_dir()
@@ -256,7 +256,7 @@ class MaskedVideos(MaskedClipData):
         return [RowClip(row, ClipFormat(*self.size, self.rate())) for row in self._rows[0]]
 
     def split(self, frames: int) -> tuple[Sequence[Footage], Sequence[Footage]]:
-        """The marked rows are held out, or else whole videos, pairs first. A foreground row has no truth."""
+        """Hold out the marked rows, or else whole videos, pairs first. Foreground rows have no ground truth."""
         content, clip_format = self._contents, ClipFormat(*self.size, self.rate())
         rows = [
             Placed(r, r.where, frames_of(content[r.source], r.cut), r.split, not r.foreground, content[r.target])
@@ -276,9 +276,9 @@ class MaskedVideos(MaskedClipData):
             wanted = min(max(round(self.validation * len(videos)), 1), MOST_HELD_OUT)
             kept = {each.frames[0] for each in rows if each.split == "train"}
             free = (file for file in videos if file not in kept)
-            sound = (frames_of(file) for file in free if RowClip(videos[file], clip_format).is_usable(frames))
-            chosen = list(itertools.islice(sound, wanted + (not kept)))
-            chosen = chosen if kept else chosen[:-1]  # one at least is left to train on
+            usable = (frames_of(file) for file in free if RowClip(videos[file], clip_format).is_usable(frames))
+            chosen = list(itertools.islice(usable, wanted + (not kept)))
+            chosen = chosen if kept else chosen[:-1]  # leave at least one to train on
             chosen = chosen if left_to_train(rows, chosen, scored_in(rows, chosen, best)) else []
         self._sides = training, held_out = self.divided(rows, chosen, best, self._identity)
         if not training:

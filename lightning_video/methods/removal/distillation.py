@@ -1,4 +1,4 @@
-"""Learning from a teacher's outputs and features, with the adaptive weights of Moebius (arXiv 2606.19195).
+"""Knowledge distillation from a teacher's outputs and features, with Moebius's adaptive weights (arXiv 2606.19195).
 
 Tensors are `[B, C, ...]`, of any rank. The terms are named `task`, `features`, `output` and `perceptual`.
 """
@@ -27,19 +27,19 @@ def channel_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
 
 @option
 class FeatureTaps:
-    """Pairs of block outputs, numbered in running order, that have the same shape."""
+    """The student and teacher blocks whose outputs are matched. Blocks are numbered in the order in which they run."""
 
     student: Taps = (2,)  # the student's block of each pair
-    teacher: Taps = (2,)  # the teacher's
+    teacher: Taps = (2,)  # the teacher's block of each pair, whose output must have the same shape
     weights: tuple[Positive, ...] | None = None  # one for each pair; 1 by default
-    kl_temperature: Positive | None = None  # compare by `channel_kl` instead of the squared error
+    kl_temperature: Positive | None = None  # if set, use a KL over channels at this temperature, not the squared error
 
     def __post_init__(self) -> None:
         if len({len(self.student), len(self.teacher), len(self.weights or self.student)}) > 1:
             raise UserError("student, teacher and weights differ in length; give one entry of each for every pair")
 
     def check(self, student: Sequence[Sequence[int]], teacher: Sequence[Sequence[int]]) -> None:
-        """Given the shape of every tap of both networks."""
+        """Refuse pairs whose shapes differ, given the shape of every tap of both networks."""
         for ours, theirs in zip(self.student, self.teacher, strict=True):
             if ours >= len(student) or theirs >= len(teacher) or student[ours] != teacher[theirs]:
                 listed = [
@@ -53,8 +53,9 @@ class FeatureTaps:
 
     def __call__(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
         """The loss, given the chosen taps of each network in the order of the pairs."""
-        heat, pairs = self.kl_temperature, [(s.float(), t.float()) for s, t in zip(student, teacher, strict=True)]
-        distances = [F.mse_loss(*pair) if heat is None else channel_kl(*pair, heat) for pair in pairs]
+        temperature = self.kl_temperature
+        pairs = [(s.float(), t.float()) for s, t in zip(student, teacher, strict=True)]
+        distances = [F.mse_loss(*pair) if temperature is None else channel_kl(*pair, temperature) for pair in pairs]
         weighted = [w * d for w, d in zip(self.weights or [1.0] * len(pairs), distances, strict=True)]
         return sum(weighted[1:], weighted[0])
 
@@ -77,7 +78,7 @@ class Perceptual:
     """A distance between the clean latents and those that a prediction implies."""
 
     weight: Positive = 0.5
-    # An object, named by `_target_` in a config, that maps (estimate, truth) to one distance a sample. L1 if absent.
+    # An object, named by `_target_` in a config, that maps (estimate, truth) to each sample's distance. L1 by default.
     distance: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
@@ -91,15 +92,14 @@ class Perceptual:
 
 
 def adaptive_factors(terms: Sequence[str], norm: Norm) -> dict[str, Tensor | float]:
-    """A factor for each term that evens out their gradients. It takes up to five norms.
+    """Return a factor for each term that balances their gradient norms. This calls `norm` up to five times.
 
-    `output` and `perceptual` are brought to the size of `task` at the output, and all three to that of `features` at
-    the tap.
+    `output` and `perceptual` are scaled to match `task` at the output, and all three to match `features` at the tap.
     """
     common: Tensor | float = 1.0
     if "features" in terms:
         common = (norm("features", "tap") / (norm("task", "tap") + 1e-4)).clamp(max=1e4)
-        common = common + (common == 0)  # or a student that starts as its teacher would never move
+        common = common + (common == 0)  # otherwise a student that starts as its teacher would never move
     factors = {"features": 1.0, "task": common}
     if others := [term for term in terms if term not in factors]:
         task = norm("task", "output")
@@ -108,5 +108,5 @@ def adaptive_factors(terms: Sequence[str], norm: Norm) -> dict[str, Tensor | flo
 
 
 def weighted(terms: Mapping[str, Tensor], weights: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
-    """Each term with its own value, which is what gets logged, and its gradient times its weight."""
+    """Scale each term's gradient by its weight, but keep its unweighted value for logging."""
     return {name: term.detach() + weights[name] * (term - term.detach()) for name, term in terms.items()}

@@ -1,4 +1,4 @@
-"""A folder of separate pictures as the input of removal. Each is paired with its mask by name."""
+"""A folder of unrelated pictures as the input of removal. Each is paired with its mask by name."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -21,7 +21,7 @@ def _size(path: Path) -> tuple[int, int] | None:
         with Image.open(path) as image:
             return upright(image).size
     except OSError:
-        return None  # `Edit` says why
+        return None  # `Edit` reports the error
 
 
 def _by_stem(folder: Path) -> dict[str, Path]:
@@ -32,12 +32,12 @@ def _by_stem(folder: Path) -> dict[str, Path]:
     return found
 
 
-class Album:
+class ImageSet:
     def __init__(self, source: Path, mask: Path, request: RemovalRequest) -> None:
         pictures = _by_stem(source)
         masks = _by_stem(mask) if mask.is_dir() else dict.fromkeys(pictures, mask)
-        if alone := [str(path) for stem, path in (pictures | masks).items() if (stem in pictures) != (stem in masks)]:
-            names = ", ".join(alone[:5]) + ", ..." * (len(alone) > 5)
+        if unpaired := [str(p) for stem, p in (pictures | masks).items() if (stem in pictures) != (stem in masks)]:
+            names = ", ".join(unpaired[:5]) + ", ..." * (len(unpaired) > 5)
             raise UserError(f"mask: pictures and masks are paired by name, and these have no partner: {names}")
         self.stems = list(pictures)[: request.frames]
         self.edits = [Edit(pictures[s], MaskFile(masks[s], request.invert, request.labels)) for s in self.stems]
@@ -58,16 +58,16 @@ class Album:
 
 
 @option
-class AlbumRequest(RemovalRequest):
+class ImageRemovalRequest(RemovalRequest):
     @cached_property
-    def album(self) -> Album | None:
-        """None unless the input is a folder whose pictures differ in size, or have masks of their own names."""
+    def image_set(self) -> ImageSet | None:
+        """The input as separate pictures, if it is a folder whose pictures differ in size or have masks by name."""
         if self.source is None or self.mask is None or not self.source.is_dir():
             return None
         pictures, mask = frame_files(self.source), absolute(self.mask)
         named = mask.is_dir() and {path.stem for path in pictures} & {path.stem for path in frame_files(mask)}
-        return Album(self.source, mask, self) if named or len(set(map(_size, pictures))) > 1 else None
+        return ImageSet(self.source, mask, self) if named or len(set(map(_size, pictures))) > 1 else None
 
     @property
     def edits(self) -> list[Edit]:
-        return self.album.edits if self.album else [self.edit]
+        return self.image_set.edits if self.image_set else [self.edit]
