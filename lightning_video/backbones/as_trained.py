@@ -7,7 +7,6 @@ from typing import Any
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.backbones.stored import open_start, open_weights
-from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 
@@ -34,7 +33,7 @@ def as_trained(run: RunDir, only: Collection[str] | None = None) -> dict[str, An
         if not (isinstance(source, str) and (meanings := run.meanings(source)[1:]) and run.checkpoints()):
             continue
         with suppress(UserError):  # whoever loads the run says what is wrong with it
-            record = run.checkpoint(verify=False)[RECORD]
+            record = run.record()
             if wanted := record["fingerprints"].get(name):
                 found = (each for each in meanings if _fingerprint(name, each, record["part"], section) == wanted)
                 regime[name] = section | {"weights": next(found, source)}

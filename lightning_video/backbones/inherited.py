@@ -10,7 +10,7 @@ from lightning_video.backbones.pipelines import DamagedSettingsError, pipeline_o
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.published import NEGATIVE_PROMPT, published_config
 from lightning_video.backbones.stored import root_of
-from lightning_video.core.checkpoint_file import RECORD, check_format
+from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import is_hub_id
 from lightning_video.core.run_dir import STARTERS, RunDir
@@ -30,7 +30,7 @@ def _of_run(source: str, key: str) -> Any:
         sampler = regime.get("teacher_sampler") or regime.get("sampler") or {}
         return sampler.get(key.partition(".")[2]) if "solver" in sampler and "pyramid" not in sampler else None
     if key.startswith("data."):  # the starters' size and rate say nothing of what suits your footage
-        data, record = run.read_config()["data"], run.checkpoint(verify=False)[RECORD]
+        data, record = run.read_config()["data"], run.record()
         # A token stage's own format has the rate of what it generates.
         rates = {"transformer": record["clip_format"][2], "token_transformer": data.get("fps")}
         if record["part"] not in rates or run.path.is_relative_to(STARTERS):

@@ -81,7 +81,7 @@ def record_of(source: str) -> dict[str, Any] | None:
     """What the newest checkpoint says of itself, if `source` is a run."""
     if is_hub_id(source) or not (run := RunDir(root_of(source))).exists():
         return None
-    return dict(run.checkpoint(verify=False)[RECORD])
+    return run.record()
 
 
 def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:

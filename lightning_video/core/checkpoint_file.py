@@ -4,6 +4,7 @@ A checkpoint is one `torch.save` file or, from a strategy that shards, a folder:
 with a marker in place of each sharded tensor, and `shard_<rank>.pt` has that rank's piece of each.
 """
 
+import copy
 import functools
 import math
 import os
@@ -91,6 +92,11 @@ class DamagedError(UserError):
     pass
 
 
+def _version(path: Path) -> tuple[int, ...]:
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 @functools.cache
 def _is_intact(path: Path, *version: int) -> bool:
     """Reads the whole file, and so only once for each `version` of it."""
@@ -100,8 +106,7 @@ def _is_intact(path: Path, *version: int) -> bool:
 
 def _read_file(path: Path, verify: bool) -> Any:
     try:
-        found = path.stat()
-        if verify and not _is_intact(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns):
+        if verify and not _is_intact(path, *_version(path)):
             raise ValueError
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except PermissionError as error:
@@ -124,3 +129,17 @@ def read_checkpoint(path: Path, verify: bool = False) -> dict[str, Any]:
         return Sharded([shard[value[_MARK]] for shard in shards], value["shape"]) if isinstance(value, dict) else value
 
     return dict(converted(checkpoint, join))
+
+
+@functools.lru_cache(32)
+def _record(path: Path, *versions: tuple[int, ...]) -> Any:
+    return converted(read_checkpoint(path)[RECORD], lambda value: None if isinstance(value, Tensor) else value)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A checkpoint's record, without its sample clips. A run asks for it dozens of times, so it is parsed once."""
+    try:
+        versions = [_version(file) for file in (path.iterdir() if path.is_dir() else [path])]
+    except OSError:
+        return dict(_record.__wrapped__(path))  # which says what is wrong
+    return dict(copy.deepcopy(_record(path, *versions)))

@@ -1,15 +1,18 @@
 """The run directory's layout, and the starters, which are run directories shipped in the package."""
 
+import copy
 import filecmp
+import functools
 import json
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_video.core.checkpoint_file import RECORD, DamagedError, check_format, read_checkpoint
+from lightning_video.core.checkpoint_file import RECORD, DamagedError, check_format, read_checkpoint, read_record
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import absolute, publishing, write_text, writing
 
@@ -20,6 +23,7 @@ LIVE = "@live"  # after a run's path: its last trained weights, not their moving
 BEST = "@best"  # after a run's path: the checkpoint that keep_best chose, not the newest
 KEEP = ".keep"  # in place of a checkpoint's suffix: the note that says who needs it
 STARTERS = Path(__file__).parents[1] / "starters"
+_parsed = functools.lru_cache(32)(yaml.safe_load)  # each inherited setting reads the same config.yaml again
 
 
 def locate(source: str | Path) -> Path:
@@ -83,7 +87,7 @@ class RunDir:
 
     def read_config(self) -> dict[str, Any]:
         try:
-            config = dict(yaml.safe_load(self.config_file.read_bytes()))
+            config = dict(copy.deepcopy(_parsed(self.config_file.read_bytes())))
         except (yaml.YAMLError, TypeError, ValueError) as error:
             raise UserError(f"{self.config_file} is not a YAML mapping; restore it. {error}") from error
         check_format(config.pop("format", None), RUN_FORMAT, self.config_file)
@@ -133,10 +137,17 @@ class RunDir:
 
     def checkpoint(self, verify: bool = True) -> dict[str, Any]:
         """`verify=False` is for those who read no tensor."""
+        return self._read(lambda path: read_checkpoint(path, verify))
+
+    def record(self) -> dict[str, Any]:
+        """What the checkpoint says of itself, unverified and without its sample clips."""
+        return dict(self._read(lambda path: {RECORD: read_record(path)})[RECORD])
+
+    def _read(self, read: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
         if not (self.chosen or self.checkpoints()):
             raise UserError(f"{self.path} has no checkpoint yet; continue it with resume={self.path}")
         try:
-            checkpoint = read_checkpoint(path := self.chosen or self.checkpoints()[-1], verify)
+            checkpoint = read(path := self.chosen or self.checkpoints()[-1])
         except DamagedError as error:
             raise UserError(f"{error}; give an earlier checkpoint's path, or resume the run") from error
         if self.chosen and (best := self.best()).get("checkpoint") == path.name and "scores" in best:

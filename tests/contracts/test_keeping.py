@@ -18,7 +18,7 @@ import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
 from lightning_video.backbones.stored import open_weights
-from lightning_video.core.checkpoint_file import MAIN, shard_name
+from lightning_video.core.checkpoint_file import MAIN, RECORD, shard_name
 from lightning_video.core.files import publishing, write_text
 from lightning_video.core.run_dir import RunDir
 from tests.tiny import assert_same_weights, command, overrides, summary, train
@@ -156,6 +156,17 @@ def test_a_second_attempt_removes_only_what_the_first_wrote(base, micro):
     train("history", base, f"weights={micro}", "steps=0", UNSCORED)
     assert [path.name for path in base.glob("samples/*.mp4")] == ["mine.mp4"]
     assert (base / ".partial-notes").exists()
+
+
+def test_a_record_is_parsed_once_for_each_version_of_its_checkpoint(base):
+    run = RunDir(base)
+    run.record()["config"].clear()
+    with mock.patch.object(torch, "load", side_effect=AssertionError):
+        assert run.record()["config"]
+    checkpoint = torch.load(run.checkpoint_file(1))
+    checkpoint[RECORD]["part"] = "another"
+    torch.save(checkpoint, run.checkpoint_file(1))
+    assert run.record()["part"] == "another"
 
 
 def test_a_damaged_checkpoint_is_refused_by_all_and_a_whole_one_is_read_once(base, tmp_path, refusal):
