@@ -11,7 +11,7 @@ from lightning_video.core.errors import UserError, about
 
 
 def _from_folder(source: str) -> Any:
-    """An exported understanding encoder, or else a CLIP-class model."""
+    """Load a judge from an exported Perceiver, or else from a CLIP-class model."""
     import torch
 
     from lightning_video.backbones.stored import read_config
@@ -20,7 +20,7 @@ def _from_folder(source: str) -> Any:
     from lightning_video.metrics import ClipJudge
 
     kind = None
-    with suppress(UserError):  # ClipJudge says what is wrong
+    with suppress(UserError):  # ClipJudge reports the error
         kind = read_config(source, PART).get("_class_name")
     if kind != "PerceiverModel":
         return ClipJudge(source)
@@ -28,7 +28,7 @@ def _from_folder(source: str) -> Any:
 
 
 def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
-    """What loads the judge. A run that cannot be one is refused at once."""
+    """Return a function that loads the judge. A run that cannot serve as one is refused at once."""
     from lightning_video import api
     from lightning_video.core.run_dir import RunDir, locate
 

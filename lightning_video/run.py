@@ -12,5 +12,5 @@ def task(config: DictConfig) -> float | None:
 
 
 if __name__ == "__main__":
-    with sweep.summed_up():
+    with sweep.reporting_sweep():
         main("config", task)

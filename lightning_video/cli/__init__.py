@@ -1,1 +1,1 @@
-"""What only the commands need."""
+"""The code behind the commands: Hydra, sweeps, help and the reference."""

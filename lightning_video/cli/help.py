@@ -27,13 +27,13 @@ def settings_text(file: Path) -> str:
 
 
 def help_text(conf: Path, config_name: str, about: str, arguments: list[str]) -> str | None:
-    """None unless help is asked for."""
+    """Return the help text, or None if `arguments` do not ask for it."""
     if not {"-h", "--help"} & set(arguments):
         return None
     parts = [about.strip().replace("`", "")]
     if config_name == "config":
-        own = re.findall(r"(?:^|\0)(?:--config-dir|-cd)[\0=]([^\0]+)", "\0".join(arguments))
-        files = {file.stem: file for root in (*map(Path, own), conf) for file in root.glob("experiment/*.yaml")}
+        user_dirs = re.findall(r"(?:^|\0)(?:--config-dir|-cd)[\0=]([^\0]+)", "\0".join(arguments))
+        files = {file.stem: file for root in (*map(Path, user_dirs), conf) for file in root.glob("experiment/*.yaml")}
         width = max(map(len, files))
         listed = [f"  {name:{width}}  {summary_of(files[name])}".rstrip() for name in sorted(files)]
         parts += ["\n".join(["Experiments, as +experiment=<name>:", *listed]), f"Often used:\n{_RUN_USAGE}"]

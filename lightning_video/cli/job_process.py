@@ -1,4 +1,4 @@
-"""A sweep's job on several local ranks. It has processes of its own, so that a rank's failure ends no other job."""
+"""Running a multi-rank sweep job in its own processes, so that a rank's failure does not end other jobs."""
 
 import os
 import re
@@ -39,11 +39,11 @@ def run_in_own_process(sweep: SweepDir, job: Job) -> None:
     received: list[int] = []
     with subprocess.Popen(line, env=os.environ | {SWEEP_JOB: f"{job.number} {sweep.path}"}) as process:
 
-        def hand_on(number: int, frame: object) -> None:
+        def forward(number: int, frame: object) -> None:
             received.append(number)
             process.send_signal(number)
 
-        earlier = {number: signal.signal(number, hand_on) for number in STOP_SIGNALS}
+        earlier = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
         try:
             status = process.wait()
         finally:

@@ -32,7 +32,7 @@ _PAGES = {
 _COMMON = {
     "accumulate": "Batches whose gradients are averaged into one update.",
     "batch_size": "Samples in a batch, on each rank.",
-    "validation_batch_size": "The same in validation.",
+    "validation_batch_size": "Samples in a validation batch, on each rank.",
     "workers": "Loader processes on each rank.",
     "cache": "The cache's folder; `~/.cache/lightning_video` by default.",
     "weights": "A run directory, a diffusers folder, a Hub id or `starter:<name>`.",
@@ -41,7 +41,7 @@ _COMMON = {
     "teacher": "A frozen network to learn from.",
     "critic": "A network that learns the student's distribution. It starts from the teacher's weights.",
     "ode_teacher": "A pyramid model, which makes the pairs.",
-    "weight": "Of this term in the loss.",
+    "weight": "The weight of this term in the loss.",
 }
 
 
@@ -139,7 +139,7 @@ def _default_of(field: pydantic.fields.FieldInfo) -> Any:
 
 
 def meaning_of(field: Field) -> str:
-    """A field that holds an option means what that option says of itself."""
+    """A field's description. One that has none falls back to the first sentence of its option class."""
     held = [each for each in (field.kind, *typing.get_args(field.kind)) if isinstance(each, type) and _page_of(each)]
     text = field.meaning or next((re.split(r"(?<=\.)\s", _summary(each))[0] for each in held), "")
     starts_with_name = re.match(r"\S*[_=.\d(]|[a-z]\b(?<!a)", text.partition(" ")[0].rstrip(".,;:"))

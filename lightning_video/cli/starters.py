@@ -22,7 +22,7 @@ _WORDS = (
 
 
 def write_text_starter(folder: Path) -> None:
-    """A small UMT5 with random weights, which give each token a vector of its own, and its tokenizer."""
+    """Write a small random UMT5 and its tokenizer. Random weights suffice to tell tokens apart."""
     words = dict.fromkeys([*" ".join(CAPTIONS).split(), *_WORDS.split()])
     pieces = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")]
     pieces += (
@@ -40,7 +40,7 @@ def write_text_starter(folder: Path) -> None:
 
 
 def write_run_starter(folder: Path, run: RunDir) -> None:
-    """A run directory cut down to its config, its scores and its main network in half precision."""
+    """Write a run directory cut down to its config, its scores and its main network in half precision."""
     checkpoint, starter = run.checkpoint(), RunDir(folder)
     record = checkpoint[RECORD]
     keys = [key for part in (record, record.get("heads", {})) for key in part.get("tensors", {}).values()]

@@ -27,12 +27,12 @@ from lightning_video.core.files import absolute, is_taken
 from lightning_video.core.sweep_dir import Job, SweepDir
 
 
-class _Begun(NamedTuple):
+class _ActiveSweep(NamedTuple):
     sweep: SweepDir
-    scratch: tempfile.TemporaryDirectory[str] | None  # stands in where nothing is to be left: a dry run, a further rank
+    scratch: tempfile.TemporaryDirectory[str] | None  # replaces its folder in a dry run, and on all ranks but 0
 
 
-_begun: list[_Begun] = []  # by this process
+_active: list[_ActiveSweep] = []  # the sweeps that this process has started
 
 
 class JobError(UserError):
@@ -52,7 +52,7 @@ def _check_search(config: DictConfig) -> None:
 
 
 class Beginning(Callback):
-    """Hydra turns a callback's exceptions into warnings, so these refusals end the process."""
+    """Checks a sweep and fixes its directory. It exits on an error, since Hydra turns exceptions into warnings."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _check_search(config)
@@ -63,8 +63,8 @@ class Beginning(Callback):
         dry = config.dry_run and "submitit" not in config.hydra.launcher._target_
         scratch = tempfile.TemporaryDirectory() if dry or not is_leader() else None
         sweep = sweep if scratch is None else SweepDir(Path(scratch.name))
-        _begun.append(_Begun(sweep, scratch))
-        # Each job is composed anew, and would name the directory after its own experiment.
+        _active.append(_ActiveSweep(sweep, scratch))
+        # Pin the directory, or each job's freshly composed config would name it after its own experiment.
         config.hydra.sweep.dir = literal(str(sweep.path))
         config.hydra.overrides.hydra.append(literal(f"hydra.sweep.dir={quoted(str(sweep.path))}"))
 
@@ -86,8 +86,8 @@ def _objective(config: DictConfig, run: Path) -> float | None:
     return float(scores[config.objective])
 
 
-def _masked(override: str) -> str:
-    """A logger's arguments may hold a key, and a sweep's report is made to be shared."""
+def _redacted(override: str) -> str:
+    """Redact a logger's arguments, which may hold an API key, since a sweep's report gets shared."""
     return re.sub(r"(?s)^(\+*logger(?:\.[^=]+(?<!_target_)=|=(?=\{))).*", r"\1<not recorded>", override)
 
 
@@ -101,7 +101,7 @@ def _cause(error: Exception) -> str:
 
 
 def _in_own_process(config: DictConfig, sweep: SweepDir, number: int) -> None:
-    """One rank of a job. The first to fail gives the cause, as the others then fail for the loss of it."""
+    """Run one rank of a job. The first rank to fail records the cause; the others only fail as a result."""
     try:
         _train(config, sweep.path / sweep.job(number).run, sweep.path)
     except Exception as error:
@@ -124,13 +124,13 @@ def run_job(config: DictConfig) -> float | None:
         return _objective(config, run) if is_leader() else None
 
     sweep = SweepDir(absolute(Path(hydra.runtime.cwd, hydra.sweep.dir)))
-    run, leads = absolute(config.resume or hydra.runtime.output_dir), is_leader()
+    run, leader = absolute(config.resume or hydra.runtime.output_dir), is_leader()
     place = run.relative_to(sweep.path) if run.is_relative_to(sweep.path) else run
     typed, ends_all = list(hydra.overrides.task), False
-    job = Job(int(hydra.job.num), list(map(_masked, typed)), str(place), objective=config.objective)
-    if leads:
+    job = Job(int(hydra.job.num), list(map(_redacted, typed)), str(place), objective=config.objective)
+    if leader:
         if job.overrides != typed:
-            (sweep.path / "multirun.yaml").unlink(missing_ok=True)  # Hydra's copy of them
+            (sweep.path / "multirun.yaml").unlink(missing_ok=True)  # it holds the unredacted overrides
         sweep.record(job)
         print(f"\nJob {job.number}: {' '.join(job.overrides)}", flush=True)
     try:
@@ -138,17 +138,17 @@ def run_job(config: DictConfig) -> float | None:
             run_in_own_process(sweep, job._replace(overrides=typed))
         else:
             _train(config, run, sweep.path)
-        score = _objective(config, run) if leads else None
+        score = _objective(config, run) if leader else None
         job = job._replace(status="done")
     except Stopped:
-        if leads and (run / "summary.json").exists():
+        if leader and (run / "summary.json").exists():
             sweep.record(job._replace(status="done"))
         raise
-    except Exception as error:  # not handed to Hydra, whose copy of it would keep the job's tensors alive
+    except Exception as error:  # not re-raised: Hydra would keep it, and with it the job's tensors
         job = job._replace(status="failed", error=_cause(error))
         ends_all = shares_ranks() and not isinstance(error, UserError)  # the other ranks may be waiting for this one
     gc.collect()
-    if leads:
+    if leader:
         sweep.record(job)
     if job.error is None:
         return score
@@ -158,7 +158,7 @@ def run_job(config: DictConfig) -> float | None:
     raise JobError(f"job {job.number} failed")
 
 
-def _sum_up(sweep: SweepDir, scratch: tempfile.TemporaryDirectory[str] | None) -> None:
+def _report(sweep: SweepDir, scratch: tempfile.TemporaryDirectory[str] | None) -> None:
     if scratch is not None:
         scratch.cleanup()
     elif sweep.jobs():
@@ -168,14 +168,14 @@ def _sum_up(sweep: SweepDir, scratch: tempfile.TemporaryDirectory[str] | None) -
 
 
 @contextmanager
-def summed_up() -> Iterator[None]:
-    """However a sweep ends, its table follows. Hydra has no hook for one that ends with a failure."""
+def reporting_sweep() -> Iterator[None]:
+    """Report on the sweep however it ends. Hydra has no hook for one that ends with a failure."""
     try:
         yield
     except ValueError:
-        if not (_begun and (jobs := _begun[-1].sweep.jobs()) and all(job.error for job in jobs)):
+        if not (_active and (jobs := _active[-1].sweep.jobs()) and all(job.error for job in jobs)):
             raise
-        fail("every job failed")  # so Optuna has no best trial
+        fail("every job failed")  # Optuna raises when it has no best trial
     finally:
-        if _begun:
-            _sum_up(*_begun.pop())
+        if _active:
+            _report(*_active.pop())

@@ -1,4 +1,4 @@
-"""The facts of the demo world that its renderer and its judge share."""
+"""The constants and geometry of the demo world, which its renderer and its judge share."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ CAPTIONS = {
 
 
 def wrapped(offset: Tensor) -> Tensor:
-    """The shortest way round: the world's edges join."""
+    """The shortest offset on a torus, since the world's edges wrap around."""
     return (offset + SIZE / 2) % SIZE - SIZE / 2
 
 

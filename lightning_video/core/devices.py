@@ -8,9 +8,9 @@ HOST = torch.device("cpu")
 
 
 def device_named(name: str | torch.device) -> torch.device:
-    """Refuses one that this machine does not have."""
+    """Parse a device name, and refuse a device that this machine does not have."""
     try:
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # torch has no one error for a missing device
+    except (RuntimeError, AssertionError, ImportError) as error:  # the error type depends on the missing backend
         cause = str(error).partition("\n")[0]
         raise UserError(f"'{name}' cannot be used here ({cause}); give cpu, or a GPU such as cuda:0") from error

@@ -1,4 +1,4 @@
-"""The error for anything that the user can put right."""
+"""Errors that the user can fix, and helpers that explain them."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ class WriteError(OSError, UserError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The likely meaning of a misspelt name, or else all the choices."""
+    """Suggest the closest match for a misspelt name, or else list all the choices."""
     choices = sorted(known)
     close = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean '{close[0]}'?" if close else f"choose from: {', '.join(choices)}"
@@ -28,7 +28,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def about(key: str) -> Iterator[None]:
-    """Name the setting that a user error raised inside the block concerns."""
+    """Prefix any `UserError` that is raised in this block with the setting that it concerns."""
     try:
         yield
     except UserError as error:
@@ -43,5 +43,5 @@ class Stopped(KeyboardInterrupt):
         self.status = status
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows."""
+        """Show only the message in a notebook."""
         return [str(self)]

@@ -1,4 +1,4 @@
-"""Writes that either finish or leave the old file alone."""
+"""Atomic writes: a file or folder is written under a temporary name, its draft, and then renamed."""
 
 import errno
 import fcntl
@@ -19,11 +19,11 @@ from lightning_video.core.errors import UserError, WriteError
 
 PARTIAL = ".partial-"
 _DRAFT = re.compile(rf"({re.escape(PARTIAL)}[0-9a-f]{{8}})(\.[^.]*)?")
-_LOCK = ".writing"  # in place of a draft's suffix: the file that its writer keeps locked
-_IDLE = 24 * 3600  # seconds after which a draft that has no such file is abandoned
-_CROWD = 2000  # entries of a folder that is too large to list before every write, as a cache is
+_LOCK = ".writing"  # the suffix of the file that a draft's writer keeps locked
+_IDLE = 24 * 3600  # seconds after which a draft without a lock file counts as abandoned
+_MAX_LISTED = 2000  # a folder with more entries, such as a cache, is not listed before every write
 
-_crowded: set[Path] = set()
+_large_folders: set[Path] = set()
 
 
 def remove(path: Path) -> None:
@@ -34,7 +34,7 @@ def remove(path: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """A new name beside `path`, for something that is not whole."""
+    """A unique temporary name beside `path`."""
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
 
 
@@ -43,7 +43,7 @@ def is_draft(path: Path) -> bool:
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """The system releases a lock when its process ends, however that happens."""
+    """Whether its writer is gone. The system releases a lock when its process ends, even by a kill."""
     try:
         with draft.with_suffix(_LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -56,23 +56,23 @@ def clear_abandoned(folder: Path) -> None:
     """Remove the drafts that killed processes have left in `folder`."""
     names = []
     with suppress(OSError):
-        names = [] if folder in _crowded else os.listdir(folder)  # noqa: PTH208
-    if len(names) > _CROWD:
-        _crowded.add(folder)
+        names = [] if folder in _large_folders else os.listdir(folder)  # noqa: PTH208
+    if len(names) > _MAX_LISTED:
+        _large_folders.add(folder)
     for name in sorted(filter(_DRAFT.fullmatch, names), key=lambda name: name.endswith(_LOCK)):
-        with suppress(OSError):  # it is locked, is someone else's, or has gone
+        with suppress(OSError):  # it is locked, belongs to another user, or is gone
             if _is_abandoned(folder / name):
                 remove(folder / name)
 
 
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """Yield a new name beside `path`. What it holds is removed after the block, or after a kill by the next writer."""
+    """Yield a temporary name beside `path`. It is removed after the block, or after a kill by the next writer."""
     path.parent.mkdir(parents=True, exist_ok=True)
     clear_abandoned(path.parent)
     draft = draft_of(path)
     with draft.with_suffix(_LOCK).open("wb") as lock:
-        with suppress(OSError):  # on a file system without locks, no draft is found abandoned either
+        with suppress(OSError):  # without lock support, no draft is taken for abandoned either
             fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             yield draft
@@ -92,7 +92,7 @@ def discard(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal of a write into a `WriteError`, whichever library reports it."""
+    """Turn an OS error during a write into a `WriteError`, whichever library reports it."""
     try:
         yield
     except Exception as error:
@@ -104,7 +104,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _obey_umask(draft: Path) -> None:
-    """Some libraries write private files, and a copy has the modes of its source. The lock was made plainly."""
+    """Give every file the lock file's mode, which follows the umask. Some libraries and copies set their own."""
     with suppress(OSError):  # some file systems have no modes
         plain = stat.S_IMODE(draft.with_suffix(_LOCK).stat().st_mode)
         for path in (draft, *draft.rglob("*")):
@@ -145,13 +145,13 @@ def unused(path: Path) -> Path:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse a path that could not be made, without making it."""
+    """Refuse a path that could not be created, without creating it."""
     holder = next(folder for folder in path.parents if folder.exists())
     if not holder.is_dir() or not os.access(holder, os.W_OK):
         raise UserError(f"{holder} is not a folder that can be written to; give another place")
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """A link to a file keeps its own name and folder, which say what the file is and what belongs to it."""
+    """Resolve `path`, but not a final link to a file: its own name and folder identify its kind and its sidecars."""
     given = Path(path).expanduser()
     return given.parent.resolve() / given.name if given.is_file() else given.resolve()

@@ -18,7 +18,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class HubError(UserError):
-    """The Hub does not give what was asked for."""
+    """The Hub refused a request or lacks the files."""
 
 
 class UnreachableError(HubError):
@@ -45,25 +45,25 @@ class HubId(NamedTuple):
 
     @property
     def whole(self) -> "HubId":
-        """The repository that a subfolder lies in."""
+        """The id of the whole repository, without the subfolder."""
         return self._replace(folder=None)
 
     def _patterns(self, files: Sequence[str]) -> list[str]:
-        """The Hub ignores the case of a repository's name, so that of a subfolder is ignored too."""
+        """Glob patterns for `files`. The subfolder matches in any case, as the Hub's repository names do."""
         if self.folder is None:
             return list(files)
         folder = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in self.folder)
         return [f"{folder}/{Path(file).name}" for file in files]
 
     def _snapshot(self, files: Sequence[str], **settings: Any) -> Any:
-        """Only weights take long enough for a progress bar."""
+        """Download the matching files, with a progress bar only for weights."""
         large = not settings and any(file.endswith((".safetensors", ".bin")) for file in files)
         with self._explained(), nullcontext() if large else disable_progress_bars():
             patterns = self._patterns(files)
             return snapshot_download(self.repository, revision=self.revision, allow_patterns=patterns, **settings)
 
     def fetch(self, files: Sequence[str]) -> Path:
-        """The local folder, with at least the files that match these patterns."""
+        """Download the files that match these patterns, and return their local folder."""
         snapshot, folder = Path(self._snapshot(files)), self.folder or ""
         same = (path for path in snapshot.glob("*") if path.name.casefold() == folder.casefold())
         return snapshot / folder if (snapshot / folder).exists() else next(same, snapshot / folder)
@@ -73,13 +73,13 @@ class HubId(NamedTuple):
         return bool(_COMMIT.fullmatch(self.revision or ""))
 
     def pinned(self) -> "HubId":
-        """At the commit that its revision stands for now."""
+        """This id, pinned to the commit that its revision points to now."""
         if self.is_pinned:
             return self
         return self._replace(revision=Path(self._snapshot(["config.json", "model_index.json"])).name)
 
     def missing(self, files: Sequence[str]) -> dict[str, int]:
-        """The bytes of each such file that is not on this machine yet."""
+        """The size in bytes of each matching file that is not in the local cache yet."""
         found = self._snapshot(files, dry_run=True)
         return {f"{self.repository}/{file.filename}": file.file_size or 0 for file in found if file.will_download}
 
@@ -105,5 +105,5 @@ class HubId(NamedTuple):
 
 
 def is_hub_id(source: str) -> bool:
-    """Text of that form is a Hub id unless its `owner` is a folder here."""
+    """Whether `source` has the form `owner/name`, and `owner` is not a local folder."""
     return bool(_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists()

@@ -1,4 +1,4 @@
-"""Files that `torch.save` wrote elsewhere. Only tensors, plain values and Pillow pictures are ever unpickled."""
+"""Safely reading other programs' `torch.save` files. Only tensors, plain values and Pillow pictures are unpickled."""
 
 import pickle
 from pathlib import Path
@@ -11,7 +11,7 @@ from lightning_video.core.errors import UserError
 
 
 def read_pickle(path: Path, *keys: str) -> dict[str, Any]:
-    """A dictionary with at least these keys. Its tensors are mapped, not read."""
+    """Load a dictionary that must have these keys. Its tensors are memory-mapped."""
     try:
         with torch.serialization.safe_globals([Image.Image]):
             found = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

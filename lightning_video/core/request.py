@@ -1,4 +1,4 @@
-"""What `generate` is asked for. Each regime adds the settings that it takes, and so refuses all others."""
+"""The settings of `generate`. Each regime subclasses `Request` with those that it takes, and refuses all others."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Request:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], regime: str) -> Self:
-        """A setting that is None is not given."""
+        """Validate `settings`, treating None as not given."""
         given = {name: value for name, value in settings.items() if value is not None}
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given:

@@ -9,7 +9,7 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 
 
 def leave_signals_to_parent(worker: int) -> None:
-    """Schedulers signal every process of a job. A loader worker that died of it would end the run before its save."""
+    """Ignore all but the parent's signals: a scheduler signals workers too, and a dead one would prevent the save."""
     if not hasattr(signal, "sigwaitinfo"):
         return
     parent = os.getppid()

@@ -20,7 +20,7 @@ class Job(NamedTuple):
 
 
 class SweepDir:
-    """Jobs may run on other machines, so each has a file of its own."""
+    """A sweep's job records. Each job has its own file, since jobs may run on different machines."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._records = path, path / "jobs"

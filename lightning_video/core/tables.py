@@ -1,4 +1,4 @@
-"""Tables for people: CSV files that a spreadsheet opens as they are meant, and aligned text."""
+"""Writing tables as spreadsheet-safe CSV and as aligned text."""
 
 import csv
 import re
@@ -13,7 +13,7 @@ _NEGATIVE = re.compile(r"-(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?")
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
+    """Prefix an apostrophe to a cell that a spreadsheet would run as a formula."""
     if isinstance(value, str) and (value.lstrip().startswith(_FORMULA) or value.startswith(("\t", "\r"))):
         return value if _NEGATIVE.fullmatch(value) else f"'{value}"
     return value
@@ -29,7 +29,7 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def aligned(lines: Sequence[Sequence[str]], left: int = 1) -> str:
-    """The first `left` columns are words, and the others figures."""
+    """Align the first `left` columns to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     formats = [f"{'<' if index < left else '>'}{width}" for index, width in enumerate(widths)]
     return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)

@@ -14,7 +14,7 @@ from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.signals import leave_signals_to_parent
 from lightning_video.datasets.changes import Line, differences, digest, packed
-from lightning_video.datasets.held_files import Frames, Placed, Traces, left_to_train, report_unused, scored_in
+from lightning_video.datasets.held_files import Frames, SplitRow, Traces, left_to_train, report_unused, scored_in
 from lightning_video.datasets.order import TrainingPlaces, bucketed_places
 from lightning_video.datasets.recovery import Batches, collated, recovered
 
@@ -71,9 +71,9 @@ class RegimeData(LightningDataModule):
 
     def divided(
         self,
-        rows: Sequence[Placed[T]],
+        rows: Sequence[SplitRow[T]],
         chosen: Iterable[Frames],
-        pick: Callable[[list[Placed[T]]], list[Placed[T]]],
+        pick: Callable[[list[SplitRow[T]]], list[SplitRow[T]]],
         identity: Callable[[T], object],
     ) -> tuple[list[T], list[T]]:
         """For data that holds out files: the rows to train on and to score, by the run's choice, or else by `chosen`.

@@ -1,4 +1,4 @@
-"""The sizes and lengths that clips are brought to."""
+"""Aspect-ratio and length buckets, and how a clip is cut into chunks."""
 
 import math
 from collections.abc import Sequence
@@ -6,24 +6,24 @@ from collections.abc import Sequence
 from lightning_video.core.errors import UserError
 
 Size = tuple[int, int]  # height and width
-WIDEST = 3  # the most that one side of a bucket is of the other
-STEPS = 8  # the short side falls by about this part of the square's from one bucket to the next
-FRAME_GROUP = 4  # a chunk has a multiple of this many frames, and one more
+MAX_ASPECT = 3  # the largest aspect ratio of a bucket
+STEPS = 8  # the short side shrinks by about 1 / STEPS of the square's from one bucket to the next
+FRAME_GROUP = 4  # a chunk has 4n + 1 frames
 
 
 def ladder(side: int, unit: int | None) -> list[Size]:
-    """The square, and wider and taller sizes of about its area whose sides are multiples of `unit`."""
+    """The buckets for `side`: the square, and sizes of about its area whose sides are multiples of `unit`."""
     sizes = [(side, side)]
     if unit is not None and side % unit == 0:
         step = unit * max(round(side / STEPS / unit), 1)
         for short in range(side - step, 0, -step):
-            if (long := unit * round(side * side / short / unit)) <= WIDEST * short:
+            if (long := unit * round(side * side / short / unit)) <= MAX_ASPECT * short:
                 sizes += [(short, long), (long, short)]
     return sizes
 
 
 def nearest(sizes: Sequence[Size], height: int, width: int) -> Size:
-    """The size that a centre crop loses least to, and of several with that shape, the nearest in height."""
+    """The bucket with the closest aspect ratio; ties go to the closest height."""
     return min(sizes, key=lambda s: (abs(math.log(s[0] * width / (s[1] * height))), abs(math.log(s[0] / height))))
 
 
@@ -43,5 +43,5 @@ def chunking(frames: int, chunk: int, shorter: bool, fps: float | None) -> tuple
 
 
 def chunk_starts(frames: int, count: int, length: int, to_end: bool) -> list[int]:
-    """The first frames of so many consecutive chunks, and of one more if that is needed to reach the end."""
+    """The first frames of `count` consecutive chunks. With `to_end`, an overlapping one more reaches the clip's end."""
     return [*range(0, count * length, length)] + [frames - length] * (to_end and frames > count * length)

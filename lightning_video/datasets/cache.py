@@ -1,4 +1,4 @@
-"""Encoded clips and captions on disk, each a safetensors file named after everything that it depends on."""
+"""The disk cache of encoded clips and captions. Each safetensors file is named by a hash of its inputs."""
 
 import hashlib
 import itertools
@@ -24,8 +24,8 @@ from lightning_video.core.files import absolute, check_writable, clear_abandoned
 
 FORMAT = 1
 CHUNKS_AT_ONCE = 4
-VALUES_AT_ONCE = 2**23  # fewer chunks are taken where they would hold more
-CAPTIONS_FOR = 60  # seconds for which lost captions are encoded, once their encoder is loaded for one
+VALUES_AT_ONCE = 2**23  # the most pixel values that are encoded at once, unless one chunk has more
+REMAKE_SECONDS = 60  # seconds spent remaking other lost captions while the text encoder is loaded for one
 _DAMAGE = (OSError, SafetensorError, KeyError, TypeError, ValueError)
 _HEADER = 504  # bytes kept free for a header that is written last
 _TYPES = {torch.uint8: "U8", torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"}
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class CacheError(UserError):
-    """No fault of the clip that was being stored."""
+    """A failure of the cache itself, for which the clip must not be skipped."""
 
 
 class LostError(CacheError):
@@ -54,7 +54,7 @@ class Clip(Protocol):
         """Changes whenever the clip's pixels would."""
 
     def chunks(self, frames: int) -> Iterator[Tensor]:
-        """Runs of `frames` frames, `[3, frames, H, W]` in [-1, 1], or one shorter run. The remainder is dropped."""
+        """Yield chunks `[3, frames, H, W]` in [-1, 1], or one shorter chunk. The remainder is dropped."""
 
 
 class Entry(NamedTuple):
@@ -73,7 +73,7 @@ class Entry(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """A clip's consecutive chunks and then the one that reaches its end, which are read like one entry."""
+    """A clip's consecutive chunks plus the overlapping one that reaches its end, read as one entry."""
 
     head: Entry
     tail: Entry
@@ -94,7 +94,7 @@ class Joined(NamedTuple):
 
 
 def _stream(path: Path, parts: Iterable[Tensor], length: int | None) -> None:
-    """Write the parts as one tensor, holding one at a time. The safetensors library needs all of it in memory."""
+    """Write the parts as one tensor, holding one at a time. The safetensors library would need all in memory."""
     rows = 0
     with path.open("wb") as file:
         file.seek(8 + _HEADER)
@@ -103,10 +103,10 @@ def _stream(path: Path, parts: Iterable[Tensor], length: int | None) -> None:
             file.write(part.cpu().contiguous().view(torch.uint8).numpy().data)
         size = file.tell() - 8 - _HEADER
         value = {"dtype": _TYPES[part.dtype], "shape": [rows, *part.shape[1:]], "data_offsets": [0, size]}
-        about_it = {"format": str(FORMAT), "length": str(rows if length is None else length)}
+        metadata = {"format": str(FORMAT), "length": str(rows if length is None else length)}
         file.seek(0)
         file.write(_HEADER.to_bytes(8, "little"))
-        file.write(json.dumps({"__metadata__": about_it, "value": value}).encode().ljust(_HEADER))
+        file.write(json.dumps({"__metadata__": metadata, "value": value}).encode().ljust(_HEADER))
 
 
 def _opened(path: Path) -> Entry | None:
@@ -118,12 +118,12 @@ def _opened(path: Path) -> Entry | None:
 
 
 class Cache:
-    """Files appear by a rename, whole or not at all, so that a kill or another run at the same work does no harm."""
+    """Entries are written atomically, so that a kill or a concurrent run cannot corrupt them."""
 
     def __init__(self, root: str | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_video"
         self.root = absolute(root or default) / f"v{FORMAT}"
-        self.made = {"latents": 0, "pixels": 0, "text": 0}  # entries, by this process
+        self.made = {"latents": 0, "pixels": 0, "text": 0}  # entries that this process has written
         self._clips: dict[Path, Callable[[], Entry]] = {}  # how to make each entry again
         self._captions: dict[Path, tuple[str, CaptionEncoder]] = {}
         self._warned = False
@@ -137,7 +137,7 @@ class Cache:
     def _entry(
         self, kind: str, key: tuple[Any, ...], make: Callable[[], tuple[Tensor | Iterable[Tensor], int | None]]
     ) -> Entry:
-        """`make` gives a tensor or its parts, and its length if that is not the number of its rows."""
+        """Open an entry, or write it from `make`: a tensor or its parts, and its length if that is not its rows."""
         if entry := _opened(path := self._path(kind, key)):
             return entry
         if os.access(path, os.F_OK):
@@ -155,7 +155,7 @@ class Cache:
         raise LostError(path)
 
     def clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
-        """`[chunks, C, T, H, W]`: latents, or without a codec uint8 pixels."""
+        """The entry of a clip, `[chunks, C, T, H, W]`: latents, or uint8 pixels if there is no codec."""
 
         def parts() -> Iterator[Tensor]:
             chunks, done = clip.chunks(frames), 0
@@ -170,15 +170,15 @@ class Cache:
 
         kind, key = ("latents", (clip.key, frames, codec.fingerprint)) if codec else ("pixels", (clip.key, frames))
         entry = self._entry(kind, key, lambda: (parts(), None))
-        self._clips[entry.path] = partial(self._clip_again, clip, frames, codec)
+        self._clips[entry.path] = partial(self._remake_clip, clip, frames, codec)
         return entry
 
-    def _clip_again(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
+    def _remake_clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
         with about(f"data.cache has lost {clip.name}, which cannot be encoded again"):
             return self.clip(clip, frames, codec)
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
-        """`[tokens kept, width]`. Rows of full precision also serve an encoder in bf16, but not the reverse."""
+        """The entry of a caption, `[tokens, width]`. An fp32 entry also serves a bf16 encoder, but not the reverse."""
         key: tuple[Any, ...] = caption, text.length, text.fingerprint
         if text.is_rounded and not os.access(self._path("text", key), os.F_OK):
             key += ("bfloat16",)
@@ -186,8 +186,8 @@ class Cache:
         self._captions[entry.path] = caption, text
         return entry
 
-    def _captions_again(self, path: Path) -> None:
-        (_, text), until = self._captions[path], time.monotonic() + CAPTIONS_FOR
+    def _remake_captions(self, path: Path) -> None:
+        (_, text), until = self._captions[path], time.monotonic() + REMAKE_SECONDS
         try:
             for each in [self._captions[path], *self._captions.values()]:
                 self.caption(*each)
@@ -197,13 +197,13 @@ class Cache:
             text.unload()
 
     def remake(self, path: Path) -> None:
-        """Make an entry again that this cache has handed out, to the same values."""
+        """Rebuild a lost entry that this cache has handed out. Its values are the same as before."""
         if not self._warned:
             log.warning("Entries of the cache in %s are gone or damaged, and are encoded again.", self.root)
             self._warned = True
         try:
             if path in self._captions:
-                self._captions_again(path)
+                self._remake_captions(path)
             elif path in self._clips:
                 self._clips[path]()
         except (torch.OutOfMemoryError, MemoryError) as error:
@@ -219,7 +219,7 @@ class Cache:
             return None
 
     def remember(self, kind: str, key: tuple[Any, ...], value: Tensor, details: Any = None) -> None:
-        """Keep something that only saves time, and that a read-only cache can therefore do without."""
+        """Store a value that only saves time. A failed write is ignored, so that a read-only cache still works."""
         with suppress(OSError, SafetensorError), publishing(self._path(kind, key)) as draft:
             save_file({"value": value}, draft, {"format": str(FORMAT), "details": json.dumps(details)})
 

@@ -1,4 +1,4 @@
-"""What a run's data was made of, and how that differs from what is there now."""
+"""Recording what a run's data consisted of, and describing how it has changed since."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ MOST_NAMED = 5
 
 
 class Line(NamedTuple):
-    """One clip or prompt. Only `content` and `caption` say whether it is the same, so it may move or be renamed."""
+    """The record of one clip or prompt. Only `content` and `caption` identify it, so it may be moved or renamed."""
 
     name: str
     content: str
@@ -26,7 +26,7 @@ def digest(value: object) -> str:
 
 
 def packed(lines: Iterable[Line]) -> str:
-    """One string, which a checkpoint takes faster than a million lists."""
+    """Serialise to one string, which a checkpoint stores faster than a million lists."""
     return json.dumps(list(lines), separators=(",", ":"))
 
 
@@ -35,7 +35,7 @@ def named(names: Sequence[str]) -> str:
 
 
 def _paired(lines: list[Line], others: list[Line], part: slice) -> tuple[list[Line], list[Line]]:
-    """The lines that have this part in common with one of the others, and the rest."""
+    """Split `lines` into those that match one of `others` in the fields `part`, and the rest."""
     spare, sides = Counter(other[part] for other in others), (list[Line](), list[Line]())
     for line in lines:
         spare[line[part]] -= 1
@@ -44,7 +44,7 @@ def _paired(lines: list[Line], others: list[Line], part: slice) -> tuple[list[Li
 
 
 def differences(before: str, now: str) -> str:
-    """Of two packed lists, such as `2 added (a.mp4, b.mp4)`."""
+    """Describe how two packed lists differ, as in `2 added (a.mp4, b.mp4)`."""
     old, new = ([Line(*line) for line in json.loads(each)] for each in (before, now))
     found = {}
     for kind, part in (("same", slice(1, 3)), ("with another caption", slice(1, 2)), ("replaced", slice(1))):

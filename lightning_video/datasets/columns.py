@@ -1,4 +1,4 @@
-"""The names that people give their columns, and the values that they write in them."""
+"""Recognising the column names of user tables, and parsing their values."""
 
 import ast
 import functools
@@ -12,13 +12,13 @@ from typing import Any, Literal
 from lightning_video.core.errors import UserError
 from lightning_video.media import limits
 
-# Plain names, the likeliest first.
+# Normalised names, the likeliest first.
 _TEXTS = ("caption", "prompt", "cap", "text", "description")
 CAPTIONS = [kind + text + end for kind in ("", "video", "clip", "text") for text in _TEXTS for end in ("", "s")]
 SPLIT = "split"
 STARTS = ("startframe", "framestart")
 ENDS = ("endframe", "frameend")
-MARKS = frozenset({SPLIT, "cut", *STARTS, *ENDS})  # which frames are used, and for what
+MARKS = frozenset({SPLIT, "cut", *STARTS, *ENDS})  # "marks" are the columns that give a split or a cut
 
 Split = Literal["train", "validation"]
 _SPLITS: dict[str, Split | Literal["test"]] = {
@@ -35,12 +35,12 @@ _LIST = re.compile(rf"(?:array\()?\[\s*(?:{_ITEM}(?:{_ITEM}|\.\.\.[\s,]*)*)?\](?
 
 @functools.lru_cache(4096)
 def plain(name: str) -> str:
-    """Without case, spaces or punctuation."""
+    """Normalise a name by dropping case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    """By their plain names. Anything but an object has none."""
+    """A record's values by normalised name. Anything but a mapping has no fields."""
     return {plain(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
 
 
@@ -49,7 +49,7 @@ def is_missing(value: Any) -> bool:
 
 
 def whole(value: Any) -> int | None:
-    """Also 12.0 and 1,200. None for anything else, and for 1,000, which is 1 in some countries."""
+    """Parse an integer, also as 12.0 or 1,200. Returns None otherwise, and for 1,000, which is 1 in some countries."""
     text = unicodedata.normalize("NFKC", str(value)).strip()
     if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
         return None
@@ -84,7 +84,7 @@ def _ranges(values: Any, key: str, layout: str) -> tuple[int, ...] | None:
 
 
 def cut_in(fields: Mapping[str, Any]) -> tuple[int, ...] | None:
-    """With no end, or -1, it runs to the end of the clip."""
+    """The row's frame range, if any. A missing end, or -1, means the end of the clip."""
     cut = _ranges(fields.get("cut"), "cut", "first, end")
     start, end = (
         next((fields[name] for name in names if name in fields and not is_missing(fields[name])), None)
@@ -104,13 +104,13 @@ def crop_in(fields: Mapping[str, Any]) -> tuple[int, ...] | None:
 
 
 def tidy(text: str) -> str:
-    """On one line, with single spaces, and with accents in one form whichever system wrote them."""
+    """Collapse whitespace and normalise Unicode to NFC."""
     text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def first_text(value: Any) -> str:
-    """Of a list, the first. In a cell, a list may be written as Python, NumPy or JSON write it."""
+    """Return the text, or the first of a list. A cell may hold a list in Python, NumPy or JSON notation."""
     if isinstance(value, str) and (listed := _LIST.fullmatch(value.strip())):
         if (first := listed[1]) is None:
             return ""

@@ -38,10 +38,10 @@ class BallClip(NamedTuple):
 
     def render(self, frames: int) -> Tensor:
         """`[3, frames, 64, 64]` in [-1, 1]."""
-        stream = torch.Generator().manual_seed(seed_of(self.split, self.number))
+        generator = torch.Generator().manual_seed(seed_of(self.split, self.number))
 
         def uniform(*shape: int) -> Tensor:
-            return torch.rand(shape, generator=stream)
+            return torch.rand(shape, generator=generator)
 
         channel, heading = CAPTIONS[self.caption]
         centres = SIZE * uniform(2) + SPEED * torch.arange(frames)[:, None] * torch.tensor(heading)
@@ -92,6 +92,6 @@ class DemoWorld(ClipData):
         return ClipFormat(SIZE, SIZE, FPS)
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
-        # A clip's first chunk starts anywhere, so only the later ones have a truth to compare a sample with.
+        # A clip's first chunk starts at a random position, so only later chunks have a ground truth.
         held_out = [item._replace(chunks=item.chunks[1:] or item.chunks) for item in cached(self.validation)]
         return Splits(cached(self.training), held_out)

@@ -12,14 +12,14 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.listing import Sample
 from lightning_video.datasets.survey import READER, stamp
-from lightning_video.media.pictures import Shown
-from lightning_video.media.video_in import fitted, resampled, shown_frames
+from lightning_video.media.pictures import LazyFrame
+from lightning_video.media.video_in import fitted, lazy_frames, resampled
 
-OVERSAMPLING = 2  # a large frame is first shrunk cheaply, to no less than so many times the size that it ends at
+OVERSAMPLING = 2  # a large frame is first shrunk cheaply, to at least this multiple of its final size
 
 
 def printable(text: object) -> str:
-    """A file's name need not be valid Unicode."""
+    """Escape whatever is not valid Unicode, as a file name may be."""
     return str(text).encode(errors="backslashreplace").decode()
 
 
@@ -35,11 +35,11 @@ class FileClip(NamedTuple):
     sample: Sample
     source: int
     content: str  # the file's hash
-    stamp: str  # its state when that was taken
+    stamp: str  # the file's size and times when it was hashed
     start: float  # the time of the cut's first frame
     own_fps: float | None  # None where each frame is used once, whatever the rate
     format: ClipFormat
-    chunk_count: int  # of those that follow one another
+    chunk_count: int  # the number of consecutive chunks, without `tail`
     length: int  # frames in a chunk
     tail: int = 0  # the first frame of one more chunk, which overlaps the others to reach the clip's end
     skip: int = 0  # frames before the first chunk
@@ -66,13 +66,13 @@ class FileClip(NamedTuple):
 
     @property
     def pieces(self) -> list[Self]:
-        """The last chunk is cached apart, so that experiments with and without history share the rest."""
+        """The clip's cache entries. The tail has its own, so experiments with and without history share the rest."""
         return [self._replace(tail=0), self._replace(tail=0, skip=self.tail, chunk_count=1)][: 1 + bool(self.tail)]
 
     def captioned(self, caption: str) -> Self:
         return self._replace(sample=self.sample._replace(caption=caption))
 
-    def _fitted(self, shown: Shown) -> Tensor:
+    def _fitted(self, shown: LazyFrame) -> Tensor:
         (rows, columns), (height, width, _) = shown.size, self.format
         left, right, top, bottom = self.sample.crop or (0, columns, 0, rows)
         pixels = shown.pixels(max(min((bottom - top) // height, (right - left) // width) // OVERSAMPLING, 1))
@@ -81,9 +81,9 @@ class FileClip(NamedTuple):
         return fitted(pixels, height, width)
 
     def frames(self, wanted: range) -> Iterator[Tensor]:
-        """`[3, H, W]` in [-1, 1], numbered at the rate of training."""
+        """Yield the `wanted` frames, indexed at the training rate, as `[3, H, W]` in [-1, 1]."""
         path, cut, count = self.sample.path, self.sample.cut, 0
-        shown: Iterator[Shown] = shown_frames(path, lambda note: None, self.start)  # the survey has reported them
+        shown: Iterator[LazyFrame] = lazy_frames(path, lambda note: None, self.start)  # warnings came at the survey
         shown = itertools.islice(shown, cut[1] - cut[0] if cut else None)
         if self.own_fps is not None:
             shown = resampled(((frame.time, frame) for frame in shown), self.format.fps)

@@ -27,9 +27,9 @@ from lightning_video.datasets.file_clip import FileClip, printable, short_name_o
 from lightning_video.datasets.listing import Sample, Scan, Skipped, Withheld, listed
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.run_split import run_split, unrecorded_changes
-from lightning_video.datasets.survey import content_of, cropped_size, facts_of, part_of, recalled, stamp
+from lightning_video.datasets.survey import content_of, cropped_size, part_of, probe, recalled, stamp
 from lightning_video.media import limits
-from lightning_video.media.video_in import DEFAULT_FPS, frame_rate, resampled, shown_frames
+from lightning_video.media.video_in import DEFAULT_FPS, frame_rate, lazy_frames, resampled
 
 GLANCED = 16  # clips of each source that `check` looks at
 MOST_SHOWN = 100  # skipped files that are named in the log
@@ -142,7 +142,7 @@ class VideoFolder(ClipData):
         if (facts := recalled(sample.path, self.cache)) is not None:
             part = part_of(sample, facts)
             return Seen(source, part.height, part.width, part.fps)
-        size = next(shown_frames(sample.path, lambda note: None)).size
+        size = next(lazy_frames(sample.path, lambda note: None)).size
         return Seen(source, *cropped_size(sample, *size), frame_rate(sample.path))
 
     @cached_property
@@ -217,7 +217,7 @@ class VideoFolder(ClipData):
             files.setdefault(sample.path, []).append(sample)
 
         def rates(path: Path) -> list[float | None]:
-            facts, found = facts_of(path, self.cache), []
+            facts, found = probe(path, self.cache), []
             for sample in files[path]:
                 with suppress(UserError):
                     found.append(part_of(sample, facts).fps)
@@ -232,7 +232,7 @@ class VideoFolder(ClipData):
         self._found_rate = self._rate(self._rates(ranks))
 
     def _clip(self, source: int, sample: Sample, fps: float, needs: DataSpec) -> FileClip:
-        state, facts = stamp(sample.path), facts_of(sample.path, self.cache)
+        state, facts = stamp(sample.path), probe(sample.path, self.cache)
         part = part_of(sample, facts)
         first = sample.cut[0] if sample.cut else 0
         frames: Sequence[int] = range(first, first + len(part.times))  # the file's own, at each tick of the rate
@@ -312,7 +312,7 @@ class VideoFolder(ClipData):
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
         whole = 0, limits.MOST_FRAMES
-        test = [Span(facts_of(each.path, self.cache).content, *(each.cut or whole)) for each in self._withheld()]
+        test = [Span(probe(each.path, self.cache).content, *(each.cut or whole)) for each in self._withheld()]
         splits = run_split(self, items := self._items(cached), self.validation, test)
         clips = sum(item.target is None for item in items)
         chunks = sum(len(item.chunks) for item in splits.training)

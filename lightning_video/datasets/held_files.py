@@ -1,4 +1,4 @@
-"""For data that holds out files, or marked cuts of them: which rows are scored, and which are left to train on."""
+"""Splitting rows into validation and training, for data that holds out whole files or marked cuts of them."""
 
 import logging
 from collections import defaultdict
@@ -14,7 +14,7 @@ from lightning_video.media import limits
 PREVIEWED = 4  # the most samples in the previews of a checkpoint that does not name its held-out files
 
 T = TypeVar("T")
-Frames = tuple[str, int, int]  # a file by its content, and `[first, end)` in it
+Frames = tuple[str, int, int]  # (content hash, first frame, end frame)
 
 log = logging.getLogger(__name__)
 
@@ -23,28 +23,28 @@ def frames_of(file: str, cut: Sequence[int] | None = None) -> Frames:
     return (file, cut[0], cut[1]) if cut else (file, 0, limits.MOST_FRAMES)
 
 
-class Placed(NamedTuple, Generic[T]):
+class SplitRow(NamedTuple, Generic[T]):
     row: T
     name: str
     frames: Frames
     split: Split | None
-    has_truth: bool  # without which it cannot be scored
-    target: str = ""  # a second file, of which it takes the same frames
+    has_truth: bool  # a row without ground truth cannot be scored
+    target: str = ""  # a paired file, of which the row uses the same frames
 
-    def shown(self) -> list[Frames]:
+    def frames_used(self) -> list[Frames]:
         return [self.frames, *[(self.target, self.frames[1], self.frames[2])] * bool(self.target)]
 
 
-def marked(rows: Iterable[Placed[T]]) -> list[Frames]:
-    """Those that are marked for validation, and can be scored."""
+def marked(rows: Iterable[SplitRow[T]]) -> list[Frames]:
+    """The frames of the rows that are marked for validation and can be scored."""
     return list(dict.fromkeys(row.frames for row in rows if row.split == "validation" and row.has_truth))
 
 
 def scored_in(
-    rows: Iterable[Placed[T]], held: Iterable[Frames], pick: Callable[[list[Placed[T]]], list[Placed[T]]]
-) -> list[Placed[T]]:
-    """Every marked row of the held-out frames. Of rows that are not marked, those that `pick` takes."""
-    files, scored = defaultdict[str, list[Placed[T]]](list), []
+    rows: Iterable[SplitRow[T]], held: Iterable[Frames], pick: Callable[[list[SplitRow[T]]], list[SplitRow[T]]]
+) -> list[SplitRow[T]]:
+    """The rows to score for the `held` frames: those marked for validation, or else those that `pick` selects."""
+    files, scored = defaultdict[str, list[SplitRow[T]]](list), []
     for row in rows:
         files[row.frames[0]] += [row] * row.has_truth
     for frames in held:
@@ -56,20 +56,22 @@ def scored_in(
     return scored
 
 
-def left_to_train(rows: Sequence[Placed[T]], held: Iterable[Frames], scored: Iterable[Placed[T]]) -> list[Placed[T]]:
+def left_to_train(
+    rows: Sequence[SplitRow[T]], held: Iterable[Frames], scored: Iterable[SplitRow[T]]
+) -> list[SplitRow[T]]:
     """The rows that share no frame with what is held out, or with a row that is marked for validation."""
-    barred = defaultdict[str, set[tuple[int, int]]](set)
+    excluded = defaultdict[str, set[tuple[int, int]]](set)
     apart = [*scored, *(row for row in rows if row.split == "validation")]
-    for file, first, end in (*held, *(frames for row in apart for frames in row.shown())):
-        barred[file].add((first, end))
+    for file, first, end in (*held, *(frames for row in apart for frames in row.frames_used())):
+        excluded[file].add((first, end))
 
     def is_free(file: str, first: int, end: int) -> bool:
-        return not any(first < other[1] and other[0] < end for other in barred.get(file, ()))
+        return not any(first < other[1] and other[0] < end for other in excluded.get(file, ()))
 
-    return [row for row in rows if all(is_free(*frames) for frames in row.shown())]
+    return [row for row in rows if all(is_free(*frames) for frames in row.frames_used())]
 
 
-def report_unused(rows: Sequence[Placed[T]], used: set[Placed[T]]) -> None:
+def report_unused(rows: Sequence[SplitRow[T]], used: set[SplitRow[T]]) -> None:
     unused = [row for row in rows if row not in used]
     if names := [row.name for row in unused if row.split != "validation"]:
         log.info("%d more rows are kept out of training, since they have held-out frames: %s", len(names), named(names))
@@ -79,7 +81,7 @@ def report_unused(rows: Sequence[Placed[T]], used: set[Placed[T]]) -> None:
 
 
 class Traces(NamedTuple):
-    """What a checkpoint that does not name its held-out files still tells about them."""
+    """Evidence about the held-out files of an older checkpoint, which does not record them."""
 
     previews: dict[str, Any]  # the first few held-out samples, by subject
     saved_at: float | None
@@ -92,11 +94,11 @@ class Traces(NamedTuple):
         return cls(previews, file.stat().st_mtime, run.log_file.read_bytes() if run.log_file.exists() else b"")
 
     def allow_count(self, count: int, first_batch: int) -> bool:
-        """Of held-out samples, of which `first_batch` would be in the batch that is previewed."""
+        """Whether the previews agree with `count` held-out samples, of which `first_batch` are in the first batch."""
         return all(min(first_batch, PREVIEWED) <= len(clips) <= count for clips in self.previews.values())
 
     def allow_files(self, held_out: Iterable[Path], others: Iterable[Path]) -> bool:
-        """No held-out file is newer than the checkpoint, unless all files are, as in a copy of the data."""
+        """Whether no held-out file is newer than the checkpoint, or all files are, as in a copy of the data."""
 
         def is_newer(path: Path) -> bool:
             return self.saved_at is not None and path.stat().st_ctime > self.saved_at

@@ -1,4 +1,4 @@
-"""Which chunks of your own footage are kept for validation, and which are then left to train on."""
+"""Choosing which chunks of a user's footage are held out, and which are then left to train on."""
 
 import functools
 import itertools
@@ -14,21 +14,21 @@ MOST_HELD_OUT = 64  # chunks; each costs time at every validation
 
 
 def spans_of(item: Item) -> Sequence[Span]:
-    """Of each chunk. A clip that does not say shares frames only with its copies."""
+    """The source frames of each chunk. A clip that records none overlaps only its own copies."""
     return item.spans or [Span(item.clip.key, index, index + 1) for index in range(item.entry.length)]
 
 
 def _whole_chunks(item: Item) -> int:
-    """Those that follow one another, without the one that overlaps them to reach the clip's end."""
+    """The number of consecutive chunks, without the overlapping one that reaches the clip's end."""
     return (item.entry.head if isinstance(item.entry, Joined) else item.entry).length
 
 
-def _meet(one: Span, other: Span) -> bool:
+def _overlap(one: Span, other: Span) -> bool:
     return one.first < other.end and other.first < one.end
 
 
-class _Choice:
-    """Takes chunks from the ends of clips. Copies of a clip count as one."""
+class _Selection:
+    """Holds out chunks from the ends of clips. Copies of a clip count as one."""
 
     def __init__(self, items: list[Item]) -> None:
         self.copies: dict[str, list[Item]] = {}
@@ -36,8 +36,8 @@ class _Choice:
             self.copies.setdefault(item.clip.key, []).append(item)
         self.spans = {key: spans_of(same[0])[: _whole_chunks(same[0])] for key, same in self.copies.items()}
         self.kept = {key: len(spans) for key, spans in self.spans.items()}
-        self.homes = {key: {(item.source, item.bucket) for item in same} for key, same in self.copies.items()}
-        self.left = Counter(home for each in self.homes.values() for home in each)
+        self.buckets = {key: {(item.source, item.bucket) for item in same} for key, same in self.copies.items()}
+        self.left = Counter(bucket for each in self.buckets.values() for bucket in each)
         self.files: dict[str, list[str]] = defaultdict(list)
         for key, spans in self.spans.items():
             self.files[spans[0].file].append(key)
@@ -53,18 +53,18 @@ class _Choice:
         return [self.files[span.file][index] for index in np.flatnonzero((first < span.end) & (span.first < end))]
 
     def take(self, key: str) -> None:
-        """Unless that would cut a clip off in its middle, or leave a bucket without clips."""
+        """Hold out a clip's last chunk, unless that would cut another clip in its middle or empty a bucket."""
         if not self.kept[key]:
             return
         span, kept = self.spans[key][index := self.kept[key] - 1], {}
         for other in self.near(span):
             own = self.spans[other][: self.kept[other]]
-            if met := [number for number, each in enumerate(own) if _meet(each, span)]:
+            if met := [number for number, each in enumerate(own) if _overlap(each, span)]:
                 if met[-1] < len(own) - 1 or other in self.fixed:
                     return
                 kept[other] = met[0]
-        lost = Counter(home for other, count in kept.items() if not count for home in self.homes[other])
-        if all(self.left[home] > count for home, count in lost.items()):
+        lost = Counter(bucket for other, count in kept.items() if not count for bucket in self.buckets[other])
+        if all(self.left[bucket] > count for bucket, count in lost.items()):
             self.left.subtract(lost)
             self.kept |= kept
             self.taken.append(self.copies[key][0]._replace(chunks=range(index, index + 1)))
@@ -77,20 +77,20 @@ def chosen(items: list[Item], share: float) -> list[Item]:
     """
     if marked := [item for item in items if item.split == "validation" and item.target is None]:
         return [item._replace(chunks=range(_whole_chunks(item))) for item in marked]
-    choice = _Choice(items)
-    chunks = sum(count for key, count in choice.kept.items() if key not in choice.fixed)
+    selection = _Selection(items)
+    chunks = sum(count for key, count in selection.kept.items() if key not in selection.fixed)
     wanted = min(max(round(share * chunks), 1), MOST_HELD_OUT) if share else 0
 
     def take_from(keys: list[str]) -> bool:
-        before = len(choice.taken)
-        for key in itertools.takewhile(lambda _: len(choice.taken) < wanted, keys):
-            choice.take(key)
-        return len(choice.taken) > before
+        before = len(selection.taken)
+        for key in itertools.takewhile(lambda _: len(selection.taken) < wanted, keys):
+            selection.take(key)
+        return len(selection.taken) > before
 
-    while take_from([key for key, count in choice.kept.items() if count > 1]):
+    while take_from([key for key, count in selection.kept.items() if count > 1]):
         pass
-    take_from([key for key, spans in choice.spans.items() if len(spans) == 1])
-    return choice.taken
+    take_from([key for key, spans in selection.spans.items() if len(spans) == 1])
+    return selection.taken
 
 
 def barred_by(item: Item) -> Sequence[Span]:
@@ -99,15 +99,15 @@ def barred_by(item: Item) -> Sequence[Span]:
 
 
 def meets(barred: Iterable[Span]) -> Callable[[Iterable[Span]], bool]:
-    """A test of whether spans have any of these frames."""
+    """Return a function that tests whether any of some spans overlaps these."""
     files: dict[str, set[Span]] = defaultdict(set)
     for span in barred:
         files[span.file].add(span)
-    return lambda spans: any(_meet(span, other) for span in spans for other in files.get(span.file, ()))
+    return lambda spans: any(_overlap(span, other) for span in spans for other in files.get(span.file, ()))
 
 
 def left_to_train(items: list[Item], barred: Iterable[Span], history: bool) -> list[Item]:
-    """The runs of chunks that have no barred frame. With history, a chunk also shows those before it."""
+    """The runs of chunks without a barred frame. With history, a run stops there, since later chunks would see it."""
     is_barred, training = meets(barred), []
     for item in items:
         free = [not is_barred([span]) for span in spans_of(item)]

@@ -1,4 +1,4 @@
-"""The latents and prompts that Helios's own scripts cached. They are read where they lie, a slice at a time."""
+"""The latents and prompts that Helios's own scripts cached. They are read in place, a slice at a time."""
 
 import itertools
 import logging
@@ -39,7 +39,7 @@ def pickles_in(folder: Path) -> list[Path]:
 
 
 def signature(path: Path) -> str:
-    """Tells the contents of two such files apart without reading them."""
+    """A cheap fingerprint: the file's size and the checksums at the end of its archive."""
     try:
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
@@ -50,7 +50,7 @@ def signature(path: Path) -> str:
 
 
 class Pickled(NamedTuple):
-    """A tensor in such a file, which is read like an entry of our own cache."""
+    """A tensor in a `.pt` file, with the interface of a cache `Entry`."""
 
     path: Path
     name: str
@@ -91,7 +91,7 @@ class HeliosCache(ClipData):
         size: Keep only this (height, width).
         smaller: Of the subfolders `mid` and `low`, those whose half and quarter sizes are also trained, as targets
             with the full-size history.
-        fps: The files do not say.
+        fps: The frame rate of the clips, which the files do not record.
         least_frames: Shorter clips are left out, as Helios does.
     """
 
@@ -132,13 +132,8 @@ class HeliosCache(ClipData):
             if not kept:
                 raise UserError(f"{key}: no file in '{folder}' is {rule}; change those settings")
             if len(kept) < len(named):
-                log.warning(
-                    "%d of the %d files in %s are left out, as not %s.",
-                    len(named) - len(kept),
-                    len(named),
-                    folder,
-                    rule,
-                )
+                left_out = len(named) - len(kept)
+                log.warning("%d of the %d files in %s are left out, as not %s.", left_out, len(named), folder, rule)
             files += kept
         return files
 
@@ -156,7 +151,7 @@ class HeliosCache(ClipData):
         return (Line.of(path.name, (source, signature(path))) for source, path, _ in self._files)
 
     def recalled(self, clip: Clip) -> None:
-        """Nothing of these files is in our cache."""
+        """Return None, since these files are not in our cache."""
 
     def _latents(self, path: Path, file: dict[str, Any], size: tuple[int, int], encoding: Encoding) -> Entry:
         shape, codec = tuple(file["vae_latent"].shape), encoding.codec
@@ -175,11 +170,8 @@ class HeliosCache(ClipData):
         for folder in self.smaller:
             height, width = (side // _SMALLER[folder] for side in _size(name))
             if (small := path.parent / folder / f"{name['id']}_{name['frames']}_{height}_{width}.pt").exists():
-                items.append(
-                    item._replace(
-                        target=self._latents(small, read_pickle(small, "vae_latent"), (height, width), encoding)
-                    )
-                )
+                target = self._latents(small, read_pickle(small, "vae_latent"), (height, width), encoding)
+                items.append(item._replace(target=target))
         return items
 
     def fill(self, needs: DataSpec, ranks: Ranks) -> dict[str, Entry]:

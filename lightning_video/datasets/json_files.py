@@ -10,7 +10,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.datasets.text_files import START, read_lines, read_text, skimmed
 from lightning_video.media import limits
 
-_DECODER = json.JSONDecoder(strict=False)  # which lets a string hold a tab or a line break
+_DECODER = json.JSONDecoder(strict=False)  # lets a string hold a tab or a line break
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _CLOSED = re.compile(rb"\{,*+\}|\[,*+\]")
 _BLOCK = 2**22
@@ -19,11 +19,11 @@ _BLOCK = 2**22
 class Record(NamedTuple):
     place: str  # such as "line 3"
     value: Any
-    fault: str = ""  # why there is no value, as the rest of a sentence that starts with the place
+    fault: str = ""  # why there is no value, worded to follow `place` in a sentence
 
 
 def _check_length(path: Path) -> None:
-    """Counts the entries of every list and object by their commas, for the parser cannot stop before its end."""
+    """Refuse a list or object with too many entries. This counts commas, since the parser cannot stop early."""
     with skimmed(path) as stream:
         marks, in_string = b"", False
         while path.stat().st_size > limits.MOST_ROWS and (block := stream.read(_BLOCK)):
@@ -31,7 +31,7 @@ def _check_length(path: Path) -> None:
                 block += more
             parts = block.encode().replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE).split(b'"')
             marks, in_string = marks + b"".join(parts[in_string::2]), in_string == (len(parts) % 2 == 1)
-            for _ in range(8):  # levels; what lies deeper is closed with the next block
+            for _ in range(8):  # nesting levels; deeper ones are closed with the next block
                 if b"," * limits.MOST_ROWS in marks:
                     raise limits.rows_refusal(path)
                 marks, closed = _CLOSED.subn(b"", marks)
@@ -57,7 +57,7 @@ def read_json(path: Path) -> Any:
 
 
 def _has_lines(path: Path) -> bool:
-    """Whether more follows the first value. Where that cannot be seen, the name and the first bracket decide."""
+    """Whether the file is JSON Lines. If its first value cannot be parsed, the suffix and first bracket decide."""
     with skimmed(path) as stream:
         start = stream.read(START).lstrip("\ufeff \t\n")
     try:
@@ -75,7 +75,7 @@ def _line(number: int, line: str) -> Record:
 
 
 def records(path: Path, entries: Callable[[Any], list[Any] | None]) -> Iterator[Record]:
-    """`entries` takes a file's only value apart, and gives None if that is itself an entry."""
+    """Iterate over a file's records. `entries` splits a file's single value, or returns None if that is a record."""
     if _has_lines(path):
         return (_line(*each) for each in read_lines(path))
     if (found := entries(value := read_json(path))) is None:

@@ -12,13 +12,7 @@ from typing import Any
 
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets import manifests, own_output
-from lightning_video.datasets.columns import (
-    MARKS,
-    caption_in,
-    fields_of,
-    plain,
-    tidy,
-)
+from lightning_video.datasets.columns import MARKS, caption_in, fields_of, plain, tidy
 from lightning_video.datasets.found_tables import check_agreement, gives_marks, is_notes
 from lightning_video.datasets.json_files import parsed, read_json
 from lightning_video.datasets.locating import MEDIA_SUFFIXES, Locator, folded, is_media
@@ -57,7 +51,7 @@ _NOTES = "it is taken for notes, and is not applied to the clips; to use it, giv
 log = logging.getLogger(__name__)
 
 
-def _is_marked(sidecar: Path) -> bool:
+def _is_model_labelled(sidecar: Path) -> bool:
     with suppress(OSError, ValueError):
         if sidecar.suffix.lower() == ".json" and isinstance(record := parsed(start_of(sidecar)), dict):
             return bool(manifests.labeller_in(record))
@@ -65,16 +59,16 @@ def _is_marked(sidecar: Path) -> bool:
 
 
 def _preferred(sidecars: Iterable[Path | None]) -> Path | None:
-    """The first, but one that a model wrote comes last."""
+    """Pick the first sidecar, but prefer any other to one that a model wrote."""
     found = list(dict.fromkeys(filter(None, sidecars)))
-    return min(found, key=_is_marked) if len(found) > 1 else next(iter(found), None)
+    return min(found, key=_is_model_labelled) if len(found) > 1 else next(iter(found), None)
 
 
 class Folder:
     """What one folder holds, without clutter and in natural order.
 
     Args:
-        training: Also without what this package has written.
+        training: Also leave out what this package has written.
     """
 
     def __init__(self, path: Path, training: bool = True) -> None:
@@ -91,29 +85,29 @@ class Folder:
         self._named |= {f"/{file.name}": file for file in self.files}
 
     def sidecar(self, *names: str) -> Path | None:
-        """The exact name wins over one in another case."""
+        """Find the sidecar for any of `names`. An exact match wins over one in another case."""
         wanted = [name + suffix for suffix in _SIDECARS for name in names]
         return _preferred(self._named.get(f"/{name}") or self._named.get(folded(name)) for name in wanted)
 
     def captioned(self, clip: Path, training: bool = False) -> Sample | Skipped:
-        """One of its files or folders, by its sidecar alone."""
+        """Make the sample of a file or subfolder from its sidecar alone."""
         if not clip.is_dir():
             return _with_sidecar(clip, self.sidecar(clip.name, clip.stem), training)
         return _with_sidecar(clip, _preferred([self.sidecar(clip.name), Folder(clip).sidecar(*_INSIDE)]), training)
 
-    def _general(self) -> list[Path]:
-        """A file named after one clip, such as a downloader's `clip.info.json`, is about that clip alone."""
+    def _shared_files(self) -> list[Path]:
+        """The files that are not about a single clip, unlike a sidecar or a downloader's `clip.info.json`."""
         stems = {folded(file.stem) for file in self.media}
         named = {file for file in self.files if stems & {folded(file.stem), folded(Path(file.stem).stem)}}
         return [file for file in self.files if file not in named or file.suffix.lower() not in _SIDECARS]
 
     def tables(self) -> list[Path]:
         """Files of a kind that could hold the captions of many clips, and that are not named after one."""
-        own = {folded(file.stem) for file in self.media}
-        return [file for file in self._general() if file.suffix.lower() in _TABLES and folded(file.stem) not in own]
+        stems = {folded(file.stem) for file in self.media}
+        return [f for f in self._shared_files() if f.suffix.lower() in _TABLES and folded(f.stem) not in stems]
 
     def manifests(self) -> list[Path]:
-        others = self._general()
+        others = self._shared_files()
         stems = functools.cache(lambda: {file.stem for file in self.path.rglob("*.*") if is_media(file.name)})
         tables = [file for file in others if manifests.looks_like_manifest(file, stems)]
         tables = [file for file in tables if not manifests.has_only_marks(file)]
@@ -121,14 +115,14 @@ class Folder:
 
     def marks(self) -> list[Path]:
         """Tables of splits, cuts or crops that have no captions."""
-        return list(filter(manifests.has_only_marks, self._general()))
+        return list(filter(manifests.has_only_marks, self._shared_files()))
 
     def is_frames(self, captioned: bool) -> bool:
-        """Numbered pictures with no captions of their own, which have one for them all or are named alike."""
+        """Whether this is a frame folder: numbered pictures without own captions, that share one or are named alike."""
         if not self.media or any(f.suffix.lower() not in IMAGE_SUFFIXES for f in self.media):
             return False
         own = filter(None, (self.sidecar(file.name, file.stem) for file in self.media))
-        if any(not (captioned and _is_marked(sidecar)) for sidecar in own):
+        if any(not (captioned and _is_model_labelled(sidecar)) for sidecar in own):
             return False
         if len(self.media) > 1 and not all(re.search(r"\d", file.stem) for file in self.media):
             return False
@@ -136,7 +130,7 @@ class Folder:
 
 
 def _sidecar_marks(path: Path, sidecar: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Of each JSON sidecar that has any, whichever file holds the caption."""
+    """Yield the split and cut fields of each JSON sidecar that has any, even if another file holds the caption."""
     path = path.absolute()
     beside = (path.parent / f"{name}.json" for name in (path.name, path.name if path.is_dir() else path.stem))
     for file in dict.fromkeys([sidecar.absolute(), *beside]):
@@ -187,7 +181,7 @@ def _from_sidecars(folder: Folder, training: bool) -> Found:
 
 
 class Walk:
-    """A manifest speaks for its folder and all below it.
+    """Walks a folder tree for samples. A manifest applies to its folder and everything below it.
 
     Args:
         training: Leave out test rows, and what this package has written.
@@ -196,8 +190,8 @@ class Walk:
     def __init__(self, training: bool = True) -> None:
         self.training = training
         self.seen: set[Path] = set()
-        self.folders: list[Folder] = []  # that were read by their sidecars
-        self.applied: set[Path] = set()  # tables with no captions
+        self.folders: list[Folder] = []  # the folders that were read by their sidecars
+        self.applied: set[Path] = set()  # the tables of splits and cuts that were applied
 
     def below(self, folder: Folder) -> Iterator[Folder | Skipped]:
         self.seen.add(folder.path.resolve())
@@ -220,7 +214,7 @@ class Walk:
             yield from [inner] if isinstance(inner, Skipped) else self.unlisted(inner, listed, manifest)
 
     def found(self, folder: Folder, caption: Path | None) -> Found:
-        """`caption` is the sidecar of the folder itself."""
+        """Yield the samples in and below `folder`. `caption` is the sidecar of the folder itself."""
         locator, tables = Locator(folder.path), folder.manifests()
         sidecars = _SidecarWalk(self.training).samples(folder, caption) if tables else []
         own = {real(sample.path): sample.caption for sample in sidecars if not sample.labelled_by}
@@ -240,7 +234,7 @@ class Walk:
                 items = under_table(items, table, marks, self.training)
             else:
                 notes.append(table)
-        yield from [*(Skipped(table, _NOTES) for table in notes), *items]  # a folder that is refused gives nothing
+        yield from [*(Skipped(table, _NOTES) for table in notes), *items]  # eager, so a refused folder yields nothing
 
     def marks(self, folder: Folder) -> list[Path]:
         return folder.marks()
@@ -275,7 +269,7 @@ class Walk:
 
 
 class _SidecarWalk(Walk):
-    """As if there were no manifests."""
+    """A walk that ignores manifests."""
 
     def found(self, folder: Folder, caption: Path | None) -> Found:
         return self.without_manifest(folder, caption)
@@ -310,7 +304,7 @@ def walked(path: Path, walk: Walk) -> list[Sample | Skipped]:
 
 
 def listed(path: str | Path, training: bool = True) -> Scan:
-    """What a folder, a manifest or a single clip offers. No clip is opened.
+    """List the samples of a folder, a manifest or a single clip, without opening any clip.
 
     Args:
         training: Leave out test rows, and what this package has written.

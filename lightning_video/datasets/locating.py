@@ -1,4 +1,4 @@
-"""Finding the file that a manifest names, although it was written on another system."""
+"""Finding the file that a manifest names, even if the manifest was written on another system."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.media.video_in import IMAGE_SUFFIXES, PHONE_PHOTOS, VIDEO_SUFFIXES
 
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | PHONE_PHOTOS
-_HOLDERS = ("", "videos", "clips", "images")  # where bare names are looked for
+_SUBFOLDERS = ("", "videos", "clips", "images")  # where bare names are looked for
 
 
 def is_media(name: str) -> bool:
@@ -20,7 +20,7 @@ def is_media(name: str) -> bool:
 
 
 def folded(name: str) -> str:
-    """A name as Windows and macOS compare it."""
+    """Fold case and Unicode form, as Windows and macOS do when they compare names."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -30,8 +30,8 @@ class Locator:
         self._listings: dict[Path, dict[str, list[Path]]] = {}
         self._moved: dict[Path, str] = {}
 
-    def _alike(self, folder: Path, name: str) -> list[Path]:
-        """Entries with this name in any case or Unicode form; or else media with it before their suffix."""
+    def _matches(self, folder: Path, name: str) -> list[Path]:
+        """The entries with this name in any case or Unicode form, or else the media files with this stem."""
         if folder not in self._listings:
             names = self._listings[folder] = defaultdict(list)
             for path in sorted(folder.iterdir()) if os.access(folder, os.R_OK) and folder.is_dir() else ():
@@ -42,7 +42,7 @@ class Locator:
 
     def _follow(self, path: Path, parts: Sequence[str]) -> Path | None:
         for part in parts:
-            found = [path / part] if os.access(path / part, os.F_OK) else self._alike(path, part)
+            found = [path / part] if os.access(path / part, os.F_OK) else self._matches(path, part)
             if len(found) > 1:
                 raise UserError(f"'{part}' could be {' or '.join(p.name for p in found)}; write the exact name")
             if not found:
@@ -50,13 +50,13 @@ class Locator:
             (path,) = found
         return path
 
-    def _places(self, name: str, parts: list[str], rooted: bool) -> Iterator[tuple[Path, Sequence[str], bool]]:
-        """Where to start, what to follow, and whether that supposes that the dataset has moved."""
+    def _candidates(self, name: str, parts: list[str], rooted: bool) -> Iterator[tuple[Path, Sequence[str], bool]]:
+        """Yield each start folder, the path parts to follow from it, and whether that assumes a moved dataset."""
         if rooted:
             yield Path(os.path.expanduser(name)).parent, parts[-1:], False  # noqa: PTH111 (it must not raise)
         for first in range(len(parts) if rooted else 1):
-            for holder in _HOLDERS:
-                yield self.folder, [holder, *parts[first:]], rooted
+            for subfolder in _SUBFOLDERS:
+                yield self.folder, [subfolder, *parts[first:]], rooted
         if not rooted and folded(parts[0]) == folded(self.folder.absolute().name):
             yield self.folder, parts[1:], False
 
@@ -64,15 +64,15 @@ class Locator:
         return self.folder / _posix(name)
 
     def find(self, name: str) -> Path | None:
-        """An absolute path that leads nowhere is matched by its longest end that exists beside the manifest."""
+        """Find `name`. A missing absolute path is matched by its longest suffix that exists beside the manifest."""
         name = _posix(name)
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if not parts or "://" in name or "\0" in name:
             return None
-        for start, rest, moved in self._places(name, parts, bool(re.match(r"/|~/|[A-Za-z]:/", name))):
+        for start, rest, moved in self._candidates(name, parts, bool(re.match(r"/|~/|[A-Za-z]:/", name))):
             if (path := self._follow(start, rest)) is not None:
                 if moved and self._moved.setdefault(path, folded(name)) != folded(name):
-                    return None  # that file stands for another path already
+                    return None  # another path has been matched to that file
                 return path
         return None
 

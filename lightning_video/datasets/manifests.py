@@ -9,7 +9,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.datasets.columns import CAPTIONS, MARKS, caption_in, fields_of, plain
 from lightning_video.datasets.json_files import parsed
 from lightning_video.datasets.locating import Locator, folded, is_media
-from lightning_video.datasets.tables import JSON_SUFFIXES, TABLE_SUFFIXES, Shape, layout_of, read_table
+from lightning_video.datasets.tables import JSON_SUFFIXES, TABLE_SUFFIXES, TableSpec, layout_of, read_table
 from lightning_video.datasets.text_files import read_lines, start_of
 
 # Column names without case, spaces or punctuation, the likeliest first.
@@ -38,13 +38,13 @@ def _names_columns(names: Any) -> bool:
 
 
 def worded_column(record: Mapping[str, Any]) -> str | None:
-    """A caption column that holds words in any form, whether or not `caption_in` reads them."""
+    """The first caption column that holds any letters, even in a form that `caption_in` does not read."""
     columns = (key for key, value in record.items() if plain(key) in CAPTIONS and isinstance(value, str | list))
     return next((key for key in columns if re.search(r"[^\W\d_]", str(record[key]))), None)
 
 
 def labeller_in(record: Mapping[str, Any]) -> str:
-    """The model that wrote the caption. It is empty for a caption that has no mark."""
+    """The name of the model that wrote the caption, or "" if the caption is not marked as model-labelled."""
     return str(record.get("labelled_by") or "a model") if record.get("labels") == MODEL_LABELLED else ""
 
 
@@ -61,21 +61,21 @@ def _row(record: Any, where: str) -> Row:
 
 
 def moved(row: Row, path: str) -> dict[str, Any]:
-    """The row's columns, for a manifest from which its file is at `path`."""
+    """The row's columns with its file's path replaced by `path`, for writing to another manifest."""
     named = [key for key, value in row.record.items() if plain(key) in _PATHS and str(value) == row.name]
     record = {"path": path} | {key: v for key, v in row.record.items() if key not in named or plain(key) in _IDS}
     return record if _name(fields_of(record)) == path else {**row.record, **dict.fromkeys(named, path)}
 
 
 def with_columns(record: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """A value that one of them would replace is kept as `original_<column>`."""
+    """Add the columns `new`. A value that one of them replaces is kept as `original_<column>`."""
     taken = [key for key in record if plain(key) in map(plain, new)]
     kept = {f"original_{key}": record[key] for key in taken if record[key] and str(record[key]).strip()}
     return {key: value for key, value in record.items() if key not in taken} | kept | dict(new)
 
 
 def _headerless(cells: list[str]) -> list[str] | None:
-    """A path and words, in either order."""
+    """Guess the columns of a table without a header: a path and a caption, in either order."""
     if is_media(cells[0]) and re.search(r"[^\W\d_]", "".join(cells[1:])):
         return ["path", "caption"]
     is_reversed = len(cells) == 2 and is_media(cells[1]) and re.search(r"[^\W\d_] ", cells[0].strip())
@@ -83,7 +83,7 @@ def _headerless(cells: list[str]) -> list[str] | None:
 
 
 def _entries(value: Any) -> list[Any]:
-    """Of a list, of an object that holds one, or of an object whose keys are the files. None, of anything else."""
+    """The entries of a list, of an object that holds one, or of an object keyed by file. Otherwise there are none."""
     if isinstance(value, dict):
         lists = [entry for entry in value.values() if isinstance(entry, list) and entry and isinstance(entry[0], dict)]
         if any(map(is_media, value)):
@@ -93,7 +93,7 @@ def _entries(value: Any) -> list[Any]:
     return value if isinstance(value, list) and any(isinstance(e, dict) and _names_columns(e) for e in value) else []
 
 
-_SHAPE = Shape(
+_SPEC = TableSpec(
     wanted="name two columns path and caption",
     is_header=lambda cells: _names_columns(cells) and not any(map(is_media, re.split(r"[\t,;|]", ",".join(cells)))),
     columns_of=_headerless,
@@ -107,18 +107,18 @@ def _names_marks(names: Any) -> bool:
     return not found.isdisjoint(_PATHS) and not found.isdisjoint({*MARKS, "crop"}) and found.isdisjoint(CAPTIONS)
 
 
-_MARKS_SHAPE = Shape(_SHAPE.wanted, _names_marks, known=_SHAPE.known, entries=lambda v: v if type(v) is list else None)
+_MARKS_SPEC = TableSpec(_SPEC.wanted, _names_marks, known=_SPEC.known, entries=lambda v: v if type(v) is list else None)
 
 
 def keys_in(start: str) -> list[str]:
-    """Of JSON that may be cut short, or damaged."""
+    """Find the keys in JSON text that may be truncated or damaged."""
     return re.findall(r"""["']([^"'\n]{1,300})["']\s*:""", start)
 
 
 def has_only_marks(path: Path) -> bool:
     """Whether it is a table that gives clips their splits, cuts or crops, and no captions."""
     if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
-        captions, marks = (layout_of(start_of(path), shape) for shape in (_SHAPE, _MARKS_SHAPE))
+        captions, marks = (layout_of(start_of(path), shape) for shape in (_SPEC, _MARKS_SPEC))
         return marks is not None and not (captions and captions.has_header)
     if suffix not in JSON_SUFFIXES:
         return False
@@ -135,7 +135,7 @@ def _table(path: Path, locator: Locator, marks: bool) -> Iterator[Row]:
             raise UserError(f'{path} is not a manifest; write a list of {{"path": ..., "caption": ...}}')
         return None if found[0] is value else found
 
-    shape = _MARKS_SHAPE if marks else _SHAPE._replace(entries=entries)
+    shape = _MARKS_SPEC if marks else _SPEC._replace(entries=entries)
     for place, value, fault in read_table(path, shape._replace(subject=subject)):
         where = f"{place} of {path.name}"
         yield Row(where, fault=f"{where} {fault}") if fault else _row(value, where)
@@ -149,7 +149,7 @@ def paired_lists(files: list[Path]) -> tuple[Path, Path] | None:
 
 
 def _pairs(paths: Path, prompts: Path) -> Iterator[Row]:
-    """Blank lines are passed over, unless they stand where prompts are missing."""
+    """Pair paths with prompts by line. Blank lines are skipped, unless they stand for missing prompts."""
     names, captions = (dict(lines) for lines in [read_lines(paths), read_lines(prompts)])
     if len(names) == len(captions):
         captions = dict(zip(names, captions.values(), strict=True))
@@ -170,19 +170,19 @@ def has_usual_name(path: Path, marks: bool = False) -> bool:
 def is_declared(path: Path) -> bool:
     """Whether both its name and a header say that it holds captions. The names of paired lists are their header."""
     if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
-        return has_usual_name(path) and (layout := layout_of(start_of(path), _SHAPE)) is not None and layout.has_header
+        return has_usual_name(path) and (layout := layout_of(start_of(path), _SPEC)) is not None and layout.has_header
     return suffix == ".txt" or (has_usual_name(path) and any(plain(k) in CAPTIONS for k in keys_in(start_of(path))))
 
 
 def _names_a_file(entry: Any, stems: Callable[[], set[str]]) -> bool:
-    """A playlist's or an album's JSON also has an id or a name, and a description."""
+    """Whether the entry names a clip. An id or a name is not enough, since a playlist's JSON has those too."""
     if not (name := _name(fields := fields_of(entry))):
         return False
     return any(key in _PATHS for key in fields.keys() - {"name", "id"}) or is_media(name) or name in stems()
 
 
 def _is_sidecar(path: Path, value: Any, entries: list[Any]) -> bool:
-    """It is one object, or is named after the only clip that it names. That clip may be gone."""
+    """Whether the JSON is a single object, or is named after the only clip that it names, which may be gone."""
     if path.suffix.lower() != ".json":
         return False
     names = {folded(re.split(r"[\\/]", _name(fields_of(entry)))[-1]) for entry in entries}
@@ -191,12 +191,12 @@ def _is_sidecar(path: Path, value: Any, entries: list[Any]) -> bool:
 
 
 def looks_like_manifest(path: Path, stems: Callable[[], set[str]]) -> bool:
-    """By its start, so that a manifest with a mistake further on is reported and not passed over.
+    """Judge by the file's start, so that a manifest with a later mistake is reported rather than ignored.
 
-    `stems` gives those of the clips in its folder and below.
+    `stems` returns the stems of the clips in its folder and below.
     """
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return layout_of(start_of(path), _SHAPE) is not None
+        return layout_of(start_of(path), _SPEC) is not None
     if path.suffix.lower() not in JSON_SUFFIXES:
         return False
     try:

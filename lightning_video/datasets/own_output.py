@@ -1,4 +1,4 @@
-"""What this package has written. A search for data passes over it, so that no model trains on its own videos."""
+"""Recognising this package's own output, which a search for data skips so that no model trains on its own videos."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from lightning_video.datasets.text_files import start_of
 
 GENERATED = ".generated"  # marks a folder of videos that were made from a file of prompts
 _FORMAT = r'(?m)^  "format": \d'
-# What wrote there; the file that says so, and what it holds; the names that it takes.
+# Each is: the writer, a file that identifies it, patterns in that file, and a pattern for the names that it writes.
 _KINDS = (
     ("a run", "config.yaml", (r"(?m)^format: \d", r"(?m)^regime:"), r".*"),
     ("an export", "export.json", (_FORMAT, '"regime": '), r".*"),
@@ -20,7 +20,7 @@ _KINDS = (
 
 
 def written_in(folder: Path, names: Collection[str]) -> tuple[str, set[str]]:
-    """What has written into a folder that holds these names, and which of them are its output."""
+    """Given a folder's `names`, return which of our commands wrote there, and the names that are its output."""
     for kind, record, signs, taken in _KINDS:
         if record.partition("/")[0] in names:
             start = start_of(folder / record, 2**16)

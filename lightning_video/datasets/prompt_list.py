@@ -37,7 +37,7 @@ class Prompts(ClipData):
         path: A text file with a prompt on each line, or a folder of Helios's encoded prompts or ODE pairs.
         size: The (height, width) to generate at.
         fps: The rate at which samples are played; by default that which the weights were trained at, or else 16.
-        validation_prompts: Validation samples from so many of the first prompts. They are trained on too.
+        validation_prompts: How many of the first prompts validation samples from. They are trained on too.
     """
 
     has_clips = False
@@ -85,10 +85,8 @@ class Prompts(ClipData):
             with about(str(path)):
                 texts[str(file["prompt_raw"])] = embedding_of(path, file, encoding)
         codec = encoding.codec
-        blank = cast(
-            Entry,
-            Blank((1, codec.channels, encoding.window.chunk, *(side // codec.stride for side in self.size))),
-        )
+        shape = (1, codec.channels, encoding.window.chunk, *(side // codec.stride for side in self.size))
+        blank = cast(Entry, Blank(shape))
 
         def items_of(prompts: Iterable[str]) -> list[Item]:
             clips = (Captioned(f"prompt {number}", prompt, prompt) for number, prompt in enumerate(prompts, 1))

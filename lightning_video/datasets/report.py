@@ -31,8 +31,8 @@ _FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "DejaVuSans.ttf", "ari
 log = logging.getLogger(__name__)
 
 
-def _earlier(folder: Path) -> dict[str, Any] | None:
-    """The report that `prepare` left here."""
+def _earlier_report(folder: Path) -> dict[str, Any] | None:
+    """The report that an earlier `prepare` left in this folder, if any."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         report = {**json.loads((folder / REPORT).read_bytes())}
         if report.keys() - {"sheets"} == {"format", "fps", "kept", "skipped", "warnings"}:
@@ -46,8 +46,8 @@ def _sheet_names(clips: int) -> list[str]:
 
 
 def _own_sheets(folder: Path) -> list[Path]:
-    """Those of the earlier report, unless they have been changed since. A report without hashes has only names."""
-    if (report := _earlier(folder)) is None:
+    """The earlier report's sheets that are unchanged since. An older report has no hashes, so its names decide."""
+    if (report := _earlier_report(folder)) is None:
         return []
     paths = [path for name in _sheet_names(len(report["kept"])) if (path := folder / name).is_file()]
     return [p for p in paths if "sheets" not in report or report["sheets"].get(p.name) == _hash(p.read_bytes())]
@@ -58,11 +58,11 @@ def _hash(content: bytes) -> str:
 
 
 def check_folder(folder: Path) -> None:
-    """An earlier report may be replaced, and nothing else."""
+    """Refuse an output folder that holds anything but an earlier report."""
     with about("output_dir"):
         check_writable(folder / REPORT)
     others = [path for path in folder.glob("*") if not (path.match(SHEETS) or path.name.startswith(PARTIAL))]
-    if others and _earlier(folder) is None:
+    if others and _earlier_report(folder) is None:
         raise UserError(f"output_dir: {folder} holds something other than a report of prepare; give a new folder")
 
 
@@ -80,7 +80,7 @@ def _preview(clip: FileClip, cache: Cache) -> Tensor:
 
 
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    """One of the system's if possible: Pillow's own has no accents, and no other scripts."""
+    """Prefer a system font, since Pillow's own has no accents or other scripts."""
     for name in _FONTS:
         with suppress(OSError):
             return ImageFont.truetype(name, 11)
@@ -108,7 +108,7 @@ def _sheet(clips: Sequence[tuple[int, FileClip]], cache: Cache) -> Image.Image:
 
 
 def _chosen(clips: Sequence[FileClip]) -> list[tuple[int, FileClip]]:
-    """All that fit on the sheets; else the first of each bucket, and an even spread of the rest."""
+    """The clips to show: all if they fit, or else the first of each bucket and an even spread of the rest."""
     room = COLUMNS * ROWS * MOST_SHEETS
     firsts = {(clip.source, clip.format, clip.length): n for n, clip in reversed(list(enumerate(clips)))}
     spread = range(0, len(clips), 1 if len(clips) <= room else -(-len(clips) // max(room - len(firsts), 1)))
@@ -116,7 +116,7 @@ def _chosen(clips: Sequence[FileClip]) -> list[tuple[int, FileClip]]:
 
 
 def write_report(folder: Path, data: VideoFolder) -> None:
-    """After the survey. No encoder is needed."""
+    """Write the report and contact sheets of data that has been surveyed. No encoder is needed."""
     kept = [
         {"number": number, "path": printable(clip.sample.path), "caption": clip.caption}
         | {"cut": clip.sample.cut, "crop": clip.sample.crop, "height": clip.format.height, "width": clip.format.width}
@@ -125,7 +125,7 @@ def write_report(folder: Path, data: VideoFolder) -> None:
     ]
     skipped = [{"path": printable(path), "reason": printable(reason)} for path, reason in data.skipped]
     report = {"format": FORMAT, "fps": data.check().fps, "kept": kept, "skipped": skipped, "warnings": data.notes}
-    chosen, each = _chosen(data.clips), COLUMNS * ROWS
+    chosen, per_page = _chosen(data.clips), COLUMNS * ROWS
     sheets = {name: io.BytesIO() for name in _sheet_names(len(chosen))}
     try:
         own = _own_sheets(folder)
@@ -133,8 +133,8 @@ def write_report(folder: Path, data: VideoFolder) -> None:
             if path not in own and os.path.lexists(path):
                 raise UserError(f"output_dir: {path} is not as prepare wrote it; rename it, or give a new folder")
         for page, file in enumerate(progress(sheets.values(), "Drawing contact sheets")):
-            _sheet(chosen[page * each : (page + 1) * each], data.cache).save(file, "png", compress_level=1)
-        for old in own:  # in this order, a kill leaves no sheet that the report does not know
+            _sheet(chosen[page * per_page : (page + 1) * per_page], data.cache).save(file, "png", compress_level=1)
+        for old in own:  # in this order, a kill leaves no sheet that the report does not list
             old.unlink()
         write_json(
             folder / REPORT, report | {"sheets": {name: _hash(file.getvalue()) for name, file in sheets.items()}}
@@ -145,4 +145,4 @@ def write_report(folder: Path, data: VideoFolder) -> None:
     except OSError as error:
         raise UserError(f"output_dir: cannot write to {folder} ({error}); free space or give another folder") from error
     log.info("Report:        %s", folder / REPORT)
-    log.info("Contact sheet: %s (%d clips, %d a sheet)", folder / SHEETS.replace("*", ""), len(chosen), each)
+    log.info("Contact sheet: %s (%d clips, %d a sheet)", folder / SHEETS.replace("*", ""), len(chosen), per_page)

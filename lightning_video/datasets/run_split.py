@@ -1,4 +1,4 @@
-"""A run's split of its clips. What it held out at its start stays held out, and nothing else becomes so."""
+"""Keeping a run's validation split fixed: what it held out at its start stays held out, and nothing is added."""
 
 import itertools
 import logging
@@ -13,13 +13,13 @@ from lightning_video.datasets.clips import ClipData, Item, Span, Splits, digest_
 from lightning_video.datasets.file_clip import FileClip
 from lightning_video.datasets.held_out import barred_by, chosen, hold_out, left_to_train, meets, spans_of
 
-MOST_TRIED = 100_000  # clips in all, of the sets that are tried as those that a run began with
+MAX_TRIED = 100_000  # bounds the clips, summed over candidate sets, that `_deduce_split` tries
 
 log = logging.getLogger(__name__)
 
 
-class Recalled(NamedTuple):
-    """A held-out clip as the run knew it."""
+class RecordedClip(NamedTuple):
+    """A held-out clip, as the checkpoint recorded it."""
 
     name: str
     caption: str
@@ -38,13 +38,13 @@ def _record(item: Item) -> dict[str, Any]:
     return {"name": _name(item), "key": item.clip.key, "caption": item.clip.caption, **where, "scored": True}
 
 
-def _plain(items: list[Item]) -> list[Item]:
-    """As a checkpoint without a record took them: unmarked, and sharing frames only with their copies."""
+def _legacy(items: list[Item]) -> list[Item]:
+    """The items as older checkpoints saw them: without splits, and overlapping only their own copies."""
     return [item._replace(spans=(), split=None) for item in items]
 
 
-def _earlier_sets(items: list[Item]) -> Iterator[list[Item]]:
-    """All the items, and then those up to each point in their order or in their files' dates, wide gaps first."""
+def _candidate_sets(items: list[Item]) -> Iterator[list[Item]]:
+    """Yield guesses at the run's original items: all, then each prefix by file date or order, widest gaps first."""
     yield items
     places = {name: place for place, name in enumerate(dict.fromkeys(item.clip.name for item in items))}
     orders = [[places[item.clip.name] for item in items]]
@@ -53,48 +53,48 @@ def _earlier_sets(items: list[Item]) -> Iterator[list[Item]]:
     for dates in reversed(orders):
         steps = sorted(set(dates))
         gaps = sorted(((later - date, date) for date, later in itertools.pairwise(steps)), reverse=True)
-        for _, last in gaps[: MOST_TRIED // len(items) + 1]:
+        for _, last in gaps[: MAX_TRIED // len(items) + 1]:
             yield [item for item, date in zip(items, dates, strict=True) if date <= last]
 
 
-def _deduced(items: list[Item], share: float, digest: str) -> tuple[list[Item], list[Item]] | None:
-    """The clips of a run whose checkpoint has only the digest of what it trained on, and what it held out."""
-    for earlier in _earlier_sets(items):
-        if digest_of((splits := hold_out(_plain(earlier), share)).training) == digest:
+def _deduce_split(items: list[Item], share: float, digest: str) -> tuple[list[Item], list[Item]] | None:
+    """Recover a run's original and held-out clips, if its checkpoint has only a digest of the training set."""
+    for earlier in _candidate_sets(items):
+        if digest_of((splits := hold_out(_legacy(earlier), share)).training) == digest:
             spans = {item.clip.key: item.spans for item in earlier}
             return earlier, [item._replace(spans=spans[item.clip.key]) for item in splits.validation]
     return None
 
 
 def unrecorded_changes(items: list[Item], share: float, digest: str) -> str:
-    """As much as such a checkpoint can tell."""
-    if (found := _deduced(items, share, digest)) is None:
+    """Describe the changes to the data, as far as a checkpoint with only a digest can tell."""
+    if (found := _deduce_split(items, share, digest)) is None:
         return "clips or captions differ, and the checkpoint does not say which"
     earlier = {item.clip.name for item in found[0]}
     added = list(dict.fromkeys(_name(item) for item in items if item.clip.name not in earlier))
     return f"{len(added)} added ({named(added)})" * bool(added)
 
 
-def _found(data: ClipData, record: dict[str, Any], item: Item | None) -> Item | None:
-    """With the caption that it had. A clip that is gone is still scored while the cache has it."""
-    chunks, clip = range(*record["chunks"]), Recalled(record["name"], record["caption"], record["key"])
+def _restore(data: ClipData, record: dict[str, Any], item: Item | None) -> Item | None:
+    """Restore a held-out item with its recorded caption. A deleted clip is still scored while the cache has it."""
+    chunks, clip = range(*record["chunks"]), RecordedClip(record["name"], record["caption"], record["key"])
     if item is None:
         return None if (entry := data.recalled(clip)) is None else Item(clip, entry, chunks)
     return item._replace(clip=item.clip.captioned(clip.caption), chunks=chunks)  # type: ignore[attr-defined]
 
 
 def _held_out(data: ClipData, items: list[Item], share: float, test: Sequence[Span]) -> list[Item]:
-    """Also sets the data's record of them. Only a clip that is marked for validation may have frames of `test`."""
+    """Choose or restore the held-out items, and record them in `data`. Only marked ones may overlap `test`."""
     past, data.comparable, is_test = data.past, True, meets(test)
 
     def is_allowed(item: Item | None, spans: Sequence[Span]) -> bool:
         return (item is not None and item.split == "validation") or not is_test(spans)
 
     def scored(record: dict[str, Any], item: Item | None) -> Item | None:
-        return _found(data, record, item) if is_allowed(item, [Span(*span) for span in record["frames"]]) else None
+        return _restore(data, record, item) if is_allowed(item, [Span(*span) for span in record["frames"]]) else None
 
     if past is None or "held_out" not in past:
-        deduced = None if past is None else _deduced(items, share, past.get("clips", ""))
+        deduced = None if past is None else _deduce_split(items, share, past.get("clips", ""))
         validation = deduced[1] if deduced else chosen([i for i in items if is_allowed(i, spans_of(i))], share)
         data.comparable = past is None or deduced is not None
         if validation and not data.comparable:
@@ -111,13 +111,13 @@ def _held_out(data: ClipData, items: list[Item], share: float, test: Sequence[Sp
 
 
 def run_split(data: ClipData, items: list[Item], share: float, test: Sequence[Span] = ()) -> Splits:
-    """`test` has the frames that are marked test."""
+    """Split `items` for this run. `test` has the frames that are marked as the test split."""
     validation = _held_out(data, items, share, test)
     barred = [*test, *(Span(*span) for record in data.held_out for span in record["frames"])]
     barred += [span for item in items if item.split == "validation" for span in barred_by(item)]
     training = left_to_train(items, barred, data.needs.history)
     if data.past is not None and (digest := data.past.get("clips")) != digest_of(training):
-        as_before = left_to_train(_plain(items), (s for item in _plain(validation) for s in barred_by(item)), True)
+        as_before = left_to_train(_legacy(items), (s for item in _legacy(validation) for s in barred_by(item)), True)
         has_test = meets(test)(span for item in items for span in item.spans)
         if digest == digest_of(as_before) and not data.uses_ends and not has_test:
             log.warning("This run trains on frames that it also holds out, as it always has. A new run would not.")

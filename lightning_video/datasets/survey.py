@@ -1,4 +1,4 @@
-"""What a file really holds, found by decoding it once, and which part of it a sample takes."""
+"""Probing a file by decoding it once, and finding the part of it that a sample uses."""
 
 import hashlib
 import logging
@@ -15,17 +15,17 @@ from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.media import limits
 from lightning_video.media.pictures import frame_files
-from lightning_video.media.video_in import IMAGE_SUFFIXES, shown_frames
+from lightning_video.media.video_in import IMAGE_SUFFIXES, lazy_frames
 
-READER = 2  # rises whenever the same file would give other pixels
-SHORTEST = 5  # frames of the shortest 4n + 1 clip that is no still
+READER = 2  # part of cache keys: raise it whenever the same file would give different pixels
+SHORTEST = 5  # frames of the shortest 4n + 1 clip that is not a still
 _NTSC = (23.976, 29.97, 59.94, 119.88)
 
 log = logging.getLogger(__name__)
 
 
-class Facts(NamedTuple):
-    times: np.ndarray  # of the frames, in seconds
+class FileInfo(NamedTuple):
+    times: np.ndarray  # each frame's time in seconds
     height: int = 0
     width: int = 0
     content: str = ""  # a hash of the bytes
@@ -48,7 +48,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def stamp(path: Path) -> str:
-    """Changes when the file does. The time of the last change of status shows an edit that restores the date."""
+    """A hash that changes when the file does. It includes ctime, to catch an edit that restores mtime."""
     states = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in _files(path)]
     return hashlib.sha256(repr((str(path), states)).encode()).hexdigest()
 
@@ -61,58 +61,58 @@ def _content(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _examined(path: Path, hashed: bool) -> Facts:
+def _probe(path: Path, hashed: bool) -> FileInfo:
     notes, times, size = list[str](), list[float](), (0, 0)
     try:
-        for shown in shown_frames(path, notes.append):
+        for shown in lazy_frames(path, notes.append):
             if not times:
-                shown.pixels(max(min(shown.size) // 16, 1))  # a file can decode and yet not convert
+                shown.pixels(max(min(shown.size) // 16, 1))  # a file may decode and still fail to convert to RGB
             times.append(shown.time)
             size = shown.size
     except UserError as error:
         if isinstance(error.__cause__, OSError) and error.__cause__.errno and error.__cause__.errno > 0:
-            raise  # the system's failure may pass, so it is not remembered
-        return Facts(np.zeros(0), fault=str(error))
-    return Facts(np.array(times), *size, _content(path) if hashed else "", tuple(notes))
+            raise  # an OS error may be transient, so it is not cached
+        return FileInfo(np.zeros(0), fault=str(error))
+    return FileInfo(np.array(times), *size, _content(path) if hashed else "", tuple(notes))
 
 
 def _key(path: Path) -> tuple[int, str, str]:
     return READER, av.__version__, stamp(path)
 
 
-def recalled(path: Path, cache: Cache) -> Facts | None:
+def recalled(path: Path, cache: Cache) -> FileInfo | None:
     if (found := cache.recall("files", _key(path))) is None:
         return None
     times, rest = found
-    return Facts(times.numpy(), **rest | {"notes": tuple(rest["notes"])})
+    return FileInfo(times.numpy(), **rest | {"notes": tuple(rest["notes"])})
 
 
 def content_of(path: Path, cache: Cache | None) -> str:
-    """The hash that `facts_of` gives, without decoding. It is empty for a file that cannot be read."""
+    """The hash that `probe` gives, without decoding. It is empty for a file that cannot be read."""
     try:
         return facts.content if cache and (facts := recalled(path, cache)) and facts.content else _content(path)
     except (UserError, OSError):
         return ""
 
 
-def facts_of(path: Path, cache: Cache | None) -> Facts:
-    """With a cache, an unchanged file is decoded and hashed only once."""
+def probe(path: Path, cache: Cache | None) -> FileInfo:
+    """Decode a file to learn its frame times and size. With a cache, an unchanged file is decoded only once."""
     try:
         if cache is None:
-            return _examined(path, hashed=False)
+            return _probe(path, hashed=False)
         if (facts := recalled(path, cache)) is None:
-            key, facts = _key(path), _examined(path, hashed=True)
+            key, facts = _key(path), _probe(path, hashed=True)
             rest = {name: value for name, value in facts._asdict().items() if name != "times"}
             cache.remember("files", key, torch.from_numpy(facts.times), rest)
         return facts
     except UserError as error:
-        return Facts(np.zeros(0), fault=str(error))
+        return FileInfo(np.zeros(0), fault=str(error))
     except OSError as error:
-        return Facts(np.zeros(0), fault=f"it cannot be read ({error.strerror}); restore or remove it")
+        return FileInfo(np.zeros(0), fault=f"it cannot be read ({error.strerror}); restore or remove it")
 
 
 def usual_rate(times: np.ndarray) -> float:
-    """The pace of most frames, as a rate that cameras have, so that one more clip seldom changes a folder's rate."""
+    """The typical frame rate, snapped to a standard one so that adding a clip seldom changes a folder's rate."""
     gaps = np.diff(times)
     middle = np.sort(gaps)[len(gaps) // 2]
     rate = float(1 / gaps[np.abs(gaps - middle) < 0.3 * middle].mean())
@@ -131,8 +131,8 @@ def cropped_size(sample: Sample, height: int, width: int) -> tuple[int, int]:
     return bottom - top, right - left
 
 
-def part_of(sample: Sample, facts: Facts) -> Part:
-    """Refuses a sample that no regime could use."""
+def part_of(sample: Sample, facts: FileInfo) -> Part:
+    """Apply the sample's cut and crop, and refuse a sample that no regime could use."""
     if facts.fault:
         raise UserError(facts.fault)
     times, notes, count = facts.times[slice(*sample.cut or (None,))], facts.notes, len(facts.times)
@@ -147,10 +147,10 @@ def part_of(sample: Sample, facts: Facts) -> Part:
 
 
 def _usable(samples: Iterable[Sample], skipped: list[Skipped]) -> Iterator[Sample]:
-    path, facts = None, Facts(np.zeros(0))
+    path, facts = None, FileInfo(np.zeros(0))
     for sample in samples:
         if sample.path != path:
-            path, facts = sample.path, facts_of(sample.path, None)
+            path, facts = sample.path, probe(sample.path, None)
         try:
             for note in part_of(sample, facts).notes:
                 log.warning(note)

@@ -1,4 +1,4 @@
-"""The one reader of tables: CSV with any usual separator, JSON and JSON Lines. Callers say what a row looks like."""
+"""Reading CSV with any usual separator, JSON and JSON Lines. A `TableSpec` says what a row looks like."""
 
 import csv
 import itertools
@@ -20,23 +20,23 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ONE_COLUMN = "\0"  # a separator that no text holds
 _SEPARATORS = (_ONE_COLUMN, "\t", ",", ";", "|")
-_TITLE_ROWS = 20  # that may stand above a table
+_TITLE_ROWS = 20  # the most title rows above a table
 
 log = logging.getLogger(__name__)
 
-csv.field_size_limit(2**31 - 1)  # the parser takes a longer cell for a mistake; `limits` bounds the file instead
+csv.field_size_limit(2**31 - 1)  # the default would refuse long cells; `limits` bounds the file instead
 
 
-class Shape(NamedTuple):
-    """What a kind of table looks like."""
+class TableSpec(NamedTuple):
+    """How to recognise and read one kind of table."""
 
-    wanted: str = ""  # how to write one, for the message about a file that is none
+    wanted: str = ""  # advice for the error about a file that is not such a table
     is_header: Callable[[list[str]], bool] = lambda cells: False
-    columns_of: Callable[[list[str]], list[str] | None] = lambda cells: None  # by a first row, if this can be one
-    known: Collection[str] = ()  # the plain names of the columns that are read, none of which may come twice
-    prose: Collection[str] = ()  # those that may hold the separator without quotes, in the last column
+    columns_of: Callable[[list[str]], list[str] | None] = lambda cells: None  # names headerless columns
+    known: Collection[str] = ()  # the normalised names of the columns that are read; none may appear twice
+    prose: Collection[str] = ()  # columns that, if last, may hold the separator without quotes
     subject: Callable[[dict[str, str]], str] = lambda record: ""  # the file that a row names, if it exists
-    entries: Callable[[Any], list[Any] | None] = lambda value: None  # of a JSON value, unless it is itself one
+    entries: Callable[[Any], list[Any] | None] = lambda value: None  # splits a JSON value into rows, or gives None
 
 
 class Layout(NamedTuple):
@@ -46,15 +46,15 @@ class Layout(NamedTuple):
     has_header: bool
 
 
-def _typed(line: str, separator: str) -> list[str]:
-    """A line that is not valid CSV. Quotes that do not enclose a whole cell are part of the text."""
+def _split_loosely(line: str, separator: str) -> list[str]:
+    """Split a line that is not valid CSV. Quotes that do not enclose a whole cell are kept as text."""
     mark = re.escape(separator)
     cells = re.findall(rf'{mark}(?: *"((?:[^"]|"")*)" *(?={mark}|$)|([^{mark}]*))', separator + line)
     return [quoted.replace('""', '"') or bare for quoted, bare in cells]
 
 
 def _rows(lines: Sequence[str], separator: str, start: int = 0) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the end and the cells of each row. A stray quote spoils no row but its own."""
+    """Yield each row's first line, end line and cells. A stray quote affects only its own row."""
     while start < len(lines):
         first, rest = start, (lines[index] + "\n" for index in range(start, len(lines)))
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
@@ -62,7 +62,7 @@ def _rows(lines: Sequence[str], separator: str, start: int = 0) -> Iterator[tupl
             for cells in reader:
                 yield start, (start := first + reader.line_num), cells
         except csv.Error:
-            yield start, start + 1, _typed(lines[start], separator)
+            yield start, start + 1, _split_loosely(lines[start], separator)
             start += 1
 
 
@@ -74,8 +74,8 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
-def _fitting(lines: list[str], separator: str, shape: Shape) -> Layout | None:
-    """What could be a row is taken for a title only if it is narrower than the table, or set apart from it."""
+def _layout_for(lines: list[str], separator: str, shape: TableSpec) -> Layout | None:
+    """Find the layout for one separator. A possible row counts as a title only if it is narrower or set apart."""
     widest, headerless = 0, None
     for first, end, cells in itertools.islice(_rows(lines, separator), _TITLE_ROWS):
         if not (cells := _trimmed(cells)):
@@ -88,19 +88,19 @@ def _fitting(lines: list[str], separator: str, shape: Shape) -> Layout | None:
     return headerless
 
 
-def layout_of(start: str, shape: Shape) -> Layout | None:
-    """A header wins over a first row, then the higher one, and then the separator that gives more columns."""
+def layout_of(start: str, shape: TableSpec) -> Layout | None:
+    """Detect the layout. A header wins over a headerless row, then the earlier start, then more columns."""
     lines, separators = start.replace("\ufeff", "").split("\n"), list(_SEPARATORS)
-    if declared := re.fullmatch(r'"?sep=([^"])"?[,;\s]*', lines[0], re.IGNORECASE):  # as Excel names the separator
+    if declared := re.fullmatch(r'"?sep=([^"])"?[,;\s]*', lines[0], re.IGNORECASE):  # Excel's separator line
         lines[0], separators = "", [declared[1]]
     first = next(filter(str.strip, lines), "")
-    separators.sort(key=lambda separator: not first.endswith(separator))  # as a spreadsheet ends a single column
-    layouts = filter(None, (_fitting(lines, separator, shape) for separator in separators))
+    separators.sort(key=lambda separator: not first.endswith(separator))  # spreadsheets may end a lone column with it
+    layouts = filter(None, (_layout_for(lines, separator, shape) for separator in separators))
     return min(layouts, key=lambda each: (not each.has_header, each.start, -len(each.columns)), default=None)
 
 
 def _skimmed_rows(path: Path, layout: Layout) -> Iterator[object]:
-    """Lines are quicker to count than rows, and never fewer."""
+    """Yield rows for counting, but only if there are too many lines, which are quicker to count."""
     with suppress(csv.Error):  # the rows are then counted as they are read
         if next(itertools.islice(skimmed_lines(path), limits.MOST_ROWS, None), None):
             with skimmed(path) as stream:
@@ -109,7 +109,7 @@ def _skimmed_rows(path: Path, layout: Layout) -> Iterator[object]:
 
 
 class _Delimited:
-    def __init__(self, path: Path, shape: Shape) -> None:
+    def __init__(self, path: Path, shape: TableSpec) -> None:
         with skimmed(path) as stream:
             layout = layout_of(start := stream.read(START), shape)
         if layout is None and start.strip():
@@ -130,10 +130,10 @@ class _Delimited:
         self.is_open_ended = not has_header and plain(self.columns[-1]) in shape.prose
 
     def _check_width(self, first: int, end: int, cells: list[str]) -> None:
-        """With no header, separators in the last cell are part of the text only if they are spaced as in a sentence."""
+        """Without a header, separators in the last cell count as text only if they are spaced as in a sentence."""
         line, used = self.lines[first], len(self.columns)
         others = _SEPARATORS[1:] if self.separator == _ONE_COLUMN and end == first + 1 else ()
-        for separator, parts in [(self.separator, cells), *((s, _typed(line, s)) for s in others if s in line)]:
+        for separator, parts in [(self.separator, cells), *((s, _split_loosely(line, s)) for s in others if s in line)]:
             if (width := len(_trimmed(parts))) > used:
                 spaced = [cell.startswith(" ") for cell in _trimmed(line.split(separator))[1:]]
                 if any(spaced[: used - 1]) or not all(spaced[used - 1 :]):
@@ -152,31 +152,31 @@ class _Delimited:
             cells = [*cells[:last], parts[last].rstrip(self.separator)]  # typed without quotes
         return Record(f"line {index + 1}", dict(zip(self.columns, cells, strict=False)))
 
-    def _alone(self, index: int) -> Record:
-        return self._record(index, _typed(self.lines[index], self.separator))
+    def _line_record(self, index: int) -> Record:
+        return self._record(index, _split_loosely(self.lines[index], self.separator))
 
     def _hides_rows(self, first: int, end: int, cells: list[str]) -> bool:
-        """Whether two stray quotes would explain a cell of several lines, in which a file has its only row."""
-        opening, closing = (self.shape.subject(self._alone(index).value or {}) for index in (first, end - 1))
+        """Whether a multi-line cell is really several rows between two stray quotes, judging by the files they name."""
+        opening, closing = (self.shape.subject(self._line_record(index).value or {}) for index in (first, end - 1))
         return bool(opening and closing) and closing not in cells and self.text.count(closing) == 1
 
     def __iter__(self) -> Iterator[Record]:
         for first, end, cells in _rows(self.lines, self.separator, self.start):
             if end - first > 1 and self._hides_rows(first, end, cells):
-                if self.separator != "\t":  # between tabs, most programs write quotes as they are
+                if self.separator != "\t":  # in TSV, most programs do not escape quotes
                     raise UserError(
                         f"lines {first + 1} to {end} of {self.path} may be one row or several, for a quote opens in "
                         "the first and closes in the last; enclose each cell that holds a quote, and double that quote"
                     )
-                yield from (self._alone(index) for index in range(first, end) if self.lines[index].strip())
-            elif _filled(cells) and cells[: len(self.columns)] != self.columns:  # joined files repeat their header
+                yield from (self._line_record(index) for index in range(first, end) if self.lines[index].strip())
+            elif _filled(cells) and cells[: len(self.columns)] != self.columns:  # merged files repeat their header
                 if self.is_open_ended:
                     self._check_width(first, end, cells)
                 yield self._record(first, cells)
 
 
-def read_table(path: Path, shape: Shape) -> Iterator[Record]:
-    """A row of CSV is a dict by its column names, and one of JSON is as it is written.
+def read_table(path: Path, shape: TableSpec) -> Iterator[Record]:
+    """Yield the records: a CSV row as a dict by column name, and a JSON entry as it is written.
 
     A file beyond the limits is refused before it is read into memory.
     """

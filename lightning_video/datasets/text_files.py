@@ -12,7 +12,7 @@ import chardet
 from lightning_video.core.errors import UserError
 from lightning_video.media import limits
 
-START = 2**20  # characters by which a file's form is judged
+START = 2**20  # the number of characters from which a file's format is detected
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _BLANKED = bytes.maketrans(bytes(range(3, 32)), b" " * 29)  # chardet takes text with colour codes for binary data
 
@@ -42,7 +42,7 @@ def _opening(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, or with a warning Windows-1252. Every line ends in a line feed alone."""
+    """Read UTF-8, UTF-16 or UTF-32, or with a warning Windows-1252. Line endings become line feeds."""
     with _opening(path):
         raw = path.read_bytes()
         text = raw.decode(encoding := _encoding(raw, path))
@@ -50,7 +50,7 @@ def read_text(path: Path) -> str:
         raise _not_text(path)
     if encoding == "Windows-1252" and (odd := re.search(r"[^\0-\x7f].{0,20}", text)):
         log.warning("%s is not UTF-8, and is read as Windows-1252; save it as UTF-8 if %r is wrong.", path, odd[0])
-    text = text.replace("\ufeff", "").removesuffix("\x1a")  # files that were joined keep their marks
+    text = text.replace("\ufeff", "").removesuffix("\x1a")  # concatenated files keep their byte-order marks
     return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
@@ -61,7 +61,7 @@ def _stream(path: Path) -> TextIO:
 
 @contextmanager
 def skimmed(path: Path) -> Iterator[TextIO]:
-    """In little memory. The file's form is right, but letters beyond ASCII may not be."""
+    """Open a stream, guessing the encoding from its start. The structure is right, but non-ASCII text may not be."""
     with _opening(path):
         limits.check_bytes(path, limits.LARGEST_MANIFEST, "split it")
         with _stream(path) as stream:
@@ -69,7 +69,7 @@ def skimmed(path: Path) -> Iterator[TextIO]:
 
 
 def start_of(path: Path, size: int = START) -> str:
-    """Empty for a file that is not text, or cannot be read."""
+    """The first `size` characters, or "" for a file that is not text or cannot be read."""
     with suppress(UserError), _opening(path), _stream(path) as stream:
         return stream.read(size)
     return ""
@@ -86,12 +86,12 @@ def skimmed_lines(path: Path) -> Iterator[str]:
 
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, numbered. `str.splitlines` also splits at characters that a caption may hold."""
+    """The numbered lines that are not blank. `str.splitlines` would also split at characters inside a caption."""
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Of a file that has a row on each line."""
+    """The numbered lines that are not blank, after checking the file against the limits on tables."""
     with _opening(path):
         limits.check_table(path, (line for line in skimmed_lines(path) if line.strip()))
     return lines_of(read_text(path))

@@ -1,4 +1,4 @@
-"""From a decoded frame's colour tags to the 8-bit BT.709 values that an ordinary screen shows."""
+"""Converting decoded frames, by their colour tags, to the 8-bit BT.709 values that an SDR screen shows."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 # Code points of ITU-T H.273.
 BT709, BT601, BT2020 = 1, 6, 9
 PQ, HLG = 16, 18
-_UNTAGGED = (0, 2, 3)  # as a matrix of a YUV frame: RGB, unspecified and reserved
+_UNTAGGED = (0, 2, 3)  # matrix tags that say nothing of a YUV frame: RGB, unspecified and reserved
 _CONSTANT_LUMINANCE = 10
 _D65 = (0.3127, 0.3290)
 _PRIMARIES = {
@@ -19,16 +19,16 @@ _PRIMARIES = {
 }
 WHITE_NITS = 203  # where ITU-R BT.2408 puts SDR white in an HDR picture
 HLG_PEAK_NITS = 1000
-GAMMA = 2.4  # of an SDR display, after ITU-R BT.1886
+GAMMA = 2.4  # the gamma of an SDR display, from ITU-R BT.1886
 KNEE = 0.6  # HDR light below this share of white is kept as it is
 _TOP = 2**16 - 1
 
 
-def settle_matrix(frame: av.VideoFrame) -> None:
+def default_matrix(frame: av.VideoFrame) -> None:
     """Give an untagged frame the matrix that players assume: BT.709 from HD sizes up, and BT.601 below."""
     if frame.format.is_rgb or frame.format.has_palette:
         return
-    if frame.colorspace == _CONSTANT_LUMINANCE:  # the scaler lacks it, and its sibling is close
+    if frame.colorspace == _CONSTANT_LUMINANCE:  # swscale lacks it; non-constant luminance is close
         frame.colorspace = BT2020
     elif frame.colorspace in _UNTAGGED:
         wide = frame.color_trc in (PQ, HLG) or frame.color_primaries == BT2020
@@ -46,8 +46,8 @@ def _to_xyz(primaries: int) -> np.ndarray:
 
 
 @functools.cache
-def _light(transfer: int) -> np.ndarray:
-    """Of each 16-bit code: display light with white at 1, or for HLG scene light with its peak at 1."""
+def _linear_light(transfer: int) -> np.ndarray:
+    """A lookup table from 16-bit codes to linear light, with white at 1; for HLG, scene light with its peak at 1."""
     code = np.linspace(0, 1, _TOP + 1)
     if transfer == PQ:
         root = code ** (32 / 2523)
@@ -61,9 +61,9 @@ def _light(transfer: int) -> np.ndarray:
 
 
 def to_sdr(codes: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """uint16 `[H, W, 3]` as uint8. HDR highlights roll off by their brightest channel, which keeps their hue."""
+    """Tone-map uint16 `[H, W, 3]` to uint8. HDR highlights roll off by their brightest channel, to keep their hue."""
     source = _to_xyz(primaries if primaries in _PRIMARIES else BT2020)
-    light = _light(transfer)[codes]
+    light = _linear_light(transfer)[codes]
     if transfer == HLG:
         light *= (HLG_PEAK_NITS / WHITE_NITS * (light @ source[1].astype(np.float32)) ** 0.2)[..., None]
     light = np.maximum(light @ np.linalg.solve(_to_xyz(BT709), source).T.astype(np.float32), 0)

@@ -1,4 +1,4 @@
-"""Video files, through PyAV: which stream, which frames, and when each is shown."""
+"""Decoding video files with PyAV: choosing the stream, dropping damaged frames and repairing timestamps."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -14,20 +14,20 @@ from av.stream import Disposition
 from lightning_video.core.errors import UserError
 from lightning_video.media import colour, limits
 from lightning_video.media.display import Display, Timed, deinterlaced
-from lightning_video.media.pictures import DEFAULT_FPS, Note, Shown
+from lightning_video.media.pictures import DEFAULT_FPS, LazyFrame, Note
 
 _BROADCAST = ("mpegts", "mpeg")  # containers whose clock may jump, and whose length is only an estimate
 _INDEXED = ("mov", "matroska")  # containers in which a seek lands on a key frame
 _ONE_LENGTH = ("matroska", "flv")
 _JUMP = 10.0  # seconds without a frame that, in a broadcast container, mean a new clock
-_SLACK = 0.25  # seconds by which a whole file may end before its header says
-_PATIENCE = 1000  # packets that may fail before the first frame, as when a recording starts between key frames
-THIS_FILE_ONLY = {"protocol_whitelist": "none"}  # a playlist could name any file or address
+_SLACK = 0.25  # seconds by which an intact file may fall short of its header's length
+_MAX_FAILURES = 1000  # packets that may fail before the first frame, as when a recording starts between key frames
+THIS_FILE_ONLY = {"protocol_whitelist": "none"}  # blocks playlists, which could open any file or address
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    """The picture stream that a player would choose, which a cover image is not."""
+    """Open the video stream that a player would choose, skipping cover images."""
     try:
         with (
             path.open("rb") as file,
@@ -49,23 +49,23 @@ def opened(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} cannot be decoded ({cause}); replace or remove it") from error
 
 
-def _kind(stream: Any) -> str:
+def _container(stream: Any) -> str:
     return str(stream.container.format.name.split(",")[0])
 
 
 def declared_rate(stream: Any) -> float:
-    if _kind(stream) in ("h264", "hevc") and stream.codec_context.framerate:  # a bare stream is otherwise given 25
+    if _container(stream) in ("h264", "hevc") and stream.codec_context.framerate:  # FFmpeg reports 25 for a raw stream
         return float(stream.codec_context.framerate)
     return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
 
 
 def declared_seconds(stream: Any) -> float:
     """The length that the header states, or 0."""
-    if _kind(stream) == "avi":
+    if _container(stream) == "avi":
         return float(stream.frames * stream.time_base)
-    if _kind(stream) == "mov":
+    if _container(stream) == "mov":
         return float((stream.duration or 0) * stream.time_base)
-    return (stream.container.duration or 0) / av.time_base if _kind(stream) in _ONE_LENGTH else 0.0
+    return (stream.container.duration or 0) / av.time_base if _container(stream) in _ONE_LENGTH else 0.0
 
 
 def _decoder(stream: Any) -> Any:
@@ -78,22 +78,22 @@ def _decoder(stream: Any) -> Any:
 
 
 def _decoded(stream: Any, path: Path, note: Note) -> Iterator[av.VideoFrame]:
-    """The frames before the first damage. What follows it would be the decoder's guesses."""
-    decoder, count, failures, end, whole = _decoder(stream), 0, 0, 0.0, True
+    """Yield frames up to the first damage, after which the decoder would only conceal errors."""
+    decoder, count, failures, end, intact = _decoder(stream), 0, 0, 0.0, True
     try:
         # Matroska and FLV state only the length of their longest stream, which may be the sound.
-        for packet in stream.container.demux(*[] if _kind(stream) in _ONE_LENGTH else [stream]):
+        for packet in stream.container.demux(*[] if _container(stream) in _ONE_LENGTH else [stream]):
             if packet.size and (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
             if packet.stream is not stream or not packet.size:
                 continue
-            if packet.is_corrupt and _kind(stream) not in _BROADCAST:
-                whole = False
+            if packet.is_corrupt and _container(stream) not in _BROADCAST:
+                intact = False
                 break
             try:
                 frames = decoder.decode(packet)
             except av.FFmpegError:
-                if count or (failures := failures + 1) > _PATIENCE:
+                if count or (failures := failures + 1) > _MAX_FAILURES:
                     raise
                 continue
             for frame in frames:
@@ -106,25 +106,25 @@ def _decoded(stream: Any, path: Path, note: Note) -> Iterator[av.VideoFrame]:
     except av.FFmpegError:
         if not count:
             raise
-        whole = False
+        intact = False
     try:
         for frame in itertools.takewhile(lambda frame: not frame.is_corrupt, decoder.decode(None)):
             count += 1
             yield frame
     except av.FFmpegError:
-        whole = False
+        intact = False
     if not count:
         raise UserError(f"{path} holds no frames (it is damaged or truncated); replace or remove it")
-    if not whole or end < declared_seconds(stream) - max(_SLACK, 2 / declared_rate(stream)):
+    if not intact or end < declared_seconds(stream) - max(_SLACK, 2 / declared_rate(stream)):
         note(f"{path} is truncated or damaged after {count} frames; only those are used.")
 
 
 def _timed(frames: Iterable[av.VideoFrame], stream: Any) -> Iterator[Timed]:
-    """With times on the file's clock that always rise. Where the clock fails or jumps, the last pace is kept."""
+    """Give frames strictly increasing times. Where a timestamp is missing or jumps, the last interval is repeated."""
     gap, shift, before = 1 / declared_rate(stream), 0.0, None
-    tick, longest = stream.time_base, _JUMP if _kind(stream) in _BROADCAST else float("inf")
+    tick, longest = stream.time_base, _JUMP if _container(stream) in _BROADCAST else float("inf")
     for frame in frames:
-        stamp = frame.pts if _kind(stream) != "avi" else frame.dts  # AVI stores no times of display
+        stamp = frame.pts if _container(stream) != "avi" else frame.dts  # AVI stores no presentation times
         time = None if stamp is None else float(stamp * tick) + shift
         if before is None:
             time = time or 0.0
@@ -138,8 +138,8 @@ def _timed(frames: Iterable[av.VideoFrame], stream: Any) -> Iterator[Timed]:
         yield time, frame
 
 
-def _from(start: float, origin: float, stream: Any, path: Path, note: Note) -> Iterator[Timed] | None:
-    """The frames from the one shown at `start` on, by a seek; or None if that does not find this very frame."""
+def _seek(start: float, origin: float, stream: Any, path: Path, note: Note) -> Iterator[Timed] | None:
+    """Seek to the frame at `start` and iterate from it. Returns None if the seek misses that exact frame."""
     stream.container.seek(round((origin + start) / stream.time_base), stream=stream)
     frames = _timed(_decoded(stream, path, note), stream)
     later = itertools.dropwhile(lambda timed: timed[0] - origin < start - 1e-6, frames)
@@ -154,7 +154,7 @@ def _pixels(path: Path, display: Display, frame: av.VideoFrame, shrink: int) -> 
         raise UserError(f"{path} has a colour format that cannot be converted to RGB; export it as BT.709") from None
 
 
-def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True) -> Iterator[Shown]:
+def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True) -> Iterator[LazyFrame]:
     """The frames from the time `start` on."""
     with opened(path) as stream:
         frames = _timed(_decoded(stream, path, note), stream)
@@ -164,8 +164,8 @@ def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True
         display, shape = Display(first, stream.sample_aspect_ratio), first.width / first.height
         limits.check_frame(path, *display.size)
         rest: Iterator[Timed] | None = itertools.chain([(origin, first)], frames)
-        if start and seek and _kind(stream) in _INDEXED:
-            rest = _from(start, origin, stream, path, note)
+        if start and seek and _container(stream) in _INDEXED:
+            rest = _seek(start, origin, stream, path, note)
         if rest is None:
             yield from clip_frames(path, note, start, seek=False)
             return
@@ -174,4 +174,4 @@ def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True
             if not 0.95 < frame.width / frame.height / shape < 1.05:
                 raise UserError(f"{path} changes shape at {time - origin:.2f} s; split it there")
             if time - origin > start - 1e-6:
-                yield Shown(time - origin, display.size, partial(_pixels, path, display, frame))
+                yield LazyFrame(time - origin, display.size, partial(_pixels, path, display, frame))

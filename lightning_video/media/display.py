@@ -1,4 +1,4 @@
-"""From a decoded frame to the picture that a player draws: fields, colours, pixel shape, alpha and orientation."""
+"""Rendering frames as a player does: deinterlacing, colour, pixel aspect ratio, alpha and rotation."""
 
 import math
 from collections import deque
@@ -18,7 +18,7 @@ Timed = tuple[float, av.VideoFrame]
 
 
 class Display:
-    """Set by a clip's first frame. Later frames of another size are scaled to it, as in a player's window."""
+    """Converts a clip's frames to RGB. The first frame sets the size and rotation; later ones are scaled to match."""
 
     def __init__(self, first: av.VideoFrame, pixel_shape: Fraction | None) -> None:
         self.stored = first.height, max(round(first.width * (pixel_shape or 1)), 1)
@@ -34,17 +34,17 @@ class Display:
         self.size = (self.stored[1], self.stored[0]) if self.transposed else self.stored
 
     def _rgb(self, frame: av.VideoFrame, shrink: int) -> np.ndarray:
-        colour.settle_matrix(frame)
+        colour.default_matrix(frame)
         tags, layout = (frame.color_trc, frame.color_primaries), frame.format
-        mapped, clear = colour.needs_mapping(*tags), layout.has_palette or any(c.is_alpha for c in layout.components)
+        mapped, alpha = colour.needs_mapping(*tags), layout.has_palette or any(c.is_alpha for c in layout.components)
         # Scaling would smear the colour that transparent pixels hide, so those frames shrink last.
-        height, width = (side if clear else -(-side // shrink) for side in self.stored)
-        target = ("rgba64le" if clear else "rgb48le") if mapped else "rgba" if clear else "rgb24"
+        height, width = (side if alpha else -(-side // shrink) for side in self.stored)
+        target = ("rgba64le" if alpha else "rgb48le") if mapped else "rgba" if alpha else "rgb24"
         method: Any = (Interpolation.LANCZOS if shrink == 1 else Interpolation.AREA) | Interpolation.FULL_CHR_H_INT
         pixels = self._scaler.reformat(frame, width, height, target, interpolation=method, threads=1).to_ndarray()
         if mapped:
             pixels = np.dstack([colour.to_sdr(pixels[..., :3], *tags), (pixels[..., 3:] // 257).astype(np.uint8)])
-        return np.array(over_black(Image.fromarray(pixels)).reduce(shrink)) if clear else pixels
+        return np.array(over_black(Image.fromarray(pixels)).reduce(shrink)) if alpha else pixels
 
     def pixels(self, frame: av.VideoFrame, shrink: int) -> np.ndarray:
         pixels = self._rgb(frame, shrink)
@@ -64,10 +64,10 @@ def _deinterlacer(frame: av.VideoFrame) -> av.filter.Graph:
 
 
 def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
-    """One whole picture for each frame that is flagged as two fields. The filter holds one frame back."""
+    """Deinterlace the frames that are flagged as interlaced, one output for each. The filter lags by one frame."""
     graph, layout, times = None, None, deque[float]()
 
-    def through(frame: av.VideoFrame | None) -> Iterator[Timed]:
+    def push(frame: av.VideoFrame | None) -> Iterator[Timed]:
         if graph is not None:
             graph.vpush(frame)
             while len(times) > (frame is not None):
@@ -75,7 +75,7 @@ def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
 
     for time, frame in frames:
         if graph is not None and layout != (frame.width, frame.height, frame.format.name):
-            yield from through(None)
+            yield from push(None)
             graph = None
         if graph is None and frame.interlaced_frame:
             graph, layout = _deinterlacer(frame), (frame.width, frame.height, frame.format.name)
@@ -83,5 +83,5 @@ def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
             yield time, frame
         else:
             times.append(time)
-            yield from through(frame)
-    yield from through(None)
+            yield from push(frame)
+    yield from push(None)

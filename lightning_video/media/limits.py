@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit is far above what people bring, so passing one points to a mistake."""
+"""Size limits on inputs. Each is far above any normal input, so exceeding one points to a mistake."""
 
 import itertools
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ MOST_PIXELS = 160_000_000  # in a frame
 MOST_HOURS = 6
 MOST_FRAMES = 2_000_000
 MOST_IN_MEMORY = 8 * 2**30  # bytes of a clip that is read whole
-LARGEST_MANIFEST = 2 * 2**30  # and any other table: prompts, annotations
+LARGEST_MANIFEST = 2 * 2**30  # bytes of a manifest or any other table
 MOST_ROWS = 5_000_000
 LONGEST_LINE = 16 * 2**20
 LARGEST_CAPTION = 2**20
 LARGEST_RECIPE = 2**17
-MOST_RECIPE_VALUES = 10_000  # with every alias and reference written out
+MOST_RECIPE_VALUES = 10_000  # after expanding every alias and reference
 
 
 def frame_refusal(path: Path, size: str) -> UserError:
@@ -50,8 +50,8 @@ def rows_refusal(path: Path) -> UserError:
 
 
 def check_table(path: Path, rows: Iterable[object]) -> None:
-    """`rows` are counted as they come, and none is kept."""
+    """Refuse a table with too many bytes or rows. `rows` is consumed lazily, so the table is never in memory."""
     check_bytes(path, LARGEST_MANIFEST, "split it")
-    if path.stat().st_size > MOST_ROWS:  # a row takes a byte at least
+    if path.stat().st_size > MOST_ROWS:  # a smaller file cannot have too many rows
         for _ in itertools.islice(rows, MOST_ROWS, None):
             raise rows_refusal(path)

@@ -18,12 +18,12 @@ IMAGE_SUFFIXES = frozenset(
     {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".jp2", ".tga"}
     | {".ppm", ".pgm"}
 )
-DEFAULT_FPS = 16.0  # of pictures, which have no rate of their own
+DEFAULT_FPS = 16.0  # the rate given to pictures, which have none
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "TGA")
 _ANIMATED = ("PNG", "WEBP", "AVIF", "GIF")  # a JPEG's further pictures are depth and gain maps, and a TIFF's, pages
 _CLUTTER = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
 
-_TURNS: dict[Any, Image.Transpose] = {
+_ORIENTATIONS: dict[Any, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -33,15 +33,15 @@ _TURNS: dict[Any, Image.Transpose] = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Note = Callable[[str], None]  # takes a warning about a file that is read all the same
+Note = Callable[[str], None]  # a callback for warnings about a file that can still be read
 
 
-class Shown(NamedTuple):
-    """A frame whose pixels are worked out only on request."""
+class LazyFrame(NamedTuple):
+    """A frame whose pixels are converted only on request."""
 
     time: float  # seconds from the first frame
     size: tuple[int, int]  # height and width, as displayed
-    pixels: Callable[[int], np.ndarray]  # uint8 [H, W, 3], with each side divided by the given whole number
+    pixels: Callable[[int], np.ndarray]  # shrink factor -> uint8 [H, W, 3]
 
 
 def is_clutter(path: Path) -> bool:
@@ -65,7 +65,7 @@ def over_black(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey pictures to white."""
+    """Scale 16-bit and float greyscale to 8 bits. Pillow's own conversion would clip them to white."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
@@ -76,7 +76,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if not profile:
         return image
-    with suppress(ImageCms.PyCMSError, OSError):  # viewers, too, pass over a profile that is damaged or does not fit
+    with suppress(ImageCms.PyCMSError, OSError):  # like viewers, ignore a damaged or mismatched profile
         colours = image if image.mode in ("CMYK", "L") else image.convert("RGB")
         source, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
         converted = ImageCms.profileToProfile(colours, source, screen, outputMode="RGB")
@@ -88,8 +88,8 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Pillow's own `exif_transpose` fails where some other tag is mistyped."""
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    """Apply the EXIF orientation. Pillow's own `exif_transpose` fails if any other tag has the wrong type."""
+    turn = _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation))
     return image if turn is None else image.transpose(turn)
 
 
@@ -107,36 +107,36 @@ def _opened(file: Path) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError as error:
         raise limits.frame_refusal(file, "by its header") from error
-    except (OSError, EOFError, SyntaxError, ValueError, RuntimeError) as error:  # each decoder has its own
+    except (OSError, EOFError, SyntaxError, ValueError, RuntimeError) as error:  # each decoder raises a different one
         cause = "it is empty" if file.exists() and not file.stat().st_size else f"damaged or truncated: {error}"
         raise UserError(f"{file} cannot be read as a picture ({cause}); replace or remove it") from error
 
 
-def _shown(image: Image.Image, time: float) -> Shown:
+def _lazy_frame(image: Image.Image, time: float) -> LazyFrame:
     image.load()
     turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     size = image.size if turned else (image.height, image.width)
-    return Shown(time, size, partial(_displayed, image.copy()))
+    return LazyFrame(time, size, partial(_displayed, image.copy()))
 
 
-def picture_frames(path: Path) -> Iterator[Shown]:
-    """A still, or one pass of an animation."""
+def picture_frames(path: Path) -> Iterator[LazyFrame]:
+    """Yield a still's one frame, or one loop of an animation."""
     with _opened(path) as image:
         count, time = getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1, 0.0
-        poster = count > 1 and bool(image.info.get("default_image"))  # which an APNG's animation leaves out
+        poster = count > 1 and bool(image.info.get("default_image"))  # an APNG's poster is not in its animation
         for index in range(poster, count):
             image.seek(index)
-            yield _shown(image, time)
+            yield _lazy_frame(image, time)
             delay = image.info.get("duration") or 0
-            time += (delay if delay > 10 else 100) / 1000  # as browsers do
+            time += (delay if delay > 10 else 100) / 1000  # browsers play very short delays as 100 ms
 
 
-def folder_frames(folder: Path, first: int = 0) -> Iterator[Shown]:
+def folder_frames(folder: Path, first: int = 0) -> Iterator[LazyFrame]:
     files, size = frame_files(folder), None
     limits.check_length(folder, 0, len(files))
     for index, file in enumerate(files[first:], first):
         with _opened(file) as image:
-            shown = _shown(image, index / DEFAULT_FPS)
+            shown = _lazy_frame(image, index / DEFAULT_FPS)
         if size not in (None, shown.size):
             raise UserError(f"{folder} changes size at {file.name}; give all its frames one size")
         size = shown.size

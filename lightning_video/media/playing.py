@@ -10,15 +10,15 @@ from torch.nn import functional as F
 
 from lightning_video.media.video_out import encode
 
-WIDEST = 1280
+MAX_WIDTH = 1280
 
 
 def _for_browsers(frame: Tensor) -> Tensor:
-    """Only some browsers play odd sides. A small picture is enlarged, as H.264 would blur its colours."""
+    """Pad to even sides, which some browsers need, and enlarge a small frame, whose colours H.264 would blur."""
     height, width, _ = frame.shape
     pixels = frame.movedim(-1, 0)[None].float()
-    if width > WIDEST:
-        pixels = F.interpolate(pixels, (max(height * WIDEST // width, 1), WIDEST), mode="area")
+    if width > MAX_WIDTH:
+        pixels = F.interpolate(pixels, (max(height * MAX_WIDTH // width, 1), MAX_WIDTH), mode="area")
     elif (zoom := 256 // max(height, width)) > 1:
         pixels = F.interpolate(pixels, scale_factor=zoom)
     pixels = F.pad(pixels, (0, pixels.shape[3] % 2, 0, pixels.shape[2] % 2), mode="replicate")
@@ -26,7 +26,7 @@ def _for_browsers(frame: Tensor) -> Tensor:
 
 
 def playable(frames: Iterable[Tensor], fps: float) -> bytes:
-    """uint8 `[H, W, 3]` frames as a small MP4 file."""
+    """Encode uint8 `[H, W, 3]` frames as a small MP4 file."""
     with tempfile.TemporaryDirectory() as folder:
         encode(path := Path(folder, "clip.mp4"), map(_for_browsers, frames), fps, crf=22)
         return path.read_bytes()

@@ -1,4 +1,4 @@
-"""Carrying a video's sound over to a new file, in step with the frames that are written."""
+"""Copying a video's audio to a new file, interleaved with the frames as they are written."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from lightning_video.media.decoding import THIS_FILE_ONLY
 
 _FOR_MP4 = {"aac", "mp3", "ac3", "eac3", "alac"}  # what players expect there; FFmpeg would accept more
 
-_LAYOUTS = {1: "mono", 2: "stereo", 4: "quad", 6: "5.1", 8: "7.1"}  # that both encoders take
+_LAYOUTS = {1: "mono", 2: "stereo", 4: "quad", 6: "5.1", 8: "7.1"}  # layouts that AAC and Opus both support
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def _first_frame_time(source: Any) -> float:
 
 
 class Sound:
-    """Every track is copied packet by packet, or encoded anew where the output cannot hold its codec."""
+    """Copies every audio track packet by packet, or re-encodes it if the output cannot hold its codec."""
 
     def __init__(self, source: Any, output: Any) -> None:
         self.output, self.tracks, self.encoded = output, {}, set()
@@ -86,7 +86,7 @@ class Sound:
 
 @contextmanager
 def sound_of(path: Path | None, output: Any) -> Iterator[Sound]:
-    """With no path, silence."""
+    """Open the audio of `path` for copying to `output`. Without a path, nothing is copied."""
     if path is None:
         yield Sound(None, output)
         return

@@ -18,8 +18,8 @@ from lightning_video.media.decoding import clip_frames, declared_rate, declared_
 from lightning_video.media.pictures import (
     DEFAULT_FPS,
     IMAGE_SUFFIXES,
+    LazyFrame,
     Note,
-    Shown,
     folder_frames,
     is_clutter,
     natural_order,
@@ -38,10 +38,10 @@ __all__ = [
     "frames_at",
     "is_clutter",
     "iter_frames",
+    "lazy_frames",
     "natural_order",
     "read_video",
     "resampled",
-    "shown_frames",
 ]
 
 VIDEO_SUFFIXES = frozenset(
@@ -68,7 +68,7 @@ class Video(NamedTuple):
 
     @property
     def fps(self) -> float:
-        """The mean rate."""
+        """The mean frame rate."""
         span = float(self.times[-1] - self.times[0])
         return (len(self.times) - 1) / span if span > 0 else DEFAULT_FPS
 
@@ -77,7 +77,7 @@ class Video(NamedTuple):
         return f"Video({count} frames of {height}x{width}, {self.fps:.4g} fps)"
 
     def _repr_html_(self) -> str:
-        """A notebook plays it."""
+        """Play the video in a notebook."""
         return player(playable(self.frames, self.fps), max(self.frames.shape[2], 256))
 
 
@@ -89,8 +89,8 @@ def _is_pictures(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def shown_frames(path: Path, note: Note = log.warning, start: float = 0.0) -> Iterator[Shown]:
-    """One frame at a time from the time `start` on, all of one size. A frame that is passed over costs little."""
+def lazy_frames(path: Path, note: Note = log.warning, start: float = 0.0) -> Iterator[LazyFrame]:
+    """Yield frames of one size from the time `start` on. Pixels are converted lazily, so skipping a frame is cheap."""
     if not _is_pictures(path):
         frames = clip_frames(path, note, start)
     elif path.is_dir():
@@ -104,12 +104,12 @@ def shown_frames(path: Path, note: Note = log.warning, start: float = 0.0) -> It
 
 
 def iter_frames(path: Path) -> Iterator[Frame]:
-    """One frame at a time, all of one size."""
-    return ((shown.time, shown.pixels(1)) for shown in shown_frames(path))
+    """Yield each frame's time and pixels. All frames have one size."""
+    return ((shown.time, shown.pixels(1)) for shown in lazy_frames(path))
 
 
 def frame_rate(path: Path) -> float:
-    """The mean rate, from the header."""
+    """The mean frame rate, from the header."""
     if not _is_pictures(path):
         with opened(path) as stream:
             return declared_rate(stream)
@@ -128,13 +128,13 @@ def _check_fits(path: Path, size: int) -> None:
 
 
 def read_video(path: str | Path) -> Video:
-    """A whole clip, still or frame folder."""
+    """Read a whole clip, still or frame folder into memory."""
     path = Path(path).expanduser()
     if not _is_pictures(path):
         with opened(path) as stream:
             count = min(stream.frames or limits.MOST_FRAMES, int(declared_seconds(stream) * declared_rate(stream)))
             _check_fits(path, 3 * stream.height * stream.width * count)
-    times, data = [], bytearray()  # it grows in place, where stacking would need the memory twice
+    times, data = [], bytearray()  # grows in place; stacking would double the memory
     for time, pixels in iter_frames(path):
         _check_fits(path, len(data) + pixels.size)
         times.append(time)
@@ -144,9 +144,9 @@ def read_video(path: str | Path) -> Video:
 
 
 def resampled(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
-    """The frame on show at each tick of a steady rate, starting at the first frame.
+    """Resample to a constant rate by yielding the frame that is on screen at each tick.
 
-    A frame counts from just under half a step before its time, so that jitter and exact ties do not upset the pace.
+    A frame counts from just under half a step before its timestamp, so that jitter and ties do not cause judder.
     """
     tick, start, before, gaps = 0, 0.0, None, deque[float](maxlen=2)
     for time, frame in frames:
@@ -165,7 +165,7 @@ def resampled(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
 
 
 def frames_at(path: Path, fps: float) -> Iterator[np.ndarray]:
-    """At a steady rate. A frame folder has no rate of its own, so each of its frames comes once."""
+    """Yield frames resampled to `fps`. A frame folder has no rate of its own, so each of its frames comes once."""
     return (pixels for _, pixels in iter_frames(path)) if path.is_dir() else resampled(iter_frames(path), fps)
 
 

@@ -20,7 +20,7 @@ _JPEG = {"quality": 95, "subsampling": 0}
 _PICTURES: dict[str, dict[str, Any]] = {".png": {}, ".jpg": _JPEG, ".jpeg": _JPEG, ".webp": {"lossless": True}}
 _PICTURES |= {".bmp": {}, ".tif": {}, ".tiff": {}}
 _BT709 = 1
-_TICK = Fraction(1, 90000)  # of timestamps that follow no steady rate
+_TICK = Fraction(1, 90000)  # the time base of variable-rate video
 
 
 def to_frames(pixels: Tensor) -> Tensor:
@@ -29,12 +29,12 @@ def to_frames(pixels: Tensor) -> Tensor:
 
 
 class Original(NamedTuple):
-    """What a result keeps of the footage that it was made from."""
+    """The properties of the source footage that an edited result keeps."""
 
-    times: Sequence[float] | None = None  # of the frames in seconds, where the rate is not steady
-    names: Sequence[str] | None = None  # of the frames in a folder
-    sound: Path | None = None  # a video file
-    whole: bool = True  # if not, the sound ends with the last frame
+    times: Sequence[float] | None = None  # each frame's time in seconds, if the rate is variable
+    names: Sequence[str] | None = None  # each frame's file name, for a folder
+    sound: Path | None = None  # the video file whose audio is copied
+    whole: bool = True  # whether every source frame is written; if not, the audio is cut
     profiles: Sequence[bytes | None] = ()  # the ICC profile of each frame, for PNG files
 
 
@@ -47,7 +47,7 @@ def is_picture(path: Path) -> bool:
 
 
 def check_output(path: Path, picture: bool = False, **inputs: Path | None) -> None:
-    """`picture` says that there will be one frame, which may then be written as a picture."""
+    """Refuse a path that cannot be written or would overwrite one of `inputs`. `picture` allows picture formats."""
     for name, source in inputs.items():
         if source is not None and path.exists() and path.samefile(source):
             raise UserError(f"{path} is the {name}, which would be lost; give another name")
@@ -72,12 +72,12 @@ def encode(path: Path, frames: Iterable[Tensor], fps: float, original: Original 
         last_length = 1 / rate
         if original.times is not None:
             if (rest := len(original.times) / rate - Fraction(original.times[-1])) > tick:
-                last_length = rest  # which keeps the mean rate
-            context.max_b_frames = 0  # with frames out of order, an MP4 misstates the length of uneven ones
+                last_length = rest  # keeps the mean rate
+            context.max_b_frames = 0  # with B-frames, an MP4 misstates the length of uneven frames
 
         def mux(packets: Iterable[av.Packet]) -> None:
             for packet in packets:
-                packet.duration = round(last_length / tick)  # the next frame ends any other
+                packet.duration = round(last_length / tick)  # matters only for the last frame
                 container.mux(packet)
 
         stamp = -1
@@ -118,7 +118,7 @@ def write_picture(path: Path, pixels: Tensor, profile: bytes | None = None) -> N
 
 
 def comparison(rows: Mapping[str, Tensor], captions: Iterable[str]) -> Tensor:
-    """A row of clips, uint8 `[N, T, H, W, 3]`, under each label, and a caption under each column."""
+    """Lay out a grid: a row of clips, uint8 `[N, T, H, W, 3]`, under each label, and a caption under each column."""
     count, length, height, width, _ = next(iter(rows.values())).shape
     zoom, bar, gap, font = max(128 // min(height, width), 1), 20, 4, ImageFont.load_default(12)
     height, width = height * zoom, width * zoom

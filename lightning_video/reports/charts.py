@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 WIDTH, HEIGHT = 360, 200
-LEFT, RIGHT, TOP, BOTTOM = 56, 344, 10, 176  # of the plot
-MOST_POINTS = 300  # on a line; more are averaged
+LEFT, RIGHT, TOP, BOTTOM = 56, 344, 10, 176  # the edges of the plot area
+MOST_POINTS = 300  # the most points on a line; more are averaged
 MOST_DOTS = 30
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#5d3a9b")
 
@@ -36,14 +36,14 @@ def _thinned(points: Points) -> Points:
 
 
 def _ticks(low: float, high: float, least: float = 0.0) -> list[float]:
-    """A few round values between the two."""
+    """Choose a few round values between `low` and `high`, at least `least` apart."""
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = max(next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5), least)
     return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def chart(title: str, curves: Mapping[str, Points], levels: Mapping[str, float] | None = None) -> Chart | None:
-    """`levels` are drawn as dashed lines. Values that span two powers of ten get a log scale."""
+    """Lay out `curves`, with `levels` as dashed lines. Values that span two powers of ten get a log scale."""
     finite = {label: [(x, y) for x, y in points if math.isfinite(y)] for label, points in curves.items()}
     drawn = {label: _thinned(points) for label, points in finite.items() if points}
     if not drawn:
@@ -57,15 +57,15 @@ def chart(title: str, curves: Mapping[str, Points], levels: Mapping[str, float] 
     margin = max(0.05 * (high - low), 0.01 * abs(high)) or 1.0
     low, high = low - margin, high + margin
 
-    def across(x: float) -> float:
+    def x_position(x: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * x / last, 1)
 
-    def up(y: float) -> float:
+    def y_position(y: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (y - low) / (high - low), 1)
 
     colours = {label: COLOURS[n % len(COLOURS)] for n, label in enumerate([*curves, *flat])}
     lines = [
-        Line(label, colours[label], [(across(x), up(scale(y))) for x, y in points], dashed, dotted)
+        Line(label, colours[label], [(x_position(x), y_position(scale(y))) for x, y in points], dashed, dotted)
         for dashed, group in ((False, drawn), (True, flat))
         for label, points in group.items()
         for dotted in [not dashed and len(points) <= MOST_DOTS]
@@ -73,6 +73,6 @@ def chart(title: str, curves: Mapping[str, Points], levels: Mapping[str, float] 
     return Chart(
         title + " (log scale)" * logarithmic,
         lines,
-        [(across(x), f"{x:.0f}") for x in _ticks(0, last, least=1)],
-        [(up(y), f"{10**y if logarithmic else y:.4g}") for y in _ticks(low, high, least=float(logarithmic))],
+        [(x_position(x), f"{x:.0f}") for x in _ticks(0, last, least=1)],
+        [(y_position(y), f"{10**y if logarithmic else y:.4g}") for y in _ticks(low, high, least=float(logarithmic))],
     )

@@ -1,4 +1,4 @@
-"""Filling a template. Everything that it is given is escaped, so captions and settings stay text."""
+"""Rendering report templates. Every value is escaped, so captions and settings cannot inject HTML."""
 
 import functools
 import re
@@ -17,8 +17,8 @@ from lightning_video.media.playing import playable, player
 from lightning_video.media.video_in import frame_rate, read_video
 from lightning_video.reports import charts
 
-MOST_BYTES = 1_000_000  # of a video that is not encoded again
-# The folders of an absolute path in a text. A name may have a few spaces, and a checkpoint keeps that of its run.
+MOST_BYTES = 1_000_000  # a larger video is re-encoded before it is embedded
+# Matches the folders of an absolute path, whose names may hold a few spaces. A checkpoint keeps its run's folder.
 _FOLDER = r"""(?:[^/\s]*[^/\s,:=\[{('"]|(?:[^/\s,;:='"]+ ){1,3}[^/\s,;:='"(\[]+)/(?!checkpoints/step_)"""
 _FOLDERS = re.compile(rf"(?<![\w/.<~*)\]])/(?![/\s]|$)(?:{_FOLDER})*")
 
@@ -35,7 +35,7 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def _as_it_is(path: Path) -> bytes | None:
+def _playable_bytes(path: Path) -> bytes | None:
     """The file itself, if it is small and every browser plays it."""
     with opened(path) as stream:
         plays = stream.codec_context.pix_fmt == "yuv420p"
@@ -45,7 +45,7 @@ def _as_it_is(path: Path) -> bytes | None:
 @functools.lru_cache(maxsize=32)
 def _embedded(path: Path, changed: int) -> Markup:
     try:
-        return Markup(player(_as_it_is(path) or playable(read_video(path).frames, frame_rate(path) or 1)))
+        return Markup(player(_playable_bytes(path) or playable(read_video(path).frames, frame_rate(path) or 1)))
     except UserError as error:
         return Markup("<p class='failed'>{}</p>").format(str(error).replace(str(path), path.name))
 
@@ -69,13 +69,13 @@ def _without_folders(value: Any, known: list[str]) -> Any:
         return [_without_folders(each, known) for each in value]
     if type(value) is not str:
         return value
-    for folder in known:  # whatever characters their names have
+    for folder in known:  # these may hold characters that `_FOLDERS` misses
         value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/", value)
     return _FOLDERS.sub("", value)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    """A page is made to be shared, so of each absolute path it shows only the last name."""
+    """Render `template` to `path`. Pages get shared, so absolute paths are cut to their last name."""
     known = sorted(map(str, set(_folders_in([path.parent, values]))), key=len, reverse=True)
     text = _templates().get_template(template).render(**_without_folders(values, known))
     with publishing(path) as draft:

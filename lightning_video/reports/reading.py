@@ -1,4 +1,4 @@
-"""What a run directory says of its training."""
+"""Reading curves and scores from a run directory."""
 
 import csv
 import json
@@ -10,14 +10,14 @@ from typing import Any
 from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.run_dir import RunDir
 
-INDEX_FORMAT = 1  # of samples/index.json
+INDEX_FORMAT = 1  # the format number of samples/index.json
 SHARES = ("follows_prompt", "start_spread")  # scores that are shown as percentages
 
 Table = dict[str, dict[str, float]]  # subject -> score -> value
 
 
 def read_json(path: Path, format: int | None = None) -> dict[str, Any]:
-    """Empty if the run has not written the file."""
+    """Read a JSON object, or return an empty one if the run has not written the file."""
     if not path.exists():
         return {}
     found = dict(json.loads(path.read_bytes()))
@@ -27,7 +27,7 @@ def read_json(path: Path, format: int | None = None) -> dict[str, Any]:
 
 
 def curves_of(run: RunDir) -> dict[str, list[tuple[float, float]]]:
-    """Each logged name's values by step. A kill may have cut the last line short."""
+    """Each logged name's values by step. An unfinished last line, which a kill may leave, is ignored."""
     text = run.metrics_file.read_text(encoding="utf-8") if run.metrics_file.exists() else ""
     curves: dict[str, dict[float, float]] = defaultdict(dict)
     for row in csv.DictReader(text.rpartition("\n")[0].splitlines()):
@@ -39,7 +39,7 @@ def curves_of(run: RunDir) -> dict[str, list[tuple[float, float]]]:
 
 
 def by_subject(scores: Mapping[str, float], baselines: Iterable[str]) -> Table:
-    """`val/<score>_<subject>` as a table. The trained network is the subject "", and its start is "before"."""
+    """Group `val/<score>_<subject>` by subject: a baseline, "before" for step 0, or "" for the trained network."""
     table: Table = {subject: {} for subject in (*baselines, "before", "")}
     for key, value in scores.items():
         subject = next((subject for subject in table if key.endswith(f"_{subject}")), "")
@@ -48,7 +48,7 @@ def by_subject(scores: Mapping[str, float], baselines: Iterable[str]) -> Table:
 
 
 def scores_of(run: RunDir) -> Table:
-    """Those of the summary, or else of the latest validation."""
+    """The scores of the run's summary, or else of its latest validation."""
     latest = read_json(run.summary_file) or {name: points[-1][1] for name, points in curves_of(run).items()}
     baselines = read_json(run.sample_index_file, INDEX_FORMAT).get("baselines", ())
     return by_subject({name: value for name, value in latest.items() if name.startswith("val/")}, baselines)
@@ -65,7 +65,7 @@ def figure(name: str, value: float | None) -> str:
 
 
 def score_lines(table: Table, main_role: str, most_columns: int = 8) -> list[list[str]]:
-    """A heading, and a line for each subject; or for each score, if they are too many to stand side by side."""
+    """The cells of a score table, with a row for each subject. It is transposed if there are too many scores."""
     table = {subject: row for subject, row in table.items() if row}
     names = list(dict.fromkeys(name for row in table.values() for name in row))
     lines = [["", *("calls a chunk" if name == "calls" else name for name in names)]]

@@ -12,7 +12,7 @@ LOG_LINES = 300
 
 
 def _spread(videos: list[Path]) -> list[Path]:
-    """The first, the last, and some in between."""
+    """Pick up to `MOST_SAMPLES` evenly spaced videos, including the first and the last."""
     last = len(videos) - 1
     return [videos[n] for n in sorted({round(n * last / (MOST_SAMPLES - 1)) for n in range(MOST_SAMPLES) if videos})]
 
@@ -44,10 +44,7 @@ def write_run_report(run: RunDir) -> Path:
         best=read_json(run.best_file),
         warnings=list(dict.fromkeys(line for line in log if line.startswith("Warning:"))),
         scores=score_lines(scores_of(run), main_role),
-        evaluated=[
-            ["score", "value"],
-            *([name, figure(name, value)] for name, value in evaluated.items()),
-        ],
+        evaluated=[["score", "value"], *([name, figure(name, value)] for name, value in evaluated.items())],
         evaluated_at=evaluation.get("step"),
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
         captions=index.get("captions", []),

@@ -13,7 +13,7 @@ from lightning_video.reports.charts import chart
 from lightning_video.reports.page import video, write_page
 from lightning_video.reports.reading import INDEX_FORMAT, Table, curves_of, figure, read_json, score_lines, scores_of
 
-MOST_PRINTED = 6  # scores; the files have all
+MOST_PRINTED = 6  # scores in the printed table; the files have all of them
 MOST_VIDEOS = 24
 
 
@@ -24,7 +24,7 @@ class Result(NamedTuple):
     scores: Table
 
     @property
-    def own(self) -> dict[str, float]:
+    def final(self) -> dict[str, float]:
         return self.scores.get("", {})
 
 
@@ -35,7 +35,7 @@ def _result(sweep: SweepDir, job: Job) -> Result:
 
 
 def _short(text: str | None) -> str:
-    """A sweeper's long fraction is rounded. Anything else is shown as typed."""
+    """Round a long decimal that a sweeper chose. Anything else is shown as typed."""
     return f"{float(text):.4g}" if text and re.fullmatch(r"-?\d+\.\d{7,}(e[+-]\d+)?", text) else text or "-"
 
 
@@ -65,13 +65,13 @@ def _details(sweep: SweepDir, result: Result, varied: list[str], shown: bool) ->
 
 
 def write_sweep_report(sweep: SweepDir) -> str:
-    """Returns the table as text, with the cause of each failure."""
+    """Write `sweep.csv` and `report.html`, and return the table as text, with the cause of each failure."""
     results = [_result(sweep, job) for job in sweep.jobs()]
     keys = list(dict.fromkeys(key for each in results for key in each.settings if key != "output_dir"))
     varied = [key for key in keys if len({each.settings.get(key) for each in results}) > 1]
     objectives = [each.job.objective.removeprefix("val/") for each in results if each.job.objective]
     objectives += [best["metric"].removeprefix("val/") for each in results if (best := each.run.best())]
-    names = list(dict.fromkeys([*objectives, *(name for each in results for name in each.own)]))
+    names = list(dict.fromkeys([*objectives, *(name for each in results for name in each.final)]))
     write_csv(
         sweep.path / "sweep.csv",
         (

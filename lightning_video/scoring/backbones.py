@@ -1,4 +1,4 @@
-"""Pretrained picture models of transformers, as the networks behind `FrechetDistance` and `TextSimilarity`."""
+"""Pretrained image models from transformers, as the networks behind `FrechetDistance` and `TextSimilarity`."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from lightning_video.core.errors import UserError
 from lightning_video.scoring.base import check_video, midpoints
 
-PAIRS = 4  # of neighbouring frames, for a clip's features
+PAIRS = 4  # pairs of neighbouring frames that are embedded from each clip
 JUDGED_FRAMES = 8  # as in HeliosBench
-_BICUBIC = 3  # Pillow's number for it
+_BICUBIC = 3  # PIL.Image.BICUBIC
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def _reading(source: str, example: str) -> Iterator[None]:
 
 
 def _preprocessing(source: str) -> dict[str, Any]:
-    """The image processor's settings. The processors themselves may need torchvision."""
+    """Read the image processor's settings without building it, since that may need torchvision."""
     from transformers import ImageProcessingMixin
 
     settings = dict(ImageProcessingMixin.get_image_processor_dict(source)[0])
@@ -48,7 +48,7 @@ def _sides(size: Any) -> tuple[int, int]:
 
 
 class _Backbone:
-    """The model follows the videos to their device."""
+    """A frozen image model with its preprocessing. It moves to the device of each input."""
 
     example: str
 
@@ -95,12 +95,12 @@ class _Backbone:
 
 
 class VideoFeatures(_Backbone):
-    """A clip's features from a model of pictures: its frames' mean embedding, then their mean absolute change.
+    """A clip's features from an image model: its frames' mean embedding, then their mean absolute change.
 
     It sees four pairs of neighbouring frames, spread over the clip, so the second half tells frozen clips from others.
 
     Args:
-        source: A folder or Hub id that transformers' `AutoModel` loads. Of a CLIP-class model, the picture half.
+        source: A folder or Hub id that transformers' `AutoModel` loads. A CLIP-class model gives its vision tower.
     """
 
     example = "facebook/dinov2-small"
@@ -123,7 +123,7 @@ class ClipJudge(_Backbone):
     """The cosine between a caption and the mean embedding of eight frames. It sees what is shown, not how it moves.
 
     Args:
-        source: A folder or Hub id of a CLIP-class model, with its tokenizer. Longer captions than it takes are cut.
+        source: A folder or Hub id of a CLIP-class model, with its tokenizer. Captions that are too long are cut.
     """
 
     example = "openai/clip-vit-base-patch32"
@@ -135,7 +135,7 @@ class ClipJudge(_Backbone):
             raise UserError(f"'{self.source}' does not embed both text and pictures; give one like {self.example}")
         super().check(config)
         self.tokenizer = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):  # what transformers makes of missing files
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):  # missing files load as an empty one
             raise UserError(f"'{self.source}' has no tokenizer; save it there with save_pretrained")
         self.length = min(config.text_config.max_position_embeddings, self.tokenizer.model_max_length)
 

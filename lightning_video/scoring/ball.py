@@ -1,4 +1,4 @@
-"""The demo world's judge. It sees pixels alone, `[B, 3, T, 64, 64]` in [-1, 1], and checks every frame."""
+"""A rule-based judge of demo-world clips, `[B, 3, T, 64, 64]` in [-1, 1]. It checks the pixels of every frame."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from lightning_video.core.demo import CAPTIONS, RADIUS, SIZE, SPEED, distance_fr
 from lightning_video.core.errors import UserError
 
 MIN_OVERLAP = 0.7  # intersection over union of the bright pixels and a true ball at their centre
-MAX_DRIFT = 0.75  # pixels a frame between the clip's mean velocity and the prompt's
-MAX_JUMP = 4.0  # pixels between any one step and the prompt's
+MAX_DRIFT = 0.75  # the most that the mean velocity may differ from the prompt's, in pixels a frame
+MAX_JUMP = 4.0  # the most that any one step may differ from the prompt's, in pixels
 
 
 class Verdict(NamedTuple):
@@ -55,9 +55,9 @@ def judge(video: Tensor, captions: Sequence[str]) -> Verdict:
     round_enough = (disc & bright).sum((2, 3)) / (disc | bright).sum((2, 3)) > MIN_OVERLAP
     dark = (mean_colour(distance > RADIUS + 3) < 0.25).all(1)
 
-    own = torch.tensor([[CAPTIONS[c][0] == channel for channel in range(3)] for c in captions], device=video.device)
+    wanted = torch.tensor([[CAPTIONS[c][0] == channel for channel in range(3)] for c in captions], device=video.device)
     core = mean_colour(distance < RADIUS - 3)
-    colour = torch.where(own[..., None], core > 0.8, core < 0.3).all(1)
+    colour = torch.where(wanted[..., None], core > 0.8, core < 0.3).all(1)
 
     heading = torch.tensor([CAPTIONS[caption][1] for caption in captions], device=video.device)
     error = wrapped(centres.diff(dim=1)) - SPEED * heading[:, None]

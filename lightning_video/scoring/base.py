@@ -1,4 +1,4 @@
-"""What the metrics of whole videos share. A video is `[B, 3, T, H, W]` in [-1, 1], and B may be 0."""
+"""Base classes and helpers of the video metrics. A video is `[B, 3, T, H, W]` in [-1, 1], and B may be 0."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +19,8 @@ def check_video(video: Tensor) -> None:
         raise UserError(f"a video is float [B, 3, T, H, W] in [-1, 1], not {video.dtype} {list(video.shape)}")
 
 
-def runs(clip: Tensor, overlap: int = 0) -> Iterator[Tensor]:
-    """A clip `[3, T, H, W]` a few frames at a time, as fp32 `[t, 3, H, W]`, so that a long one needs little memory."""
+def frame_blocks(clip: Tensor, overlap: int = 0) -> Iterator[Tensor]:
+    """Yield a clip `[3, T, H, W]` in fp32 blocks `[t, 3, H, W]`, so that a long one needs little memory."""
     for start in range(0, clip.shape[1] - overlap, FRAMES_AT_ONCE):
         yield clip[:, start : start + FRAMES_AT_ONCE + overlap].transpose(0, 1).float().clamp(-1, 1)
 
@@ -31,7 +31,7 @@ def midpoints(length: int, count: int) -> list[int]:
 
 
 def joined(state: list[Tensor] | Tensor) -> Tensor:
-    """A list state. Ours hold flat fp32 tensors, which is what a rank without any sample sends."""
+    """Concatenate a list state. Ours hold flat fp32 tensors, to match what a rank without any sample sends."""
     return dim_zero_cat(state) if len(state) else torch.zeros(0)
 
 
@@ -54,13 +54,13 @@ class MeanOverClips(Metric):
 
 
 class ClipMetric(MeanOverClips):
-    """The mean of a value that each clip has by itself. Clips of fewer than `least_frames` are left out."""
+    """The mean of a per-clip value. Clips of fewer than `least_frames` frames are left out."""
 
     least_frames = 1
-    period = 1  # a part of a clip is scored rightly only if it starts at a multiple of this
+    period = 1  # a slice of a clip must start at a multiple of this to be scored correctly
 
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
-        """`clip` is `[3, T, H, W]`, and `more` are its entries in the further arguments of `update`."""
+        """Score one clip `[3, T, H, W]`. `more` are this clip's entries in the other arguments of `update`."""
         raise NotImplementedError
 
     @torch.no_grad()

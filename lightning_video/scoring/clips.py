@@ -11,16 +11,16 @@ from torchmetrics.functional.image import peak_signal_noise_ratio, structural_si
 
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.scoring.base import LEVELS, ClipMetric, check_video, joined, midpoints, runs
+from lightning_video.scoring.base import LEVELS, ClipMetric, check_video, frame_blocks, joined, midpoints
 from lightning_video.scoring.optical_flow import optical_flow
 
-FLOW_SIDE = 64  # the short side at which motion is measured
+FLOW_SIDE = 64  # the short side, in pixels, at which motion is measured
 SSIM_WINDOW = 11
 THUMBNAIL = (4, 8, 8)  # frames, rows and columns that diversity compares
 
 
-def _by_frame(clip: Tensor, measure: Callable[[Tensor], Tensor], overlap: int = 0) -> Tensor:
-    return torch.cat([measure(frames).flatten(1).mean(1) for frames in runs(clip, overlap)])
+def _frame_means(clip: Tensor, measure: Callable[[Tensor], Tensor], overlap: int = 0) -> Tensor:
+    return torch.cat([measure(frames).flatten(1).mean(1) for frames in frame_blocks(clip, overlap)])
 
 
 class MotionMagnitude(ClipMetric):
@@ -39,11 +39,11 @@ class MotionMagnitude(ClipMetric):
         size = [round(side * FLOW_SIDE / min(frames.shape[-2:])) for side in frames.shape[-2:]]
         grey = F.interpolate(frames.mean(1, keepdim=True), size, mode="bilinear", antialias=True)
         spread, mean = torch.std_mean(grey, (2, 3), keepdim=True)
-        grey = (grey - mean) / spread.clamp(min=0.1)  # the noise of a blank picture is not magnified
+        grey = (grey - mean) / spread.clamp(min=0.1)  # the floor avoids amplifying a blank frame's noise
         return torch.hypot(*optical_flow(grey[:-1], grey[1:]).unbind(1)) * self.fps / FLOW_SIDE
 
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
-        return _by_frame(clip, self._speeds, overlap=1).mean()
+        return _frame_means(clip, self._speeds, overlap=1).mean()
 
 
 class TemporalFlicker(ClipMetric):
@@ -56,7 +56,7 @@ class TemporalFlicker(ClipMetric):
         def excess(x: Tensor) -> Tensor:
             return (x[1:-1] - x[1:-1].clamp(torch.minimum(x[:-2], x[2:]), torch.maximum(x[:-2], x[2:]))).abs()
 
-        return LEVELS * _by_frame(clip, excess, overlap=2).mean()
+        return LEVELS * _frame_means(clip, excess, overlap=2).mean()
 
 
 class ChunkSeams(ClipMetric):
@@ -75,16 +75,16 @@ class ChunkSeams(ClipMetric):
         self.period, self.least_frames = chunk, chunk + 1
 
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
-        changes = LEVELS * _by_frame(clip, lambda x: x.diff(dim=0).abs(), overlap=1)
+        changes = LEVELS * _frame_means(clip, lambda x: x.diff(dim=0).abs(), overlap=1)
         seam = torch.arange(1, clip.shape[1], device=clip.device) % self.period == 0
-        return changes[seam].mean().clamp(min=0.5) / changes[~seam].mean().clamp(min=0.5)  # less is only rounding
+        return changes[seam].mean().clamp(min=0.5) / changes[~seam].mean().clamp(min=0.5)  # below 0.5 is only rounding
 
 
 class ColourSaturation(ClipMetric):
     """The mean chroma, which is a pixel's highest channel less its lowest: 0 for grey, and 1 for a pure colour."""
 
     def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
-        return _by_frame(clip, lambda x: x.amax(1) - x.amin(1)).mean() / 2
+        return _frame_means(clip, lambda x: x.amax(1) - x.amin(1)).mean() / 2
 
 
 class Sharpness(ClipMetric):
@@ -94,7 +94,7 @@ class Sharpness(ClipMetric):
         def steps(x: Tensor) -> Tensor:
             return torch.cat([x.diff(dim=2).flatten(1), x.diff(dim=3).flatten(1)], 1) ** 2
 
-        return LEVELS * _by_frame(clip, steps).sqrt().mean()
+        return LEVELS * _frame_means(clip, steps).sqrt().mean()
 
 
 class _AgainstTarget(ClipMetric):
@@ -110,7 +110,7 @@ class _AgainstTarget(ClipMetric):
         (target,) = more
         if clip.shape != target.shape:
             raise UserError(f"a clip of {list(clip.shape)} cannot be compared with a target of {list(target.shape)}")
-        pairs = zip(runs(clip), runs(target), strict=True)
+        pairs = zip(frame_blocks(clip), frame_blocks(target), strict=True)
         return torch.cat([self.of_frames((x + 1) / 2, (y + 1) / 2).view(-1) for x, y in pairs]).mean()
 
 
@@ -139,7 +139,7 @@ class Diversity(Metric):
 
     higher_is_better = True
     full_state_update = False
-    rows: list[Tensor]  # of each clip: its caption's hash in three exact parts, then its thumbnail
+    rows: list[Tensor]  # for each clip: its caption's hash, in three parts that fp32 holds exactly, then its thumbnail
 
     def __init__(self) -> None:
         super().__init__()

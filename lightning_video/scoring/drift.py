@@ -8,7 +8,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_video.scoring.base import ClipMetric
 
-PERCENT = 15  # of the frames, at each end
+PERCENT = 15  # the share of the frames that is scored at each end
 
 
 def _ends(frames: int, metric: Metric) -> tuple[slice, slice]:
@@ -18,12 +18,12 @@ def _ends(frames: int, metric: Metric) -> tuple[slice, slice]:
 
 
 def _cut(value: Any, frames: slice) -> Any:
-    """A video's frames; captions and flags stay as they are."""
+    """Slice the frames of a video; pass captions and flags through."""
     return value[..., frames, :, :] if isinstance(value, Tensor) and value.ndim >= 4 else value
 
 
 class ClipDrift(ClipMetric):
-    """The drift of each clip by itself."""
+    """The drift of a per-clip metric, computed for each clip separately."""
 
     def __init__(self, metric: ClipMetric) -> None:
         super().__init__()

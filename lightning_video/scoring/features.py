@@ -1,4 +1,4 @@
-"""Scores that rest on a network, which is any callable. A video is `[B, 3, T, H, W]` in [-1, 1]."""
+"""Metrics that use a network, which may be any callable. A video is `[B, 3, T, H, W]` in [-1, 1]."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -8,7 +8,7 @@ from lightning_video.core.errors import UserError
 
 class Scale(NamedTuple):
     thresholds: Sequence[int]  # in hundredths, for ratings 10 to 2
-    short: float  # its weight in each total
+    short: float  # its weight in the total for short videos
     long: float
 
 

@@ -1,12 +1,12 @@
-"""Dense optical flow by Lucas and Kanade's method, from coarse to fine."""
+"""Dense optical flow by coarse-to-fine Lucas-Kanade."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-WINDOW = 7  # pixels that are taken to move alike
+WINDOW = 7  # the side of the window whose pixels are assumed to move together
 COARSEST = 12  # a level is halved while its short side stays at or above this
-ROUNDS = 2  # at each level
+ROUNDS = 2  # iterations at each level
 DAMPING = 0.03  # a squared gradient: flatter regions keep the flow of the coarser level
 
 
@@ -35,7 +35,7 @@ def _refined(before: Tensor, after: Tensor, flow: Tensor) -> Tensor:
 
 
 def optical_flow(before: Tensor, after: Tensor) -> Tensor:
-    """(x, y) in pixels, `[N, 2, H, W]`, between grey frames `[N, 1, H, W]` of about unit variance."""
+    """The flow (x, y) in pixels, `[N, 2, H, W]`, between grey frames `[N, 1, H, W]` of about unit variance."""
     height, width = size = before.shape[-2:]
     if min(size) < 2 * COARSEST:
         flow = before.new_zeros(len(before), 2, *size)

@@ -24,7 +24,7 @@ from lightning_video.datasets.file_clip import printable
 from lightning_video.datasets.listing import Sample, Scan, Skipped
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.ranks import progress
-from lightning_video.datasets.run_split import Recalled
+from lightning_video.datasets.run_split import RecordedClip
 from lightning_video.engine.callbacks.report import score_table, write_comparison
 from lightning_video.methods.latent import LatentRegime
 from lightning_video.metrics import VideoFeatures
@@ -190,7 +190,7 @@ class Evaluator:
         """They are the reference of a run, unless another is given. They are too short to compare its drift with."""
         if self.settings.reference is None and isinstance(self.data, _WITH_PIXELS):
             length = regime.needs(self.data).frames  # type: ignore[operator]
-            present = [item for item in self.data.splits.validation if not isinstance(item.clip, Recalled)]
+            present = [item for item in self.data.splits.validation if not isinstance(item.clip, RecordedClip)]
             for item in progress(present, "Scoring references"):
                 chunks = itertools.islice(item.clip.chunks(length), item.chunks.start, item.chunks.stop)
                 pixels = shrunk(torch.cat(list(chunks), 1)[:, : self.settings.frames], self.settings.size or _SIDE)

@@ -18,8 +18,8 @@ from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.survey import cropped_size
 from lightning_video.media import limits
-from lightning_video.media.pictures import Note, Shown
-from lightning_video.media.video_in import fitted, shown_frames
+from lightning_video.media.pictures import LazyFrame, Note
+from lightning_video.media.video_in import fitted, lazy_frames
 from lightning_video.scoring.base import ClipMetric
 from lightning_video.scoring.clips import SSIM_WINDOW
 from lightning_video.scoring.drift import ClipDrift
@@ -53,11 +53,11 @@ def name_in(root: Path, path: Path) -> str:
     return printable(path.relative_to(folder) if path.is_relative_to(folder) else path)
 
 
-def _shown(sample: Sample, frames: int | None, note: Note) -> Iterator[Shown]:
-    return itertools.islice(itertools.islice(shown_frames(sample.path, note), *sample.cut or (None,)), frames)
+def _shown(sample: Sample, frames: int | None, note: Note) -> Iterator[LazyFrame]:
+    return itertools.islice(itertools.islice(lazy_frames(sample.path, note), *sample.cut or (None,)), frames)
 
 
-def _pixels(sample: Sample, shown: Shown, side: int | None = None) -> Tensor:
+def _pixels(sample: Sample, shown: LazyFrame, side: int | None = None) -> Tensor:
     """The sample's part of a frame, `[3, H, W]`, shrunk so that its short side is at most `side`."""
     height, width = cropped_size(sample, *shown.size)
     scale = max(min(height, width) / (side or math.inf), 1)

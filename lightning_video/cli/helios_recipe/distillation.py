@@ -9,7 +9,7 @@ from lightning_video.cli.helios_recipe.reading import Recipe
 
 OPTIONS = "lightning_video.options."
 _REWARDS = {"vq": "visual", "mq": "motion", "ta": "text"}
-# The mean and variance of Wan's latents, by whether they are of chunks, and of first frames.
+# The mean and variance of Wan's latents, keyed by the prefixes of Helios's settings: per chunk, and first frames.
 _MOMENTS = {
     ("", ""): (0.00657021, 0.85126512),
     ("", "x0_"): (-0.01618061, 0.27996052),
@@ -33,7 +33,7 @@ def _beta(r: Recipe, who: str, alpha: float, beta: float) -> Tree | None:
 
 
 def _chunks(r: Recipe, who: str) -> tuple[Any, int]:
-    """The setting, and the most chunks that it gives."""
+    """Return the `chunks` setting, and the most chunks that it can give."""
     low, high = (r.train(f"{who}_num_latent_sections_{end}", 3) for end in ("min", "max"))
     with r.switch("is_enable_cold_start") as cold:
         start, more = r.train("cold_start_step", 1000), r.train("stage_cold_start_step", None)
@@ -76,7 +76,7 @@ def ode(r: Recipe) -> Tree | None:
 
 
 def real_share(r: Recipe) -> float:
-    """Of the iterations that continue real history."""
+    """The share of iterations that continue from real history."""
     with r.switch("is_use_gt_history") as on:
         return float(r.train("use_gt_history_ratio", 1.0) * on)
 
@@ -92,8 +92,8 @@ def _self_rollout(r: Recipe, chunk: int) -> Tree | None:
         last_only = r.train("dmd_last_section_grad_only", False) and on
     with r.when(most > 2, "there are fewer than three sections") as on:
         skip = r.train("is_skip_first_section", False) and on
-    own = {"probability": 1 - real, "chunks": chunks, "frames": frames, "reencode": reencode}
-    return {**own, "last_chunk_only": last_only, "skip_first": skip} if real < 1 else None
+    settings = {"probability": 1 - real, "chunks": chunks, "frames": frames, "reencode": reencode}
+    return {**settings, "last_chunk_only": last_only, "skip_first": skip} if real < 1 else None
 
 
 def _penalty(r: Recipe, name: str) -> Tree | None:
@@ -173,7 +173,7 @@ def teacher(r: Recipe, student: str | None) -> str | None:
 
 
 def dmd(r: Recipe, staged: bool, steps: int, chunk: int) -> Tree:
-    """The DMD regime, apart from what it shares with ODE regression."""
+    """The settings of the DMD regime, except those that it shares with ODE regression."""
     optim = networks.optim(
         r, r.train("critic_learning_rate", None) or 2e-6, r.train("max_grad_norm_critic", 1.0), steps
     )

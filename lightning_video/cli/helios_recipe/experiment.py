@@ -1,4 +1,4 @@
-"""A whole recipe as an experiment file."""
+"""Translating a whole Helios recipe into an experiment file."""
 
 import textwrap
 from collections import defaultdict
@@ -33,7 +33,7 @@ def _latents(r: Recipe, name: str) -> Tree:
     folders = [folder for folder in listed if folder not in smaller]
     r.refuse(not folders, f"{name} is empty; list the folders of cached latents")
     with r.when(len(folders) > 1, "there is one folder"):
-        # Helios joins the folders, so each counts by its size.
+        # Helios concatenates the folders, so each is weighted by its size.
         weights = r.data("dataset_sampling_ratios", []) or [len(list(Path(f).glob("*.pt"))) or 1 for f in listed]
         r.refuse(len(weights) != len(listed), f"dataset_sampling_ratios needs a number for each folder of {name}")
         weights = [weight for folder, weight in zip(listed, weights, strict=False) if folder not in smaller]
@@ -46,9 +46,9 @@ def _latents(r: Recipe, name: str) -> Tree:
 
 
 def _data(r: Recipe, kind: str, regime: Tree) -> tuple[str, Tree]:
-    """The data group, and its settings."""
-    own = regime.get("self_rollout")
-    real = not own or own["probability"] < 1
+    """Return the data group and its settings."""
+    rollout = regime.get("self_rollout")
+    real = not rollout or rollout["probability"] < 1
     reads = {
         "instance_data_root": kind in ("History", "Pyramid"),
         "gan_data_root": kind == "DMD" and (real or regime["gan"]),
@@ -76,7 +76,7 @@ def _data(r: Recipe, kind: str, regime: Tree) -> tuple[str, Tree]:
 
 
 def _regime(r: Recipe, steps: int, student: str | None) -> tuple[str, Tree, Tree]:
-    """Its kind, its settings, and the root keys that those refer to."""
+    """Return the regime's kind, its settings, and the root keys that those refer to."""
     staged, distils, window = r.train("is_enable_stage2", False), r.train("is_train_dmd", False), flow.window(r)
     with r.switch("is_use_ode_regression") as regresses:
         alone = r.train("is_only_ode_regression", False) and regresses
@@ -91,13 +91,13 @@ def _regime(r: Recipe, steps: int, student: str | None) -> tuple[str, Tree, Tree
         shared = {"student": role, "sampler": distillation.sampler(r, staged), "ode": distillation.ode(r)}
         shared["last_step_only"] = r.train("dmd_last_step_only", False)
     with r.when(kind == "DMD", "it is for DMD"):
-        own, teacher = distillation.dmd(r, staged, steps, window["chunk"]), distillation.teacher(r, student)
+        dmd, teacher = distillation.dmd(r, staged, steps, window["chunk"]), distillation.teacher(r, student)
         with r.when(role["recompute"], "it saves nothing without gradient_checkpointing") as on:
             offload = r.train("dmd_is_low_vram_mode", False) and on
     if few_step:
         regime = shared
     if kind == "DMD":
-        regime, roots = regime | own, {"teacher": teacher, "offload": offload}
+        regime, roots = regime | dmd, {"teacher": teacher, "offload": offload}
         for name in ("student", "critic", "teacher"):
             regime[name]["offload"] = "${offload}"
     common = {
@@ -152,11 +152,11 @@ def translate(r: Recipe) -> Tree:
         "data": data,
         "regime": regime,
     }
-    r.ignored()  # a misspelt name is the likelier cause of what follows
+    r.ignored()  # refuses unknown names first: a typo is the likelier cause of the errors below
     r.refuse(encoders is None, "pretrained_model_name_or_path is missing; name the model with the VAE and text encoder")
     r.refuse(steps is None, "max_train_steps is missing, and a run here counts steps, not epochs; set it")
     with about("the translated experiment"):
-        # Without the reward, whose code is not imported before the user runs the experiment.
+        # Leave out the reward, so that its code is not imported before the user runs the experiment.
         resolved = {name: value for name, value in plain(OmegaConf.create(tree))["regime"].items() if name != "reward"}
         config.build(resolved, "regime", trust=False)
     return tree

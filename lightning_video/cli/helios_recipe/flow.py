@@ -20,7 +20,7 @@ def dropout(r: Recipe) -> Tree | None:
 
 
 def _blur(r: Recipe, what: str) -> tuple[Tree | None, bool]:
-    """The downsampling of `history` or `model_input`, and whether noise has a share."""
+    """Return the downsampling corruption of `history` or `model_input`, and whether noise is also used."""
     mode = r.choice(f"corrupt_mode_{what}", "noise", ("noise", "downsample", "random"))
     with r.when(mode == "random", f"corrupt_mode_{what} is not random") as mixed:
         share = 1 - r.train(f"corrupt_mode_prob_{what}", 0.9) * mixed
@@ -114,7 +114,7 @@ def schedule(r: Recipe) -> Tree:
 
 
 def stages(r: Recipe) -> Tree:
-    """What a sampler with stages has, in training and afterwards."""
+    """The sampler's pyramid settings, which training and inference share."""
     count, edges = r.train("stage2_num_stages", 3), r.train("stage2_stage_range", [0, 1 / 3, 2 / 3, 1])
     even = len(edges) == count + 1 and all(abs(edge - k / count) < 1e-6 for k, edge in enumerate(edges))
     pyramid = {
@@ -127,7 +127,7 @@ def stages(r: Recipe) -> Tree:
 
 
 def flow(r: Recipe, staged: bool) -> Tree:
-    """The history or the pyramid regime, apart from its network."""
+    """The settings of the history or the pyramid regime, except its network."""
     regime = {
         "schedule": schedule(r),
         "dropout": dropout(r),

@@ -1,4 +1,4 @@
-"""The settings that never translate, under their reasons."""
+"""The Helios settings that are never translated, grouped by the reason that the user is given."""
 
 _GROUPS = {
     "Helios itself never acts on it": {

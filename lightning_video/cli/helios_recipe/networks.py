@@ -22,7 +22,7 @@ def source(r: Recipe, path: str | None, subfolder: str | None = None) -> str | N
 
 
 def lora(r: Recipe, prefix: str = "") -> Tree:
-    """The critic's has the student's targets, less the patch convolutions."""
+    """The student's LoRA settings, or with `prefix` the critic's, which has the same targets but no patch layers."""
     listed, modules = r.model("lora_layers", None), r.model("lora_target_modules", [])
     r.refuse(bool(listed) == bool(modules), "set either lora_layers or lora_target_modules, and not both")
     targets = [name.strip() for name in listed.split(",")] if listed else list(modules)
@@ -59,7 +59,7 @@ def _schedule(r: Recipe, steps: int) -> Tree:
 
 def optim(r: Recipe, lr: float, clip: float, steps: int) -> Tree:
     kind = r.choice("optimizer", "adamw", ("adamw", "adam", "prodigy"))
-    with r.when(kind == "prodigy", "optimizer is not prodigy") as prodigious:
+    with r.when(kind == "prodigy", "optimizer is not prodigy") as is_prodigy:
         flags = {
             name: r.train(f"prodigy_{name}", True) for name in ("decouple", "use_bias_correction", "safeguard_warmup")
         }
@@ -74,13 +74,13 @@ def optim(r: Recipe, lr: float, clip: float, steps: int) -> Tree:
         "weight_decay": r.train("adam_weight_decay", 1e-4),
         "clip": clip,
         "scale_by_batch": r.train("scale_lr", False),
-        "prodigy": prodigy if prodigious else None,
+        "prodigy": prodigy if is_prodigy else None,
         **_schedule(r, steps),
     }
 
 
 def frozen(r: Recipe, weights: str) -> Tree:
-    """What all of a recipe's networks share."""
+    """The role settings that all of a recipe's networks share."""
     for name in ("is_enable_stage1", "has_multi_term_memory_patch"):
         r.refuse(not r.train(name, False), f"{name} is off, and Helios then has no history convolutions; turn it on")
     half = r.choice("mixed_precision", "bf16", ("no", "fp16", "bf16")) == "bf16"
@@ -92,11 +92,11 @@ def frozen(r: Recipe, weights: str) -> Tree:
 
 
 def main_role(r: Recipe, steps: int) -> Tree:
-    """The network that the recipe is for."""
+    """The role of the network that the recipe trains."""
     role = frozen(r, "${weights}")
     with r.switch("is_amplify_history") as amplified:
         mode = r.choice("history_scale_mode", "per_head", ("per_head", "scalar"))
-    # An adapter that does not train is a checkpoint's, which brings its own rank.
+    # A LoRA that does not train comes from a checkpoint, which sets its rank.
     with (
         r.switch("restrict_self_attn") as restricted,
         r.switch("restrict_lora"),

@@ -1,4 +1,4 @@
-"""A recipe's settings, and what became of each: it is translated, ignored for a reason, or refused."""
+"""Reading a recipe, and tracking whether each setting is translated, ignored for a reason, or refused."""
 
 import re
 from collections import defaultdict
@@ -16,17 +16,17 @@ from lightning_video.datasets.text_files import read_text
 from lightning_video.media import limits
 
 
-def _parts(node: yaml.Node) -> list[yaml.Node]:
+def _children(node: yaml.Node) -> list[yaml.Node]:
     if isinstance(node, yaml.MappingNode):
         return [value for _, value in node.value]
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
 def _count_values(root: yaml.Node) -> int:
-    """As if aliases and `${references}` were written out, which can make millions of a few lines."""
+    """Count values as if aliases and `${references}` were expanded, since a few lines can expand to millions."""
     nodes, seen, named = [root], {root}, defaultdict(list)
     for node in nodes:
-        nodes += (new := set(_parts(node)) - seen)
+        nodes += (new := set(_children(node)) - seen)
         seen |= new
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             named[str(key.value)].append(value)
@@ -34,16 +34,16 @@ def _count_values(root: yaml.Node) -> int:
 
     def count(node: yaml.Node) -> int:
         if node not in counts:
-            counts[node] = 1  # for a reference that leads back here
+            counts[node] = 1  # guards against cycles
             names = re.findall(r"([^.{}:]+)\}", node.value) if isinstance(node, yaml.ScalarNode) else []
-            counts[node] += sum(map(count, _parts(node))) + sum(max(map(count, named[n]), default=0) for n in names)
+            counts[node] += sum(map(count, _children(node))) + sum(max(map(count, named[n]), default=0) for n in names)
         return counts[node]
 
     return count(root)
 
 
 def _load(path: Path) -> dict[str, Any]:
-    """By dotted key. OmegaConf reads it, as in Helios: to plain YAML, 5e-5 is text."""
+    """Read the settings by dotted key. This uses OmegaConf, as Helios does, since plain YAML reads 5e-5 as text."""
     if not path.is_file():
         raise UserError(f"{path} is not a file; give a Helios training YAML")
     limits.check_bytes(path, limits.LARGEST_RECIPE, "give a Helios training YAML")
@@ -74,7 +74,7 @@ def _fits(value: Any, default: Any) -> bool:
 
 
 class Recipe:
-    """Every translator reads all its settings, also where they are off, so that none is left without a fate."""
+    """A recipe's settings. Translators read even those that are off, so that any setting left unread is unknown."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values, self.translated = values, set[str]()
@@ -84,7 +84,7 @@ class Recipe:
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Recipe":
-        """Later files are laid over earlier ones."""
+        """Merge these files; later ones override earlier ones."""
         return cls({key: value for path in paths for key, value in _load(path).items()})
 
     @property
@@ -96,7 +96,7 @@ class Recipe:
         if self.active:
             self.translated.add(key)
         else:
-            if len(self._off) <= self._depths.get(key, len(self._off)):  # of several readers, the nearest to being on
+            if len(self._off) <= self._depths.get(key, len(self._off)):  # keep the reader that is nearest to being on
                 self.reasons[key], self._depths[key] = self._off[0], len(self._off)
         if not _fits(value := self.values.get(key, default), default):
             raise UserError(f"{key}={value!r} is of the wrong type; write a value like {default!r}")
@@ -125,7 +125,7 @@ class Recipe:
 
     @contextmanager
     def when(self, on: Any, otherwise: str) -> Iterator[bool]:
-        """Unless `on`, what is read inside is ignored, for the reason `otherwise`."""
+        """Unless `on`, mark the settings that are read in this block as ignored, for the reason `otherwise`."""
         before, self._off = self._off, self._off + [otherwise] * (not on)
         try:
             yield self.active
@@ -138,7 +138,7 @@ class Recipe:
             yield on
 
     def ignored(self) -> dict[str, str]:
-        """The reason for each given setting that was not translated. One that nothing has read is refused."""
+        """Return the reason for each setting that was not translated. Raises for one that nothing has read."""
         for key in self.values.keys() - self.translated - self.reasons.keys():
             raise UserError(f"{key} is not a setting of Helios; {suggestion(key, {*self.translated, *self.reasons})}")
         return {key: self.reasons[key] for key in self.values if key not in self.translated}

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.files import absolute
 from lightning_video.datasets.columns import SPLIT, Split, cut_in, fields_of, plain, split_in
-from lightning_video.datasets.tables import Shape, read_table
+from lightning_video.datasets.tables import TableSpec, read_table
 
 SUFFIX = ".jsonl"  # a run keeps a copy of every such file that its data's `path` and `*_path` settings name
 PROMPTS = ("background", "foreground")
@@ -82,7 +82,7 @@ def _rows(path: Path, kind: Kind) -> list[Row]:
         return value if isinstance(first, list) or (isinstance(first, dict) and kind in _fields(first, kind)) else None
 
     rows = []
-    for place, entry, fault in read_table(path, Shape(entries=entries)):
+    for place, entry, fault in read_table(path, TableSpec(entries=entries)):
         with about(where := f"{path}, {place}"):
             if fault:
                 raise UserError(f"it {fault}")

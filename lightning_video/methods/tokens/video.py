@@ -14,7 +14,7 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import option
 from lightning_video.engine.role import Role
-from lightning_video.media.video_in import fitted, frame_rate, frames_at, shown_frames
+from lightning_video.media.video_in import fitted, frame_rate, frames_at, lazy_frames
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.tokens.base import TokenRequest, TokenResult, TokenStage
 from lightning_video.methods.tokens.sampling import TokenSampler, doubled, halvings
@@ -42,7 +42,7 @@ def check_backbone(transformer: Role, random_backbone: bool) -> None:
 def is_clip(request: TokenRequest) -> bool:
     """Whether the input has more than one frame."""
     with about("input"):
-        return request.source is not None and len(list(itertools.islice(shown_frames(request.source), 2))) > 1
+        return request.source is not None and len(list(itertools.islice(lazy_frames(request.source), 2))) > 1
 
 
 class VideoResult(TokenResult):

@@ -17,11 +17,11 @@ from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.file_clip import printable, short_name_of
 from lightning_video.datasets.folder import MOST_SHOWN, Share, lines_of, nothing_usable
-from lightning_video.datasets.held_files import Placed, Traces, frames_of, left_to_train, marked
+from lightning_video.datasets.held_files import SplitRow, Traces, frames_of, left_to_train, marked
 from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.samples import Withheld
-from lightning_video.datasets.survey import content_of, facts_of, part_of
+from lightning_video.datasets.survey import content_of, part_of, probe
 from lightning_video.methods.perceiver.data.items import Item, Items
 from lightning_video.methods.perceiver.data.mix import Batches, TaskData
 from lightning_video.methods.perceiver.data.order import Mix
@@ -91,7 +91,7 @@ class TaskFolder(TaskData):
 
     def datasets(self, regime: Any) -> tuple[Batches, Batches]:
         for sample in Ranks.of(regime.trainer.strategy).share(self._listed.samples, "Reading clips"):
-            facts_of(sample.path, self.cache)
+            probe(sample.path, self.cache)
         vars(self).pop("items", None)  # they may have been built before the run's held-out files were known
         return super().datasets(regime)
 
@@ -103,7 +103,7 @@ class TaskFolder(TaskData):
         samples, skipped, usable = self._listed.samples, list(self._listed.skipped), []
         for sample in progress(samples, "Reading clips"):
             try:
-                part_of(sample, facts_of(sample.path, self.cache))
+                part_of(sample, probe(sample.path, self.cache))
                 usable.append(sample)
             except UserError as error:
                 skipped.append(Skipped(sample.path, str(error)))
@@ -121,11 +121,11 @@ class TaskFolder(TaskData):
         files: dict[str, list[Sample]] = {}
         for sample in self._usable:
             own = sample if self.heeds_splits else sample._replace(split=None)
-            files.setdefault(facts_of(sample.path, self.cache).content, []).append(own)
+            files.setdefault(probe(sample.path, self.cache).content, []).append(own)
         if not self.heeds_splits and any(sample.split for sample in self._usable):
             log.warning("This run does not read the rows' splits, as it never has. A new run would.")
         rows = [
-            Placed(s, printable(short_name_of(s)), frames_of(file, s.cut), s.split, not s.labelled_by)
+            SplitRow(s, printable(short_name_of(s)), frames_of(file, s.cut), s.split, not s.labelled_by)
             for file, own in files.items()
             for s in own
         ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.datasets.columns import SPLIT, fields_of, plain, split_in, tidy, whole
-from lightning_video.datasets.tables import Shape, layout_of, read_table
+from lightning_video.datasets.tables import TableSpec, layout_of, read_table
 from lightning_video.datasets.text_files import start_of
 
 # Normalised column names, the likeliest first.
@@ -32,13 +32,13 @@ def _positional_columns(cells: list[str]) -> list[str]:
     return [*(f"text {number}" for number in range(1, len(cells))), "label"]
 
 
-def _shape(wanted: str, is_label: Callable[[str], bool], names: Sequence[str]) -> Shape:
+def _shape(wanted: str, is_label: Callable[[str], bool], names: Sequence[str]) -> TableSpec:
     def is_header(cells: list[str]) -> bool:
         if is_label(cells[-1]) or re.search(r"[\t;|]", "".join(cells)):  # a data row, split at a text's commas
             return False
         return len(cells) > 1 and any(plain(cell) in names and not is_label(cell) for cell in cells)
 
-    return Shape(
+    return TableSpec(
         wanted=f"write {wanted}",
         is_header=is_header,
         columns_of=lambda cells: _positional_columns(cells) if len(cells) > 1 and is_label(cells[-1]) else None,
@@ -47,7 +47,7 @@ def _shape(wanted: str, is_label: Callable[[str], bool], names: Sequence[str]) -
     )
 
 
-def _rows(path: Path, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str, list[str], str, str | None]]:
+def _rows(path: Path, shape: TableSpec, names: Sequence[str]) -> Iterator[tuple[str, list[str], str, str | None]]:
     """Yield each row's location, texts, label and split."""
     for place, record, fault in read_table(path, shape):
         where, fields = f"{place} of {path}", fields_of(record)

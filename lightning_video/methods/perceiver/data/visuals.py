@@ -12,9 +12,9 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.cache import Cache
 from lightning_video.datasets.file_clip import OVERSAMPLING, printable
 from lightning_video.datasets.listing import Sample
-from lightning_video.datasets.survey import cropped_size, facts_of, usual_rate
-from lightning_video.media.pictures import Shown
-from lightning_video.media.video_in import DEFAULT_FPS, shown_frames
+from lightning_video.datasets.survey import cropped_size, probe, usual_rate
+from lightning_video.media.pictures import LazyFrame
+from lightning_video.media.video_in import DEFAULT_FPS, lazy_frames
 from lightning_video.methods.perceiver.views import spaced_frames, squares, with_short_side
 
 MAX_WINDOWS = 16  # the most windows of a clip that are captioned
@@ -27,7 +27,7 @@ class OnDisk(NamedTuple):
     cache: Cache | None = None
 
     def _times(self) -> Sequence[float]:
-        facts = facts_of(self.sample.path, self.cache)
+        facts = probe(self.sample.path, self.cache)
         times: list[float] = facts.times[slice(*self.sample.cut or (None,))].tolist()
         if not times:
             raise UserError(f"{printable(self.sample.path)}: {facts.fault or 'its cut holds no frame; correct it'}")
@@ -39,7 +39,7 @@ class OnDisk(NamedTuple):
         times = self._times()
         return len(times), usual_rate(np.array(times)) if len(times) > 1 else DEFAULT_FPS
 
-    def _pixels(self, shown: Shown, side: int) -> Tensor:
+    def _pixels(self, shown: LazyFrame, side: int) -> Tensor:
         rows, columns = shown.size
         left, right, top, bottom = self.sample.crop or (0, columns, 0, rows)
         pixels = shown.pixels(max(min(bottom - top, right - left) // side // OVERSAMPLING, 1))
@@ -52,7 +52,7 @@ class OnDisk(NamedTuple):
         start = self._times()[first] if first or self.sample.cut else 0.0
         try:
             shown = enumerate(
-                itertools.islice(shown_frames(self.sample.path, lambda note: None, start), max(numbers) - first + 1),
+                itertools.islice(lazy_frames(self.sample.path, lambda note: None, start), max(numbers) - first + 1),
                 first,
             )
             found = {number: self._pixels(frame, side) for number, frame in shown if number in wanted}

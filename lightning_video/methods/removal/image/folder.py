@@ -24,7 +24,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
 from lightning_video.datasets.changes import Line
-from lightning_video.datasets.held_files import Placed, Traces, frames_of, marked
+from lightning_video.datasets.held_files import SplitRow, Traces, frames_of, marked
 from lightning_video.datasets.listing import files_under
 from lightning_video.datasets.order import item_at
 from lightning_video.media.video_in import (
@@ -32,8 +32,8 @@ from lightning_video.media.video_in import (
     IMAGE_SUFFIXES,
     is_clutter,
     iter_frames,
+    lazy_frames,
     natural_order,
-    shown_frames,
 )
 from lightning_video.methods.removal.annotations import SUFFIX, Row, read_annotations, unmarked
 from lightning_video.methods.removal.image.crops import randomly_dilated, square_around
@@ -54,7 +54,7 @@ log = logging.getLogger(__name__)
 
 def _is_readable(path: Path) -> bool:
     try:
-        return bool(next(shown_frames(path)))
+        return bool(next(lazy_frames(path)))
     except UserError:  # training reports it
         return False
 
@@ -211,7 +211,7 @@ class ImageFolder(StillData):
         known = {path: content for content in contents for path in pictures.having(content)}
         damaged = {row for row in apart if not _is_readable(row.source)}
         placed = [
-            Placed(r, r.where, frames_of(known.get(r.source, "")), r.split, not r.foreground and r not in damaged)
+            SplitRow(r, r.where, frames_of(known.get(r.source, "")), r.split, not r.foreground and r not in damaged)
             for r in rows
         ]
         training, validation = self.divided(

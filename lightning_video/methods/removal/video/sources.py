@@ -19,7 +19,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Positive, Probability, Whole, described
 from lightning_video.datasets.changes import Line
-from lightning_video.datasets.held_files import Placed, Traces, frames_of, left_to_train, marked, scored_in
+from lightning_video.datasets.held_files import SplitRow, Traces, frames_of, left_to_train, marked, scored_in
 from lightning_video.datasets.listing import files_under
 from lightning_video.datasets.survey import content_of
 from lightning_video.media.pictures import DEFAULT_FPS, frame_files
@@ -259,14 +259,14 @@ class MaskedVideos(MaskedClipData):
         """Hold out the marked rows, or else whole videos, pairs first. Foreground rows have no ground truth."""
         content, clip_format = self._contents, ClipFormat(*self.size, self.rate())
         rows = [
-            Placed(r, r.where, frames_of(content[r.source], r.cut), r.split, not r.foreground, content[r.target])
+            SplitRow(r, r.where, frames_of(content[r.source], r.cut), r.split, not r.foreground, content[r.target])
             for r in (self._rows[0] if self.heeds_splits else unmarked(self._rows[0]))
         ]
 
-        def ranked(some: Iterable[Placed[Row]]) -> list[Placed[Row]]:
+        def ranked(some: Iterable[SplitRow[Row]]) -> list[SplitRow[Row]]:
             return sorted(some, key=lambda each: (not each.row.target, seed_of(each.row.source.name)))
 
-        def best(own: list[Placed[Row]]) -> list[Placed[Row]]:
+        def best(own: list[SplitRow[Row]]) -> list[SplitRow[Row]]:
             return ranked(own)[:1]
 
         if not (chosen := marked(rows)) and self.validation:
