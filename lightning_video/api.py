@@ -8,20 +8,17 @@ from typing import Any
 import torch
 
 from lightning_video import config
-from lightning_video.backbones.as_trained import as_trained
-from lightning_video.core.building import check_trusted
-from lightning_video.core.errors import UserError, about
+from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
+from lightning_video.methods.opening import described_by, open_run
 from lightning_video.regimes import Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.score import validated
 from lightning_video.training.settings import RunSettings
-
-_TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
 
 
 def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path:
@@ -64,7 +61,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     finally:  # without weights, the call was refused or the run had done its steps
         latest = regime.run_dir or earlier
         if not hasattr(regime, "networks") and latest is not None and _has_checkpoint(latest):
-            regime.result.open(RunDir(latest))
+            open_run(regime, RunDir(latest))
 
 
 def _module_of(data: Any) -> RegimeData:
@@ -98,8 +95,7 @@ def load(
         ema: Take the moving average of the weights, or the last trained ones. By default, the average if there is one.
         trust: Allow the run's config to name code from outside this package.
     """
-    regime, folder = described_by(run, trust, ema)
-    return regime.result.open(folder, device)
+    return open_run(*described_by(run, trust, ema), device)
 
 
 def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:
@@ -117,24 +113,3 @@ def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any)
             f"this {type(data).__name__} holds nothing out, so there is nothing to score; raise its validation"
         )
     return values
-
-
-def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple[Regime, RunDir]:
-    """A run's regime, still without weights."""
-    with about("run"):
-        folder = RunDir.open(run)
-    description = config.with_weights(as_trained(folder, only=["codec"]), folder.pinned)
-    description |= dict.fromkeys(description.keys() & _TRAINING_ONLY)
-    if isinstance(text := description.get("text"), dict) and text.get("device") not in (None, "cpu"):
-        text["device"] = None  # it named a GPU of the machine that trained
-    if not trust:  # scoring takes these two from the run
-        saved = folder.read_config()
-        check_trusted(saved.get("seed"), "seed")
-        check_trusted(saved.get("trainer", {}).get("precision"), "trainer.precision")
-    regime = config.build(description, "regime", trust=trust)
-    if not isinstance(regime, Regime):
-        raise UserError(f"{folder.config_file} describes no regime; restore it")
-    if ema and regime.roles[role := regime.main_role].ema is None:
-        raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{role}.ema")
-    folder.live, regime.loaded = ema is False, True
-    return regime, folder

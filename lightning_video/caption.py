@@ -22,20 +22,21 @@ class Request:
 def task(composed: DictConfig) -> None:
     import dataclasses
 
-    from lightning_video import api, config
+    from lightning_video import config
     from lightning_video.backbones.export.card import public_name
+    from lightning_video.methods import opening
     from lightning_video.methods.perceiver.captioning import Captioning
     from lightning_video.regimes import PerceiverRegime
     from lightning_video.training.messages import log, messages
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
-    regime, run = api.described_by(request.run, request.trust, request.ema)
+    regime, run = opening.described_by(request.run, request.trust, request.ema)
     if not isinstance(regime, PerceiverRegime):
         raise UserError(f"run: {type(regime).__name__} writes no captions; give a perceiver run, or starter:perceiver")
     with messages():
         work = Captioning(absolute(request.path), None if request.output is None else absolute(request.output))
         regime.search = dataclasses.replace(regime.search, beam=request.beam or regime.search.beam)
-        regime.result.open(run)
+        opening.open_run(regime, run)
         if not any(name.endswith("_bleu4") for name in regime.scores.values):
             log.warning("%s has not been validated on captions, so check what it writes.", request.run)
         label = f"{public_name(request.run)} at step {run.checkpoint()['global_step']}"

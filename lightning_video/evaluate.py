@@ -31,10 +31,11 @@ def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
     """Return a function that loads the judge. A run that cannot serve as one is refused at once."""
     from lightning_video import api
     from lightning_video.core.run_dir import RunDir, locate
+    from lightning_video.methods import opening
 
     with about("judge"):
         is_run = source is not None and RunDir(locate(source)).exists()
-        if source and is_run and not hasattr(regime := api.described_by(source, trust, None)[0], "similarity"):
+        if source and is_run and not hasattr(regime := opening.described_by(source, trust, None)[0], "similarity"):
             raise UserError(
                 f"{source} is a run of {type(regime).__name__}, which does not compare text with video; "
                 "give starter:perceiver, or a CLIP-class model"
@@ -50,7 +51,8 @@ def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
 
 
 def task(composed: DictConfig) -> None:
-    from lightning_video import api, config
+    from lightning_video import config
+    from lightning_video.methods import opening
     from lightning_video.reports.run import write_run_report
     from lightning_video.training.evaluation import Evaluation, Evaluator
     from lightning_video.training.messages import log, messages
@@ -59,7 +61,7 @@ def task(composed: DictConfig) -> None:
     settings.check()
     with messages():
         regime, run = (
-            (None, None) if settings.run is None else api.described_by(settings.run, settings.trust, settings.ema)
+            (None, None) if settings.run is None else opening.described_by(settings.run, settings.trust, settings.ema)
         )
         folder = Evaluator(settings, regime, run)(_judge(settings.judge, settings.trust))
         if run is not None and folder == run.path / "eval":

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
@@ -10,6 +10,9 @@ from lightning_video.cli.command import main, plain
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, unused, write_text
 from lightning_video.core.option import Location, explained, option
+
+if TYPE_CHECKING:
+    from lightning_video.regimes import Regime
 
 
 @option
@@ -44,12 +47,13 @@ def _jobs(where: Destination, path: str, settings: dict[str, Any]) -> dict[Path,
     return {output / f"{n:04d}.mp4": settings | {"prompt": prompt} for n, prompt in enumerate(prompts, 1)}
 
 
-def _change_text(regime: Any, changes: dict[str, Any]) -> None:
+def _change_text(regime: "Regime", changes: dict[str, Any]) -> None:
     from lightning_video.backbones.text import FrozenText
+    from lightning_video.methods.latent import LatentRegime
 
     if not changes:
         return
-    if not isinstance(getattr(regime, "text", None), FrozenText):
+    if not isinstance(regime, LatentRegime):
         raise UserError(f"text.{next(iter(changes))} has no effect, as this run has no text encoder; remove it")
     for name in changes.keys() - {"dtype", "device"}:
         raise UserError(f"text.{name} is the run's own; generate takes text.dtype and text.device")
@@ -58,15 +62,16 @@ def _change_text(regime: Any, changes: dict[str, Any]) -> None:
 
 
 def task(composed: DictConfig) -> None:
-    from lightning_video import api, config
+    from lightning_video import config
     from lightning_video.datasets.own_output import GENERATED
     from lightning_video.media.video_out import is_picture
+    from lightning_video.methods import opening
 
     settings = plain(composed)
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}
     where: Destination = config.build(own, "", trust=False, kind=Destination)
     jobs = {} if where.prompts is None else _jobs(where, where.prompts, settings)
-    regime, run = api.described_by(where.run, where.trust, where.ema)
+    regime, run = opening.described_by(where.run, where.trust, where.ema)
     _change_text(regime, {name: value for name, value in where.text.items() if value is not None})
     requests = {output: regime.request(**each) for output, each in jobs.items()}
     if where.prompts is None:
@@ -74,7 +79,7 @@ def task(composed: DictConfig) -> None:
         requests = {(output := _output(where.output, regime.result.output_suffix(request))): request}
         with about("output"):
             regime.result.check_output(request, output)
-    regime.result.open(run, where.device, requests.values())
+    opening.open_run(regime, run, where.device, requests.values())
     for output, request in requests.items():
         regime.result.write(request, output)
         if where.prompts is not None:

@@ -15,6 +15,7 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.core.signals import leave_signals_to_parent
 from lightning_video.datasets.changes import Line, differences, digest, packed
 from lightning_video.datasets.held_files import Frames, SplitRow, Traces, left_to_train, report_unused, scored_in
+from lightning_video.datasets.learner import Learner, learner_of
 from lightning_video.datasets.order import TrainingPlaces, bucketed_places
 from lightning_video.datasets.recovery import Batches, collated, recovered
 
@@ -48,7 +49,7 @@ class RegimeData(LightningDataModule):
         """Refuse what can be refused without decoding, and return the format that clips are brought to."""
         raise NotImplementedError
 
-    def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
+    def datasets(self, regime: Learner) -> tuple[Dataset[Any], Dataset[Any]]:
         """For training, and for validation. The second has a length."""
         raise NotImplementedError
 
@@ -100,21 +101,22 @@ class RegimeData(LightningDataModule):
         ranks = self.trainer.world_size if self.trainer else 1
         return self._traces.allow_count(count, min(self.validation_batch_size, -(-count // ranks)))
 
-    def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
+    def _past_in(self, regime: Learner, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
         return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
 
-    def follow(self, regime: Any, checkpoint: dict[str, Any] | None, run: RunDir | None = None) -> None:
+    def follow(self, regime: Learner, checkpoint: dict[str, Any] | None, run: RunDir | None = None) -> None:
         """Before the regime's check: keep the rate and the held-out samples of a checkpoint's run. None begins anew."""
         if self._used:  # by an earlier run in this process, since which the files may have changed
             for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
                 delattr(self, name)
-            self._used, regime._checked = False, None
+            self._used = False
+            regime.forget_data()
         self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint, run), True
         self._has_dropped = False
         if checkpoint and "files" not in (self.past or {}):
             self._traces = Traces.of(checkpoint[RECORD]["scores"]["clips"], checkpoint["global_step"], run)
 
-    def changes(self, regime: Any) -> str | None:
+    def changes(self, regime: Learner) -> str | None:
         """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.
 
         Nothing is encoded. The text is empty if the data is the same, wherever it now lies.
@@ -135,7 +137,7 @@ class RegimeData(LightningDataModule):
         return {name: value for name, value in state.items() if value is not None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        regime: Any = self.trainer and self.trainer.lightning_module
+        regime = learner_of(self.trainer)
         if self.past is None and state_dict != self.state_dict():  # a plain Trainer reads its checkpoint after `setup`
             self.past = state_dict
             regime.check(self)
@@ -144,7 +146,7 @@ class RegimeData(LightningDataModule):
             log.warning("The data has changed since the checkpoint: %s. Training goes on with it.", changes)
         self.drop_stale_scores(regime)
 
-    def drop_stale_scores(self, regime: Any) -> None:
+    def drop_stale_scores(self, regime: Learner) -> None:
         """Once the checkpoint's scores are loaded. Lightning calls `load_state_dict` only if the data had a state."""
         if not self.comparable and not self._has_dropped:
             self._has_dropped = True
@@ -152,7 +154,7 @@ class RegimeData(LightningDataModule):
             regime.scores.forget_start(validates=bool(self.val_dataloader()))
 
     def setup(self, stage: str) -> None:
-        regime: Any = self.trainer and self.trainer.lightning_module
+        regime = learner_of(self.trainer)
         regime.check_once(self)
         self._used = True
         self._training, self._validation = self.datasets(regime)

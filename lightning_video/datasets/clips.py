@@ -20,6 +20,7 @@ from lightning_video.core.padding import padded_like
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.cache import Cache, CacheError, Clip, Entry, Joined
 from lightning_video.datasets.changes import digest
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import Mixture
 from lightning_video.datasets.ranks import Ranks, progress
 
@@ -157,11 +158,11 @@ class ClipData(RegimeData):
         """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
         raise NotImplementedError
 
-    def settle(self, regime: Any, ranks: Ranks, check: Callable[[Any], None]) -> DataSpec:
+    def settle(self, regime: Learner, ranks: Ranks, check: Callable[[Any], None]) -> DataSpec:
         """Survey the clips, and have the regime check them again if they are not as they seemed."""
         before = self.check(), self.sizes()
         self.find_rate(ranks)
-        needs: DataSpec = regime.needs(self)
+        needs = regime.needs(self)
         self.survey(needs, ranks)
         if (self.check(), self.sizes()) != before:
             check(self)
@@ -221,7 +222,7 @@ class ClipData(RegimeData):
         items = self.splits.training + self.splits.validation
         return self._texts(items, needs.encoding, ranks) if needs.encoding else {}
 
-    def datasets(self, regime: Any) -> tuple[Samples, Samples]:
+    def datasets(self, regime: Learner) -> tuple[Samples, Samples]:
         needs = self.settle(regime, ranks := Ranks.of(regime.trainer.strategy), regime.check)
         texts, (training, held_out) = self.fill(needs, ranks), self.splits
         order = mixture(training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed)

@@ -24,6 +24,7 @@ from lightning_video.datasets.cache import Clip, Entry
 from lightning_video.datasets.changes import Line, named
 from lightning_video.datasets.clips import ClipData, Item, Span, Splits
 from lightning_video.datasets.file_clip import FileClip, printable, short_name_of
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.listing import Sample, Scan, Skipped, Withheld, listed
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.run_split import run_split, unrecorded_changes
@@ -182,7 +183,7 @@ class VideoFolder(ClipData):
         fps = self.fps or (self.past or {}).get("fps") or self._found_rate
         return ClipFormat(*self.sizes()[0], fps or self._rate(seen.fps for seen in self._glanced))
 
-    def _past_in(self, regime: Any, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
+    def _past_in(self, regime: Learner, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
         past = super()._past_in(regime, checkpoint, run)
         if "held_out" not in past and hasattr(regime, "output_rate"):  # then only its log has the rate of the data
             logged = run.log_file.read_bytes() if run and run.log_file.exists() else b""
@@ -198,7 +199,7 @@ class VideoFolder(ClipData):
         for sample in (sample for sample in self._withheld() if sample.path in used):
             yield Line.of(short_name_of(sample), (content(sample.path), sample.cut, "test"))
 
-    def changes(self, regime: Any) -> str | None:
+    def changes(self, regime: Learner) -> str | None:
         if self.past is None or "inventory" in self.past:
             return super().changes(regime)
 

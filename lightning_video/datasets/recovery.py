@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, default_collate
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.cache import Cache, LostError
+from lightning_video.datasets.learner import learner_of
 
 MOST_REMADE = 3  # times that one entry is made for one sample, while the cache is still being deleted
 
@@ -53,14 +54,13 @@ def _sample(samples: Dataset[Any], place: int, cache: Cache | None) -> Any:
 
 def _save(trainer: Trainer) -> str:
     """Between two steps, on every rank. Returns what to tell the user."""
-    regime: Any = trainer.lightning_module
+    regime = learner_of(trainer)
     if trainer.state.fn != "fit" or regime.run_dir is None or not trainer.global_step:
         return ""
     run, step = RunDir(regime.run_dir), trainer.global_step
     if not trainer.strategy.broadcast(run.checkpoint_file(step).exists()):
         if trainer.validating:
-            regime._validating.close()  # it has put the average in place of the weights
-            regime.scores.interrupt()
+            regime.interrupt_validation()
             trainer.fit_loop.epoch_loop.val_loop.batch_progress.reset()  # or a resume would score half of the batches
         trainer.save_checkpoint(run.checkpoint_file(step), weights_only=False)
     return f". The run is saved at step {step}; then go on with resume={run.path}"

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from lightning_video.core.batches import slice_batch
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.engine.strategy_hooks import Trainee
+
+if TYPE_CHECKING:
+    from lightning_video.engine.module import RoleModule
 
 MOST_SKIPS = 5  # non-finite updates in a row before the run stops
 MOST_SKIPS_FP16 = 25  # an fp16 loss scale finds its level by overflowing
@@ -32,7 +35,7 @@ def _no_autocast_cache() -> Iterator[None]:
 
 
 @contextmanager
-def _seeded_dropout(regime: Any, role: str, place: int) -> Iterator[None]:
+def _seeded_dropout(regime: "RoleModule", role: str, place: int) -> Iterator[None]:
     """peft's dropout draws from torch's own generator. Seeded so, a resume repeats it; another split does not."""
     wanted = any(each.lora and each.lora.dropout for each in regime.roles.values())
     with torch.random.fork_rng([regime.device] if regime.device.type == "cuda" else [], enabled=wanted):
@@ -47,7 +50,10 @@ class Figure(NamedTuple):
     value: Tensor
 
 
-def _means(regime: Any, role: str, sums: Mapping[str, Tensor], figures: set[str]) -> dict[str, float]:
+Losses = Mapping[str, Tensor | Figure]
+
+
+def _means(regime: "RoleModule", role: str, sums: Mapping[str, Tensor], figures: set[str]) -> dict[str, float]:
     """Each result's mean over the global batch, after the total of the losses."""
     means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
     loss = sum(value for name, value in means.items() if name not in figures)
@@ -59,16 +65,15 @@ class Stepper:
         self.latest: dict[str, float] = {}  # the figures of each role's last update, by logged name
         self.skips: dict[str, int] = {}  # each role's non-finite updates since its last good one
 
-    def iterate(self, regime: Any, batch: Any) -> None:
+    def iterate(self, regime: "RoleModule", batch: Any) -> None:
         step, trainees, hooks = regime.global_step, regime.networks.trainees(), regime.networks.hooks
         due = [trainee for trainee in trainees if step % regime.period(trainee.name) == 0]
         if not due:  # Lightning counts steps by those of the optimizers, and would stay at this one for ever
             steps = regime.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
             steps.increment_ready()
             steps.increment_completed()
-        places = (
-            batch.sample_index.tolist()
-        )  # the host waits for the device here and at each update's norm, and not between
+        # The host waits for the device here and at each update's norm, and not between.
+        places = batch.sample_index.tolist()
         for trainee in due:
             role, period = trainee.name, regime.period(trainee.name)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
@@ -90,7 +95,7 @@ class Stepper:
                 regime.networks.update_average(role, ema.rate(step // period - -(-ema.start // period)))
 
     def _backward(
-        self, regime: Any, batch: Any, places: list[int], role: str, step: int
+        self, regime: "RoleModule", batch: Any, places: list[int], role: str, step: int
     ) -> tuple[dict[str, Tensor], set[str]]:
         """Returns each result's mean over this rank's batch, and which of them are figures."""
         sums: dict[str, Any] = defaultdict(float)
@@ -103,7 +108,10 @@ class Stepper:
                     slice_batch(batch, own), role, Draws((regime.seed, step, role), places[own], regime.device)
                 )
                 for losses in [results] if isinstance(results, Mapping) else results:
-                    total: Tensor = sum(v for v in losses.values() if not isinstance(v, Figure)) / regime.accumulate
+                    total = (
+                        torch.as_tensor(sum(v for v in losses.values() if not isinstance(v, Figure)))
+                        / regime.accumulate
+                    )
                     # A loss that is not finite spoils the gradient, through which every rank learns of it.
                     with torch.autocast(regime.device.type, enabled=False):
                         regime.manual_backward(total * torch.where(total.isfinite(), 1.0, torch.nan))
@@ -114,7 +122,7 @@ class Stepper:
                         sums[name] += value.detach().float() / regime.accumulate
         return sums, figures
 
-    def _skipped(self, regime: Any, trainee: Trainee, step: int) -> None:
+    def _skipped(self, regime: "RoleModule", trainee: Trainee, step: int) -> None:
         role = trainee.name
         self.skips[role] = self.skips.get(role, 0) + 1
         log.warning("Step %d: the loss or gradient of %s is not finite, so its update is skipped.", step + 1, role)

@@ -1,47 +1,40 @@
-"""What every regime shares: building its roles, one iteration of updates, validation scores and checkpoints."""
+"""What every regime shares: checking and building its roles, checkpoints, and using its result."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from lightning import Callback, LightningModule
-from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
 from lightning_video.backbones.architecture import build_on_meta
-from lightning_video.backbones.as_trained import as_trained
 from lightning_video.backbones.pipelines import check_trainable
-from lightning_video.backbones.stored import open_weights
-from lightning_video.core.batches import ClipFormat
+from lightning_video.core.batches import ClipFormat, DataSpec
+from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.devices import HOST
-from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
+from lightning_video.engine.module import RoleModule
 from lightning_video.engine.networks import Heads, Networks
 from lightning_video.engine.offload import check_blocks
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
-from lightning_video.engine.scores import Scores
-from lightning_video.engine.stepping import Figure, Stepper
+from lightning_video.engine.stepping import Losses as Losses
 from lightning_video.engine.strategy_hooks import StrategyHooks, hooks_of
 from lightning_video.media.video_in import Video, frame_rate
 from lightning_video.methods.checkpoint import load, save
 from lightning_video.methods.history_layers import with_history_layers
+from lightning_video.methods.opening import result_networks
 from lightning_video.methods.pretrained import pretrained_arguments
 from lightning_video.methods.result import Result
 from lightning_video.weights.lora import Lora
 
-Losses = Mapping[str, Tensor | Figure]
 
-
-class Regime(LightningModule):
+class Regime(RoleModule):
     """One `training_step` is one iteration, in which each role that is due makes one update.
 
     The constructor only describes; weights appear in `configure_model`. A subclass supplies `losses`, and where they
@@ -56,29 +49,15 @@ class Regime(LightningModule):
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
     result_kind: ClassVar[type[Result]] = Result  # what generates and exports
-    baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
-    optional_scores: ClassVar[dict[str, str]] = {}  # those that a run may lack, each with what it needs
     arguments: dict[str, Any]
     run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     loaded = False  # whether `load` made it
     precision: str = "32-true"  # that it was trained in, and generates in
-    networks: Networks
-    clip_format: ClipFormat
+    restored: RunDir | None = None  # the run that it was opened from
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
-        super().__init__()
-        self.automatic_optimization = False
-        self.strict_loading = False  # checkpoints leave frozen weights out; on_load_checkpoint checks the rest
-        self.roles, self.accumulate = dict(roles), accumulate
-        self.main_role = next(iter(roles))
-        self.seed = 0
-        self.scores = Scores()
-        self.stepper = Stepper()
+        super().__init__(roles, accumulate)
         self._checked: RegimeData | None = None
-        self.global_batch: int | None = None
-        self._validating = ExitStack()
-        if self.roles[self.main_role].optim is None:
-            raise UserError(f"{self.main_role} has no optim, so nothing would train; give it one")
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
@@ -110,8 +89,8 @@ class Regime(LightningModule):
 
     # What a subclass supplies.
 
-    def losses(self, batch: Any, role: str, draws: Draws) -> Losses | Iterator[Losses]:
-        """Named batch means, which are summed and logged. Yield them in parts to free each part's graph early."""
+    def needs(self, data: Any) -> DataSpec:
+        """What it asks of a source of clips."""
         raise NotImplementedError
 
     @property
@@ -119,19 +98,9 @@ class Regime(LightningModule):
         """Whether its transformers are given earlier frames."""
         return False
 
-    def period(self, role: str) -> int:
-        """The role is updated at every step that is a multiple of this."""
-        return 1
-
     def heads(self) -> dict[str, Heads]:
         """Further modules, each trained with the role that it is listed under."""
         return {}
-
-    def validate(self, batch: Any, draws: Draws) -> None:
-        """Add to `self.scores`. The draws are the same at every validation."""
-
-    def conclude_validation(self) -> None:
-        """Add the scores that follow from the others, before they are logged."""
 
     def run_defaults(self) -> dict[str, Any]:
         """Settings of `fit` that suit this regime."""
@@ -184,16 +153,6 @@ class Regime(LightningModule):
         with about(f"regime.{role}.weights"):
             return self.roles[role].architecture(self.part).config()
 
-    def configure_callbacks(self) -> list[Callback]:
-        """The first hook of a Trainer, so what it refuses costs no time."""
-        trainer = self.trainer
-        hooks_of(trainer.strategy).check(self.roles)
-        timed = any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
-        bounded = trainer.max_steps >= 0 or isinstance(trainer.limit_train_batches, int) or timed
-        if trainer.state.fn == "fit" and not bounded:
-            raise UserError("training data has no end, and so no epochs; give the Trainer max_steps")
-        return []
-
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.precision = self.trainer.precision
@@ -213,6 +172,9 @@ class Regime(LightningModule):
             self.check(data)
             self._checked = data
 
+    def forget_data(self) -> None:
+        self._checked = None
+
     def configure_model(self) -> None:
         if not hasattr(self, "networks"):
             hooks = hooks_of(self.trainer.strategy) if self._trainer else StrategyHooks()
@@ -223,25 +185,21 @@ class Regime(LightningModule):
                 self.networks = Networks(self.roles, self.part, hooks, self.seed, self.heads(), device)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        if self.result.restored is not None:
+        if self.restored is not None:
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.hooks.make_optimizers(self.networks.trainees())
 
+    def recall(self, run: RunDir) -> None:
+        """Take what a run says of itself, but no weights."""
+        record, config = run.checkpoint()[RECORD], run.read_config()
+        self.restored, self.run_dir, self.clip_format = run, run.path, ClipFormat(*record["clip_format"])
+        self.precision = (config.get("trainer") or {}).get("precision", "32-true")
+        self.scores.load(record["scores"])
+
     def restore(self, run: RunDir) -> Self:
         """Load a run's main network and no other network, to generate or export."""
-        self.result.recall(run)
-        role = self.roles[self.main_role]
-        if role.frozen_dtype != "float32":
-            base = run.pinned(as_trained(run, only=[self.main_role])[self.main_role]["weights"])
-            role = dataclasses.replace(role, weights=base)
-            role = with_history_layers(self.main_role, role, run.path) if self.uses_history else role
-        role = role.of_result(run.source)
-        with HOST:
-            self.networks = Networks({self.main_role: role}, self.part, StrategyHooks(), self.seed, {}, self.device)
-        if role.lora is not None:
-            adapted = open_weights(run.source, self.part).adapted
-            assert adapted is not None
-            self.networks.set_adapter(self.main_role, adapted.adapters[-1][0])
+        self.recall(run)
+        self.networks = result_networks(self, run)
         return self.eval()
 
     def start_over(self) -> None:
@@ -252,38 +210,6 @@ class Regime(LightningModule):
 
     def on_best_device(self) -> Self:
         return self.to("cuda" if torch.cuda.is_available() else "cpu")
-
-    # Training.
-
-    def on_any_rank(self, flags: Tensor) -> list[bool]:
-        """For a choice that depends on the data, and changes which network calls are made."""
-        counts = self.trainer.strategy.reduce(flags.float(), reduce_op="sum") if self._trainer else flags
-        return list(map(bool, counts))
-
-    def training_step(self, batch: Any, batch_idx: int) -> None:
-        self.stepper.iterate(self, batch)
-        self.global_batch = len(batch.sample_index) * self.trainer.world_size
-        self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.sample_index))
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.networks.hooks.clip(self)
-
-    # Validation.
-
-    def on_validation_epoch_start(self) -> None:
-        self._validating.enter_context(self.networks.averaged())
-        self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
-
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.scores.batch(batch.sample_index, batch.valid)
-        self.validate(batch, Draws((self.seed, "validation"), batch.sample_index.tolist(), self.device))
-
-    def on_validation_epoch_end(self) -> None:
-        self._validating.close()
-        if not self.scores.interrupted:
-            self.scores.end()
-            self.conclude_validation()
-            self.log_dict({**self.scores.values, "step": float(self.global_step)})
 
     # Checkpoints.
 

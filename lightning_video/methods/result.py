@@ -1,4 +1,4 @@
-"""Using what a regime has trained: opening a run, generating and exporting."""
+"""Using what a regime has trained: generating and exporting."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,9 +12,6 @@ from torch import Tensor
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.export.card import public_name, write_card
 from lightning_video.backbones.stored import Stored, open_weights
-from lightning_video.core.batches import ClipFormat
-from lightning_video.core.checkpoint_file import RECORD
-from lightning_video.core.devices import device_named
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
 from lightning_video.core.request import Request
@@ -35,24 +32,9 @@ class Result:
 
     def __init__(self, regime: "Regime") -> None:
         self.regime = regime
-        self.restored: RunDir | None = None  # the run that it was opened from
 
     def recall(self, run: RunDir) -> None:
-        """Take what a run says of itself, but no weights."""
-        checkpoint = run.checkpoint()
-        self.regime.clip_format, self.restored = ClipFormat(*checkpoint[RECORD]["clip_format"]), run
-        self.regime.run_dir, self.regime.precision = (
-            run.path,
-            (run.read_config().get("trainer") or {}).get("precision", "32-true"),
-        )
-        self.regime.scores.load(checkpoint[RECORD]["scores"])
-
-    def open(self, run: RunDir, device: str | torch.device | None = None, requests: Iterable[Any] = ()) -> "Regime":
-        """`restore` onto a device, by default the best one, once the text of `requests` has been encoded there."""
-        with about("device"):
-            self.regime.on_best_device() if device is None else self.regime.to(device_named(device))
-        self.encode_requests(requests)
-        return self.regime.restore(run).to(self.regime.device)
+        self.regime.recall(run)
 
     def open_for_export(self, run: RunDir) -> None:
         """Load as much of a run as `export` needs."""
@@ -117,8 +99,8 @@ class Result:
 
     def stored(self) -> Stored:
         """The main network's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
-        if self.restored is not None:
-            return open_weights(self.restored.source, self.regime.part)
+        if self.regime.restored is not None:
+            return open_weights(self.regime.restored.source, self.regime.part)
         role = self.regime.roles[self.regime.main_role]
         if role.lora is None or role.weights is None:
             return Stored(
@@ -150,7 +132,7 @@ class Result:
             check_writable(folder)
 
     def export(self, output_dir: str | Path | None, format: str) -> Path:
-        if self.restored is None:
+        if self.regime.restored is None:
             self.check_built()
         if output_dir is None:
             if self.regime.run_dir is None:
@@ -170,7 +152,7 @@ class Result:
         return self.regime.export_notes(format)
 
     def _write_card(self, folder: Path, format: str) -> None:
-        run, role, stored = self.restored, self.regime.roles[self.regime.main_role], self.stored()
+        run, role, stored = self.regime.restored, self.regime.roles[self.regime.main_role], self.stored()
         live = run is not None and run.live
         facts = {
             "kind": format,

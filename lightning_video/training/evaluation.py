@@ -27,6 +27,7 @@ from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.run_split import RecordedClip
 from lightning_video.engine.callbacks.report import score_table, write_comparison
 from lightning_video.methods.latent import LatentRegime
+from lightning_video.methods.opening import open_run
 from lightning_video.metrics import VideoFeatures
 from lightning_video.regimes import Regime, TokenRegime
 from lightning_video.scoring.features import Judge
@@ -189,7 +190,7 @@ class Evaluator:
     def _add_held_out_clips(self, scorer: VideoScores, regime: Regime) -> None:
         """They are the reference of a run, unless another is given. They are too short to compare its drift with."""
         if self.settings.reference is None and isinstance(self.data, _WITH_PIXELS):
-            length = regime.needs(self.data).frames  # type: ignore[operator]
+            length = regime.needs(self.data).frames
             present = [item for item in self.data.splits.validation if not isinstance(item.clip, RecordedClip)]
             for item in progress(present, "Scoring references"):
                 chunks = itertools.islice(item.clip.chunks(length), item.chunks.start, item.chunks.stop)
@@ -235,7 +236,7 @@ class Evaluator:
             features = None if settings.backbone is None else VideoFeatures(settings.backbone)
         scorer = VideoScores(self.chunk, features, judge())
         if regime is not None and self.run is not None:
-            scores |= self._held_out(regime.result.open(self.run), draft)
+            scores |= self._held_out(open_run(regime, self.run), draft)
             made = self._generate(regime, draft / VIDEOS)
             if made:
                 self._add_held_out_clips(scorer, regime)

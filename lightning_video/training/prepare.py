@@ -11,12 +11,13 @@ from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData
 from lightning_video.datasets.folder import VideoFolder
 from lightning_video.datasets.report import check_folder, write_report
+from lightning_video.regimes import Regime
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages
 from lightning_video.training.settings import RunSettings
 
 
-def prepare(regime: Any, data: RegimeData, settings: RunSettings, check: Callable[[Any], None]) -> None:
+def prepare(regime: Regime, data: RegimeData, settings: RunSettings, check: Callable[[Any], None]) -> None:
     """The steps with which `ClipData.datasets` begins a run, with the report between them.
 
     Args:

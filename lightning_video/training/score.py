@@ -46,7 +46,7 @@ def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[
         raise UserError(f"regime: a {type(regime).__name__} is no Regime; open a run with load")
     if hasattr(regime, "networks"):
         regime.result.check_built()
-    saved = regime.result.restored.read_config() if regime.result.restored else {}
+    saved = regime.restored.read_config() if regime.restored else {}
     trainer = {"precision": saved.get("trainer", {}).get("precision", "32-true"), **trainer}
     given = {"steps": 0, "seed": saved.get("seed", regime.seed) if seed is None else seed, "trainer": trainer}
     with messages(), ExitStack() as stack:

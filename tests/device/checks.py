@@ -14,11 +14,11 @@ from torch.nn.modules.module import register_module_forward_hook
 import lightning_video as lv
 from lightning_video import config, data, regimes
 from lightning_video import options as o
-from lightning_video.api import described_by
 from lightning_video.core.run_dir import RunDir
 from lightning_video.engine import strategy_hooks
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
+from lightning_video.methods.opening import described_by
 from tests import layouts, second_device
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import SMALL as SMALL_PERCEIVER

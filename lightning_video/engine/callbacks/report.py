@@ -11,6 +11,7 @@ from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.tables import aligned
 from lightning_video.engine.callbacks.trackers import Tracker
+from lightning_video.engine.module import RoleModule
 from lightning_video.media.video_out import comparison, write_video
 from lightning_video.reports.reading import INDEX_FORMAT, Table, by_subject, label, score_lines
 from lightning_video.reports.run import write_run_report
@@ -18,15 +19,15 @@ from lightning_video.reports.run import write_run_report
 log = logging.getLogger(__name__)
 
 
-def _by_subject(regime: Any) -> Table:
+def _by_subject(regime: RoleModule) -> Table:
     return by_subject(regime.scores.values, regime.baselines)
 
 
-def score_table(regime: Any) -> str:
+def score_table(regime: RoleModule) -> str:
     return aligned(score_lines(_by_subject(regime), regime.main_role, most_columns=6))
 
 
-def write_comparison(path: Path, regime: Any) -> None:
+def write_comparison(path: Path, regime: RoleModule) -> None:
     scores, table, rows = regime.scores, _by_subject(regime), {}
     for subject in (*(given for given in scores.clips if given not in table), *table):  # what was given comes first
         if subject in scores.clips:
@@ -42,13 +43,13 @@ def write_comparison(path: Path, regime: Any) -> None:
     write_video(path, comparison(rows, scores.captions), regime.clip_format.fps)
 
 
-def _write_index(run: RunDir, regime: Any) -> None:
+def _write_index(run: RunDir, regime: RoleModule) -> None:
     """What a report needs to know of the regime."""
     index = {"product": regime.main_role, "baselines": list(regime.baselines), "captions": list(regime.scores.captions)}
     write_json(run.sample_index_file, {"format": INDEX_FORMAT, **index})
 
 
-def write_results(run: RunDir, regime: Any, step: int) -> None:
+def write_results(run: RunDir, regime: RoleModule, step: int) -> None:
     try:
         write_json(run.summary_file, {"step": step, **regime.scores.values})
         _write_index(run, regime)
@@ -90,7 +91,7 @@ class Report(Callback):
         except Exception as error:  # no sample is worth the steps since the last checkpoint
             log.warning("Step %d has no sample video, and training goes on: %s", trainer.global_step, error)
 
-    def _show(self, trainer: Trainer, regime: Any) -> None:
+    def _show(self, trainer: Trainer, regime: RoleModule) -> None:
         _write_index(self.run, regime)
         if regime.scores.clips:
             write_comparison(video := self.run.sample_dir / f"step_{trainer.global_step:08d}.mp4", regime)

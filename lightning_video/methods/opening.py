@@ -1,0 +1,73 @@
+"""Opening a run: from its config to a regime, and from its checkpoint to that regime's main network."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from lightning_video.backbones.as_trained import as_trained
+from lightning_video.backbones.stored import open_weights
+from lightning_video.core.building import build, check_trusted, with_weights
+from lightning_video.core.devices import HOST, device_named
+from lightning_video.core.errors import UserError, about
+from lightning_video.core.request import Request
+from lightning_video.core.run_dir import RunDir
+from lightning_video.engine.networks import Networks
+from lightning_video.engine.strategy_hooks import StrategyHooks
+from lightning_video.methods.history_layers import with_history_layers
+
+if TYPE_CHECKING:
+    from lightning_video.methods.base import Regime
+
+_TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
+
+
+def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple["Regime", RunDir]:
+    """A run's regime, still without weights."""
+    from lightning_video.methods.base import Regime
+
+    with about("run"):
+        folder = RunDir.open(run)
+    description = with_weights(as_trained(folder, only=["codec"]), folder.pinned)
+    description |= dict.fromkeys(description.keys() & _TRAINING_ONLY)
+    if isinstance(text := description.get("text"), dict) and text.get("device") not in (None, "cpu"):
+        text["device"] = None  # it named a GPU of the machine that trained
+    if not trust:  # scoring takes these two from the run
+        saved = folder.read_config()
+        check_trusted(saved.get("seed"), "seed")
+        check_trusted(saved.get("trainer", {}).get("precision"), "trainer.precision")
+    regime = build(description, "regime", trust=trust)
+    if not isinstance(regime, Regime):
+        raise UserError(f"{folder.config_file} describes no regime; restore it")
+    if ema and regime.roles[role := regime.main_role].ema is None:
+        raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{role}.ema")
+    folder.live, regime.loaded = ema is False, True
+    return regime, folder
+
+
+def open_run(
+    regime: "Regime", run: RunDir, device: str | torch.device | None = None, requests: Iterable[Request] = ()
+) -> "Regime":
+    """Restore onto a device, by default the best one, once the text of `requests` has been encoded there."""
+    with about("device"):
+        regime.on_best_device() if device is None else regime.to(device_named(device))
+    regime.result.encode_requests(requests)
+    return regime.restore(run).to(regime.device)
+
+
+def result_networks(regime: "Regime", run: RunDir) -> Networks:
+    """The run's main network, frozen."""
+    name, role = regime.main_role, regime.roles[regime.main_role]
+    if role.frozen_dtype != "float32":
+        role = dataclasses.replace(role, weights=run.pinned(as_trained(run, only=[name])[name]["weights"]))
+        role = with_history_layers(name, role, run.path) if regime.uses_history else role
+    role = role.of_result(run.source)
+    with HOST:
+        networks = Networks({name: role}, regime.part, StrategyHooks(), regime.seed, {}, regime.device)
+    if role.lora is not None:
+        adapted = open_weights(run.source, regime.part).adapted
+        assert adapted is not None
+        networks.set_adapter(name, adapted.adapters[-1][0])
+    return networks
