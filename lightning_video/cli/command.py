@@ -1,9 +1,11 @@
 """What every command does around its work: compose with Hydra, and end bad input with a short message."""
 
+import gc
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -156,6 +158,17 @@ def explained(error: Exception) -> str:
 def fail(message: str) -> NoReturn:
     print(f"Error: {message}", file=sys.stderr)
     raise SystemExit(1)
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """For the large imports. Their objects never become garbage, and searching them costs seconds of a start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def plain(config: DictConfig) -> dict[str, Any]:

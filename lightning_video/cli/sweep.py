@@ -9,7 +9,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_video.cli.command import SWEEP_JOB, explained, fail, literal, quoted
+from lightning_video.cli.command import SWEEP_JOB, explained, fail, literal, long_lived, quoted
 from lightning_video.cli.job_process import is_leader, needs_own_process, run_in_own_process, shares_ranks
 from lightning_video.core.errors import Stopped, UserError
 from lightning_video.core.files import absolute, is_taken
@@ -70,7 +70,8 @@ class Beginning(Callback):
 
 
 def _train(config: DictConfig, job_dir: Path | None, sweep: Path | None) -> Path:
-    from lightning_video.cli.experiment import run_experiment
+    with nullcontext() if "lightning_video.cli.experiment" in sys.modules else long_lived():
+        from lightning_video.cli.experiment import run_experiment
 
     return run_experiment(config, HydraConfig.get().overrides.task, job_dir, sweep)
 
