@@ -11,8 +11,9 @@ STARTER := $(BIN)/python -m lightning_video.cli.starters
 demo: $(READY)
 	$(RUN) +experiment=dmd
 
+# In the order of the folders, the long files come first and the short ones even out the workers.
 test: $(EXTRAS)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 gpu: $(EXTRAS)
 	$(BIN)/pytest -m 'gpu and not slow' -n 4

@@ -3,8 +3,11 @@
 import os
 import sys
 
-from tests.distributed import faults
-from tests.tiny import command
+from lightning_video.cli.command import long_lived
+
+with long_lived():
+    from tests.distributed import faults
+    from tests.tiny import command
 
 with getattr(faults, os.environ["FAULT"])(int(os.environ.get("LOCAL_RANK", 0))):
     command("run", *sys.argv[1:])

@@ -12,12 +12,15 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import cpuinfo
-import torch
+from lightning_video.cli.command import long_lived
 
-from tests.distributed import faults
-from tests.distributed.launching import rewind
-from tests.tiny import command
+with long_lived():
+    import cpuinfo
+    import torch
+
+    from tests.distributed import faults
+    from tests.distributed.launching import rewind
+    from tests.tiny import command
 
 # DeepSpeed then asks lscpu. py-cpuinfo's busy wait can starve two cores for minutes.
 cpuinfo.get_cpu_info = mock.Mock(side_effect=OSError)
