@@ -41,9 +41,7 @@ class OneBatch(ClipData):
         return {}
 
     def train_dataloader(self) -> Iterator[LatentBatch]:
-        """Each has tensors of its own, as a loader's do, so that nothing is remembered from step to step."""
-        batch = self.batch
-        return (batch._replace(text=batch.text.detach(), negative=batch.negative.detach()) for _ in itertools.count())
+        return itertools.repeat(self.batch)
 
     def val_dataloader(self) -> list[LatentBatch]:
         return []
@@ -154,7 +152,7 @@ class Overhead(Callback):
     def _timed(self, owner: Any, name: str) -> None:
         work = getattr(owner, name)
 
-        @functools.wraps(work)  # a network whose pass is hidden would be given its text in full
+        @functools.wraps(work)
         def timed(*args: Any, **kwargs: Any) -> Any:
             start, result = now(), work(*args, **kwargs)
             self._work += now() - start
@@ -183,7 +181,8 @@ def sampler(weights: Path) -> Callable[[LatentBatch], None]:
 
     @torch.no_grad()
     def sample(batch: LatentBatch) -> None:
-        latents, text, negative = (x[:1].to(DEVICE) for x in (batch.chunks[0].latents, batch.text, batch.negative))
+        latents = batch.chunks[0].latents[:1].to(DEVICE)
+        text, negative = (each.sliced(slice(1)).on(DEVICE) for each in (batch.text, batch.negative))
         chunks = regime.chunks(
             "transformer", flow, regime.window.empty(latents), text, negative, Draws((0,), [0], DEVICE)
         )

@@ -67,7 +67,7 @@ class Learner:
 
 def _placed(batch: LatentBatch) -> tuple[Tensor, Tensor, Tensor]:
     latents, history = batch.chunks[0]
-    return latents.to(DEVICE), batch.text.to(DEVICE), history.frames.to(DEVICE)
+    return latents.to(DEVICE), batch.text.rows.to(DEVICE), history.frames.to(DEVICE)
 
 
 def history_step(learner: Learner, batch: LatentBatch) -> None:
@@ -104,7 +104,7 @@ class Distillation:
         return x
 
     def cycle(self, batch: LatentBatch) -> None:
-        (like, text, history), negative = _placed(batch), batch.negative.to(DEVICE)
+        (like, text, history), negative = _placed(batch), batch.negative.rows.to(DEVICE)
         x = self._rollout(like, text, history, w.EXITS[0])
         with torch.no_grad():
             sigma = torch.empty(len(x), 1, 1, 1, 1, device=DEVICE).uniform_(0.02, 0.98)
@@ -137,8 +137,8 @@ def pipeline(weights: Path) -> Any:
 def sample(stock: Any, batch: LatentBatch) -> None:
     with autocast():
         stock(
-            prompt_embeds=batch.text[:1].to(DEVICE),
-            negative_prompt_embeds=batch.negative[:1].to(DEVICE),
+            prompt_embeds=batch.text.rows[:1].to(DEVICE),
+            negative_prompt_embeds=batch.negative.rows[:1].to(DEVICE),
             height=8 * w.SIDE,
             width=8 * w.SIDE,
             num_frames=w.SAMPLED_CHUNKS * (4 * w.FRAMES - 3),

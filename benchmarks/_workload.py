@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_video import options as o
-from lightning_video.core.batches import Chunk, History, LatentBatch
+from lightning_video.core.batches import Chunk, History, LatentBatch, Text
 
 CHANNELS, FRAMES, SIDE, HISTORY = 16, 9, 16, 20  # of latents; the history includes its anchor
 TEXT_ROWS, CAPTION_ROWS, TEXT_WIDTH = 512, 100, 4096
@@ -41,7 +41,8 @@ class Shape(NamedTuple):
             each[:, :CAPTION_ROWS].normal_(generator=stream)
         chunk = Chunk(latents, History(past, torch.ones(self.batch, HISTORY, dtype=torch.bool)))
         places = torch.arange(self.batch)
-        return LatentBatch([chunk, chunk], text, negative, [""] * self.batch, places, places >= 0)
+        texts = Text(text, CAPTION_ROWS), Text(negative, CAPTION_ROWS)
+        return LatentBatch([chunk, chunk], *texts, [""] * self.batch, places, places >= 0)
 
 
 SHAPES = {"small": Shape(3, 1040, 4, 2, keep_gb=0.12), "wide": Shape(12, 8960, 4, 1, keep_gb=0.15)}

@@ -79,7 +79,7 @@ class Meter(Callback):
     def on_train_batch_end(self, trainer: Any, regime: Any, outputs: Any, batch: Any, index: int) -> None:
         self.ends.append(now())
         self.peaks["training"] = peak_mb()
-        self.batch = batch.chunks[0].latents.cpu(), batch.text.cpu()
+        self.batch = batch.chunks[0].latents.cpu(), batch.text.rows.cpu()
 
     def on_validation_start(self, trainer: Any, regime: Any) -> None:
         reset_peak()

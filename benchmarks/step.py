@@ -118,13 +118,15 @@ def agreement(shape: w.Shape, weights: Path) -> tuple[float, float]:
     for own, other in zip(ours.values(), theirs, strict=True):
         other.data.copy_(own.data.normal_(std=0.02))
     latents, history = batch.chunks[0]
-    latents, text, time, frames = (x.to(DEVICE) for x in (latents, batch.text, torch.rand(shape.batch), history.frames))
+    latents, text, time, frames = (
+        x.to(DEVICE) for x in (latents, batch.text.rows, torch.rand(shape.batch), history.frames)
+    )
 
     def results(velocity: torch.Tensor, parameters: list[Any]) -> list[torch.Tensor]:
         return [velocity.detach(), *torch.autograd.grad((velocity - latents).square().mean(), parameters)]
 
     expected = results(_stock.velocity(learner.network, latents, time, text, frames, fp32=True), theirs)
-    velocity = regime.denoiser("transformer")(latents, time, text, history._replace(frames=frames))
+    velocity = regime.denoiser("transformer")(latents, time, batch.text.on(DEVICE), history._replace(frames=frames))
     pairs = zip(results(velocity, list(ours.values())), expected, strict=True)
     output, *gradients = (float((found - wanted).abs().max() / wanted.abs().max()) for found, wanted in pairs)
     return output, max(gradients)

@@ -1,7 +1,7 @@
 """Every option object. Users and the `_target_` keys of configs find them here, wherever they are defined."""
 
 from lightning_video.backbones.codec import Codec, VqVae, WanVae
-from lightning_video.backbones.helios.model import Helios
+from lightning_video.backbones.helios.architecture import Helios
 from lightning_video.backbones.history_attention import HistoryAttention
 from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import lightning_video as lv
+from lightning_video.core.batches import Text
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.metrics import FollowsPrompt
@@ -30,7 +31,7 @@ def train(folder: Path, *settings: str) -> Path:
 def drift(run: Path) -> str:
     regime: Any = lv.load(run).cpu()
     captions = list(CAPTIONS) * 2
-    text, negative = (torch.cat([regime.result.embedded(c) for c in each]) for each in (captions, [""] * len(captions)))
+    text, negative = (Text.cat([regime.result.embedded(c) for c in each]) for each in (captions, [""] * len(captions)))
     history = regime.window.empty(torch.empty(len(captions), *regime.shape))
     chunks = regime.chunks("transformer", regime.sampler, history, text, negative, Draws((0,), range(len(captions))))
     first, last = map(regime.codec.decode, itertools.islice(chunks, 0, CHUNKS, CHUNKS - 1))

@@ -7,8 +7,9 @@ from peft import LoraConfig
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.helios.lean import make_lean
-from lightning_video.core.batches import History
+from lightning_video.backbones.base import backbone_of
+from lightning_video.backbones.denoiser import Denoiser
+from lightning_video.core.batches import History, Text
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
 
@@ -25,13 +26,26 @@ SIZE = o.Helios(
 WINDOW = o.HistoryWindow(chunk=3, long=5, mid=3, short=1)  # neither tier fills its last patch
 
 
-def assert_close(found, expected):
-    """Within 1e-5 of each tensor's largest value. Where terms cancel, that is a hundredth of the largest of all."""
+def backbone_for(network):
+    return backbone_of({**network.config, "_class_name": type(network).__name__})
+
+
+def make_lean(network):
+    backbone_for(network).prepare(network, lean=True)
+
+
+def denoiser_for(network, window=WINDOW, call=None):
+    return Denoiser(backbone_for(network), call or network, network, window)
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """Relative to each tensor's largest value. Where terms cancel, that is a hundredth of the largest of all."""
     found, expected = (each if isinstance(each, dict) else {"": each} for each in (found, expected))
     assert found.keys() == expected.keys()
     floor = max(value.abs().max() for value in expected.values()) / 100
     for name, value in expected.items():
-        assert (found[name] - value).abs().max() <= 1e-5 * max(value.abs().max(), floor), name
+        error = (found[name] - value).abs().max() / max(value.abs().max(), floor)
+        assert error <= tolerance, f"{name} differs by {error:.1e}"
 
 
 def inputs(lengths=(5, 3)):
@@ -39,7 +53,7 @@ def inputs(lengths=(5, 3)):
     stream = torch.Generator().manual_seed(1)
     noisy, frames = (torch.randn(2, 4, count, 6, 8, generator=stream) for count in (3, 10))
     text = torch.randn(2, 12, 8, generator=stream) * (torch.arange(12) < torch.tensor(lengths)[:, None])[..., None]
-    return noisy, torch.tensor([0.3, 0.9]), text, History(frames, torch.ones(2, 10, dtype=torch.bool))
+    return noisy, torch.tensor([0.3, 0.9]), Text.padded(text, 12), History(frames, torch.ones(2, 10, dtype=torch.bool))
 
 
 def stock_network(**flags):

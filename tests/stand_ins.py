@@ -1,10 +1,14 @@
 """Small analytic networks with the Helios call signature, to put in the real regimes."""
 
+import json
+
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
 from lightning_video.options import Role
+
+CONFIG = {"_class_name": "HeliosTransformer3DModel"}
 
 
 class Formula(nn.Module):
@@ -22,20 +26,20 @@ class FormulaArchitecture:
         self.formula, self.values = formula, values
 
     def config(self):
-        return {}
+        return CONFIG
 
     def build(self):
         return Formula(self.formula, self.values)
 
 
 def trained(formula, values, optim):
-    return Role(model=FormulaArchitecture(formula, values), optim=optim)
+    return Role(model=FormulaArchitecture(formula, values), optim=optim, lean=False)
 
 
 def frozen(formula, values, folder):
-    (folder / "config.json").write_text("{}")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
     save_file({"p": torch.tensor(values, dtype=torch.float64)}, folder / "model.safetensors")
-    return Role(model=FormulaArchitecture(formula, values), weights=folder)
+    return Role(model=FormulaArchitecture(formula, values), weights=folder, lean=False)
 
 
 def mean(x):

@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from lightning_video.backbones.helios.restricted import restrict, restriction
+from lightning_video.backbones.base import BACKBONES, kind_of
 from lightning_video.core.errors import UserError
 
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
 _CLASSES = {
-    "transformer": ["diffusers.HeliosTransformer3DModel"],
+    "transformer": [f"diffusers.{name}" for name in BACKBONES],
     "predictor": ["lightning_video.methods.ldr.network.LDRModel"],
     "token_transformer": ["lightning_video.methods.tokens.transformer.TokenTransformerModel"],
     "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
@@ -51,15 +51,14 @@ class Stock:
         defaults = {name: p.default for name, p in inspect.signature(self.kind).parameters.items()}
         values = {name: config.get(name, default) for name, default in defaults.items()}
         self.values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
-        self.restriction = restriction(config)
+        self.extra = kind_of(config).extra_config()
 
     def config(self) -> dict[str, Any]:
-        return {"_class_name": self.kind.__name__, **self.values, **self.restriction}
+        return {"_class_name": self.kind.__name__, **self.values, **self.extra}
 
     def build(self) -> nn.Module:
         network: nn.Module = self.kind(**self.values)
-        if self.restriction:
-            restrict(network, self.restriction)
+        kind_of(self.config()).extend(network)
         return network
 
     def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:

@@ -11,10 +11,11 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 
 
-def _fingerprint(name: str, source: str, part: str, section: dict[str, Any]) -> str | None:
+def _fingerprint(name: str, source: str, record: dict[str, Any], section: dict[str, Any]) -> str | None:
+    part, config = record["part"], record["config"]
     with suppress(UserError):  # a damaged checkpoint is not the one
         if name != "codec":
-            return open_start(source, part, section.get("checkpoint_path")).fingerprint()
+            return open_start(source, part, section.get("checkpoint_path"), config).fingerprint()
         if part == "token_transformer":
             return open_weights(source, "vae").fingerprint()
         return StillCodec(Codec(weights=source)).fingerprint
@@ -35,6 +36,6 @@ def as_trained(run: RunDir, only: Collection[str] | None = None) -> dict[str, An
         with suppress(UserError):  # whoever loads the run says what is wrong with it
             record = run.record()
             if wanted := record["fingerprints"].get(name):
-                found = (each for each in meanings if _fingerprint(name, each, record["part"], section) == wanted)
+                found = (each for each in meanings if _fingerprint(name, each, record, section) == wanted)
                 regime[name] = section | {"weights": next(found, source)}
     return regime

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.base import Backbone
+from lightning_video.backbones.base import NetworkKind
 from lightning_video.backbones.stored import open_weights, read_config
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
@@ -115,8 +115,8 @@ def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | 
     return torch.as_tensor(vae.decode(latents).sample if pixels is None else vae.encode(pixels).latent_dist.parameters)
 
 
-class VaeBackbone(Backbone):
-    def prepare(self, network: nn.Module) -> None:
+class VaeKind(NetworkKind):
+    def prepare(self, network: nn.Module, lean: bool) -> None:
         """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
         forward = _encode_or_quantise if hasattr(network, "quantize") else _encode_or_decode
         network.forward = types.MethodType(forward, network)

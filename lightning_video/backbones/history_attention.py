@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_video.backbones.helios.from_wan import Readers
+from lightning_video.backbones.stored import Readers
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, option

@@ -8,10 +8,11 @@ from typing import Any
 
 import diffusers
 
-from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, WAN
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, helios_config
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.published import published_config
 from lightning_video.backbones.stored import record_of, root_of, stored_config
+from lightning_video.backbones.wan.backbone import WAN
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir
@@ -97,6 +98,8 @@ def check_trainable(source: str) -> None:
             f"'{source}' is Wan 2.2 TI2V-5B, whose timestep for each token (expand_timesteps) is not supported; "
             "give a Wan 2.1 T2V model"
         )
+    if config.get("_class_name") == WAN:
+        helios_config(config)  # which refuses image-to-video models
     if flags.get("boundary_ratio") is not None or Path(source.partition("@")[0]).name.casefold() == "transformer_2":
         raise UserError(
             f"'{source}' is one of Wan 2.2's two experts, which training on all noise levels would spoil; "

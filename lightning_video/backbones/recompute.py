@@ -27,3 +27,11 @@ class Budget:
 
     def free(self, *_: Any) -> None:
         self.held = 0
+
+
+class Plan:
+    """How one role runs the blocks in the lean pass."""
+
+    def __init__(self, budget: Budget, compiled: bool, exact_padding: bool) -> None:
+        self.budget, self.compiled = budget, compiled
+        self.exact_padding = exact_padding  # false where dropout makes the text's padding rows differ

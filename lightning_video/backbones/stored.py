@@ -7,24 +7,26 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from lightning_video.backbones import unet_files
-from lightning_video.backbones.helios.from_wan import WAN, Readers, helios_config, helios_tensors, modern_name
-from lightning_video.backbones.helios.trainer_files import read_helios_checkpoint
+from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.published import published_config
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.estimating import ESTIMATE
 from lightning_video.core.files import absolute
 from lightning_video.core.hub import SOURCES, HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.weights import shards
 from lightning_video.weights.lora import merged
 from lightning_video.weights.spaced import spaced_values
+
+Readers = Mapping[str, Callable[[], Tensor]]  # a function that reads each tensor, by name
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +49,14 @@ class Stored(NamedTuple):
 
         It uses no computed value, whose last bit could differ on another machine.
         """
-        if ESTIMATE.get():
-            return ""
         digest, tensors = hashlib.sha256(), self.unmerged or self.tensors
         for name in sorted(tensors):
             digest.update(name.encode() + spaced_values(tensors[name]).float().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def renamed(self, tensors: Readers) -> "Stored":
+        """The same weights in another layout. The fingerprint stays."""
+        return self._replace(tensors=tensors, unmerged=self.unmerged or self.tensors)
 
     def with_adapter(self, source: str, adapter: Readers, scale: float) -> "Stored":
         """`source` names these weights."""
@@ -115,7 +119,7 @@ def read_config(source: str, part: str) -> dict[str, Any]:
     config = stored_config(source, part)
     if config.get("_class_name") == "WanModel":
         raise UserError(f"'{source}' is in Wan's original layout; give the same model's Diffusers version")
-    return helios_config(config) if config.get("_class_name") == WAN else config
+    return config
 
 
 @functools.cache
@@ -165,7 +169,7 @@ def _from_run(run: RunDir) -> Stored:
     for meaning in run.meanings(source):
         try:
             with about(f"the base of the LoRA in {run.config_file}"):
-                base = open_start(meaning, record["part"], role.get("checkpoint_path"))
+                base = open_start(meaning, record["part"], role.get("checkpoint_path"), record["config"])
         except UserError as error:
             refusal = refusal or error
             continue
@@ -175,30 +179,29 @@ def _from_run(run: RunDir) -> Stored:
     raise refusal or UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
 
 
-def open_weights(source: str, part: str) -> Stored:
-    config = read_config(source, part)
-    if estimate := ESTIMATE.get():
-        return Stored(config, estimate.weights(config))
+def read_weights(source: str, part: str, config: dict[str, Any]) -> Stored:
     if record_of(source) is not None:
         return _from_run(RunDir.open(source))
     if file := _bare_file(source, part):
         return Stored(config, unet_files.read_state_dict(file))
-    tensors = unet_files.adopted_tensors(config, _from_folder(source, part))
-    if stored_config(source, part).get("_class_name") == WAN:
-        return Stored(config, helios_tensors(tensors), tensors)
-    renamed = {modern_name(name): read for name, read in tensors.items()}
-    return Stored(config, renamed if part == "transformer" else tensors)
+    return kind_of(config).adopt(Stored(config, unet_files.adopted_tensors(config, _from_folder(source, part))))
 
 
-def open_start(source: str, part: str, checkpoint_path: str | None) -> Stored:
-    """A role's starting weights, with any checkpoint of Helios's trainer merged in."""
+def open_weights(source: str, part: str) -> Stored:
+    return read_weights(source, part, read_config(source, part))
+
+
+def open_start(source: str, part: str, checkpoint_path: str | None, config: Mapping[str, Any] | None = None) -> Stored:
+    """A role's starting weights, as the class of `config`, with any checkpoint of the model's own trainer merged in."""
     base = open_weights(source, part)
+    if config is not None and config.get("_class_name") != base.config.get("_class_name"):
+        base = kind_of(config).adopt(base)
     if checkpoint_path is None:
         return base
-    tensors, scale, config = read_helios_checkpoint(absolute(checkpoint_path))
+    tensors, scale, changes = kind_of(base.config).trainer_checkpoint(checkpoint_path)
     for name in (name.replace(".lora_A.", ".") for name in tensors if ".lora_A." in name):
         if name not in base.tensors:
             raise UserError(
                 f"{checkpoint_path} adapts {name}, which {source} lacks; give the weights that it was trained on"
             )
-    return base.with_adapter(source, tensors, scale)._replace(config=base.config | config)
+    return base.with_adapter(source, tensors, scale)._replace(config=base.config | changes)

@@ -13,14 +13,12 @@ import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 from transformers.utils import logging as transformers_logging
 
 from lightning_video.backbones.stored import files_of, open_weights, read_config, root_of
 from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.estimating import ESTIMATE
 from lightning_video.core.option import Location, option
 
 
@@ -110,8 +108,6 @@ class FrozenText:
 
     @cached_property
     def fingerprint(self) -> str:
-        if ESTIMATE.get():
-            return ""
         weights = open_weights(self.source, "text_encoder").fingerprint()
         return hashlib.sha256(repr((weights, sorted(self.tokenizer.get_vocab().items()))).encode()).hexdigest()[:16]
 
@@ -123,9 +119,6 @@ class FrozenText:
         with torch.autocast((device := self.place).type, enabled=False):
             rows = self.model.to(device)(kept.to(device)).last_hidden_state[0]
         return rows.float().cpu(), len(self.tokenizer(caption, verbose=False).input_ids)
-
-    def padded(self, rows: Tensor) -> Tensor:
-        return F.pad(rows, (0, 0, 0, self.length - len(rows)))
 
     def unload(self) -> None:
         """Free its memory. It loads again for the next caption."""

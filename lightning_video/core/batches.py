@@ -6,9 +6,43 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lightning_video.core.draws import Draws
-from lightning_video.core.padding import sliced
+
+
+class Text(NamedTuple):
+    """Encoded captions. `used` is kept on the host, since reading it from a GPU would wait for that device."""
+
+    rows: Tensor  # [B, tokens, width], zero past each caption's end
+    used: int  # every sample is zero from this row on
+
+    @classmethod
+    def padded(cls, rows: Tensor, length: int) -> "Text":
+        """From rows `[..., tokens, width]` on the host, which may end in some padding already."""
+        rows = F.pad(rows, (0, 0, 0, length - rows.shape[-2]))
+        filled = rows.any(-1).view(-1, length).any(0)
+        return cls(rows, int((filled * torch.arange(1, length + 1)).max()))
+
+    @classmethod
+    def cat(cls, texts: Sequence["Text"]) -> "Text":
+        """One batch after another."""
+        return cls(torch.cat([text.rows for text in texts]), max(text.used for text in texts))
+
+    def where(self, chosen: Tensor, other: "Text") -> "Text":
+        """This text for the `chosen` samples, and `other` for the rest."""
+        return Text(torch.where(chosen.view(-1, 1, 1), self.rows, other.rows), max(self.used, other.used))
+
+    def on(self, device: torch.device | str) -> "Text":
+        return Text(self.rows.to(device), self.used)
+
+    def sliced(self, index: slice) -> "Text":
+        return Text(self.rows[index], self.used)
+
+
+# torch's documented way to extend default_collate, which would turn `used` into a tensor.
+default_collate_fn_map[Text] = lambda texts, **_: Text.cat([Text(text.rows[None], text.used) for text in texts])
 
 
 class History(NamedTuple):
@@ -31,8 +65,8 @@ class ClipBatch(NamedTuple):
 
 class LatentBatch(NamedTuple):
     chunks: Sequence[Chunk]  # independent picks from each sample's clip
-    text: Tensor  # [B, tokens, width], zero past each caption's end
-    negative: Tensor  # the negative prompt, likewise
+    text: Text
+    negative: Text  # the negative prompt
     captions: Sequence[str]
     sample_index: Tensor
     valid: Tensor
@@ -41,7 +75,7 @@ class LatentBatch(NamedTuple):
 def slice_batch(batch: Any, index: slice) -> Any:
     """Some of a batch's samples."""
     if isinstance(batch, Tensor):
-        return sliced(batch, index)
+        return batch[index]
     if hasattr(batch, "sliced"):
         return batch.sliced(index)
     if all(isinstance(value, str) for value in batch):

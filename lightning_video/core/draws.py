@@ -9,8 +9,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_video.core.estimating import ESTIMATE
-
 Key = tuple[int | str, ...]
 
 
@@ -28,8 +26,10 @@ class Draws:
 
     def __init__(self, key: Key, samples: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.key, self.samples, self.device = key, samples, device
-        estimate = ESTIMATE.get()
-        self.shared: random.Random = estimate.choices if estimate else random.Random(seed_of(*key))
+
+    @cached_property
+    def shared(self) -> random.Random:
+        return random.Random(seed_of(*self.key))
 
     def branch(self, name: int | str) -> "Draws":
         """Streams of their own, which leave these where they are."""
@@ -40,7 +40,7 @@ class Draws:
         if torch.device(self.device).type == "cpu":
             return self
         host = Draws(self.key, self.samples)
-        host.shared, host._streams = self.shared, self._streams
+        vars(host).update(shared=self.shared, _streams=self._streams)
         return host
 
     @cached_property

@@ -9,14 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from lightning_video.core.batches import Chunk, ClipBatch, DataSpec, Encoding, History, LatentBatch
+from lightning_video.core.batches import Chunk, ClipBatch, DataSpec, Encoding, History, LatentBatch, Text
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
-from lightning_video.core.padding import padded_like
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.cache import Cache, CacheError, Clip, Entry, Joined
 from lightning_video.datasets.changes import digest
@@ -83,9 +80,8 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
     def __len__(self) -> int:
         return len(self.items)
 
-    def _text(self, caption: str) -> Tensor:
-        rows = self.texts[caption].read()
-        return F.pad(rows, (0, 0, 0, self.length - len(rows)))
+    def _text(self, caption: str) -> Text:
+        return Text.padded(self.texts[caption].read(), self.length)
 
     def _chunk(self, item: Item, index: int) -> Chunk:
         entry, first = item.entry, max(index - self.window.reach, 0)
@@ -235,14 +231,6 @@ class ClipData(RegimeData):
 
     def buckets(self, validation: Samples) -> list[int]:
         return [len(list(run)) for _, run in itertools.groupby(item.bucket for item in validation.items)]
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Where the texts end is read on the host, so that no call has to wait for the device."""
-        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
-        if isinstance(batch, LatentBatch):
-            padded_like(moved.text, batch.text)
-            padded_like(moved.negative, batch.negative)
-        return moved
 
     def state_dict(self) -> dict[str, Any]:
         own = {"clips": digest_of(self.splits.training), "held_out": self.held_out, "ends": self.uses_ends}

@@ -24,8 +24,9 @@ from lightning_video.diffusion.flow import (
     to_clean,
     token_count,
 )
+from lightning_video.diffusion.history import Velocity
 from lightning_video.diffusion.pyramid import local_level
-from lightning_video.diffusion.samplers import StagedSampler, Velocity, each, truncated
+from lightning_video.diffusion.samplers import StagedSampler, each, truncated
 
 
 class Step(NamedTuple):

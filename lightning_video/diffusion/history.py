@@ -1,29 +1,33 @@
 """The one rule that cuts history from a clip, for training, rollout and sampling alike."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import Chunk, History
+from lightning_video.core.batches import Chunk, History, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, option
 
-
-class Denoise(Protocol):
-    """A velocity network. `sigma` is the time that it is told, per sample, in [0, 1].
-
-    `text` may hold several texts for each sample, a whole batch after another. The velocity has a row for each.
-    """
-
-    def __call__(self, noisy: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor: ...
+Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample in [0, 1]) -> velocity
+# A network under fixed conditions. The text may hold several for each sample; the velocity then has a row for each.
+Bind = Callable[[Text, History | None], Velocity]
 
 
 class Tiers(NamedTuple):
     long: Tensor
     mid: Tensor
     short: Tensor  # the anchor, then the newest frames
+
+
+class TieredHistory(NamedTuple):
+    """A history as a transformer takes it."""
+
+    frames: Tiers
+    positions: Tiers  # the index in time of each frame
+    target_positions: Tensor
 
 
 def over_frames(value: Tensor) -> Tensor:
@@ -61,6 +65,9 @@ class HistoryWindow:
         """Frame indices of the tiers and of the target. They are the same for every chunk."""
         history, target = torch.arange(1 + self.length + self.chunk, device=device).split([1 + self.length, self.chunk])
         return self.tiers(history, dim=0), target
+
+    def tiered(self, history: History) -> TieredHistory:
+        return TieredHistory(self.tiers(history.frames), *self.positions(history.frames.device))
 
     def empty(self, like: Tensor) -> History:
         """No history, for chunks shaped `like` this."""

@@ -2,27 +2,26 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import History
+from lightning_video.core.batches import History, Text
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.corruption import mix_noise
-from lightning_video.diffusion.history import Denoise, HistoryWindow
+from lightning_video.diffusion.history import Bind, HistoryWindow
 from lightning_video.diffusion.samplers import Sampler, text_guided
 
 GIVEN_NOISE = (0.111, 0.135)  # the share of noise that the stock pipelines mix into a given image or clip
 
 
 def rollout(
-    denoise: Denoise,
+    bind: Bind,
     sampler: Sampler,
     window: HistoryWindow,
     history: History,
-    text: Tensor | Iterable[Tensor],
-    negative: Tensor,
+    text: Text | Iterable[Text],
+    negative: Text,
     draws: Draws,
     opening: Sampler | None = None,
 ) -> Iterator[Tensor]:
@@ -31,11 +30,9 @@ def rollout(
     Where `history` has no anchor, the first generated frame becomes it. `opening` samples the first chunk.
     """
     _, channels, _, height, width = history.frames.shape
-    projected, last = getattr(sampler, "zero_star", None) is not None, None
-    for own in itertools.repeat(text) if isinstance(text, Tensor) else text:
-        if own is not last:  # an unchanged text stays one object, by which a denoiser knows it again
-            last, guide = own, text_guided(denoise, own, negative, sampler.guidance, projected)
-        velocity = partial(guide, history=history)
+    projected = getattr(sampler, "zero_star", None) is not None
+    for prompt in itertools.repeat(text) if isinstance(text, Text) else text:
+        velocity = text_guided(bind, prompt, negative, history, sampler.guidance, projected)
         chunk, opening = (opening or sampler).sample(velocity, (channels, window.chunk, height, width), draws), None
         yield chunk
         anchor = torch.where(history.present[:, :1, None, None, None], history.frames[:, :, :1], chunk[:, :, :1])

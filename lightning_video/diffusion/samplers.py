@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Annotated, Any, Literal, Protocol, Self
 
 import numpy as np
@@ -13,11 +12,10 @@ from pydantic import Field
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from lightning_video.core.batches import History
+from lightning_video.core.batches import History, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Whole, option
-from lightning_video.core.padding import padded_like
 from lightning_video.diffusion.flow import (
     LEVELS,
     DynamicShift,
@@ -27,10 +25,9 @@ from lightning_video.diffusion.flow import (
     shifted,
     token_count,
 )
-from lightning_video.diffusion.history import Denoise
+from lightning_video.diffusion.history import Bind, Velocity
 from lightning_video.diffusion.pyramid import TOP, Pyramid
 
-Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample) -> velocity
 Guidance = Annotated[float, Field(ge=1)]
 Solver = Literal["euler", "unipc"]
 
@@ -69,24 +66,19 @@ def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
     return lambda noisy, time: torch.lerp(negative(noisy, time), conditional(noisy, time), scale)
 
 
-def both_texts(first: Tensor, second: Tensor) -> Tensor:
-    """For one call of a `Denoise` that gives the velocity under each."""
-    return padded_like(torch.cat([first, second]), first, second)
-
-
 def text_guided(
-    denoise: Denoise, text: Tensor, negative: Tensor, scale: float, projected: bool = False
-) -> Callable[..., Tensor]:
-    """`guided`, with both branches in one call. The result takes `history` by name, after a velocity's arguments.
+    bind: Bind, text: Text, negative: Text, history: History | None, scale: float, projected: bool = False
+) -> Velocity:
+    """`guided`, with both branches in one call.
 
     With `projected`, as in CFG-Zero*, the negative velocity is first scaled to fit the conditional one.
     """
     if scale == 1:
-        return partial(denoise, text=text)
-    texts = both_texts(negative, text)
+        return bind(text, history)
+    both = bind(Text.cat([negative, text]), history)
 
-    def velocity(noisy: Tensor, time: Tensor, history: History | None) -> Tensor:
-        away, towards = denoise(noisy, time, texts, history).chunk(2)
+    def velocity(noisy: Tensor, time: Tensor) -> Tensor:
+        away, towards = both(noisy, time).chunk(2)
         if projected:
             away = away * per_sample((towards * away).flatten(1).sum(1) / (away.square().flatten(1).sum(1) + 1e-8))
         return torch.lerp(away, towards, scale)
@@ -104,10 +96,12 @@ def truncated(timestep: float) -> float:
     return int(timestep + 1e-9) / LEVELS
 
 
-def integrate(velocity: Velocity, x: Tensor, scheduler: Any, told: Callable[[float], float], idle: int = 0) -> Tensor:
+def integrate(
+    velocity: Velocity, x: Tensor, scheduler: Any, to_time: Callable[[float], float], idle: int = 0
+) -> Tensor:
     """The first `idle` steps have no velocity."""
     for index, timestep in enumerate(scheduler.timesteps):
-        v = torch.zeros_like(x) if index < idle else velocity(x, each(told(float(timestep)), x))
+        v = torch.zeros_like(x) if index < idle else velocity(x, each(to_time(float(timestep)), x))
         with torch.autocast(x.device.type, enabled=False):
             x = scheduler.step(v, timestep, x, return_dict=False)[0]
     return x

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import build_on_meta, check_names
-from lightning_video.backbones.base import Plan, backbone_of
+from lightning_video.backbones.base import kind_of
+from lightning_video.backbones.recompute import Plan
 from lightning_video.backbones.stored import Readers
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.estimating import ESTIMATE
 from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.offload import cast_to_float8, offload_frozen, offloaded_names
 from lightning_video.engine.role import Role
@@ -35,8 +35,8 @@ def _seeded(*key: int | str) -> Iterator[None]:
         yield
 
 
-def _fresh(build: Callable[[], nn.Module], *key: int | str) -> Readers:
-    with _seeded(*key), init_empty_weights(include_buffers=False) if ESTIMATE.get() else nullcontext():
+def random_weights(build: Callable[[], nn.Module], *key: int | str) -> Readers:
+    with _seeded(*key):
         return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
 
 
@@ -71,7 +71,7 @@ class Networks(nn.Module):
         self.roles, self.hooks = roles, hooks
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
-        self.plans: dict[str, Plan] = {}  # of the roles whose backbone takes one
+        self.plans: dict[str, Plan] = {}  # of the roles that run the lean pass
         self.statistics: dict[str, BatchStatistics] = {}
         self.configs: dict[str, dict[str, Any]] = {}
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
@@ -85,7 +85,7 @@ class Networks(nn.Module):
         for name, (build, _, _) in heads.items():
             with init_empty_weights(include_buffers=False):
                 self.heads[name] = module = build()
-            tensors = _fresh(build, seed, name, "heads")
+            tensors = random_weights(build, seed, name, "heads")
             hooks.place(module, lambda key, shape, own=tensors: own[key]().to(device))  # type: ignore[misc]
         self._trained = {name: self._find_trained(name) for name in roles}
         self._trainees: list[Trainee] = []
@@ -106,8 +106,8 @@ class Networks(nn.Module):
         users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
         architecture = role.architecture(part)
         self.configs |= dict.fromkeys(users, architecture.config())
-        if role.weights is None or ESTIMATE.get():
-            tensors = _fresh(architecture.build, seed, base)
+        if role.weights is None:
+            tensors = random_weights(architecture.build, seed, base)
         else:
             stored = role.start(part)
             tensors = {**(role.attention.starts(architecture.config()) if role.attention else {}), **stored.tensors}
@@ -127,8 +127,8 @@ class Networks(nn.Module):
                 parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
         if role.frozen_dtype == "float8":
             cast_to_float8(network)
-        (backbone := backbone_of({"_class_name": type(network).__name__})).prepare(network)
-        if backbone.takes_plan:
+        (kind := kind_of(architecture.config())).prepare(network, role.lean)
+        if kind.has_lean_pass and role.lean:
             self.plans |= {name: user.plan() for name, user in users.items()}
         if role.attention_backend is not None:
             for layer in network.modules():
@@ -162,7 +162,7 @@ class Networks(nn.Module):
 
     def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
         """Give one child of a network that trains in full the values that it would have without weights."""
-        fresh, network = _fresh(self.roles[role].architecture(part).build, seed, role), self.network(role)
+        fresh, network = random_weights(self.roles[role].architecture(part).build, seed, role), self.network(role)
         parameters = dict(network.get_submodule(module).named_parameters(module)).items()
         self._write((self.hooks.local(p), self.hooks.share(fresh[name](), p)) for name, p in parameters)
         statistics = self.statistics[role].buffers().items()

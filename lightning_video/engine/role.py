@@ -7,9 +7,9 @@ from diffusers.models import attention_dispatch
 from pydantic import Field
 
 from lightning_video.backbones.architecture import Architecture, Stock, class_of
-from lightning_video.backbones.base import Plan, backbone_of
+from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.history_attention import HistoryAttention
-from lightning_video.backbones.recompute import Budget, Recompute
+from lightning_video.backbones.recompute import Budget, Plan, Recompute
 from lightning_video.backbones.stored import Stored, canonical, open_start, read_config
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.option import Location, Whole, option
@@ -49,13 +49,14 @@ class Role:
     optim: Optim | None = None  # frozen if absent
     ema: Ema | None = None
     recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
-    compile: bool = False  # run a Helios transformer's blocks through torch.compile
+    compile: bool = False  # run a Wan or Helios transformer's blocks through torch.compile
     # Of weights that do not train; the others are fp32. float8 is for the blocks' linear layers, beside bfloat16.
     frozen_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
     attention: HistoryAttention | None = None
     attention_backend: str | None = None  # one of diffusers', such as flash or xformers
     offload: bool = False  # keep the frozen weights of the blocks in host memory
+    lean: bool = True  # use the backbone's faster forward pass, where it has one; false runs diffusers' own
 
     def __post_init__(self) -> None:
         if self.weights is None and self.model is None:
@@ -94,7 +95,7 @@ class Role:
         """Roles with an equal value can use one copy of their weights. None is for a role that changes them."""
         if not self.shares_base or self.full:
             return None
-        how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload)
+        how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload, self.lean)
         return canonical(self.weights or ""), *how
 
     def of_result(self, weights: str) -> "Role":
@@ -104,7 +105,7 @@ class Role:
         offloaded in bf16 instead.
         """
         if self.frozen_dtype == "float32":
-            return Role(weights=weights, offload=self.offload)
+            return Role(weights=weights, offload=self.offload, lean=self.lean)
         offload = self.offload or self.frozen_dtype == "float8"
         return dataclasses.replace(self, ema=None, compile=False, frozen_dtype="bfloat16", offload=offload)
 
@@ -118,20 +119,23 @@ class Role:
 
     def start(self, part: str) -> Stored:
         assert self.weights is not None
-        return open_start(self.weights, part, self.checkpoint_path)
+        return open_start(self.weights, part, self.checkpoint_path, self.model.config() if self.model else None)
 
     def architecture(self, part: str) -> Architecture:
         """Reads configs only. `part` is the component's name in a diffusers folder."""
         plain = self._plain(part)
-        if (self.compile or isinstance(self.recompute, Recompute)) and not backbone_of(plain.config()).takes_plan:
-            raise UserError("compile and recompute.keep_gb are for Helios transformers; remove them")
+        has_lean_pass = kind_of(plain.config()).has_lean_pass
+        if (self.compile or isinstance(self.recompute, Recompute)) and not (has_lean_pass and self.lean):
+            raise UserError("compile and recompute.keep_gb need the lean pass of Wan or Helios; remove them")
+        if not (self.lean or has_lean_pass):
+            raise UserError("lean=false has no effect on a network that has no lean pass; remove it")
         if self.checkpoint_path is None and self.attention is None:
             return plain
         if part != "transformer":
             raise UserError("checkpoint_path and attention are for Helios transformers; remove them")
         config = plain.config()
         if self.checkpoint_path is not None:
-            config |= backbone_of(config).trainer_config(self.checkpoint_path)
+            config |= kind_of(config).trainer_checkpoint(self.checkpoint_path)[2]
         return Stock(config if self.attention is None else self.attention.changed(config), part)
 
     def _plain(self, part: str) -> Architecture:
@@ -143,6 +147,7 @@ class Role:
         stored = read_config(self.weights, part)
         if self.model is None:
             return Stock(stored, part)
+        stored = kind_of(self.model.config()).adopt(Stored(stored, {})).config
         for name, value in self.model.config().items():
             if not name.startswith("latents_") and stored.get(name, value) != value:
                 raise UserError(f"the model has {name}={value}, but the weights have {stored[name]}; remove the model")

@@ -27,7 +27,7 @@ from lightning_video.engine.stepping import Losses as Losses
 from lightning_video.engine.strategy_hooks import StrategyHooks, hooks_of
 from lightning_video.media.video_in import Video, frame_rate
 from lightning_video.methods.checkpoint import load, save
-from lightning_video.methods.history_layers import with_history_layers
+from lightning_video.methods.history_layers import as_built, in_one_class
 from lightning_video.methods.opening import result_networks
 from lightning_video.methods.pretrained import pretrained_arguments
 from lightning_video.methods.result import Result
@@ -123,6 +123,8 @@ class Regime(RoleModule):
     def check(self, data: Any) -> None:
         """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
         self.clip_format = data.check()
+        if self.part == "transformer":
+            self.roles = in_one_class(self.roles, self.uses_history)
         for name, role in self.roles.items():
             self.config_of(name)
             if role.lora is not None or role.offload or role.frozen_dtype == "float8":
@@ -179,8 +181,8 @@ class Regime(RoleModule):
         if not hasattr(self, "networks"):
             hooks = hooks_of(self.trainer.strategy) if self._trainer else StrategyHooks()
             device = self.trainer.strategy.root_device if self._trainer else HOST
-            if self.uses_history:
-                self.roles = {name: with_history_layers(name, role, self.run_dir) for name, role in self.roles.items()}
+            if self.part == "transformer":
+                self.roles = as_built(self.roles, self.uses_history, self.run_dir)
             with HOST:  # Lightning has made the GPU the default device
                 self.networks = Networks(self.roles, self.part, hooks, self.seed, self.heads(), device)
 

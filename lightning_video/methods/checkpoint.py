@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.errors import UserError
+from lightning_video.methods.history_layers import in_one_class
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -41,6 +42,11 @@ def save(regime: "Regime", checkpoint: dict[str, Any]) -> None:
 def load(regime: "Regime", checkpoint: dict[str, Any]) -> None:
     record = checkpoint.get(RECORD, {})
     check_format(record.get("format"), CHECKPOINT_FORMAT, "the checkpoint")
+    is_other_class = record["config"].get("_class_name") != regime.config_of(regime.main_role).get("_class_name")
+    if is_other_class and not regime.trainer.optimizers:  # 0.1.0 ran Wan as Helios; a plain Trainer shows it only now
+        regime.roles = in_one_class(regime.roles, regime.uses_history, checkpoint)
+        del regime.networks
+        regime.configure_model()
     for name, fingerprint in regime.fingerprints().items():
         if record["fingerprints"].get(name) != fingerprint:
             raise UserError(f"the frozen weights of {name} are not those that this run trained with; restore them")

@@ -12,14 +12,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from lightning_video.backbones.base import Backbone, backbone_of
 from lightning_video.backbones.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
-from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, wan_config
-from lightning_video.backbones.helios.model import PATCH, Denoiser
-from lightning_video.backbones.helios.restricted import can_cache
+from lightning_video.backbones.denoiser import Denoiser
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
 from lightning_video.backbones.inherited import inherited
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
 from lightning_video.backbones.text import FrozenText, TextEncoder
-from lightning_video.core.batches import DataSpec, Encoding, History, LatentBatch
+from lightning_video.core.batches import DataSpec, Encoding, History, LatentBatch, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.run_dir import RunDir
@@ -27,7 +27,7 @@ from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.corruption import Corruption, Saturation
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import FlowSchedule
-from lightning_video.diffusion.history import Denoise, HistoryDropout, HistoryWindow
+from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.rollout import rollout
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
 from lightning_video.engine.role import Role
@@ -118,10 +118,11 @@ class LatentRegime(Regime):
         return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
 
     def check_data(self, data: ClipData) -> None:
-        """The part of `check` that needs no transformer."""
+        """The part of `check` that preparing the data needs."""
         stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
+        patch = backbone_of(self.config_of(self.main_role)).patch
         with about("codec.weights"):
-            data.unit = unit = self.codec.stride * PATCH * 2 ** (stages - 1)
+            data.unit = unit = self.codec.stride * patch * 2 ** (stages - 1)
         with about("text.weights"):
             _ = self.text.width
         data.model_rate = inherited(self.roles[self.main_role].weights, "data.fps")
@@ -145,9 +146,8 @@ class LatentRegime(Regime):
                         f"regime.{name} has {key}={config[key]}, but {part}.weights gives {have}; "
                         f"set {part}.weights to the one that belongs to that model"
                     )
-        if not self.history:
-            with about("regime.history=false"):
-                wan_config(self.config_of(self.main_role))
+        with about("regime.history=false"):
+            self.backbone(self.config_of(self.main_role))
         settings: dict[str, Any] = {"text.length": self.text.length}
         settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         if isinstance(self.sampler, StagedSampler):
@@ -176,12 +176,13 @@ class LatentRegime(Regime):
     def save(self, folder: Path) -> None:
         self.result.save(folder)
 
-    def denoiser(self, role: str) -> Denoiser:
-        return Denoiser(partial(self.networks.call, role), self.networks.network(role), self.window, self.history)
+    def backbone(self, config: Mapping[str, Any]) -> Backbone:
+        """The family that a transformer with this config is sampled and exported as."""
+        return backbone_of(config) if self.history else backbone_of(config).without_history()
 
-    def sampling(self, role: str) -> Denoise:
-        """The role's denoiser for calls without gradient."""
-        return self.denoiser(role).with_cache(of_history=can_cache(self.networks.configs[role]))
+    def denoiser(self, role: str) -> Denoiser:
+        backbone, call = backbone_of(self.networks.configs[role]), partial(self.networks.call, role)
+        return Denoiser(backbone, call, self.networks.network(role), self.window if self.history else None)
 
     def corrupted(self, history: History, draws: Draws) -> History:
         return history if self.corruption is None else self.corruption(history, self.window, draws)
@@ -197,8 +198,8 @@ class LatentRegime(Regime):
         role: str,
         sampler: Sampler,
         history: History,
-        text: Tensor | Iterable[Tensor],
-        negative: Tensor,
+        text: Text | Iterable[Text],
+        negative: Text,
         draws: Draws,
         fresh: bool = True,
         frames: int | None = None,
@@ -208,7 +209,8 @@ class LatentRegime(Regime):
         window = self.window
         if frames is not None and not self.history:
             window = dataclasses.replace(window, chunk=1 + math.ceil((frames - 1) / TIME_STRIDE))
-        chunks = rollout(self.sampling(role), sampler, window, history, text, negative, draws, opening)
+        sampler = self.backbone(self.networks.configs[role]).sampler(sampler)
+        chunks = rollout(self.denoiser(role).bind, sampler, window, history, text, negative, draws, opening)
         return itertools.islice(chunks, None if self.history else 1)
 
     def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from lightning_video.backbones.base import Backbone, StockSampler
 from lightning_video.backbones.codec import pixel_frames
 from lightning_video.backbones.export.card_code import code_notes
 from lightning_video.backbones.export.pipeline_files import (
@@ -20,13 +21,11 @@ from lightning_video.backbones.export.pipeline_files import (
     save_beside_adapter,
     save_pipeline,
 )
-from lightning_video.backbones.export.samplers import StockSampler, step_arguments, stock_sampler
+from lightning_video.backbones.export.samplers import step_arguments
 from lightning_video.backbones.export.sampling_record import as_argument, sampling_notes, sampling_record
 from lightning_video.backbones.export.transformer import TransformerExport
-from lightning_video.backbones.helios.from_wan import WAN
-from lightning_video.backbones.helios.model import HELIOS
-from lightning_video.backbones.stored import Stored
-from lightning_video.core.batches import History
+from lightning_video.backbones.stored import Stored, read_config
+from lightning_video.core.batches import History, Text
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
@@ -102,9 +101,12 @@ class LatentResult(Result):
     def encode_requests(self, requests: Iterable[PromptRequest]) -> None:
         self._encode(self._texts(prompt for request in requests for prompt in request.prompts()))
 
-    def embedded(self, text: str) -> Tensor:
+    def embedded(self, text: str) -> Text:
         self._encode({text})
-        return self.regime.text.padded(self._rows[text])[None].to(self.regime.device)
+        return self._placed(self._rows[text])
+
+    def _placed(self, rows: Tensor) -> Text:
+        return Text.padded(rows[None], self.regime.text.length).on(self.regime.device)
 
     def _given(self, path: Path, draws: Draws) -> History:
         """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
@@ -136,7 +138,7 @@ class LatentResult(Result):
         if input is not None:
             with about("input"):
                 history = self._given(input, draws)
-        placed = lru_cache(1)(lambda text: self.regime.text.padded(rows[text])[None].to(self.regime.device))
+        placed = lru_cache(1)(lambda text: self._placed(rows[text]))
         negative = placed(self.regime.text.negative)
         texts = (
             placed(self.regime.text.prefix + each) for each in itertools.chain(prompts, itertools.repeat(prompts[-1]))
@@ -163,24 +165,29 @@ class LatentResult(Result):
         pixels = (frame for chunk in chunks for frame in to_frames(self.regime.codec.decode(chunk))[0])
         return itertools.islice(pixels, request.frames or count * pixel_frames(self.regime.window.chunk))
 
+    @property
+    def _backbone(self) -> Backbone:
+        if self.regime.restored is not None:
+            return self.regime.backbone(read_config(self.regime.restored.source, self.regime.part))
+        return self.regime.backbone(self.regime.networks.configs[self.regime.main_role])
+
+    def _sampling_record(self) -> dict[str, Any]:
+        return sampling_record(self._backbone.sampler(self.regime.sampler), self.regime.shape, self.regime.history)
+
     def stock_arguments(self) -> dict[str, Any]:
         """What the stock pipeline must be called with, apart from the sampler's settings."""
         window = self.regime.window
-        chunked = {
-            "history_sizes": [window.long, window.mid, window.short],
-            "num_latent_frames_per_chunk": window.chunk,
-        }
         return {
             "negative_prompt": self.regime.text.negative,
             "height": self.regime.clip_format.height,
             "width": self.regime.clip_format.width,
             "num_frames": (DEFAULT_CHUNKS if self.regime.history else 1) * pixel_frames(window.chunk),
             "max_sequence_length": self.regime.text.length,
-            **(chunked if self.regime.history else {}),
+            **self._backbone.stock_arguments(window),
         }
 
     def stock_class(self) -> str:
-        return HELIOS if self.regime.history else WAN
+        return str(self._backbone.network_class.__name__)
 
     def check_export(self, folder: Path, format: str) -> None:
         super().check_export(folder, format)
@@ -191,14 +198,14 @@ class LatentResult(Result):
             )
 
     def _stock_sampler(self) -> StockSampler:
-        return stock_sampler(self.regime.sampler, self.regime.shape, self.regime.history)
+        return self._backbone.stock_sampler(self.regime.sampler, self.regime.shape)
 
     def _base_pipeline(self, trained: Stored) -> BasePipeline:
         weights = trained.adapted.base if trained.adapted else self.regime.roles[self.regime.main_role].weights
         return base_pipeline(weights, self.regime.text.source)
 
     def _write_sampling(self, folder: Path, arguments: dict[str, Any]) -> None:
-        record = sampling_record(self.regime.sampler, self.regime.shape, self.regime.history)
+        record = self._sampling_record()
         write_json(folder / "sampling.json", arguments | self.stock_arguments() | as_argument(record))
 
     def save(self, folder: Path) -> None:
@@ -210,7 +217,9 @@ class LatentResult(Result):
                 "a shift of 1 or more"
             )
         TransformerExport(trained, self.regime.window, self.regime.history).save_merged(folder / "transformer")
-        save_pipeline(folder, stock, self._base_pipeline(trained), self.regime.codec, self.regime.text)
+        save_pipeline(
+            folder, self.stock_class(), stock, self._base_pipeline(trained), self.regime.codec, self.regime.text
+        )
         self._write_sampling(folder, stock.arguments)
 
     def save_adapter(self, folder: Path, format: str) -> None:
@@ -225,11 +234,13 @@ class LatentResult(Result):
             self._write_sampling(folder, stock.arguments)
 
     def notes(self, format: str) -> list[str]:
-        record, trained = sampling_record(self.regime.sampler, self.regime.shape, self.regime.history), self.stored()
+        record, trained = self._sampling_record(), self.stored()
         notes = sampling_notes(record, self.regime.text, format)
         try:
             stock = self._stock_sampler()
         except UserError as error:
             return [*notes, f"No stock pipeline samples so; use `generate` on the run. In diffusers, {error}."]
         stock = stock._replace(flags=self._base_pipeline(trained).flags(stock))
-        return notes + code_notes(format, stock, trained, self.regime.codec, self.regime.text, self.regime.clip_format)
+        return notes + code_notes(
+            format, self.stock_class(), stock, trained, self.regime.codec, self.regime.text, self.regime.clip_format
+        )

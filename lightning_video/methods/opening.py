@@ -16,7 +16,7 @@ from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
-from lightning_video.methods.history_layers import with_history_layers
+from lightning_video.methods.history_layers import as_built
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -62,7 +62,7 @@ def result_networks(regime: "Regime", run: RunDir) -> Networks:
     name, role = regime.main_role, regime.roles[regime.main_role]
     if role.frozen_dtype != "float32":
         role = dataclasses.replace(role, weights=run.pinned(as_trained(run, only=[name])[name]["weights"]))
-        role = with_history_layers(name, role, run.path) if regime.uses_history else role
+        role = as_built({name: role}, regime.uses_history, run.path)[name] if regime.part == "transformer" else role
     role = role.of_result(run.source)
     with HOST:
         networks = Networks({name: role}, regime.part, StrategyHooks(), regime.seed, {}, regime.device)

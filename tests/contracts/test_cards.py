@@ -16,9 +16,9 @@ from lightning_video import options as o
 from lightning_video import regimes
 from lightning_video.backbones.export import card_code
 from lightning_video.backbones.export import transformer as transformer_export
-from lightning_video.backbones.export.samplers import stock_sampler
 from lightning_video.backbones.export.sampling_record import sampling_record
 from lightning_video.backbones.stored import open_weights
+from lightning_video.backbones.wan.backbone import WanBackbone
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
 from lightning_video.diffusion.samplers import WanSampler
@@ -115,7 +115,7 @@ def test_a_student_on_an_earlier_lora_samples_in_four_calls(student, wan, format
     ],
 )
 def test_a_saved_scheduler_has_the_levels_of_a_step_list(timesteps, shift, tmp_path):
-    stock = stock_sampler(o.StepListSampler(timesteps=timesteps, shift=shift), SHAPE, history=False)
+    stock = WanBackbone({}).stock_sampler(o.StepListSampler(timesteps=timesteps, shift=shift), SHAPE)
     stock.scheduler.save_pretrained(tmp_path)
     scheduler, shift = FlowMatchEulerDiscreteScheduler.from_pretrained(tmp_path), shift or 1
     scheduler.set_timesteps(stock.arguments["num_inference_steps"])

@@ -13,10 +13,10 @@ from transformers import UMT5EncoderModel
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
+from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, without_history
-from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.backbones.published import NEGATIVE_PROMPT
-from lightning_video.backbones.stored import open_weights, read_config
+from lightning_video.backbones.stored import open_start, open_weights, read_config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
@@ -73,15 +73,15 @@ def test_wan_s_lora_is_on_the_ten_linear_layers_of_each_block(experiment):
 def test_samples_steer_from_wan_s_negative_prompt_and_dropped_captions_are_empty(wan, tmp_path, monkeypatch):
     texts, run = {True: [], False: []}, Denoiser._run
 
-    def watched(self, noisy, sigma, text, *rest):
-        texts[torch.is_grad_enabled()].append(text)
-        return run(self, noisy, sigma, text, *rest)
+    def watched(self, noisy, sigma, given, *rest):
+        texts[torch.is_grad_enabled()].append(given.text.rows)
+        return run(self, noisy, sigma, given, *rest)
 
     monkeypatch.setattr(Denoiser, "_run", watched)
     settings = "regime.caption_dropout=1", "data.validation=0.3", "regime.sampler.steps=1"
     regime = lv.load(tuned(wan, tmp_path, *settings)).cpu()
-    torch.testing.assert_close(texts[True][0], regime.result.embedded(""))
-    torch.testing.assert_close(texts[False][-1][:1], regime.result.embedded(NEGATIVE_PROMPT))
+    torch.testing.assert_close(texts[True][0], regime.result.embedded("").rows)
+    torch.testing.assert_close(texts[False][-1][:1], regime.result.embedded(NEGATIVE_PROMPT).rows)
     in_python = regimes.HistoryRegime.from_pretrained(wan, history=False).text
     assert (in_python.negative, in_python.dropped) == (NEGATIVE_PROMPT, "")
 
@@ -244,7 +244,7 @@ def test_new_history_layers_train_whatever_the_lora_lists(base, wan, tmp_path):
     clips = data.DemoWorld(clips=2, chunks=4, validation_clips=1, batch_size=4)
     run = lv.fit(regime, clips, steps=1, output_dir=tmp_path / "run", accelerator="cpu", limit_val_batches=0)
     lv.fit(resume=run, steps=2)
-    before, after = (open_weights(str(each), "transformer").tensors for each in (weights, run))
+    before, after = (open_start(str(each), "transformer", None, o.Helios().config()).tensors for each in (weights, run))
     assert not [name for name in HISTORY_PATCHES if before[f"{name}.weight"]().equal(after[f"{name}.weight"]())]
 
 

@@ -8,8 +8,7 @@ from unittest import mock
 
 import torch
 
-from lightning_video.backbones.helios import model as helios
-from lightning_video.backbones.helios.model import Denoiser
+from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.recompute import Budget
 from lightning_video.core.batches import History
 from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
@@ -86,10 +85,10 @@ def long_caption_on_rank_1(rank):
         notes["kept"].append(original(*args))
         return notes["kept"][-1]
 
-    def rows(original, text):
-        return text.shape[1] if rank == 1 else original(text)
+    def conditions(original, self, text, history):
+        return original(self, text.rows if rank == 1 else text, history)
 
-    with around(helios, "used_rows", rows), around(Budget, "take", take):
+    with around(Denoiser, "_conditions", conditions), around(Budget, "take", take):
         yield notes
 
 

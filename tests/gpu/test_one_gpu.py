@@ -10,11 +10,11 @@ from lightning import Trainer
 
 import lightning_video as lv
 from lightning_video import options as o
-from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
 from tests.distributed.launching import STRATEGIES, logged, settings, started
+from tests.lean import denoiser_for
 from tests.methods.distill.test_dmd import QUIET
 from tests.tiny import PROFILES, assert_same_weights, command, summary, train
 from tests.unit.test_engine import data, regime
@@ -83,11 +83,7 @@ def test_recomputation_saves_memory_on_a_block_of_the_published_size():
         history = History(torch.randn(1, 16, 20, 48, 80).cuda(), None)
         torch.cuda.reset_peak_memory_stats()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = (
-                Denoiser(network, network, o.HistoryWindow())(noisy, torch.ones(1).cuda(), text, history)
-                .square()
-                .mean()
-            )
+            loss = denoiser_for(network, o.HistoryWindow())(noisy, torch.ones(1).cuda(), text, history).square().mean()
         loss.backward()
         return torch.cuda.max_memory_allocated()
 

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -45,7 +46,13 @@ def test_cached_and_uncached_restricted_attention_give_the_same_samples(experime
     assert sum(map(bool, tokens)) == 3  # history passes through the network once for each chunk
     text, negative, empty = regime.result.embedded("a"), regime.result.embedded(""), regime.window.empty(cached[0])
     plain = rollout(
-        regime.denoiser("transformer"), regime.sampler, regime.window, empty, text, negative, Draws((0,), [0])
+        partial(regime.denoiser("transformer").bind, reuse=False),
+        regime.sampler,
+        regime.window,
+        empty,
+        text,
+        negative,
+        Draws((0,), [0]),
     )
     torch.testing.assert_close(cached, [next(plain) for _ in cached], atol=1e-5, rtol=1e-5)
     assert "restricted attention" in refusal("export", f"run={run}")

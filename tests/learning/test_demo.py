@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lightning_video as lv
+from lightning_video.core.batches import Text
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.metrics import FollowsPrompt
@@ -39,7 +40,7 @@ def test_a_collapsed_student_sets_off_the_warning(tmp_path):
 @torch.no_grad()
 def test_the_twentieth_chunk_still_follows_its_prompt():
     regime, captions = lv.load("starter:history").cpu(), list(CAPTIONS) * 8
-    text, negative = (torch.cat([regime.result.embedded(c) for c in each]) for each in (captions, [""] * len(captions)))
+    text, negative = (Text.cat([regime.result.embedded(c) for c in each]) for each in (captions, [""] * len(captions)))
     history = regime.window.empty(torch.empty(len(captions), *regime.shape))
     chunks = regime.chunks("transformer", regime.sampler, history, text, negative, Draws((0,), range(len(captions))))
     share = FollowsPrompt()(regime.codec.decode(next(itertools.islice(chunks, 19, None))), captions)

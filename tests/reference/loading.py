@@ -9,11 +9,10 @@ from types import SimpleNamespace
 import torch
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.helios.lean import make_lean
-from lightning_video.backbones.helios.model import Denoiser
-from lightning_video.core.batches import History
+from lightning_video.core.batches import History, Text
 from lightning_video.core.draws import Draws
 from lightning_video.options import HistoryWindow
+from tests.lean import denoiser_for, make_lean
 
 
 @functools.cache
@@ -54,9 +53,13 @@ def history_of(anchor, frames):
     return History(joined, torch.ones(len(joined), joined.shape[2], dtype=torch.bool))
 
 
+def as_text(rows):
+    return Text.padded(rows, rows.shape[1])
+
+
 def text_of(group):
     text = tensor(group["text"])
-    return text * (torch.arange(text.shape[1]) < torch.tensor(group["text_lengths"])[:, None])[..., None]
+    return as_text(text * (torch.arange(text.shape[1]) < torch.tensor(group["text_lengths"])[:, None])[..., None])
 
 
 def denoiser_of(group, chunk, overrides=()):
@@ -69,7 +72,7 @@ def denoiser_of(group, chunk, overrides=()):
             offset = name.endswith(("norm_q.weight", "norm_k.weight", "norm2.weight"))
             parameter.copy_(fill(parameter.shape, key, group["weight_scale"]) + offset)
     make_lean(network)
-    return Denoiser(network, network, window_of(group["history_sizes"], chunk))
+    return denoiser_for(network, window_of(group["history_sizes"], chunk))
 
 
 def check_gradient_norms(network, expected):

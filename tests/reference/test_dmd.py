@@ -15,7 +15,7 @@ from lightning_video.methods.distill.simulation import Sample
 from lightning_video.regimes import DMDRegime
 from tests import stand_ins
 from tests.reference import loading
-from tests.reference.loading import Replay, history_of, tensor, window_of
+from tests.reference.loading import Replay, as_text, history_of, tensor, window_of
 from tests.stand_ins import mean
 
 
@@ -90,7 +90,7 @@ def given_history(given):
 
 def batch_of(given, chunks=()):
     text = tensor(given["prompt"])
-    return LatentBatch(chunks, text, tensor(given["negative"]).expand_as(text), [], None, None)
+    return LatentBatch(chunks, as_text(text), as_text(tensor(given["negative"]).expand_as(text)), [], None, None)
 
 
 def gan_of(config):
@@ -335,7 +335,16 @@ def test_ode_loss(values, make, case):
     dmd, draws = make(), Replay(uniform=[[order], *picks])
     ode = o.OdeRegression(weight=given["ode_regression_weight"], chunks=len(given["selected"]))
     loss = sum(
-        ode.losses(dmd.denoiser("student"), tensor(given["prompt"]), [trajectory], sampler, dmd.window, False, 0, draws)
+        ode.losses(
+            dmd.denoiser("student").bind,
+            as_text(tensor(given["prompt"])),
+            [trajectory],
+            sampler,
+            dmd.window,
+            False,
+            0,
+            draws,
+        )
     )
     loss.backward()
     assert draws.used_up()

@@ -7,7 +7,7 @@ import torch
 from lightning import Callback, Trainer
 
 from lightning_video import options as o
-from lightning_video.core.batches import Chunk, LatentBatch
+from lightning_video.core.batches import Chunk, LatentBatch, Text
 from lightning_video.regimes import DMDRegime
 from tests import stand_ins
 
@@ -58,7 +58,9 @@ def test_student_reaches_the_guided_distribution(guidance, tmp_path):
         teacher_guidance=guidance,
     )
     chunks = [Chunk(latents, window.empty(latents))] * 2
-    batch = LatentBatch(chunks, MEAN * text, NEGATIVE_MEAN * text, [""] * 16, torch.arange(16), torch.ones(16).bool())
+    batch = LatentBatch(
+        chunks, Text(MEAN * text, 1), Text(NEGATIVE_MEAN * text, 1), [""] * 16, torch.arange(16), torch.ones(16).bool()
+    )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     trainer = Trainer(accelerator="cpu", max_steps=1500, callbacks=[trace := Trace()], **quiet)
 

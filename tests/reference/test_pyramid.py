@@ -8,6 +8,7 @@ from lightning_video.options import Codec, DynamicShift, Helios, Optim, Pyramid,
 from lightning_video.regimes import PyramidRegime
 from tests.reference.loading import (
     Replay,
+    as_text,
     check_gradient_norms,
     close,
     denoiser_of,
@@ -53,7 +54,9 @@ def test_a_step_of_the_regime(values, case):
     keep_captions = torch.ones(len(clean), 1, 1)
     draws = Replay(normal=[group["noise"]], uniform=[keep_captions, *(torch.tensor(item["u"]) for item in items)])
 
-    parts = list(regime.losses(LatentBatch([chunk], text, 0 * text, [], None, None), "transformer", draws))
+    parts = list(
+        regime.losses(LatentBatch([chunk], text, as_text(0 * text.rows), [], None, None), "transformer", draws)
+    )
 
     assert [name for part in parts for name in part] == [f"stage_{item['stage']}" for item in items]
     for output, expected in zip(outputs, case["out"], strict=True):
@@ -85,7 +88,11 @@ def test_sampling(values, case):
     )
     draws = Replay(normal=[noise], blocks=group["block_noise"])
 
-    chunk = next(rollout(denoiser, sampler, denoiser.window, denoiser.window.empty(noise), text, 0 * text, draws))
+    chunk = next(
+        rollout(
+            denoiser.bind, sampler, denoiser.window, denoiser.window.empty(noise), text, as_text(0 * text.rows), draws
+        )
+    )
 
     assert len(times) == sampler.calls
     assert times[:: sampler.calls // sum(sampler.steps)] == case["model_timesteps"]

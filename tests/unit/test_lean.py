@@ -5,15 +5,13 @@ from functools import partial
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.helios.lean import make_lean
-from lightning_video.backbones.helios.model import Denoiser
-from lightning_video.core.batches import History, slice_batch
-from lightning_video.core.padding import padded_from, used_rows
-from lightning_video.diffusion.samplers import both_texts
-from tests.lean import SIZE, WINDOW, adapted, assert_close, inputs, pair, rows_seen
+from lightning_video.core.batches import History, Text, slice_batch
+from tests.lean import SIZE, adapted, assert_close, denoiser_for, inputs, make_lean, pair, rows_seen
 
 
 def results(denoise, parameters, noisy, sigma, text, history):
@@ -28,7 +26,7 @@ def results(denoise, parameters, noisy, sigma, text, history):
 
 
 def of_network(network, *given):
-    return results(Denoiser(network, network, WINDOW), dict(network.named_parameters()), *given)
+    return results(denoiser_for(network), dict(network.named_parameters()), *given)
 
 
 @pytest.mark.parametrize("with_history", [True, False])
@@ -62,16 +60,16 @@ def test_any_amount_of_padding_matches_stock(lengths):
 @pytest.mark.parametrize("recompute", [False, True, o.Recompute(keep_gb=3e-4)])
 def test_an_adapter_matches_peft_with_checkpointing(recompute, tmp_path):
     stock, networks = adapted(tmp_path, recompute=recompute)
-    ours = Denoiser(partial(networks.call, "net"), networks.network("net"), WINDOW)
+    ours = denoiser_for(networks.network("net"), call=partial(networks.call, "net"))
     theirs = {name.replace(".default", ""): p for name, p in stock.named_parameters() if p.requires_grad}
-    expected = results(Denoiser(stock, stock, WINDOW), theirs, *inputs())
+    expected = results(denoiser_for(stock), theirs, *inputs())
     assert_close(results(ours, networks.trained_parameters("net"), *inputs()), expected)
 
 
 def test_adapters_on_the_patch_convolutions_match_peft(tmp_path):
     stock, networks = adapted(tmp_path, lora=o.Lora(rank=2, targets=("patch_mid", "patch_long", "to_v")))
-    ours = Denoiser(partial(networks.call, "net"), networks.network("net"), WINDOW)
-    assert_close(ours(*inputs()), Denoiser(stock, stock, WINDOW)(*inputs()))
+    ours = denoiser_for(networks.network("net"), call=partial(networks.call, "net"))
+    assert_close(ours(*inputs()), denoiser_for(stock)(*inputs()))
 
 
 def test_bf16_is_as_close_to_fp32_as_stock_s_is():
@@ -86,7 +84,7 @@ def test_bf16_is_as_close_to_fp32_as_stock_s_is():
 def test_it_skips_the_padding_and_the_last_block_s_history():
     _, lean = pair()
     seen = rows_seen(lean, "condition_embedder.text_embedder", "blocks.1.ffn", "blocks.2.ffn", "blocks.2.attn1.to_k")
-    Denoiser(lean, lean, WINDOW)(*inputs((5, 3)))
+    denoiser_for(lean)(*inputs((5, 3)))
     assert list(seen.values()) == [[(2, 6)], [(2, 70)], [(2, 36)], [(2, 70)]]
 
 
@@ -95,7 +93,7 @@ def test_lora_dropout_keeps_every_padding_row_in_training(tmp_path):
     network = networks.network("net")
     (seen,) = rows_seen(network, "condition_embedder.text_embedder").values()
     for training in (True, False):
-        Denoiser(partial(networks.call, "net"), network.train(training), WINDOW)(*inputs((5, 3)))
+        denoiser_for(network.train(training), call=partial(networks.call, "net"))(*inputs((5, 3)))
     assert seen == [(2, 12), (2, 6)]
 
 
@@ -103,43 +101,47 @@ def test_lora_dropout_keeps_every_padding_row_in_training(tmp_path):
 @torch.no_grad()
 def test_sampling_shares_work_between_texts_and_steps(restricted):
     stock, lean = pair(restrict_self_attn=restricted)
-    (noisy, sigma, text, history), other = inputs(), inputs((1, 7))[2].flip(2)
-    later = History(history.frames.flip(2), history.present)
+    (noisy, sigma, text, history), other = inputs(), inputs((1, 7))[2]
+    later, other = History(history.frames.flip(2), history.present), other._replace(rows=other.rows.flip(2))
     seen = rows_seen(lean, "blocks.0.attn1", "blocks.1.attn1", "blocks.1.attn2.to_k")
-    cached, texts = Denoiser(lean, lean, WINDOW).with_cache(restricted), both_texts(text, other)
-    for step, (own, past) in enumerate([(texts, history), (texts, history), (texts, later), (other, later)], 1):
-        given = noisy / step, sigma / step, own, past
-        assert_close(cached(*given), Denoiser(stock, stock, WINDOW)(*given))
-    assert [[samples for samples, _ in calls] for calls in seen.values()] == [[2, 2, 2, 2], [4, 4, 4, 2], [4, 2]]
+    for own, past in [(Text.cat([text, other]), history), (other, later)]:
+        velocity = denoiser_for(lean).bind(own, past)
+        for step in (1, 2):
+            assert_close(
+                velocity(noisy / step, sigma / step), denoiser_for(stock)(noisy / step, sigma / step, own, past)
+            )
+    assert [[samples for samples, _ in calls] for calls in seen.values()] == [[2, 2, 2, 2], [4, 4, 2, 2], [4, 2]]
+    assert [tokens for _, tokens in seen["blocks.0.attn1"]] == [70, 36 if restricted else 70] * 2
 
 
 def test_a_call_with_gradient_takes_nothing_from_the_cache():
-    stock, lean = pair()
-    cached, given = Denoiser(lean, lean, WINDOW).with_cache(), inputs()
+    (stock, lean), (noisy, sigma, text, _) = pair(), inputs()
+    velocity = denoiser_for(lean).bind(text, None)
     with torch.no_grad():
-        cached(*given)
-    assert_close(results(cached, dict(lean.named_parameters()), *given), of_network(stock, *given))
+        velocity(noisy, sigma)
+    found = results(lambda x, time, *_: velocity(x, time), dict(lean.named_parameters()), noisy, sigma, text, None)
+    assert_close(found, of_network(stock, noisy, sigma, text, None))
 
 
 def test_taps_match_stock_at_the_last_block_too():
-    found, expected = (Denoiser(each, each, WINDOW).tapped(*inputs(), [0, 2])[1] for each in reversed(pair()))
+    found, expected = (denoiser_for(each).tapped(*inputs(), [0, 2])[1] for each in reversed(pair()))
     assert_close(dict(enumerate(found)), dict(enumerate(expected)))
 
 
-def test_the_end_of_a_text_is_noted_for_its_slices_and_read_again_after_a_change():
-    text = inputs((5, 3))[2]
-    assert used_rows(text) == used_rows(slice_batch(text, slice(1, 2))) == 5
-    assert used_rows(text[1:]) == 3
-    text[1, 8, 0] = 1
-    assert used_rows(text) == 9
-    assert used_rows(text.requires_grad_()) == 12
+def test_the_end_of_a_text_survives_collating_slicing_and_caption_dropout():
+    long, short = (Text.padded(torch.ones(rows, 8), 12) for rows in (5, 3))
+    text = default_collate([long, short])
+    assert (text.rows.shape, text.used, slice_batch(text, slice(1, 2)).used) == ((2, 12, 8), 5, 5)
+    assert default_collate([short, short]).where(torch.tensor([False, True]), text).used == 5
+    assert Text.padded(text.rows[1:], 12).used == 3
 
 
-def test_it_runs_on_fake_tensors_and_takes_the_text_s_end_from_a_note():
-    with FakeTensorMode():
+def test_it_runs_on_fake_tensors_and_a_plain_tensor_keeps_every_row():
+    given = inputs()
+    with FakeTensorMode() as mode:
         make_lean(network := Stock(SIZE.config(), "transformer").build())
         (seen,) = rows_seen(network, "condition_embedder.text_embedder").values()
-        noisy, sigma, text, history = inputs()
-        for own in (text, padded_from(text.clone(), 4)):
-            Denoiser(network, network, WINDOW)(noisy, sigma, own, history).sum().backward()
+        noisy, sigma, text, history = tree_map_only(torch.Tensor, mode.from_tensor, given)
+        for own in (text.rows, Text(text.rows, 4)):
+            denoiser_for(network)(noisy, sigma, own, history).sum().backward()
     assert seen == [(2, 12), (2, 5)]

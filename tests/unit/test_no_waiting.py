@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_video import options as o
 from lightning_video import regimes
-from lightning_video.core.batches import Chunk, ClipFormat, LatentBatch, slice_batch
+from lightning_video.core.batches import Chunk, ClipFormat, LatentBatch, Text, slice_batch
 from lightning_video.core.draws import Draws
 from lightning_video.data import DemoWorld
 from tests.lean import SIZE, rows_seen, stock_network
@@ -53,8 +53,10 @@ def test_losses_read_nothing_from_the_device(name, tmp_path, monkeypatch):
     regime.configure_model()
     regime.to("meta")
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())  # it knows no meta device
-    text = torch.randn(2, 12, 8) * (torch.arange(12) < 5)[:, None]
-    batch = LatentBatch([Chunk(latents, WINDOW.empty(latents))] * 2, text, 0 * text, ["a"] * 2, *torch.ones(2, 2))
+    text = Text.padded(torch.randn(2, 5, 8), 12)
+    batch = LatentBatch(
+        [Chunk(latents, WINDOW.empty(latents))] * 2, text, Text.padded(0 * text.rows, 12), ["a"] * 2, *torch.ones(2, 2)
+    )
     batch = slice_batch(DemoWorld().transfer_batch_to_device(batch, torch.device("meta"), 0), slice(2))
     (seen,) = rows_seen(regime.networks.network(regime.main_role), "condition_embedder.text_embedder").values()
 

@@ -9,17 +9,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_video import options as o
 from lightning_video.backbones.helios import lean
-from lightning_video.backbones.helios.activations import block_bytes
-from lightning_video.backbones.helios.model import Denoiser
+from lightning_video.backbones.lean.activations import block_bytes
 from lightning_video.core.errors import UserError
-from tests.lean import WINDOW, adapted, assert_close, inputs, rows_seen
+from tests.lean import adapted, assert_close, denoiser_for, inputs, rows_seen
 from tests.methods.distill.test_dmd import fit, make
 
 TOKENS, TARGETS = 70, 36
 
 
 def denoiser(networks, role="net"):
-    return Denoiser(partial(networks.call, role), networks.network(role), WINDOW)
+    return denoiser_for(networks.network(role), call=partial(networks.call, role))
 
 
 def one_block(network):
@@ -87,7 +86,7 @@ def test_settings_that_could_not_work_are_refused():
     with pytest.raises(ValueError, match="recompute=true"):
         o.Role(**trains, recompute=o.Recompute(keep_gb=1), offload=True)
     for setting in ({"recompute": o.Recompute(keep_gb=1)}, {"compile": True}):
-        with pytest.raises(UserError, match="for Helios transformers"):
+        with pytest.raises(UserError, match="need the lean pass"):
             o.Role(model=o.Moebius(), optim=o.Optim(), **setting).architecture("unet")
 
 

@@ -5,10 +5,10 @@ import torch
 
 from lightning_video import options as o
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.core.estimating import Extremes
 from lightning_video.media.video_in import fitted, frames_at
 from lightning_video.training.memory.estimate import estimating
 from lightning_video.training.memory.fakes import AllocationTracker
+from lightning_video.training.memory.stand_ins import Extremes
 from tests.tiny import FOOTAGE
 
 WHOLE, TILED = (FrozenCodec(o.Codec(tile=tile)) for tile in (None, 128))  # a quarter of Wan's tile, and of 720p

@@ -5,17 +5,15 @@ from fractions import Fraction
 from typing import Any
 
 import jinja2
-from diffusers import WanPipeline
 
 from lightning_video.backbones.architecture import Stock, build_on_meta
+from lightning_video.backbones.base import StockSampler
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.export.card import code, public_name
 from lightning_video.backbones.export.lora_files import FILE_NAMES
 from lightning_video.backbones.export.pipeline_files import is_ours, part_folder
-from lightning_video.backbones.export.samplers import StockSampler
 from lightning_video.backbones.export.transformer import CONVERSION, NEW_LAYERS, transformer_class
-from lightning_video.backbones.helios.from_wan import WAN
-from lightning_video.backbones.helios.model import HELIOS
+from lightning_video.backbones.helios.architecture import HELIOS
 from lightning_video.backbones.stored import Stored, root_of
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.batches import ClipFormat
@@ -185,10 +183,15 @@ def _components(base: str, codec: FrozenCodec, text: FrozenText) -> tuple[dict[s
 
 
 def code_notes(
-    format: str, stock: StockSampler, product: Stored, codec: FrozenCodec, text: FrozenText, clip: ClipFormat
+    format: str,
+    own_class: str,
+    stock: StockSampler,
+    product: Stored,
+    codec: FrozenCodec,
+    text: FrozenText,
+    clip: ClipFormat,
 ) -> list[str]:
     """The program, after what it needs."""
-    own_class = WAN if stock.pipeline is WanPipeline else HELIOS
     base = product.adapted.base if product.adapted and format != "diffusers" else None
     at, sources = ({}, _Sources()) if base is None else _components(base, codec, text)
     parameters = build_on_meta(Stock(product.config, "transformer")).parameters()

@@ -1,46 +1,29 @@
-"""An adapter as a file: for diffusers' `load_lora_weights`, or under Wan's original names for ComfyUI."""
+"""An adapter as a file: for diffusers' `load_lora_weights`, or under the model's original names for ComfyUI."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from diffusers import HeliosPipeline, WanPipeline, WanTransformer3DModel
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lightning_video.backbones.base import Backbone
 from lightning_video.core.errors import UserError
 
 FILE_NAMES = {"lora": "pytorch_lora_weights.safetensors", "comfyui": "lora_comfyui.safetensors"}
 
-_ORIGINAL = {
-    r"(blocks\.\d+)\.attn1\.to_([qkv]|o)(ut\.0)?": r"\1.self_attn.\2",
-    r"(blocks\.\d+)\.attn2\.to_([qkv]|o)(ut\.0)?": r"\1.cross_attn.\2",
-    r"(blocks\.\d+)\.ffn\.net\.(\d)(\.proj)?": r"\1.ffn.\2",
-    r"condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
-    r"condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
-    r"condition_embedder\.time_proj": "time_projection.1",
-    r"proj_out": "head.head",
-}
 
-
-def original_name(layer: str) -> str:
-    for pattern, name in _ORIGINAL.items():
-        if match := re.fullmatch(pattern, layer):
-            return match.expand(name)
-    raise UserError(f"format=comfyui cannot carry the LoRA on {layer}, which is a convolution; use format=lora")
-
-
-def save_adapter(folder: Path, tensors: Mapping[str, Tensor], format: str) -> None:
+def save_adapter(folder: Path, tensors: Mapping[str, Tensor], format: str, backbone: Backbone) -> None:
     """`tensors` have their scale folded in and share one rank, so that a loader which ignores alpha is right too."""
     parts = {name: name.rsplit(".", 2) for name in tensors}
     layers, metadata = sorted({layer for layer, _, _ in parts.values()}), {"format": "pt"}
     if format == "comfyui":
-        if not any(layer.startswith("blocks.") for layer in layers):
+        if not any("blocks." in layer for layer in layers):
             raise UserError("format=comfyui needs a LoRA on the blocks, and this one has none; use format=lora")
         names = {
-            name: f"diffusion_model.{original_name(layer)}.{side}.weight" for name, (layer, side, _) in parts.items()
+            name: f"diffusion_model.{backbone.comfyui_name(layer)}.{side}.weight"
+            for name, (layer, side, _) in parts.items()
         }
     else:
         names, rank = {name: f"transformer.{name}" for name in tensors}, len(tensors[f"{layers[0]}.lora_A.weight"])
@@ -52,8 +35,8 @@ def save_adapter(folder: Path, tensors: Mapping[str, Tensor], format: str) -> No
     )
 
 
-def load_in_stock(transformer: Any, folder: Path, format: str) -> None:
+def load_in_stock(transformer: Any, folder: Path, format: str, backbone: Backbone) -> None:
     """The two steps of a stock pipeline's `load_lora_weights`, which need no other component."""
-    pipeline = WanPipeline if isinstance(transformer, WanTransformer3DModel) else HeliosPipeline
+    pipeline = backbone.lora_loader
     tensors, metadata = pipeline.lora_state_dict(str(folder), weight_name=FILE_NAMES[format], return_lora_metadata=True)
     pipeline.load_lora_into_transformer(tensors, transformer, metadata=metadata, low_cpu_mem_usage=True)

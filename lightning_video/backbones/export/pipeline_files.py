@@ -9,13 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
-from diffusers import WanPipeline
 
 from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.base import StockSampler
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.export.samplers import StockSampler
-from lightning_video.backbones.helios.from_wan import WAN
-from lightning_video.backbones.helios.model import HELIOS
 from lightning_video.backbones.pipelines import MODEL_INDEX, SCHEDULER, pipeline_of, read_json
 from lightning_video.backbones.stored import open_weights, record_of, root_of
 from lightning_video.backbones.text import FrozenText
@@ -102,7 +99,9 @@ def _copy_text(folder: Path, text: FrozenText) -> None:
             shutil.copyfile(file, copy)
 
 
-def save_pipeline(folder: Path, stock: StockSampler, base: BasePipeline, codec: FrozenCodec, text: FrozenText) -> None:
+def save_pipeline(
+    folder: Path, network_class: str, stock: StockSampler, base: BasePipeline, codec: FrozenCodec, text: FrozenText
+) -> None:
     """All but the transformer."""
     _save_vae(folder, codec)
     _copy_text(folder, text)
@@ -114,11 +113,12 @@ def save_pipeline(folder: Path, stock: StockSampler, base: BasePipeline, codec: 
         "scheduler": ["diffusers", type(stock.scheduler).__name__],
         "text_encoder": ["transformers", "UMT5EncoderModel"],
         "tokenizer": tokenizer or ["transformers", type(text.tokenizer).__name__],
-        "transformer": ["diffusers", WAN if stock.pipeline is WanPipeline else HELIOS],
-        **({"transformer_2": [None, None]} if stock.pipeline is WanPipeline else {}),
+        "transformer": ["diffusers", network_class],
         "vae": ["diffusers", codec.config["_class_name"]],
     }
-    write_json(folder / MODEL_INDEX, index | base.flags(stock))
+    flags, takes = base.flags(stock), inspect.signature(stock.pipeline).parameters
+    absent = {name: [None, None] for name, each in takes.items() if each.default is None and name not in flags}
+    write_json(folder / MODEL_INDEX, absent | index | flags)
 
 
 def save_beside_adapter(

@@ -1,72 +1,11 @@
-"""The stock diffusers pipeline, scheduler and arguments that sample as our sampler does."""
+"""A sampler's settings under the names that stock pipelines share."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from diffusers import (
-    FlowMatchEulerDiscreteScheduler,
-    HeliosDMDScheduler,
-    HeliosPipeline,
-    HeliosPyramidPipeline,
-    HeliosScheduler,
-    WanPipeline,
-)
-
-from lightning_video.backbones.export.step_scheduler import scheduler_for, told_apart
-from lightning_video.core.errors import UserError
-from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
-from lightning_video.diffusion.flow import LEVELS, DynamicShift, Shift, token_count
-from lightning_video.diffusion.samplers import (
-    FlowSampler,
-    PyramidSampler,
-    Sampler,
-    StagedSampler,
-    WanSampler,
-    scheduler_of,
-)
-
-# The stock pipeline takes a Cholesky factor that does not exist at gamma = 1/3.
-STOCK_GAMMA = 0.333333
-_ONE_EXPERT = {"boundary_ratio": None}  # we call one transformer at every noise level
-
-
-class StockSampler(NamedTuple):
-    pipeline: Any  # the class
-    flags: dict[str, Any]  # of its constructor
-    scheduler: Any
-    arguments: dict[str, Any]  # of its call
-    # Arguments of the scheduler's `set_timesteps` that the pipeline does not pass, and that no folder can hold.
-    levels: dict[str, list[float]] | None = None
-
-
-def _shift_config(shift: Shift, tokens: int) -> dict[str, Any]:
-    """Stock reads these from the scheduler's config. A constant shift is a dynamic one with a level line."""
-    if shift is None:
-        return {"use_dynamic_shifting": False}
-    if not isinstance(shift, DynamicShift):
-        shift = DynamicShift(base_shift=shift, max_shift=shift)
-    if shift.factor(tokens) != shift.uncapped(tokens):
-        raise UserError(
-            f"regime.sampler.shift is capped at {shift.factor(tokens):g} for {tokens} tokens, and the stock pipeline "
-            "has no cap, so it would sample differently; use a linear or constant shift"
-        )
-    return {
-        "use_dynamic_shifting": True,
-        "time_shift_type": shift.kind,
-        "base_image_seq_len": shift.base_tokens,
-        "max_image_seq_len": shift.max_tokens,
-        "base_shift": shift.base_shift,
-        "max_shift": shift.max_shift,
-    }
-
-
-def _staged_config(sampler: StagedSampler, shape: tuple[int, ...]) -> dict[str, Any]:
-    if sampler.count != "stock" and isinstance(sampler.shift, DynamicShift):
-        raise UserError(
-            "regime.sampler.count=stage takes the dynamic shift at each stage's own size, which the stock pipeline "
-            "cannot do; train with regime.sampler.count=stock"
-        )
-    shift = _shift_config(sampler.shift, sampler.tokens(len(sampler.steps) - 1, shape))
-    return sampler.stock_schedule() | shift | {"gamma": min(sampler.pyramid.gamma, STOCK_GAMMA)}
+from lightning_video.diffusion.few_step import Step
+from lightning_video.diffusion.flow import LEVELS
+from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
 
 
 def step_arguments(sampler: Sampler) -> dict[str, Any]:
@@ -77,51 +16,6 @@ def step_arguments(sampler: Sampler) -> dict[str, Any]:
     return {"guidance_scale": sampler.guidance, "num_inference_steps": steps}
 
 
-def _listed(sampler: StepListSampler, shape: tuple[int, ...], history: bool) -> StockSampler:
-    """Helios's pipeline takes noise levels in its call. Wan's takes only their number."""
-    grid, arguments = sampler.grid(shape), step_arguments(sampler)
-    sigmas, plain = [step.sigma for step in grid], FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
-    levels = {"sigmas": sigmas, "timesteps": [LEVELS * step.time for step in grid]}
-    if history:
-        return StockSampler(
-            HeliosPipeline, {}, plain, arguments | {"sigmas": sigmas}, levels if told_apart(grid) else None
-        )
-    scheduler = scheduler_for(grid)
-    if scheduler is None:
-        return StockSampler(WanPipeline, _ONE_EXPERT, plain, arguments, levels)
-    return StockSampler(WanPipeline, _ONE_EXPERT, scheduler, arguments)
-
-
-def _helios_scheduler(sampler: Sampler, config: dict[str, Any]) -> Any:
-    if isinstance(sampler, FlowSampler | PyramidSampler):
-        config = config | {"scheduler_type": sampler.solver}
-        scheduler = scheduler_of(HeliosScheduler, sampler.solver_settings, **config)
-    else:
-        scheduler = scheduler_of(HeliosDMDScheduler, None, **config)
-    scheduler.register_to_config(**config)  # the pipelines read more from it than it takes
-    return scheduler
-
-
-def stock_sampler(sampler: Sampler, shape: tuple[int, ...], history: bool = True) -> StockSampler:
-    """How stock diffusers reproduces `sampler`, or a refusal."""
-    arguments = step_arguments(sampler)
-    if isinstance(sampler, StepListSampler):
-        return _listed(sampler, shape, history)
-    if isinstance(sampler, WanSampler):
-        return StockSampler(WanPipeline, _ONE_EXPERT, sampler.scheduler(shape), arguments)
-    if isinstance(sampler, FlowSampler):
-        config = {"stages": 1, "stage_range": [0, 1], **_shift_config(sampler.shift, token_count(shape))}
-        return StockSampler(HeliosPipeline, {}, _helios_scheduler(sampler, config), arguments)
-    assert isinstance(sampler, FewStepSampler | PyramidSampler)
-    scheduler = _helios_scheduler(sampler, _staged_config(sampler, shape))
-    if isinstance(sampler, PyramidSampler) and sampler.zero_star is not None:
-        if max(shape[-2:]) <= 2**sampler.pyramid.stages:
-            raise UserError(
-                "regime.sampler.zero_star makes the stock pipeline fail where the coarsest stage is a single patch; "
-                "train at a larger data.size, or without it"
-            )
-        arguments |= {"use_zero_init": sampler.idle > 0, "zero_steps": max(sampler.idle - 1, 0)}
-    if isinstance(sampler, FewStepSampler) and sampler.amplify:
-        arguments["is_amplify_first_chunk"] = True
-    flags = {"is_distilled": isinstance(sampler, FewStepSampler), "is_cfg_zero_star": "zero_steps" in arguments}
-    return StockSampler(HeliosPyramidPipeline, flags, scheduler, arguments)
+def listed_levels(grid: Sequence[Step]) -> dict[str, list[float]]:
+    """The arguments of a scheduler's `set_timesteps` that give these steps."""
+    return {"sigmas": [step.sigma for step in grid], "timesteps": [LEVELS * step.time for step in grid]}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_video.backbones.architecture import Architecture, build_on_meta, check_names
-from lightning_video.backbones.helios.from_wan import Readers
+from lightning_video.backbones.stored import Readers
 
 _NAN = torch.full((), torch.nan, device="cpu")  # a weight that is used outside its layer's call fails the check
 

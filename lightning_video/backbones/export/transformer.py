@@ -10,14 +10,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.base import Backbone, backbone_of
+from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.export.lora_files import load_in_stock, save_adapter
 from lightning_video.backbones.export.pipeline_files import part_folder
 from lightning_video.backbones.export.streamed import streamed
-from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, WAN, Wan, without_history
-from lightning_video.backbones.helios.model import HELIOS, Denoiser
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, without_history
 from lightning_video.backbones.helios.restricted import restriction
 from lightning_video.backbones.provenance import regime_of
-from lightning_video.backbones.stored import Readers, Stored, open_weights
+from lightning_video.backbones.stored import Readers, Stored, open_start, read_config
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
@@ -34,7 +35,8 @@ log = logging.getLogger(__name__)
 def transformer_class(source: str) -> str:
     """The stock class that loads these weights, or for a run its export."""
     if regime := regime_of(source):
-        return HELIOS if regime.get("history", True) else WAN
+        backbone = backbone_of(read_config(source, "transformer"))
+        return str((backbone if regime.get("history", True) else backbone.without_history()).network_class.__name__)
     return str(json.loads((part_folder(source, "transformer") / "config.json").read_bytes())["_class_name"])
 
 
@@ -52,7 +54,7 @@ def _save_conversion(folder: Path, stock: Stock, layers: Readers) -> Readers:
 
 
 class TransformerExport:
-    """Without `history` the result is a plain Wan model."""
+    """A Helios model that was trained without `history` is written as a Wan model."""
 
     def __init__(self, product: Stored, window: HistoryWindow, history: bool) -> None:
         self.product, self.window, self.history = product, window, history
@@ -61,26 +63,27 @@ class TransformerExport:
                 "this model has restricted attention, which stock diffusers lacks, so an export would give other "
                 "outputs; use the run with generate, or train on with attention.restrict=false"
             )
-        self.helios = Stock(product.config, "transformer")
-        self.stock = self.helios if history else Wan(product.config)
+        self.own = backbone_of(product.config)
+        self.backbone = self.own if history else self.own.without_history()
+        self.stock = Stock(self.backbone.config, "transformer")
 
     def _named(self, tensors: Readers) -> Readers:
-        return tensors if self.history else without_history(tensors)
+        return tensors if self.backbone is self.own else without_history(tensors)
 
     @torch.no_grad()
-    def _output(self, network: Any) -> Tensor:
+    def _output(self, backbone: Backbone, network: Any) -> Tensor:
         """For a small input that passes through every layer."""
         config, window, draws = self.product.config, self.window, Draws(("export",), [0])
         noisy = draws.normal(config["in_channels"], min(window.chunk, 2), 8, 8)
         history = window.advance(window.empty(noisy), draws.normal(len(noisy[0]), window.length, 8, 8), noisy[:, :, :1])
-        denoise = Denoiser(network.eval(), network, window, self.history)
+        denoise = Denoiser(backbone, network.eval(), network, window if self.history else None)
         return denoise(noisy, torch.tensor([0.6]), draws.normal(8, config["text_dim"]), history)
 
     def _compare(self, reloaded: Any) -> None:
-        ours = self._output(streamed(self.helios, self.product.tensors))
+        ours = self._output(self.own, streamed(Stock(self.own.config, "transformer"), self.product.tensors))
         if not ours.isfinite().all():
             raise UserError("the model's output is not finite, so nothing was written; export an earlier checkpoint")
-        error = float((self._output(reloaded) - ours).norm() / ours.norm())
+        error = float((self._output(self.backbone, reloaded) - ours).norm() / ours.norm())
         if not error <= TOLERANCE:
             raise UserError(
                 f"stock diffusers reads this export with an error of {error:.1e} in its output, so nothing was "
@@ -100,7 +103,7 @@ class TransformerExport:
         adapted = self.product.adapted
         assert adapted is not None
         converts = transformer_class(adapted.base) != self.stock.kind.__name__
-        base = open_weights(adapted.base, "transformer")
+        base = open_start(adapted.base, "transformer", None, self.product.config)
         new = {name for name in base.tensors if converts and self.history and name.partition(".")[0] in HISTORY_PATCHES}
         layers, adapters = {name: base.tensors[name] for name in new}, list[tuple[Readers, float]]()
         for tensors, scale in adapted.adapters:
@@ -112,12 +115,14 @@ class TransformerExport:
             adapters = [({k: v for k, v in each.items() if _adapted(k) not in full}, by) for each, by in adapters]
             adapters.append((self._named({k: v for k, v in tensors.items() if k not in full}), scale))
         for name, value in Stock(base.config, "transformer").config().items():
-            if (own := self.helios.config()[name]) != value and self.history:
+            if self.history and (own := self.stock.config()[name]) != value:
                 raise UserError(
                     f"format={format} cannot carry {name}={own}, which its base lacks; use format=diffusers"
                 )
-        save_adapter(folder, folded([(tensors, scale) for tensors, scale in adapters if tensors]), format)
+        save_adapter(
+            folder, folded([(tensors, scale) for tensors, scale in adapters if tensors]), format, self.backbone
+        )
         written = _save_conversion(folder, self.stock, layers) if converts else {}
         network = streamed(self.stock, self._named({**base.tensors, **written}))
-        load_in_stock(network, folder, format)
+        load_in_stock(network, folder, format, self.backbone)
         self._compare(network)

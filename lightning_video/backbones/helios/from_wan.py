@@ -1,19 +1,17 @@
-"""Plain Wan transformers. One opens as the Helios transformer that equals it when called without history."""
+"""Between Wan and Helios. A Wan model equals a Helios one that is called without history."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from diffusers import WanTransformer3DModel
 from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.helios.architecture import HELIOS
+from lightning_video.backbones.stored import Readers
+from lightning_video.backbones.wan.backbone import WAN
 from lightning_video.core.errors import UserError
 
-Readers = Mapping[str, Callable[[], Tensor]]
-
-WAN = "WanTransformer3DModel"
 HISTORY_PATCHES = {"patch_short": 1, "patch_mid": 2, "patch_long": 4}  # each one's size, in patches of the target
 _TABLE = "scale_shift_table"
 
@@ -24,13 +22,8 @@ def _fixed(head_width: int) -> dict[str, Any]:
     return {"rope_dim": [head_width - 2 * space, space, space], "rope_theta": 10000.0, "is_amplify_history": False}
 
 
-def _wan_values(config: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(WanTransformer3DModel).parameters
-    return {name: config.get(name, parameter.default) for name, parameter in parameters.items()}
-
-
 def helios_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    wan = _wan_values(config)
+    wan = Stock(config, "transformer").config()
     if (
         wan["image_dim"]
         or wan["added_kv_proj_dim"]
@@ -39,7 +32,7 @@ def helios_config(config: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError("this is an image-to-video Wan model, whose further inputs are not supported; give a T2V model")
     if list(wan["patch_size"]) != [1, 2, 2]:
         raise UserError(f"this Wan model has patch_size={wan['patch_size']}; give one with the usual [1, 2, 2]")
-    helios = wan | _fixed(wan["attention_head_dim"]) | {"_class_name": "HeliosTransformer3DModel"}
+    helios = wan | _fixed(wan["attention_head_dim"]) | {"_class_name": HELIOS}
     return Stock(helios, "transformer").config()
 
 
@@ -51,7 +44,7 @@ def wan_config(config: Mapping[str, Any]) -> dict[str, Any]:
                 f"this model has {name}={config[name]}, and Wan's class has {value} built in, so it would give other "
                 "outputs; start from a Wan model"
             )
-    return _wan_values(config)
+    return Stock({**config, "_class_name": WAN}, "transformer").config()
 
 
 def _spread(read: Callable[[], Tensor], size: int) -> Tensor:
@@ -68,8 +61,8 @@ def modern_name(name: str) -> str:
 
 
 def helios_tensors(wan: Readers) -> Readers:
-    """The history convolutions start from the target's. Some published files hold a norm that no class uses."""
-    tensors = {modern_name(k): read for k, read in wan.items() if "norm_added_q" not in k}
+    """The history convolutions start from the target's."""
+    tensors = {modern_name(k): read for k, read in wan.items()}
     if "patch_embedding.weight" in wan and "patch_embedding.bias" in wan:
         for name, size in HISTORY_PATCHES.items():
             tensors[f"{name}.weight"] = partial(_spread, wan["patch_embedding.weight"], size)
@@ -81,10 +74,3 @@ def without_history(tensors: Readers) -> Readers:
     """Wan's names, also for the tensors of an adapter."""
     kept = {name: read for name, read in tensors.items() if name.partition(".")[0] not in HISTORY_PATCHES}
     return {name.removeprefix("norm_out."): read for name, read in kept.items()}
-
-
-class Wan(Stock):
-    """The Wan architecture that a Helios config stands for."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.kind, self.values, self.restriction = WanTransformer3DModel, wan_config(config), {}

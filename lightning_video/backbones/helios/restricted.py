@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_video.backbones.helios.attention import SelfAttention
+from lightning_video.backbones.lean.attention import SelfAttention
 
 
 def restriction(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a config, under Helios's names, that the stock class does not know. None if it is unrestricted."""
+    """The keys of a config, under Helios's names, that the stock class does not know. Empty if it is unrestricted."""
     if not config.get("restrict_self_attn"):
         return {}
     lora = {"restrict_lora": True, "restrict_lora_rank": config.get("restrict_lora_rank", 128)}
     return {"restrict_self_attn": True, **(lora if config.get("restrict_lora") else {})}
 
 
-def can_cache(config: Mapping[str, Any]) -> bool:
+def can_cache(network: Any) -> bool:
     """Whether the history's states depend on neither target, timestep nor text."""
-    return all(config.get(flag) for flag in ("restrict_self_attn", "zero_history_timestep", "guidance_cross_attn"))
+    block = network.blocks[0]
+    return bool(block.attn1.processor.restricted and network.zero_history_timestep and block.guidance_cross_attn)
 
 
 class HistoryLora(nn.Module):

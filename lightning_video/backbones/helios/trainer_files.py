@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from lightning_video.backbones.helios.from_wan import Readers, modern_name
+from lightning_video.backbones.helios.from_wan import modern_name
 from lightning_video.backbones.history_attention import AMPLIFIER
+from lightning_video.backbones.stored import Readers
 from lightning_video.core.errors import UserError
 from lightning_video.core.pickles import read_pickle
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_video.backbones.codec import Codec, pixel_frames
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import History, LatentBatch
+from lightning_video.core.batches import History, LatentBatch, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, described
@@ -22,7 +22,7 @@ from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import Shift, add_noise, sample_mean, shift_factor, to_clean, token_count
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.samplers import FlowSampler, Sampler, WanSampler, both_texts, text_guided
+from lightning_video.diffusion.samplers import FlowSampler, Sampler, text_guided
 from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
@@ -127,7 +127,6 @@ class DMDRegime(DistillationRegime):
             self_rollout.check(window)
         if not history:
             self.leave_history_out(self_rollout=self_rollout)
-            self.teacher_sampler = WanSampler.of(teacher_sampler)
         self.trajectories = None if ode is None else Trajectories(self, ode, last_step_only)
         self._check_combination(gan)
 
@@ -200,8 +199,8 @@ class DMDRegime(DistillationRegime):
         self, role: str, noisy: Tensor, time: Tensor, history: History | None, batch: LatentBatch, w: float
     ) -> Tensor:
         """The clean sample, by a score network under guidance `w`."""
-        velocity = text_guided(self.denoiser(role), batch.text, batch.negative, 1 + w)(noisy, time, history=history)
-        return self._clean(noisy, velocity, time)
+        bind = partial(self.denoiser(role).bind, reuse=False)
+        return self._clean(noisy, text_guided(bind, batch.text, batch.negative, history, 1 + w)(noisy, time), time)
 
     def _clean(self, noisy: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
         return to_clean(noisy, velocity, score_sigma(time, self._factor(noisy)))
@@ -222,7 +221,7 @@ class DMDRegime(DistillationRegime):
             time = self.times["student"].draw(draws, self.global_step, factor, highest)
             noisy = self._noised(x.detach(), time, draws)
             with torch.no_grad():
-                velocities = self.denoiser("teacher")(noisy, time, both_texts(batch.text, batch.negative), history)
+                velocities = self.denoiser("teacher")(noisy, time, Text.cat([batch.text, batch.negative]), history)
             prompted, negative = (self._clean(noisy, velocity, time) for velocity in velocities.chunk(2))
             losses["guidance"] = distribution_matching(x, prompted, self.guidance["teacher"] * (negative - prompted))
         return losses
@@ -252,7 +251,7 @@ class DMDRegime(DistillationRegime):
             **{name: (weight * loss).mean() for name, loss in losses.items()},
         }
 
-    def critic_losses(self, sample: Sample, real: Tensor, text: Tensor, draws: Draws) -> Iterator[Losses]:
+    def critic_losses(self, sample: Sample, real: Tensor, text: Text, draws: Draws) -> Iterator[Losses]:
         x, history = self.simulator.window_of(sample, "critic", draws)[0], sample.history
         time = self.times["critic"].draw(draws, self.global_step, self._factor(x))
         noise, sigma = draws.like(x), score_sigma(time, self._factor(x))

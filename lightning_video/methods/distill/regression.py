@@ -1,21 +1,20 @@
 """ODE regression: a student learns to jump from points on a teacher's trajectory to the end of their stage."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from diffusers import HeliosScheduler
 from torch import Tensor
 
-from lightning_video.core.batches import History
+from lightning_video.core.batches import History, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, Positive, option
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import LEVELS, sample_mean, to_clean
-from lightning_video.diffusion.history import Denoise, HistoryWindow
-from lightning_video.diffusion.samplers import Guidance, Velocity, each, text_guided
+from lightning_video.diffusion.history import Bind, HistoryWindow, Velocity
+from lightning_video.diffusion.samplers import Guidance, each, text_guided
 from lightning_video.methods.distill.self_rollout import ChunkRange
 
 
@@ -60,18 +59,17 @@ class Pairs:
     @torch.no_grad()
     def sample(
         self,
-        denoise: Denoise,
+        bind: Bind,
         sampler: FewStepSampler,
         window: HistoryWindow,
         like: Tensor,
-        texts: tuple[Tensor, Tensor],
+        texts: tuple[Text, Text],
         draws: Draws,
     ) -> list[Trajectory]:
         """For each sample. `texts` are the prompts and the negative prompts."""
         history, result = window.empty(like), [Trajectory() for _ in like]
-        guide = text_guided(denoise, *texts, self.guidance)
         for number in range(self.chunks):
-            velocity = partial(guide, history=history)
+            velocity = text_guided(bind, *texts, history, self.guidance)
             x, stages = None, []
             for k in range(sampler.pyramid.stages):
                 start = sampler.pyramid.start(k, x, like.shape[1:], draws)
@@ -105,8 +103,8 @@ class OdeRegression:
 
     def losses(
         self,
-        denoise: Denoise,
-        text: Tensor,
+        bind: Bind,
+        text: Text,
         trajectories: Sequence[Trajectory],
         sampler: FewStepSampler,
         window: HistoryWindow,
@@ -130,5 +128,5 @@ class OdeRegression:
                 ]
                 rows = [(leg.latents[j], leg.times[j], leg.latents[-1]) for leg, j in picks]
                 noisy, time, end = (torch.stack(column).to(draws.device) for column in zip(*rows, strict=True))
-                estimate = to_clean(noisy, denoise(noisy, time, text, history), sampler.sigma_at(k, shape, time.cpu()))
+                estimate = to_clean(noisy, bind(text, history)(noisy, time), sampler.sigma_at(k, shape, time.cpu()))
                 yield self.weight * 0.5 * sample_mean((estimate - end) ** 2) / (count * sampler.pyramid.stages)

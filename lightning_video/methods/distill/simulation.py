@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_video.backbones.codec import pixel_frames
-from lightning_video.core.batches import Chunk, History
+from lightning_video.core.batches import Chunk, History, Text
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.few_step import FewStepSampler, Simulated, StageOutput, StepListSampler
@@ -55,7 +54,7 @@ class Simulator:
         time = torch.tensor([pyramid.stage(stage).last_time], dtype=torch.float64)
         return StageOutput(stage, float(score_sigma(time, shift_factor(self.score_shift, tokens))))
 
-    def simulate(self, real: Chunk, text: Tensor, draws: Draws) -> Sample:
+    def simulate(self, real: Chunk, text: Text, draws: Draws) -> Sample:
         usual, opening = self.sampler, self.sampler.opening()
         exits = {
             sampler: [count - 1 if self.last_step_only else draws.shared.randrange(count) for count in sampler.counts]
@@ -65,10 +64,10 @@ class Simulator:
         # With several chunks, a stage's later steps reach the sample through the history of the next chunk.
         every_graph = self.every_graph or (output is not None and self.scored_frames > self.regime.window.chunk)
 
-        denoise = self.regime.sampling("student")
+        student = self.regime.denoiser("student")
 
         def chunk(history: History, opens: bool, draws: Draws = draws) -> Simulated:
-            velocity = partial(denoise, text=text, history=self.regime.saturated(history, draws))
+            velocity = student.bind(text, self.regime.saturated(history, draws))
             sampler = opening if opens else usual
             return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], every_graph, output)
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from lightning_video.backbones.provenance import regime_of
-from lightning_video.core.batches import LatentBatch
+from lightning_video.core.batches import LatentBatch, Text
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
@@ -65,7 +64,7 @@ class Trajectories:
         elif (trained := regime_of(self.regime.roles[TEACHER].weights)) and "pyramid" not in trained.get("sampler", {}):
             raise UserError(f"regime.{TEACHER}: these weights denoise at one size, not in stages; give a pyramid run")
 
-    def _read(self, path: Path) -> tuple[Trajectory, Tensor]:
+    def _read(self, path: Path) -> tuple[Trajectory, Text]:
         """Refuses pairs that were made for another size, or for other times than the student's."""
         file, sampler, shape = read_pickle(path, "ode_latents", "prompt_embed"), self.sampler, self.regime.shape
         trajectory = [
@@ -86,8 +85,7 @@ class Trajectories:
                     f"{path} visits the times {(LEVELS * leg.times).round().tolist()} in stage {k}, which the student "
                     "does not; set regime.sampler's steps, shift and count to those that it was made for"
                 )
-        text, length = file["prompt_embed"][0].float(), self.regime.text.length
-        return trajectory, F.pad(text, (0, 0, 0, length - len(text)))
+        return trajectory, Text.padded(file["prompt_embed"][:1].float(), self.regime.text.length)
 
     def _made(self, batch: LatentBatch, draws: Draws) -> list[Trajectory]:
         regime, pairs, like = self.regime, self.ode.pairs or Pairs(), batch.chunks[0].latents
@@ -106,7 +104,7 @@ class Trajectories:
         if regime.on_any_rank(torch.tensor([None in found], device=like.device))[0]:  # all ranks make the same calls
             noise = Draws(("ode",), [seed_of(*name) for name in names], like.device)
             made = pairs.sample(
-                regime.sampling(TEACHER), self.sampler, regime.window, like, (batch.text, batch.negative), noise
+                regime.denoiser(TEACHER).bind, self.sampler, regime.window, like, (batch.text, batch.negative), noise
             )
             for index in (index for index, each in enumerate(found) if each is None):
                 found[index] = flat = _flat(made[index])
@@ -119,6 +117,6 @@ class Trajectories:
             trajectories, text = self._made(batch, draws), batch.text
         else:
             read = [self._read(self.files[index]) for index in draws.integers(len(self.files)).tolist()]
-            trajectories, text = [each for each, _ in read], torch.stack([each for _, each in read]).to(batch.text)
-        denoise, window = self.regime.denoiser("student"), self.regime.window
-        return self.ode.losses(denoise, text, trajectories, self.sampler, window, self.last_only, step, draws)
+            trajectories, text = [each for each, _ in read], Text.cat([each for _, each in read]).on(draws.device)
+        bind, window = self.regime.denoiser("student").bind, self.regime.window
+        return self.ode.losses(bind, text, trajectories, self.sampler, window, self.last_only, step, draws)

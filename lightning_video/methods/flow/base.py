@@ -1,12 +1,10 @@
 """What the two regimes that fit a velocity to real chunks share."""
 
-import torch
 from torch import Tensor
 
-from lightning_video.core.batches import DataSpec, History, LatentBatch
+from lightning_video.core.batches import DataSpec, History, LatentBatch, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.core.padding import padded_like
 from lightning_video.datasets.clips import ClipData
 from lightning_video.methods.latent import LatentRegime
 
@@ -27,11 +25,11 @@ class FlowRegime(LatentRegime):
         assert needs.encoding is not None
         return needs._replace(encoding=needs.encoding._replace(dropped=dropped))
 
-    def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Tensor, History]:
+    def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Text, History]:
         """The text and history that training sees: dropped, then corrupted, then saturated."""
         text, dropped = batch.text, draws.chance(self.caption_dropout, 1, 1)
         if self.caption_dropout:
-            text = padded_like(torch.where(dropped, batch.negative, text), batch.negative, text)
+            text = batch.negative.where(dropped, text)
         return text, self.saturated(self.corrupted(self.dropped(batch.chunks[0].history, draws), draws), draws)
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import History, LatentBatch
+from lightning_video.core.batches import History, LatentBatch, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, described
 from lightning_video.diffusion.corruption import Corruption, InputCorruption, Saturation
 from lightning_video.diffusion.flow import FlowSchedule, add_noise, shift_factor, token_count
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.samplers import FlowSampler, WanSampler
+from lightning_video.diffusion.samplers import FlowSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
 from lightning_video.methods.flow.base import FlowRegime
@@ -62,12 +62,11 @@ class HistoryRegime(FlowRegime):
             )
         if not history:
             self.leave_history_out(bare=bare)
-            self.sampler = WanSampler.of(sampler)
 
-    def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Tensor, history: History | None) -> Tensor:
+    def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: History | None) -> Tensor:
         return self.denoiser("transformer")(add_noise(seen, noise, sigma).noisy, sigma, text, history)
 
-    def flow_loss(self, clean: Tensor, noise: Tensor, u: Tensor, text: Tensor, history: History | None) -> Tensor:
+    def flow_loss(self, clean: Tensor, noise: Tensor, u: Tensor, text: Text, history: History | None) -> Tensor:
         sigma = self.schedule.sigma(u, clean.shape)
         return self.schedule.loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma)
 

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import History, LatentBatch
+from lightning_video.core.batches import History, LatentBatch, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, Whole, described
-from lightning_video.core.padding import padded_like
 from lightning_video.diffusion.corruption import Corruption, InputCorruption, Saturation
 from lightning_video.diffusion.flow import FlowSchedule
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
@@ -32,7 +31,7 @@ class PyramidRegime(FlowRegime):
         items: Examples of each stage, coarse first, made from every sample. The loss is their plain mean.
         packed: The items of a stage share one network call. That takes more memory, and changes no value.
         one_item: Train one of the items at each step, which estimates the same loss.
-        caption_dropout: The share of samples that get the negative prompt, which guidance needs.
+        caption_dropout: The share of samples whose caption is replaced by `text.dropped`, which guidance needs.
     """
 
     @described
@@ -67,12 +66,11 @@ class PyramidRegime(FlowRegime):
         if schedule.shift is not None:
             raise UserError("schedule.shift does not apply to pyramid training; use sampler.pyramid.shift")
 
-    def item_loss(self, items: Sequence[Item], text: Tensor, history: History) -> Tensor:
+    def item_loss(self, items: Sequence[Item], text: Text, history: History) -> Tensor:
         """Items of one stage, in one call. The result has a row for each item, and a column for each sample."""
         item = Item(*map(torch.cat, zip(*items, strict=True)))
         if len(items) > 1:
-            texts, *past = (torch.cat([each] * len(items)) for each in (text, *history))
-            text, history = padded_like(texts, text), History(*past)
+            text, history = Text.cat([text] * len(items)), History(*(torch.cat([x] * len(items)) for x in history))
         prediction = self.denoiser("transformer")(item.noisy, item.time, text, history)
         return self.schedule.loss(prediction, item.velocity, item.level).view(len(items), -1)
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from lightning_video.backbones.stored import Stored, is_hub_id, root_of
 from lightning_video.core.errors import UserError
-from lightning_video.core.estimating import ESTIMATE
 from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, option
 
@@ -135,9 +134,6 @@ class VggPyramid(_FeaturePyramid):
         with torch.device("meta"):
             network = VggFeatures()
         needed = network.state_dict()
-        if estimate := ESTIMATE.get():
-            network.load_state_dict({name: estimate.fake(like) for name, like in needed.items()}, assign=True)
-            return network
         path = self.local_path()
         tensors = _tensors(path / _SAFETENSORS if path.is_dir() else path, list(needed))
         for name, on_meta in needed.items():
@@ -159,8 +155,6 @@ class ResNetPyramid(_FeaturePyramid):
     def load(self) -> nn.Module:
         from transformers import ResNetModel, logging
 
-        if ESTIMATE.get():
-            raise UserError("the size of the ResNet is not known before it is loaded")
         folder = self.local_path()
         fix = "give a ResNet as transformers saves it, with config.json and model.safetensors"
         verbosity = logging.get_verbosity()

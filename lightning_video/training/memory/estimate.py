@@ -2,32 +2,28 @@
 
 import copy
 import gc
-import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from diffusers.models.attention import AttentionModuleMixin
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_video.backbones.architecture import _CLASSES, Stock, build_on_meta
 from lightning_video.core.batches import slice_batch
 from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
-from lightning_video.core.estimating import ESTIMATE, Estimate, Extremes
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.strategy_hooks import Read, Sizes, StrategyHooks, Trainee
-from lightning_video.methods.removal.video.condition import RemovalCondition
 from lightning_video.regimes import Regime
 from lightning_video.training.memory.examples import examples
 from lightning_video.training.memory.fakes import AllocationTracker, Fake, NeedsValuesError, replay_without_gradient
+from lightning_video.training.memory.stand_ins import Extremes, stand_ins
 
 
 class Plan(NamedTuple):
@@ -126,24 +122,6 @@ class _NoScores(Scores):
     trait = metric
 
 
-@cache
-def _meta_state(config: str) -> dict[str, Tensor]:
-    values = json.loads(config)
-    if values["_class_name"] == RemovalCondition.__name__:
-        with torch.device("meta"):
-            return dict(RemovalCondition.from_config(values).state_dict())
-    part = next(part for part, paths in _CLASSES.items() if any(p.endswith(f".{values['_class_name']}") for p in paths))
-    return dict(build_on_meta(Stock(values, part)).state_dict())
-
-
-def _fake_weights(tracker: AllocationTracker, config: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
-    """Of what is frozen beside the roles, such as a codec."""
-    if "_class_name" not in config:
-        return {}
-    state = _meta_state(json.dumps(config))
-    return {name: partial(tracker.fake, like, "encoders") for name, like in state.items()}
-
-
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The real regime has given its warnings already."""
@@ -159,9 +137,7 @@ def _quietly() -> Iterator[None]:
 @contextmanager
 def estimating(tracker: AllocationTracker, choices: Extremes) -> Iterator[None]:
     """No garbage is collected, so that the peak is repeatable."""
-    estimate = Estimate(choices, partial(_fake_weights, tracker), partial(tracker.fake, kind="encoders"))
-    with ExitStack() as held, torch.compiler.set_stance("force_eager"):
-        held.callback(ESTIMATE.reset, ESTIMATE.set(estimate))
+    with ExitStack() as held, stand_ins(tracker, choices), torch.compiler.set_stance("force_eager"):
         if gc.isenabled():
             held.callback(gc.enable)
             gc.disable()

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from lightning_video.backbones.codec import pixel_frames
-from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Window
+from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Text, Window
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.padding import padded_from
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData, Splits
 from lightning_video.methods.distill.base import LEAST_COMPARED
@@ -35,11 +34,7 @@ class Examples(NamedTuple):
 
 
 def _batch(sample: Any, size: int) -> Any:
-    """Its captions are as long as they may be."""
-    batch = default_collate([sample] * size)._replace(sample_index=torch.arange(size))
-    for text in (batch.text, batch.negative) if isinstance(batch, LatentBatch) else ():
-        padded_from(text, text.shape[1])
-    return batch
+    return default_collate([sample] * size)._replace(sample_index=torch.arange(size))
 
 
 def _batches(data: RegimeData, regime: Any, training: Any, validation: Any) -> Examples:
@@ -101,7 +96,7 @@ def _clips(data: ClipData, regime: Any) -> Examples:
         codec, text, window, picks, *_ = needs.encoding
         chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
         caption: Any = "a caption"
-        rows = torch.ones(text.length, text.width)
+        rows = Text(torch.ones(text.length, text.width), text.length)  # as long as a caption may be
         sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
     return _batches(data, regime, sample, sample)
 

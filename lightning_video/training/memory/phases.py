@@ -9,13 +9,13 @@ from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
 from lightning_video.backbones.stored import read_config
 from lightning_video.backbones.text import FrozenText, encoder_on_meta
-from lightning_video.core.estimating import Extremes
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
 from lightning_video.engine.strategy_hooks import Sizes
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.training.memory.estimate import Plan, Prediction, estimating, rebuilt
 from lightning_video.training.memory.fakes import AllocationTracker
+from lightning_video.training.memory.stand_ins import Extremes
 
 
 def _text_encoder(plan: Plan, on_gpu: bool) -> float:

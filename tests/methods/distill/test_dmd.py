@@ -87,13 +87,12 @@ def histories_seen(dmd):
     seen, denoiser = [], dmd.denoiser
 
     def spy(role):
-        def call(noisy, sigma, text, history):
-            seen.append((role, history))
-            return denoiser(role)(noisy, sigma, text, history)
+        own = denoiser(role)
+        conditions = own._conditions
+        own._conditions = lambda text, history: seen.append((role, history)) or conditions(text, history)
+        return own
 
-        return call
-
-    dmd.denoiser = dmd.sampling = spy
+    dmd.denoiser = spy
     fit(dmd, 1)
     last = max(index for index, (role, _) in enumerate(seen) if role == "teacher")
     return dict(seen[: last + 2])  # of the student's update

@@ -16,6 +16,7 @@ from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.export import transformer as transformer_export
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.errors import UserError
+from tests.lean import denoiser_for
 from tests.reference.loading import Replay
 from tests.tiny import command, overrides, summary, train
 
@@ -151,7 +152,7 @@ def test_a_history_lora_on_wan_loads_on_the_imported_helios_pipeline(wan, tmp_pa
     window = regime.window
     history = window.advance(window.empty(NOISY), NOISY.flip(0), NOISY[:, :, :1])
     ours = regime.denoiser("transformer")
-    stock = type(ours)(pipeline.transformer, pipeline.transformer, window)
+    stock = denoiser_for(pipeline.transformer, window)
     with torch.no_grad(), regime.networks.averaged():
         expected, found = (each(NOISY[:, :, :3], TIME, TEXT, history) for each in (ours, stock))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

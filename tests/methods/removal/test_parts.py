@@ -9,7 +9,6 @@ import torch
 from torch.nn import functional as F
 
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.helios.model import Denoiser
 from lightning_video.core.batches import History
 from lightning_video.methods.removal.metrics import mean_fill
 from lightning_video.methods.removal.paste import bounds, close, focus, to_pixels
@@ -21,6 +20,7 @@ from lightning_video.methods.removal.video.sources import Scene
 from lightning_video.metrics import Flicker, HolePsnr, OutsideChange, SeamError
 from lightning_video.options import Codec, HistoryWindow, MovingMasks, Optim, Paste, Role
 from lightning_video.regimes import RemovalRegime
+from tests.lean import denoiser_for
 
 WINDOW = HistoryWindow(chunk=3, long=4, mid=2, short=1)
 
@@ -115,8 +115,8 @@ def test_the_condition_starts_at_nothing_and_then_equals_a_wider_patch_embedding
     noisy, condition, sigma = torch.randn(2, 8, 3, 4, 4), torch.randn(2, 12, 3, 4, 4), torch.tensor([0.3, 0.8])
     history = History(torch.randn(2, 8, 8, 4, 4), torch.ones(2, 8, dtype=torch.bool))
     ours, stock, task = regime.condition("transformer"), regime.result.stock_network(), torch.tensor([False, True])
-    tokens, base = ours.embedding_layer.weight.view(2, 10, -1), Denoiser(stock, stock, WINDOW)
-    unconditioned = Denoiser(network := regime.networks.network("transformer"), network, WINDOW)
+    tokens, base = ours.embedding_layer.weight.view(2, 10, -1), denoiser_for(stock, WINDOW)
+    unconditioned = denoiser_for(regime.networks.network("transformer"), WINDOW)
     assert torch.equal(
         regime.predict("transformer", noisy, sigma, condition, task, history)[0],
         unconditioned(noisy, sigma, tokens, history),

@@ -13,8 +13,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.codec import Codec, FrozenCodec, pixel_frames
-from lightning_video.backbones.helios.model import PATCH, Denoiser
+from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
 from lightning_video.backbones.stored import Stored
 from lightning_video.core.batches import History
@@ -23,7 +24,6 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import write_json
 from lightning_video.core.option import Count, NonNegative, Positive, described
-from lightning_video.core.padding import padded_from
 from lightning_video.core.run_dir import RunDir
 from lightning_video.diffusion.corruption import Corruption
 from lightning_video.diffusion.flow import FlowSchedule, add_noise, per_sample
@@ -128,7 +128,7 @@ class RemovalRegime(RemovingRegime):
         super().check(data)
         self.trains_on({footage.kind for footage in data.footage()})
         with about("codec.weights"):
-            channels, unit = self.codec.channels, self.codec.stride * PATCH
+            channels, unit = self.codec.channels, self.codec.stride * backbone_of(self.config_of(self.main_role)).patch
         height, width, _ = self.clip_format
         if height % unit or width % unit:
             raise UserError(f"data.size: {height}x{width} does not divide into patches; use multiples of {unit}")
@@ -150,7 +150,7 @@ class RemovalRegime(RemovingRegime):
             warn_of_changes(name, role.weights, settings | {"overlap": self.overlap, "sees_source": self.sees_source})
         if self.distillation and self.distillation.features:
             configs = [self.config_of(name) for name in self.roles]
-            taps = [[(c["num_attention_heads"] * c["attention_head_dim"],)] * c["num_layers"] for c in configs]
+            taps = [[(backbone_of(c).width,)] * c["num_layers"] for c in configs]
             with about("regime.distillation.features"):
                 self.distillation.features.check(*taps)
 
@@ -206,9 +206,10 @@ class RemovalRegime(RemovingRegime):
     ) -> tuple[Tensor, list[Tensor]]:
         """The velocity, and the output of each of `blocks`."""
         network, (patches, tokens) = self.networks.network(role), self.condition(role)(condition, foreground)
-        denoiser, order = Denoiser(partial(self.networks.call, role), network, self.window), sorted(set(blocks))
+        backbone, order = backbone_of(self.networks.configs[role]), sorted(set(blocks))
+        denoiser = Denoiser(backbone, partial(self.networks.call, role), network, self.window)
         with conditions.added_to_patches(network, patches):
-            velocity, taps = denoiser.tapped(noisy, sigma, padded_from(tokens, tokens.shape[1]), history, order)
+            velocity, taps = denoiser.tapped(noisy, sigma, tokens, history, order)
         return velocity, [taps[order.index(block)] for block in blocks]
 
     def _history(self, history: History, draws: Draws) -> History | None:

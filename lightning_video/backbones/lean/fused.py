@@ -1,4 +1,4 @@
-"""The pointwise steps of a Helios block, in few passes over memory and with little kept for the backward pass.
+"""The pointwise steps of a block, in few passes over memory and with little kept for the backward pass.
 
 Tokens are `[B, N, width]`, of which the first `past` are history. `rows` of modulation are `[B, 2, width]`: one for the
 history and one for the target. A compiler gets each step as its plain formula, which it fuses itself.

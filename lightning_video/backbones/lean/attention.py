@@ -1,14 +1,13 @@
-"""Attention processors for the stock Helios class. Tokens are `[B, N, width]`, history first."""
+"""Attention processors for the stock Wan and Helios classes. Tokens are `[B, N, width]`, history first."""
 
 from typing import Any
 
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
-from diffusers.models.transformers.transformer_helios import HeliosAttnProcessor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.backbones.helios.fused import rotated
+from lightning_video.backbones.lean.fused import rotated
 
 Keys = tuple[Tensor, Tensor]  # keys and values, each [B, N, heads, d]
 KeyCache = dict[nn.Module, Keys]  # by attention layer
@@ -22,11 +21,15 @@ def _with_history_lora(x: Tensor, lora: nn.Module, tokens: Tensor, past: int) ->
     return torch.cat([x[:, :past] + lora(tokens[:, :past]), x[:, past:]], 1) if past else x
 
 
-class SelfAttention(HeliosAttnProcessor):
+class _Processor:
+    _attention_backend = None  # set by diffusers
+    _parallel_config = None
+
+
+class SelfAttention(_Processor):
     """If `restricted`, history does not see the target, and may have adapters of its own."""
 
     def __init__(self, restricted: bool = False) -> None:
-        super().__init__()
         self.restricted = restricted
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -39,7 +42,7 @@ class SelfAttention(HeliosAttnProcessor):
         text: None,
         mask: None,
         rotary: Tensor,
-        targets: int,
+        original_context_length: int,  # the number of target tokens
         target_only: bool = False,
         cache: KeyCache | None = None,
     ) -> Tensor:
@@ -47,7 +50,7 @@ class SelfAttention(HeliosAttnProcessor):
 
         A call with history fills a `cache`. Later ones leave the history out, and attend to what the cache holds.
         """
-        past = x.shape[1] - targets
+        past = x.shape[1] - original_context_length
         first = past if target_only else 0
         query = attn.norm_q(attn.to_q(x[:, first:] if first else x))
         key, value = attn.norm_k(attn.to_k(x)), attn.to_v(x)
@@ -60,7 +63,7 @@ class SelfAttention(HeliosAttnProcessor):
         if self.restricted and past > first:
             results.append(self._attend(query[:, :past], key[:, :past], value[:, :past]))
             query = query[:, past:]
-        if attn.is_amplify_history and past:
+        if past and hasattr(attn, "history_key_scale"):
             factor = 1 + (attn.max_scale - 1) * attn.history_key_scale.sigmoid().view(-1, 1)
             key = torch.cat([(key[:, :past] * factor).to(key), key[:, past:]], 1)
         if cache is not None and past:
@@ -76,7 +79,7 @@ def text_keys(attn: Any, text: Tensor) -> Keys:
     return _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
 
 
-class TextAttention(HeliosAttnProcessor):
+class TextAttention(_Processor):
     def __call__(self, attn: Any, x: Tensor, keys: Keys, bias: Tensor | None, *_: None) -> Tensor:
         """`bias` is added to the logits. Few of diffusers' backends take one, so torch's own attention does that."""
         query = _heads(attn, attn.norm_q(attn.to_q(x)))

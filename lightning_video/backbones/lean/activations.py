@@ -1,9 +1,14 @@
-"""How much memory the activations of a Helios block take."""
+"""How much memory the activations of a block take."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def spares_history(block: nn.Module) -> bool:
+    """Whether only the target's tokens attend to the text."""
+    return getattr(block, "guidance_cross_attn", False)
 
 
 def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
@@ -13,9 +18,9 @@ def block_bytes(block: Any, x: Tensor, targets: int, text_rows: int) -> int:
     """
     (batch, tokens, width), attn = x.shape, block.attn1
     hidden, layer = block.ffn.net[2].in_features, attn.to_q
-    reading = targets if block.guidance_cross_attn else tokens
+    reading = targets if spares_history(block) else tokens
     values = tokens * (12 * width + 2 * hidden) + reading * 5 * width + text_rows * 3 * width
-    values += tokens * width * (attn.is_amplify_history + 3 * attn.processor.restricted)
+    values += tokens * width * (hasattr(attn, "history_key_scale") + 3 * attn.processor.restricted)
     values += (8 * tokens + 2 * text_rows) * max(getattr(layer, "r", {}).values(), default=0)
     values += tokens * (2 * width // attn.heads + 24)  # rotary tables, and the statistics of norms and attention
     if any(isinstance(each, nn.Dropout) and each.p for each in block.modules()):  # each adapter's mask and input

@@ -1,0 +1,1 @@
+"""Wan, on diffusers' `WanTransformer3DModel`."""
