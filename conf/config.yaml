@@ -8,11 +8,13 @@ defaults:
   - optional data/by_regime@data: ${regime}_${data}  # where a regime reads that source in its own way
   - strategy: auto
   - logger: csv
+  - callbacks: null
   - _command
 
 name: run             # of the folder under runs/
 seed: 0               # of data order, noise and random starts
 steps: 1000           # 0 scores and saves the starting weights
+epochs: null          # passes over the data, in place of steps
 checkpoint_every: 500 # steps
 keep_last: 2          # checkpoints
 keep_best: null       # such as {metric: val/loss, mode: min}
@@ -25,6 +27,7 @@ profile: false        # trace three steps into <run>/profile
 tf32: false           # let a GPU round the inputs of fp32 matrix products
 objective: null       # the score that is returned to a sweeper, such as val/loss
 trust: false          # let a resumed run's config name code from outside this package
+callbacks: {}         # Lightning's, by name: callbacks=early_stopping, or +callbacks.<name>._target_=
 regime: null
 data: null
 logger: null

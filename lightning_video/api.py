@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
@@ -18,14 +20,14 @@ from lightning_video.regimes import Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.score import validated
-from lightning_video.training.settings import RunSettings
+from lightning_video.training.settings import RunSettings, in_epochs
 
 
 def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path:
     """Train, and return the run directory.
 
-    `steps`, `seed`, `name`, `output_dir`, `resume`, `logger` and the other root keys of the `run` command mean the same
-    here; every other keyword goes to Lightning's `Trainer`. With `resume`, whatever is left out is the run's own.
+    `steps` or `epochs`, `seed`, `output_dir`, `resume`, `logger` and the other root keys of the `run` command mean the
+    same here; other keywords go to Lightning's `Trainer`. With `resume`, whatever is left out is the run's own.
     A distillation is by default validated every 200 steps, and keeps the checkpoint with the lowest `val/teacher_gap`.
 
     The same call can be made twice. It trains anew from the starting weights, into a new directory; or, if `output_dir`
@@ -36,6 +38,7 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
     """
     own = {field.name for field in dataclasses.fields(RunSettings)}
     trainer = {name: settings.pop(name) for name in list(settings) if name not in own}
+    settings = in_epochs(settings, "steps" in settings)
     data = None if data is None else _module_of(data)
     if not isinstance(regime, Regime | None):
         raise UserError(f"regime: a {type(regime).__name__} is no Regime; build one from lightning_video.regimes")
@@ -65,6 +68,11 @@ def fit(regime: Regime | None = None, data: Any = None, **settings: Any) -> Path
 
 
 def _module_of(data: Any) -> RegimeData:
+    if isinstance(data, DataLoader | IterableDataset | LightningDataModule) and not isinstance(data, RegimeData):
+        raise UserError(
+            f"data: a run orders its samples itself, which a {type(data).__name__} does not allow; give a list or a "
+            "map-style dataset of (frames, caption), or use lightning.Trainer, which takes any loader"
+        )
     return data if isinstance(data, RegimeData) else Clips(os.fspath(data) if isinstance(data, os.PathLike) else data)
 
 

@@ -18,7 +18,7 @@ from lightning_video.training.changes import carried, refusal
 from lightning_video.training.prepare import prepare
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
-from lightning_video.training.settings import RunSettings
+from lightning_video.training.settings import RunSettings, in_epochs
 from lightning_video.weights.lora import Lora
 
 _SETTINGS = [field.name for field in dataclasses.fields(RunSettings)]
@@ -67,8 +67,8 @@ def _apart(logger: Any) -> Any:
     return {"wandb": {k: v for k, v in logger.items() if k not in others}, **others} if others else logger
 
 
-def _settings(values: dict[str, Any]) -> RunSettings:
-    given = {key: values[key] for key in _SETTINGS if key in values}
+def _settings(values: dict[str, Any], typed: Sequence[str] = ()) -> RunSettings:
+    given = in_epochs({key: values[key] for key in _SETTINGS if key in values}, "steps" in typed)
     settings: RunSettings = config.build(given, "", trust=True, kind=RunSettings)
     return settings
 
@@ -102,6 +102,7 @@ def _resume(values: dict[str, Any], typed: Sequence[str], sweep: Path | None) ->
     """The run's own config.yaml decides, apart from what the command line names."""
     resumed = Resumed(values["resume"], trust=values["trust"] is True)
     changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
+    changed = in_epochs(changed, "steps" in typed)
     if "strategy" in changed and "strategy" not in typed:
         raise UserError("to change a strategy's settings on a resume, name it too, as in strategy=fsdp")
     trainer = {name: value for name, value in values["trainer"].items() if _is_typed(f"trainer.{name}", typed)}
@@ -144,5 +145,5 @@ def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: Path
         return _resume(values, typed, sweep)
     if values["regime"] is None:
         raise UserError("no experiment is chosen; add one, such as +experiment=dmd; --help lists them all")
-    settings = _settings(values | ({} if job_dir is None else {"output_dir": job_dir}))
+    settings = _settings(values | ({} if job_dir is None else {"output_dir": job_dir}), typed)
     return train(*_objects(values), settings, sweep)

@@ -46,6 +46,7 @@ def write_run_starter(folder: Path, run: RunDir) -> None:
     keys = [key for part in (record, record.get("heads", {})) for key in part.get("tensors", {}).values()]
     state = {key: whole(checkpoint["state_dict"][key]).half() for key in keys}
     record["scores"]["clips"] = {}
+    record.pop("run", None)  # config.yaml has it
     starter.checkpoint_dir.mkdir(parents=True)
     step = checkpoint["global_step"]
     torch.save({"global_step": step, "state_dict": state, RECORD: record}, starter.checkpoint_file(step))

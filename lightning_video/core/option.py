@@ -63,6 +63,11 @@ def recording(init: Init) -> Init:
     return cast(Init, record)
 
 
+def global_seed() -> int:
+    """The seed that Lightning's `seed_everything` was given, or else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
 def joined(key: str, name: Any) -> str:
     return f"{key}.{name}".removeprefix(".")
 

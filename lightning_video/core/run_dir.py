@@ -46,14 +46,27 @@ def by_step(folder: Path, suffix: str) -> dict[int, Path]:
     return dict(sorted((int(name[1]), folder / f"{name[0]}{suffix}") for name in named if name))
 
 
+def _is_in_run(checkpoint: Path) -> bool:
+    """Lightning also writes into a folder named checkpoints, and a project may have a config.yaml of its own."""
+    if checkpoint.parent.name != "checkpoints" or not (checkpoint.parents[1] / "config.yaml").is_file():
+        return False
+    return (
+        bool(re.fullmatch(r"step_[0-9]{8,}", checkpoint.stem)) or (checkpoint.parents[1] / "environment.json").exists()
+    )
+
+
 class RunDir:
-    """`path` is a run directory, which stands for its newest checkpoint, or one of the checkpoints in it."""
+    """`path` is a run directory, which stands for its newest checkpoint, or one of the checkpoints in it.
+
+    Any other checkpoint, such as one of Lightning's `ModelCheckpoint`, is `alone`: a run that holds only itself.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.chosen = path if path.suffix == ".ckpt" and path.parent.name == "checkpoints" else None
-        self.path = path.parents[1] if self.chosen else path
+        self.chosen = path if path.suffix == ".ckpt" else None
+        self.alone = self.chosen is not None and not _is_in_run(path)
+        self.path = path.parents[1] if self.chosen and not self.alone else path
         self.live = False
-        self.config_file = self.path / "config.yaml"
+        self.config_file = self.path if self.alone else self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.environment_file = self.path / "environment.json"
         self.checkpoint_dir = self.path / "checkpoints"
@@ -80,12 +93,16 @@ class RunDir:
         return f"{self.chosen or self.path}{LIVE * self.live}"
 
     def exists(self) -> bool:
-        return self.config_file.is_file()
+        return self.path.exists() if self.alone else self.config_file.is_file()
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_text(self.config_file, yaml.safe_dump({"format": RUN_FORMAT, **config}, sort_keys=False))
 
     def read_config(self) -> dict[str, Any]:
+        if self.alone:
+            if not isinstance(own := self.record().get("run"), dict):
+                raise UserError(f"{self.path} is from before checkpoints held their settings; open it in its run")
+            return own
         try:
             config = dict(copy.deepcopy(_parsed(self.config_file.read_bytes())))
         except (yaml.YAMLError, TypeError, ValueError) as error:
@@ -99,6 +116,8 @@ class RunDir:
     def export_dir(self, format: str) -> Path:
         """The default place, which for a starter is not in the installed package."""
         suffix = "" if format == "diffusers" else f"_{format}"
+        if self.alone:
+            return self.path.with_name(f"{self.path.stem}_export{suffix}")
         shipped = self.path.parent == STARTERS
         return Path("exports", self.path.name + suffix) if shipped else self.path / f"export{suffix}"
 
@@ -107,7 +126,7 @@ class RunDir:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return list(by_step(self.checkpoint_dir, ".ckpt").values())
+        return [self.path] if self.alone else list(by_step(self.checkpoint_dir, ".ckpt").values())
 
     def keep(self, checkpoint: Path, reason: str) -> None:
         """Take a checkpoint out of the reach of `keep_last`. Several runs may do so at once."""

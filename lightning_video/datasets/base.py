@@ -1,12 +1,12 @@
 """What every data module shares: loaders whose order depends on the seed and the step alone."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence, Sized
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_video.core.batches import ClipFormat
@@ -14,6 +14,7 @@ from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.signals import leave_signals_to_parent
 from lightning_video.datasets.changes import Line, differences, digest, packed
+from lightning_video.datasets.epochs import Epoch, data_step, fit_to_epochs
 from lightning_video.datasets.held_files import Frames, SplitRow, Traces, left_to_train, report_unused, scored_in
 from lightning_video.datasets.learner import Learner, learner_of
 from lightning_video.datasets.order import TrainingPlaces, bucketed_places
@@ -34,6 +35,8 @@ class RegimeData(LightningDataModule):
     arguments: dict[str, Any]
     past: dict[str, Any] | None = None  # the `state_dict` of the run that goes on
     comparable = True  # whether the held-out samples are still those of that run
+    endless = False  # whether training is one epoch without end, as in `fit`, which counts steps
+    step_size = 1  # samples in one update, on each rank
     _used = False
     _held_files: list[Frames] | None = None  # that are held out
     _scored: str | None = None  # a digest of the rows that are scored
@@ -56,6 +59,10 @@ class RegimeData(LightningDataModule):
     def buckets(self, validation: Any) -> list[int]:
         """The lengths of the runs of validation samples that may share a batch."""
         return [len(validation)]
+
+    def epoch_steps(self, batch: int) -> int | None:
+        """After `datasets`: the global batches of this size in one pass. None if samples are made without end."""
+        return -(-len(self._training) // batch) if isinstance(self._training, Sized) else None
 
     def rate(self) -> float | None:
         """The frame rate, of data that a run must keep at it."""
@@ -109,8 +116,7 @@ class RegimeData(LightningDataModule):
         if self._used:  # by an earlier run in this process, since which the files may have changed
             for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
                 delattr(self, name)
-            self._used = False
-            regime.forget_data()
+            self._used, regime.data = False, None
         self.past, self.comparable = checkpoint and self._past_in(regime, checkpoint, run), True
         self._has_dropped = False
         if checkpoint and "files" not in (self.past or {}):
@@ -154,6 +160,8 @@ class RegimeData(LightningDataModule):
             regime.scores.forget_start(validates=bool(self.val_dataloader()))
 
     def setup(self, stage: str) -> None:
+        if stage == "predict":  # a Trainer keeps the data module of its last call
+            return
         regime = learner_of(self.trainer)
         regime.check_once(self)
         self._used = True
@@ -162,7 +170,10 @@ class RegimeData(LightningDataModule):
             self.comparable = self.is_as_before(self.past, self._traces)
             if not self.comparable:
                 log.warning("The checkpoint does not say what was held out, so the run may have seen what is now.")
-        self._step_size = self.batch_size * regime.accumulate
+        self.step_size = self.batch_size * regime.accumulate
+        self.epoch = self.epoch_steps(self.step_size * regime.trainer.world_size)
+        if regime.trainer.state.fn == "fit" and not self.endless:
+            fit_to_epochs(regime.trainer, self.epoch, type(self).__name__)
         self._inventory = None if (lines := self.inventory()) is None else packed(lines)
 
     def _loader(self, samples: Dataset[Any], places: Any) -> DataLoader[Any]:
@@ -176,15 +187,23 @@ class RegimeData(LightningDataModule):
         samples = self._training if trainer.training else self._validation
         return recovered(batch, samples, getattr(self, "cache", None), trainer)
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        trainer = self.trainer
-        assert trainer is not None
-        places = TrainingPlaces(self._step_size, trainer.global_rank, trainer.world_size, lambda: trainer.global_step)
-        return self._loader(self._training, places)
+    def training_places(self, trainer: Trainer, step: Callable[[], int]) -> Iterable[Any]:
+        return TrainingPlaces(self.step_size, trainer.global_rank, trainer.world_size, step)
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        trainer = self.trainer
-        assert trainer is not None
+    def validation_places(self, trainer: Trainer) -> Sequence[Any]:
         counts = self.buckets(self._validation)
-        places = bucketed_places(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
-        return self._loader(self._validation, places)
+        return bucketed_places(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
+
+    def train_dataloader(self) -> Epoch:
+        assert self.trainer is not None
+        steps = None if self.endless else self.epoch
+        places = self.training_places(self.trainer, partial(data_step, self.trainer, steps))
+        return Epoch(self._loader(self._training, places), steps)
+
+    def val_dataloader(self) -> Epoch:
+        assert self.trainer is not None
+        return Epoch(self._loader(self._validation, places := self.validation_places(self.trainer)), len(places))
+
+    def test_dataloader(self) -> Epoch:
+        """The held-out samples again."""
+        return self.val_dataloader()

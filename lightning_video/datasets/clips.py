@@ -221,13 +221,18 @@ class ClipData(RegimeData):
     def datasets(self, regime: Learner) -> tuple[Samples, Samples]:
         needs = self.settle(regime, ranks := Ranks.of(regime.trainer.strategy), regime.check)
         texts, (training, held_out) = self.fill(needs, ranks), self.splits
-        order = mixture(training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed)
+        self._order = order = mixture(
+            training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed
+        )
         # The preview comes from the first batch, so the fullest bucket goes first.
         counts = Counter(item.bucket for item in held_out)
         held_out = sorted(held_out, key=lambda item: (-counts[item.bucket], item.bucket))
         if needs.builder is not None:
             return needs.builder.samples(training, order), needs.builder.samples(held_out, None)
         return Samples(training, needs.encoding, texts, order), Samples(held_out, needs.encoding, texts, None)
+
+    def epoch_steps(self, batch: int) -> int:
+        return self._order.steps
 
     def buckets(self, validation: Samples) -> list[int]:
         return [len(list(run)) for _, run in itertools.groupby(item.bucket for item in validation.items)]

@@ -74,6 +74,11 @@ class Mixture:
         self.shares = [Fraction(weight) / sum(map(Fraction, weights[n:])) for n, weight in enumerate(weights)]
         self.batch, self.seed = batch, seed
 
+    @property
+    def steps(self) -> int:
+        """In which a single source shows each item. Several sources share as many steps, by their weights."""
+        return sum(sum(source.batches) for source in self.sources)
+
     def at(self, place: int) -> int:
         step, offset = divmod(place, self.batch)
         if len(self.sources) > 1:
@@ -96,6 +101,12 @@ class TrainingPlaces:
         for step in itertools.count(self.step()):
             first = (step * self.ranks + self.rank) * self.size
             yield list(range(first, first + self.size))
+
+
+def parts_of(count: int, parts: int) -> list[slice]:
+    """A step's samples as at most so many batches, which are accumulated."""
+    size = -(-count // parts)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def validation_places(count: int, size: int, rank: int, ranks: int) -> list[list[int]]:

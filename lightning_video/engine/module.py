@@ -1,21 +1,28 @@
 """The half of a regime that Lightning calls: one iteration of updates, and validation under the averaged weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from lightning import Callback, LightningModule
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
+from lightning_video.core.option import global_seed
+from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.plain import Plain
+from lightning_video.engine.description import describe
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
-from lightning_video.engine.stepping import Losses, Stepper
+from lightning_video.engine.stepping import Losses, Stepper, announce_rates
 from lightning_video.engine.strategy_hooks import hooks_of
+from lightning_video.engine.summary import role_table
 
 
 class RoleModule(LightningModule):
@@ -32,13 +39,30 @@ class RoleModule(LightningModule):
         self.strict_loading = False  # checkpoints leave frozen weights out; on_load_checkpoint checks the rest
         self.roles, self.accumulate = dict(roles), accumulate
         self.main_role = next(iter(roles))
-        self.seed = 0
+        self._log_hyperparams = True
+        self.data: RegimeData | None = None  # that it was last checked against
         self.scores = Scores()
         self.stepper = Stepper()
         self.global_batch: int | None = None
         self._validating = ExitStack()
         if self.roles[self.main_role].optim is None:
             raise UserError(f"{self.main_role} has no optim, so nothing would train; give it one")
+
+    @cached_property
+    def seed(self) -> int:
+        """Of the data's order, the noise and random starts. Unless it is assigned, that of `seed_everything`."""
+        return global_seed()
+
+    @property
+    def hparams(self) -> MutableMapping[str, Any]:
+        """The constructor's arguments, as config.yaml has them."""
+        (own := super().hparams).update(describe(getattr(self, "arguments", {})))
+        return own
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers are given."""
+        return dict(self.hparams)
 
     # What a subclass supplies.
 
@@ -62,10 +86,16 @@ class RoleModule(LightningModule):
         """The first hook of a Trainer, so what it refuses costs no time."""
         trainer = self.trainer
         hooks_of(trainer.strategy).check(self.roles)
-        timed = any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
-        bounded = trainer.max_steps >= 0 or isinstance(trainer.limit_train_batches, int) or timed
-        if trainer.state.fn == "fit" and not bounded:
-            raise UserError("training data has no end, and so no epochs; give the Trainer max_steps")
+        if trainer.state.fn == "fit" and trainer.accumulate_grad_batches != 1:
+            raise UserError(
+                "a regime accumulates gradients itself; in place of the Trainer's accumulate_grad_batches, give the "
+                f"regime accumulate={trainer.accumulate_grad_batches}"
+            )
+        if trainer.state.fn == "fit" and trainer.gradient_clip_val:
+            raise UserError(
+                "each role clips its own gradient; in place of the Trainer's gradient_clip_val, give the role "
+                f"optim=Optim(clip={trainer.gradient_clip_val})"
+            )
         return []
 
     def on_any_rank(self, flags: torch.Tensor) -> list[bool]:
@@ -73,9 +103,21 @@ class RoleModule(LightningModule):
         counts = self.trainer.strategy.reduce(flags.float(), reduce_op="sum") if self._trainer else flags
         return list(map(bool, counts))
 
+    def on_fit_start(self) -> None:
+        if any(isinstance(each, ModelSummary) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
+            rank_zero_info(role_table(self.networks))
+
+    def on_train_start(self) -> None:
+        announce_rates(self, (self.data.step_size if self.data else 1) * self.trainer.world_size)
+
+    def own_batch(self, batch: Any, index: int | None = None) -> Any:
+        """What `losses` takes, or for the validation batch at `index` what `validate` takes, from any loader."""
+        return self.data.converted(batch, index) if isinstance(self.data, Plain) else batch
+
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        self.stepper.iterate(self, batch)
+        self.stepper.iterate(self, batch := self.own_batch(batch))
         self.global_batch = len(batch.sample_index) * self.trainer.world_size
+        announce_rates(self, self.global_batch)
         self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.sample_index))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -83,11 +125,16 @@ class RoleModule(LightningModule):
 
     # Validation.
 
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn != "fit":  # the run's scores are of other data, or of other weights
+            self.scores.clear()
+
     def on_validation_epoch_start(self) -> None:
         self._validating.enter_context(self.networks.averaged())
         self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
+        batch = self.own_batch(batch, batch_idx)
         self.scores.batch(batch.sample_index, batch.valid)
         self.validate(batch, Draws((self.seed, "validation"), batch.sample_index.tolist(), self.device))
 
@@ -96,9 +143,25 @@ class RoleModule(LightningModule):
         if not self.scores.interrupted:
             self.scores.end()
             self.conclude_validation()
-            self.log_dict({**self.scores.values, "step": float(self.global_step)})
+            prefix = "test" if self.trainer.testing else "val"
+            named = {prefix + name.removeprefix("val"): value for name, value in self.scores.values.items()}
+            self.log_dict(named | ({"step": float(self.global_step)} if self.trainer.state.fn == "fit" else {}))
 
     def interrupt_validation(self) -> None:
         """Put the trained weights back in place of their average, and drop the unfinished scores."""
         self._validating.close()
         self.scores.interrupt()
+
+    # A test is a validation whose scores are named test/.
+
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+
+    def on_test_epoch_start(self) -> None:
+        self.on_validation_epoch_start()
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()

@@ -28,6 +28,9 @@ class Scores:
         self.at_start = False
         self.interrupted = False  # whether the latest validation was broken off
 
+    def clear(self) -> None:
+        self.values, self.clips, self.captions, self.teacher = {}, {}, (), {}
+
     def begin(self, at_start: bool) -> None:
         self.at_start, self.interrupted = at_start, False
         self._metrics: dict[str, Metric] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_video.core.batches import slice_batch
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
+from lightning_video.datasets.order import parts_of
 from lightning_video.engine.strategy_hooks import Trainee
 
 if TYPE_CHECKING:
@@ -60,6 +61,18 @@ def _means(regime: "RoleModule", role: str, sums: Mapping[str, Tensor], figures:
     return {"loss" if role == regime.main_role else f"{role}_loss": loss, **means}
 
 
+def _rate(trainee: Trainee, updates: int, batch: int) -> float:
+    return trainee.optim.rate(updates) * (batch if trainee.optim.scale_by_batch else 1)
+
+
+def announce_rates(regime: "RoleModule", batch: int) -> None:
+    """Put the coming step's rates into the optimizers, where callbacks look for them before it begins."""
+    trainees = regime.networks.trainees()
+    rates = {each.name: _rate(each, regime.global_step // regime.period(each.name), batch) for each in trainees}
+    for group in (group for optimizer in regime.trainer.optimizers for group in optimizer.param_groups):
+        group["lr"] = rates[group["role"]] * group.get("lr_factor", 1)
+
+
 class Stepper:
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}  # the figures of each role's last update, by logged name
@@ -79,9 +92,7 @@ class Stepper:
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
             with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, places[0]):
                 sums, figures = self._backward(regime, batch, places, role, step)
-                rate = trainee.optim.rate(step // period)
-                if trainee.optim.scale_by_batch:
-                    rate *= len(batch.sample_index) * hooks.ranks
+                rate = _rate(trainee, step // period, len(places) * hooks.ranks)
                 norm = hooks.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.settle(role, keep=norm < float("inf"))
@@ -100,18 +111,14 @@ class Stepper:
         """Returns each result's mean over this rank's batch, and which of them are figures."""
         sums: dict[str, Any] = defaultdict(float)
         figures: set[str] = set()
-        size = len(batch.sample_index) // regime.accumulate
-        for index in range(regime.accumulate):
-            own = slice(index * size, (index + 1) * size)
-            with regime.networks.hooks.accumulating() if index + 1 < regime.accumulate else nullcontext():
+        for own in parts_of(len(places), regime.accumulate):
+            parts = len(places) / len(places[own])  # the last batch of a plain loader may not divide evenly
+            with regime.networks.hooks.accumulating() if own.stop < len(places) else nullcontext():
                 results = regime.losses(
                     slice_batch(batch, own), role, Draws((regime.seed, step, role), places[own], regime.device)
                 )
                 for losses in [results] if isinstance(results, Mapping) else results:
-                    total = (
-                        torch.as_tensor(sum(v for v in losses.values() if not isinstance(v, Figure)))
-                        / regime.accumulate
-                    )
+                    total = torch.as_tensor(sum(v for v in losses.values() if not isinstance(v, Figure))) / parts
                     # A loss that is not finite spoils the gradient, through which every rank learns of it.
                     with torch.autocast(regime.device.type, enabled=False):
                         regime.manual_backward(total * torch.where(total.isfinite(), 1.0, torch.nan))
@@ -119,7 +126,7 @@ class Stepper:
                         if isinstance(value, Figure):
                             value = value.value
                             figures.add(name)
-                        sums[name] += value.detach().float() / regime.accumulate
+                        sums[name] += value.detach().float() / parts
         return sums, figures
 
     def _skipped(self, regime: "RoleModule", trainee: Trainee, step: int) -> None:

@@ -1,6 +1,7 @@
 """Training a codec: a Wan VAE (Wan Team, 2025), or a VQ model that tokenizes frames (van den Oord et al., 2017)."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Whole, described
 from lightning_video.core.request import Request
 from lightning_video.datasets.clips import ClipData
+from lightning_video.datasets.plain import Plain
 from lightning_video.diffusion.flow import psnr, sample_mean
 from lightning_video.engine.role import Role
 from lightning_video.media.video_in import fitted, frames_at
@@ -23,6 +25,7 @@ from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses, Regime
 
 KL_WEIGHT, COMMIT_WEIGHT = 1e-6, 1.0
+MEASURED = 16  # training batches that give the latents' statistics, where nothing is held out
 
 
 def _from_median(latents: Tensor) -> Tensor:
@@ -84,6 +87,7 @@ class AutoencoderRegime(Regime):
         self.length, self.crop, self.kl_weight, self.latent_noise = frames, crop, kl_weight, latent_noise
         self.commit_weight, self.plain_weight = commit_weight, plain_weight
         self.roll, self.code_warmup = roll, code_warmup
+        self._recent: deque[ClipBatch] = deque(maxlen=MEASURED)
 
     @cached_property
     def quantised(self) -> bool:
@@ -149,6 +153,8 @@ class AutoencoderRegime(Regime):
 
     def losses(self, batch: ClipBatch, role: str, draws: Draws) -> Losses:
         pixels = batch.pixels
+        if isinstance(self.data, Plain) and not (self.quantised or self.trainer.enable_validation):
+            self._recent.append(batch._replace(pixels=pixels.cpu()))
         if (side := self.crop) is not None:
             tops, lefts = (draws.integers(size - side + 1).tolist() for size in pixels.shape[-2:])
             pixels = torch.stack(
@@ -174,11 +180,13 @@ class AutoencoderRegime(Regime):
 
     @torch.no_grad()
     def _measure_latents(self) -> None:
-        """One mean and spread for each channel, from the held-out clips, or without any from 16 training batches."""
+        """One mean and spread for each channel, from the held-out clips, or without any from a few training batches."""
         if self.quantised:
             return
-        training: Any = self.trainer.train_dataloader
-        batches = self.trainer.val_dataloaders or itertools.islice(training, 16)
+        held_out = (self.own_batch(batch, n) for n, batch in enumerate(self.trainer.val_dataloaders or ()))
+        # A loader that is not ours would lose its place if it were read again.
+        training: Any = self._recent or itertools.islice(self.trainer.train_dataloader or (), MEASURED)
+        batches = itertools.chain([first], held_out) if (first := next(held_out, None)) else training
         sums = []
         with self.networks.averaged():
             for batch in batches:
@@ -187,6 +195,8 @@ class AutoencoderRegime(Regime):
                     [torch.ones_like(posterior.mean), posterior.mean, posterior.mean**2 + posterior.var]
                 )
                 sums.append(moments[:, batch.valid].double().sum((1, 3, 4, 5)))
+        if not sums:  # a checkpoint outside training
+            return
         count, total, squares = self.trainer.strategy.reduce(torch.stack(sums).sum(0), reduce_op="sum")
         mean = total / count
         spread = (squares / count - mean**2).sqrt()

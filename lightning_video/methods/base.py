@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from lightning_video.core.option import recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.plain import Plain
+from lightning_video.datasets.plain_clips import PlainClips
 from lightning_video.engine.module import RoleModule
 from lightning_video.engine.networks import Heads, Networks
 from lightning_video.engine.offload import check_blocks
@@ -26,9 +28,9 @@ from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Losses as Losses
 from lightning_video.engine.strategy_hooks import StrategyHooks, hooks_of
 from lightning_video.media.video_in import Video, frame_rate
+from lightning_video.methods import inputs, opening
 from lightning_video.methods.checkpoint import load, save
 from lightning_video.methods.history_layers import as_built, in_one_class
-from lightning_video.methods.opening import result_networks
 from lightning_video.methods.pretrained import pretrained_arguments
 from lightning_video.methods.result import Result
 from lightning_video.weights.lora import Lora
@@ -47,6 +49,7 @@ class Regime(RoleModule):
 
     part: ClassVar[str] = "transformer"  # the main network's name in a diffusers folder
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
+    plain_kind: ClassVar[type[Plain]] = PlainClips  # what reads the batches of any other loader
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
     result_kind: ClassVar[type[Result]] = Result  # what generates and exports
     arguments: dict[str, Any]
@@ -57,7 +60,6 @@ class Regime(RoleModule):
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
         super().__init__(roles, accumulate)
-        self._checked: RegimeData | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
@@ -76,6 +78,15 @@ class Regime(RoleModule):
         such as `recompute`, and `trust` as for `load`. A frozen role such as `teacher` may be given as its weights.
         """
         return cls(**pretrained_arguments(cls, str(weights), lora, optim or Optim(), arguments))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, *, trust: bool = False, **arguments: Any
+    ) -> Self:
+        """As `load`, onto the device `map_location`. `arguments` replace those that the checkpoint holds."""
+        return cast(
+            Self, opening.open_run(*opening.described_by(checkpoint_path, trust, None, cls, **arguments), map_location)
+        )
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
@@ -156,26 +167,26 @@ class Regime(RoleModule):
             return self.roles[role].architecture(self.part).config()
 
     def setup(self, stage: str) -> None:
+        if stage == "predict":
+            inputs.load_requests(self.trainer)
+            if not hasattr(self, "clip_format"):
+                self.clip_format = opening.format_of_weights(self)
+            return
         if stage == "fit":
             self.precision = self.trainer.precision
             if self.run_dir is None:  # under a plain Trainer
                 self.check_bases()
-        if isinstance(data := getattr(self.trainer, "datamodule", None), RegimeData):
-            self.check_once(data)
+        self.check_once(data := inputs.data_of(self.trainer, stage, self.plain_kind))
+        if isinstance(data, Plain):
+            data.setup(stage)
+        if stage != "fit" and hasattr(self, "networks"):
+            opening.add_frozen_roles(self)
 
     def check_once(self, data: RegimeData) -> None:
-        if self._checked is not data:
-            if not isinstance(data, self.data_kind):
-                kinds = ", ".join(sorted(kind.__name__ for kind in self.data_kind.__subclasses__()))
-                raise UserError(
-                    f"data: {type(self).__name__} cannot train on {type(data).__name__}; "
-                    f"choose data of the kind {kinds or self.data_kind.__name__}"
-                )
+        if self.data is not data:
+            inputs.check_kind(type(self).__name__, data, self.data_kind)
             self.check(data)
-            self._checked = data
-
-    def forget_data(self) -> None:
-        self._checked = None
+            self.data = data
 
     def configure_model(self) -> None:
         if not hasattr(self, "networks"):
@@ -196,12 +207,13 @@ class Regime(RoleModule):
         record, config = run.checkpoint()[RECORD], run.read_config()
         self.restored, self.run_dir, self.clip_format = run, run.path, ClipFormat(*record["clip_format"])
         self.precision = (config.get("trainer") or {}).get("precision", "32-true")
+        self.seed = config.get("seed", 0)
         self.scores.load(record["scores"])
 
     def restore(self, run: RunDir) -> Self:
         """Load a run's main network and no other network, to generate or export."""
         self.recall(run)
-        self.networks = result_networks(self, run)
+        self.networks = opening.result_networks(self, run)
         return self.eval()
 
     def start_over(self) -> None:
@@ -230,6 +242,9 @@ class Regime(RoleModule):
     def generate(self, prompt: str | None = None, **settings: Any) -> Video:
         """A clip. `settings` are those of the `generate` command, such as `frames`, `seed` and `input`."""
         return self.result.generate(self.request(prompt=prompt, **settings))
+
+    def predict_step(self, batch: Any, batch_idx: int) -> list[Video]:
+        return [self.generate(**settings) for settings in inputs.requests_in(batch, self.request_kind)]
 
     def request(self, **settings: Any) -> Request:
         return self.result.request(**settings)

@@ -4,12 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.errors import UserError
+from lightning_video.engine.description import describe
 from lightning_video.methods.history_layers import in_one_class
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
 
 _NETWORKS = "networks."
+
+
+def _settings(regime: "Regime") -> dict[str, Any]:
+    """What stands in for config.yaml, where a checkpoint lies outside a run directory."""
+    data = describe(regime.data) if hasattr(regime.data, "arguments") else {}
+    return {"seed": regime.seed, "trainer": {"precision": regime.precision}, "regime": describe(regime), "data": data}
 
 
 def save(regime: "Regime", checkpoint: dict[str, Any]) -> None:
@@ -33,6 +40,7 @@ def save(regime: "Regime", checkpoint: dict[str, Any]) -> None:
         "latest": regime.stepper.latest,
         "skips": regime.stepper.skips,
         "scores": regime.scores.state(),
+        "run": _settings(regime),
     }
     for entry, live in (("tensors", False), ("live_tensors", True)):
         if kept := regime.networks.kept_keys(regime.main_role, live):
@@ -54,3 +62,7 @@ def load(regime: "Regime", checkpoint: dict[str, Any]) -> None:
     regime.networks.load({k.removeprefix(_NETWORKS): state.pop(k) for k in list(state) if k.startswith(_NETWORKS)})
     regime.stepper.latest, regime.stepper.skips = dict(record["latest"]), dict(record["skips"])
     regime.scores.load(record["scores"])
+    if (seed := record.get("run", {}).get("seed", regime.seed)) != regime.seed:
+        regime.seed = seed
+        if regime.data is not None:  # a plain Trainer has ordered the data already, by the other seed
+            regime.data.setup(regime.trainer.state.fn or "fit")

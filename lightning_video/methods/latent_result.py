@@ -74,7 +74,7 @@ class LatentResult(Result):
     def open_for_export(self, run: RunDir) -> None:
         """An export reads the weights from where they are stored, so no network is built."""
         self.regime.check_encoders_of(run)
-        self.recall(run)
+        self.regime.recall(run)
 
     def _encode(self, texts: set[str]) -> None:
         """Keeps their rows until other texts are asked for. A loaded transformer makes room for the text encoder."""

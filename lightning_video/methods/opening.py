@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lightning_video.backbones.as_trained import as_trained
-from lightning_video.backbones.stored import open_weights
-from lightning_video.core.building import build, check_trusted, with_weights
+from lightning_video.backbones.stored import open_weights, record_of
+from lightning_video.core.batches import ClipFormat
+from lightning_video.core.building import TARGET, build, check_trusted, with_weights
 from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.request import Request
@@ -24,8 +25,15 @@ if TYPE_CHECKING:
 _TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
 
 
-def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple["Regime", RunDir]:
-    """A run's regime, still without weights."""
+def described_by(
+    run: str | Path, trust: bool, ema: bool | None, kind: type["Regime"] | None = None, **changes: Any
+) -> tuple["Regime", RunDir]:
+    """A run's regime, still without weights.
+
+    Args:
+        kind: The class to build, if the run names it or one of its bases. The caller has it, so it needs no trust.
+        changes: Arguments in place of the run's own.
+    """
     from lightning_video.methods.base import Regime
 
     with about("run"):
@@ -38,9 +46,13 @@ def described_by(run: str | Path, trust: bool, ema: bool | None) -> tuple["Regim
         saved = folder.read_config()
         check_trusted(saved.get("seed"), "seed")
         check_trusted(saved.get("trainer", {}).get("precision"), "trainer.precision")
-    regime = build(description, "regime", trust=trust)
+    if kind and str(description.get(TARGET)).rpartition(".")[2] in {base.__name__ for base in kind.__mro__}:
+        del description[TARGET]
+    regime = build(description | changes, "regime", trust=trust, kind=kind)
     if not isinstance(regime, Regime):
         raise UserError(f"{folder.config_file} describes no regime; restore it")
+    if kind and not isinstance(regime, kind):
+        raise UserError(f"{run} holds a {type(regime).__name__}, not a {kind.__name__}; open it with lv.load")
     if ema and regime.roles[role := regime.main_role].ema is None:
         raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{role}.ema")
     folder.live, regime.loaded = ema is False, True
@@ -71,3 +83,19 @@ def result_networks(regime: "Regime", run: RunDir) -> Networks:
         assert adapted is not None
         networks.set_adapter(name, adapted.adapters[-1][0])
     return networks
+
+
+def add_frozen_roles(regime: "Regime") -> None:
+    """A loaded run has only its main network, and validation compares that with the frozen roles."""
+    roles = {name: role for name, role in regime.roles.items() if not role.optim and name not in regime.networks.roles}
+    if roles:
+        heads = {name: head for name, head in regime.heads().items() if name in roles}
+        regime.networks.add_frozen(Networks(roles, regime.part, StrategyHooks(), regime.seed, heads))
+
+
+def format_of_weights(regime: "Regime") -> ClipFormat:
+    """For a regime that has seen no data: the size and rate of the run that it starts from."""
+    weights = regime.roles[regime.main_role].weights
+    if weights is None or (record := record_of(weights)) is None:
+        raise UserError("this regime does not know at which size to predict; fit or validate it first, or load a run")
+    return ClipFormat(*record["clip_format"])

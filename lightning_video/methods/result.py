@@ -33,9 +33,6 @@ class Result:
     def __init__(self, regime: "Regime") -> None:
         self.regime = regime
 
-    def recall(self, run: RunDir) -> None:
-        self.regime.recall(run)
-
     def open_for_export(self, run: RunDir) -> None:
         """Load as much of a run as `export` needs."""
         self.regime.restore(run)

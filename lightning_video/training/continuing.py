@@ -38,8 +38,18 @@ def settle(regime: Regime, data: RegimeData, settings: RunSettings) -> bool:
     stand_on(regime, config.weights_in(saved["regime"]))
     _follow(regime, data, run)
     check_changes(run, saved, describe_run(regime, data, settings), (data.past or {}).get("fps"))
-    check_rates(run, saved, regime, max(by_step(run.checkpoint_dir, ".ckpt"), default=0), settings.steps)
+    if settings.epochs is None:
+        check_rates(run, saved, regime, max(by_step(run.checkpoint_dir, ".ckpt"), default=0), settings.steps)
     return True
+
+
+def check_length(regime: Regime, start: Start, settings: RunSettings) -> None:
+    """For a resumed run, once `epochs` have been counted in steps."""
+    if settings.epochs is not None and start.resumed:
+        if start.step > settings.steps:
+            cause = f"epochs={settings.epochs} is {settings.steps} steps, but this run is at step {start.step} already"
+            raise UserError(f"{cause}; give a larger number")
+        check_rates(start.run, recorded(start.run), regime, start.step, settings.steps)
 
 
 def check_finished(regime: Regime, data: RegimeData, start: Start, description: dict[str, Any]) -> None:

@@ -28,16 +28,15 @@ T = TypeVar("T")
 # Trainer arguments that a run sets itself, with what to use instead.
 _RESERVED = {
     "max_steps": "steps",
-    "max_epochs": "steps",
+    "max_epochs": "epochs",
     "max_time": "steps, or a signal, which saves the run",
     "val_check_interval": "validate_every",
     "check_val_every_n_epoch": "validate_every",
-    "accumulate_grad_batches": "regime.accumulate",
-    "gradient_clip_val": "the clip of each role's optim",
     "default_root_dir": "output_dir",
     "enable_checkpointing": "checkpoint_every",
     "use_distributed_sampler": "data.batch_size",
     "logger": "logger",
+    "enable_autolog_hparams": "logger",
     "strategy": "strategy",
 }
 _DEFAULTS = {
@@ -96,11 +95,11 @@ class Launch:
         placement = {name: self.arguments[name] for name in _PLACEMENT}
         quiet = {"barebones": True, "plugins": _environment()}
         probe = _trainer(settings.trainer, **placement, **quiet, strategy="auto")
-        self.ranks, self._alone = probe.num_devices * probe.num_nodes, probe.strategy
+        self.ranks, self.probe = probe.num_devices * probe.num_nodes, probe
         self.strategy: Any = settings.strategy
         if self.ranks > 1:
             self._check_several()
-            self._probe = _trainer(settings.trainer, **placement, **quiet, strategy=self._group)
+            self.probe = _trainer(settings.trainer, **placement, **quiet, strategy=self._group)
             self.strategy = DDP() if self.strategy == "auto" else self.strategy
         launcher = TorchElasticEnvironment() if TorchElasticEnvironment.detect() else next(iter(_environment()), None)
         if launcher is not None and launcher.world_size() != self.ranks:
@@ -133,7 +132,7 @@ class Launch:
         if self.ranks > 1:
             assert self._group.launcher is not None
             try:
-                self._group.launcher.launch(self._group.setup_environment, trainer=self._probe)
+                self._group.launcher.launch(self._group.setup_environment, trainer=self.probe)
             except ValueError as error:
                 raise UserError(f"trainer.devices and trainer.num_nodes do not fit the launcher: {error}") from error
 
@@ -142,12 +141,12 @@ class Launch:
 
     def sharing(self) -> Ranks:
         """For work that the ranks divide between them without a Trainer."""
-        return Ranks.of(self._alone if self.ranks == 1 else self._group)
+        return Ranks.of(self.probe.strategy)
 
     def trainer(self, callbacks: list[Callback], loggers: list[Logger], dry: bool = False) -> Trainer:
         """A `dry` one only checks the arguments."""
         arguments, settings = dict(self.arguments), self.settings
-        callbacks = [*callbacks, *(arguments.pop("callbacks", None) or [])]
+        callbacks = [*callbacks, *settings.own_callbacks, *(arguments.pop("callbacks", None) or [])]
         if arguments.get("enable_progress_bar", True):
             callbacks.append(StepBar(settings.steps))
         plugins = [*_environment(), *(arguments.pop("plugins", None) or [])]
@@ -167,6 +166,7 @@ class Launch:
             val_check_interval=settings.validate_every or sys.maxsize,
             check_val_every_n_epoch=None,
             use_distributed_sampler=False,
+            enable_autolog_hparams=False,  # a run logs all its settings, not only the regime's
             callbacks=callbacks,
             logger=loggers,
             plugins=plugins,

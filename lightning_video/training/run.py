@@ -28,8 +28,9 @@ from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
 from lightning_video.training.bases import set_sources, sources_of
-from lightning_video.training.continuing import check_finished, keep_global_batch, settle
+from lightning_video.training.continuing import check_finished, check_length, keep_global_batch, settle
 from lightning_video.training.directory import Start
+from lightning_video.training.habits import in_steps, needs_epochs, take_over
 from lightning_video.training.launch import Launch
 from lightning_video.training.memory.dry_run import report_memory
 from lightning_video.training.messages import log, messages, plainly
@@ -121,12 +122,15 @@ def _fit(
     log.info("Training %s %s on %s, %d samples a step, in %s", settings.name, span, where, batch, run.path)
     with signals, tracking(loggers if launch.is_leader else [], place):
         try:
+            data.endless = True
             trainer.fit(regime, datamodule=data, ckpt_path=start.checkpoint, weights_only=True)
         except SystemExit as end:  # Lightning's answer to a Ctrl-C that comes before our own handler listens
             if not isinstance(end.__context__, KeyboardInterrupt):
                 raise
             log.info(message := f"Stopped before training began; go on with resume={run.path}")
             raise Stopped(message, 128 + signal.SIGINT) from None
+        finally:
+            data.endless = False
     if signals.stopped_by and (trainer.global_step < settings.steps or regime.scores.interrupted):
         if launch.is_leader:
             refresh_report(run)
@@ -155,7 +159,7 @@ def train(
         if settings.tf32:
             held.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")
-        launch = Launch(settings)
+        launch = Launch(settings := take_over(regime, settings))
         launch.trainer([], [], dry=True)
         resumes = settle(regime, data, settings)
         launch.hooks.check(regime.roles)
@@ -182,12 +186,16 @@ def train(
         layout = launch.hooks.layout(launch.ranks)
         start = launch.led(lambda: directory.claim(settings, layout, held))
         keep_global_batch(regime, data, start, launch.ranks)
+        checkpoint = read_checkpoint(start.checkpoint) if start.checkpoint else None
+        if needs_epochs(settings):
+            data.follow(regime, checkpoint, start.run)
+            launch.settings = settings = in_steps(regime, data, launch)
+            check_length(regime, start, settings)
         if start.checkpoint is None:
             launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))
         if launch.is_leader:
             kept.setTarget(plainly(_LogFile(start.run.log_file, encoding="utf-8")))
         regime.run_dir, signals = start.run.path, StopSignals()
-        checkpoint = read_checkpoint(start.checkpoint) if start.checkpoint else None
         data.follow(regime, checkpoint, start.run)
         if checkpoint is not None:
             regime.scores.load(checkpoint[RECORD]["scores"])

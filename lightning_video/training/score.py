@@ -7,21 +7,23 @@ from typing import Any
 from lightning_video import config
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
-from lightning_video.engine.networks import Networks
 from lightning_video.engine.scores import Scores
-from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.regimes import Regime
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import messages
 from lightning_video.training.settings import RunSettings
 
-_KEPT = ("scores", "clip_format", "seed", "_checked", "_trainer")
+_KEPT = ("scores", "clip_format", "seed", "data", "_trainer")
 
 
 @contextmanager
 def _unchanged(regime: Regime) -> Iterator[None]:
     """Afterwards it generates, exports or trains as it would have."""
-    kept, device, built = {name: vars(regime).get(name) for name in _KEPT}, regime.device, hasattr(regime, "networks")
+    kept, device, built = (
+        {name: getattr(regime, name, None) for name in _KEPT},
+        regime.device,
+        hasattr(regime, "networks"),
+    )
     try:
         yield
     finally:
@@ -30,14 +32,6 @@ def _unchanged(regime: Regime) -> Iterator[None]:
         if not built and hasattr(regime, "networks"):
             del regime.networks
         regime.to(device)
-
-
-def _add_teachers(regime: Regime) -> None:
-    """A loaded run has only its main network, and validation compares that with the frozen roles."""
-    roles = {name: role for name, role in regime.roles.items() if not role.optim and name not in regime.networks.roles}
-    if roles:
-        heads = {name: head for name, head in regime.heads().items() if name in roles}
-        regime.networks.add_frozen(Networks(roles, regime.part, StrategyHooks(), regime.seed, heads))
 
 
 def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[str, Any]) -> Scores:
@@ -54,10 +48,10 @@ def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[
         if launch.ranks > 1:
             raise UserError("score runs on one device; remove devices and num_nodes")
         stack.enter_context(_unchanged(regime))
-        regime.scores, regime.seed, regime._checked = Scores(), launch.settings.seed, None
+        regime.scores, regime.seed, regime.data = Scores(), launch.settings.seed, None
         regime.check_once(data)
         if hasattr(regime, "networks"):
-            _add_teachers(regime.cpu())  # Lightning moves it back once the text encoder has left the device
+            regime.cpu()  # Lightning moves it back once the text encoder has left the device
         launch.arguments |= {"enable_checkpointing": False, "inference_mode": False}  # its weights may yet train
         launch.trainer([], []).validate(regime, datamodule=data, verbose=False)
         return regime.scores

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
+from lightning import Callback
 from lightning.pytorch.loggers import Logger
 from pydantic import BeforeValidator
 
 from lightning_video import config
-from lightning_video.core.option import Count, Location, Positive, Whole, option
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import Count, Location, Positive, Whole, global_seed, option
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed, TensorBoardLogger, WandbLogger
 from lightning_video.engine.callbacks.checkpoints import KeepBest
@@ -25,6 +27,7 @@ RECORDED = (
     "strategy",
     "logger",
 )
+UNCOUNTED = 10**9  # `steps`, until the data tells how many `epochs` make
 _STRATEGIES = {"ddp": DDP, "fsdp": FSDP, "deepspeed": DeepSpeed}
 _LOGGERS: dict[str, Any] = {"csv": lambda: None, "wandb": WandbLogger, "tensorboard": TensorBoardLogger}
 
@@ -43,11 +46,18 @@ def _loggers(given: Any) -> Any:
     return given or None
 
 
+def _callbacks(given: Any) -> Any:
+    """Python gives them as a Trainer takes them."""
+    listed = [given] if isinstance(given, Callback) else given or {}
+    return {f"callback_{n}": each for n, each in enumerate(listed, 1)} if isinstance(listed, list | tuple) else listed
+
+
 @option
 class RunSettings:
     steps: Whole  # 0 scores and saves the start
+    epochs: Count | None = None  # passes over the data, from which `steps` then follows
     name: str = "run"
-    seed: Whole = 0
+    seed: Whole = dataclasses.field(default_factory=global_seed)
     checkpoint_every: Count = 500
     keep_last: Count = 2
     keep_best: KeepBest | None = None
@@ -60,6 +70,9 @@ class RunSettings:
     tf32: bool = False  # let a GPU round the inputs of fp32 matrix products
     strategy: Annotated[Literal["auto", "single"] | DDP | FSDP | DeepSpeed, BeforeValidator(_strategy)] = "auto"
     logger: Annotated[Logger | dict[str, Logger] | None, BeforeValidator(_loggers)] = None  # besides metrics.csv
+    callbacks: Annotated[dict[str, Callback | None], BeforeValidator(_callbacks)] = dataclasses.field(
+        default_factory=dict
+    )
     objective: str | None = None  # the score that the command returns
     trust: bool = False  # let a resumed run's config name code from outside this package
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -69,6 +82,19 @@ class RunSettings:
         if isinstance(self.logger, dict):
             return list(self.logger.values())
         return [] if self.logger is None else [self.logger]
+
+    @property
+    def own_callbacks(self) -> list[Callback]:
+        return [each for each in self.callbacks.values() if each is not None]
+
+
+def in_epochs(given: dict[str, Any], names_steps: bool) -> dict[str, Any]:
+    """The settings that a user has `given`, in which `epochs` takes the place of any default for `steps`."""
+    if given.get("epochs") is None:
+        return given
+    if names_steps:
+        raise UserError("steps and epochs exclude each other; remove one")
+    return given | {"steps": UNCOUNTED}
 
 
 def describe_run(regime: Regime, data: RegimeData, settings: RunSettings) -> dict[str, Any]:

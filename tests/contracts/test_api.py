@@ -267,8 +267,9 @@ def test_a_stock_strategy_is_refused_with_the_name_of_ours(strategy, ours, monke
 
 
 def test_a_trainer_that_would_never_end_is_refused():
+    regime = regimes.LDRRegime.from_pretrained("starter:ldr")
     with pytest.raises(UserError, match="max_steps"):
-        Trainer(max_epochs=1, logger=False, **QUIET).fit(tuned("starter:history"), world())
+        Trainer(max_epochs=1, logger=False, **QUIET).fit(regime, data.SimulatedPhysics())
 
 
 def test_frames_leave_the_caller_s_gradients_and_precision_alone():

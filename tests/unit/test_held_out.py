@@ -51,7 +51,8 @@ def as_checkpoint(clip_format, kind, state):
 def saved(data, released=False):
     """The first release recorded only a digest of what it trained on."""
     data.datasets, data.trainer = lambda regime: ((), ()), SimpleNamespace()
-    data.trainer.lightning_module = SimpleNamespace(check_once=id, accumulate=1)
+    data.trainer.lightning_module = SimpleNamespace(check_once=id, accumulate=1, trainer=data.trainer)
+    data.epoch_steps, data.trainer.world_size, data.trainer.state = id, 1, SimpleNamespace(fn=None)
     data.setup("fit")
     state = {"clips": digest_of(data.splits.training)} if released else data.state_dict()
     return as_checkpoint(list(data.check()), type(data).__name__, state)

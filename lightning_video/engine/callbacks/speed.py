@@ -70,7 +70,7 @@ class Speed(Checkpoint):
         ended = self._saving_from or (self._settle(pl_module.device) if due else perf_counter())
         for span in (self.window, self.whole):
             span.steps += 1
-            span.samples += len(batch.sample_index) * trainer.world_size
+            span.samples += pl_module.global_batch
             span.seconds += ended - self._idle_from
             span.waited += self._began - self._idle_from
         if due:

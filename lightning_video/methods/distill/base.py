@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.batches import LatentBatch
 from lightning_video.core.draws import Draws
-from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.samplers import Sampler
 from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.methods.distill.collapse import GAP, collapses, ratios
@@ -48,11 +47,6 @@ class DistillationRegime(LatentRegime):
     def run_defaults(self) -> dict[str, Any]:
         return {"validate_every": 200, "keep_best": KeepBest(metric=GAP)} if self.teacher() else {}
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "validate":  # the data may be other than that of training
-            self.scores.teacher = {}
-
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self.score(self.main_role, self.sampler, batch, draws, "")
         if (teacher := self.teacher()) and self.scores.wants_teacher:
@@ -72,9 +66,9 @@ class DistillationRegime(LatentRegime):
 
     def _seeds(self) -> int:
         """For each compared prompt. Only a second seed shows that a student has come to ignore its noise."""
-        held_out = len(self._checked.splits.validation) if isinstance(self._checked, ClipData) else COMPARED
-        if isinstance(batches := self.trainer.limit_val_batches, int) and self._checked is not None:
-            held_out = min(held_out, batches * self._checked.validation_batch_size * self.trainer.world_size)
+        held_out = len(splits.validation) if (splits := getattr(self.data, "splits", None)) else COMPARED
+        if isinstance(batches := self.trainer.limit_val_batches, int) and self.data is not None:
+            held_out = min(held_out, batches * self.data.validation_batch_size * self.trainer.world_size)
         return max(math.ceil(LEAST_COMPARED / held_out), 2)
 
     def _measure(self, pixels: Tensor, places: list[str], subject: str) -> None:

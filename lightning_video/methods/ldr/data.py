@@ -18,6 +18,7 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Location, Probability, Whole, described, option
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import item_at
 from lightning_video.methods.ldr.phyworld import PLAYBACK_FPS, TASKS, PhysicsBatch, Task, Truth, resized
 from lightning_video.methods.ldr.phyworld_file import Entry, PhyWorldFile, read_split, shard_name
@@ -79,8 +80,8 @@ class PhysicsData(RegimeData):
         """Return a reader of training clips by index, and the held-out clips grouped by task and distribution."""
         raise NotImplementedError
 
-    def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
-        read, groups = self.clips(regime.length, regime.seed)
+    def datasets(self, regime: Learner) -> tuple[Dataset[Any], Dataset[Any]]:
+        read, groups = self.clips(regime.needs(self).frames, regime.seed)
         mixed = [clip for row in itertools.zip_longest(*groups) for clip in row if clip]  # so previews show each task
         return _TrainingSet(read, self.size, self.mirror, regime.seed), _ValidationSet(mixed, self.size)
 
@@ -246,3 +247,6 @@ class PhyWorld(PhysicsData):
             reads = (partial(file.clip, task, shard, row, frames) for shard, row, _ in entries[: self.validation_clips])
             groups.append([HeldOut(read, inside) for read in reads])
         return _ShuffledReader([shard for shards, _ in self._lists.values() for shard in shards], frames, seed), groups
+
+    def epoch_steps(self, batch: int) -> int:
+        return -(-sum(len(shard.rows) for shards, _ in self._lists.values() for shard in shards) // batch)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
+from lightning_video.core.batches import DataSpec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Whole, described, option
 from lightning_video.core.request import Request
+from lightning_video.diffusion.flow import psnr
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.media.video_in import iter_frames
@@ -26,6 +28,7 @@ from lightning_video.methods.ldr.metrics import PositionError, RadiusError
 from lightning_video.methods.ldr.network import ENCODER_STRIDE, Prediction
 from lightning_video.methods.ldr.phyworld import GIVEN, TASKS, PhysicsBatch, Truth, resized, to_pixels
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, shard_name
+from lightning_video.methods.ldr.plain import PlainPhysics
 from lightning_video.methods.ldr.views import error_map, with_keypoints
 
 COLLAPSED = 0.98  # when the background has this weight everywhere in a frame, nothing moves
@@ -73,6 +76,7 @@ class LDRRegime(Regime):
 
     part = "predictor"
     data_kind = PhysicsData
+    plain_kind = PlainPhysics
     request_kind = RolloutRequest
     baselines = ("true_frames", "repeat_last")
 
@@ -99,6 +103,9 @@ class LDRRegime(Regime):
             )
         self.distance, self.length, self.full_horizon_at = Distance(distance), frames, full_horizon_at
         self.reconstruction_weight, self.latent_weight = reconstruction_weight, latent_weight
+
+    def needs(self, data: PhysicsData) -> DataSpec:
+        return DataSpec(self.length)
 
     def check(self, data: PhysicsData) -> None:
         super().check(data)
@@ -140,7 +147,7 @@ class LDRRegime(Regime):
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
-        tasks = ["", *self.tasks] if len(self.tasks) > 1 else [""]  # all together, and each alone
+        tasks = ["", *self.tasks] if len(self.tasks) > 1 else [""] * len(self.tasks)  # all together, and each alone
         self._errors: dict[tuple[str, str], list[Metric]] = {
             key: [PositionError().to(self.device), RadiusError().to(self.device)]
             for key in itertools.product(tasks, ("", *self.baselines))
@@ -161,11 +168,14 @@ class LDRRegime(Regime):
                 metric.update(
                     videos[subject][rows], Truth(*(x[rows] for x in batch.truth)), batch.in_distribution[rows]
                 )
+        for subject in () if self.tasks else ("", "repeat_last"):  # the clips have no labels
+            self.scores.mean("psnr", psnr(videos[subject][:, :, GIVEN:], pixels[:, :, GIVEN:]), subject)
         self.scores.mean("background", result.background.mean((1, 2, 3)))
         self._least_background[0].update(result.background.amin((2, 3))[batch.valid])
         kinds = zip(batch.truth.task.tolist(), batch.in_distribution.tolist(), strict=True)
         self.scores.show(pixels, subject="true_frames")
-        self.scores.show(videos[""], [f"{TASKS[task]}, {'ID' if inside else 'OOD'}" for task, inside in kinds])
+        captions = [f"{TASKS[task]}, {'ID' if inside else 'OOD'}" for task, inside in kinds if self.tasks]
+        self.scores.show(videos[""], captions)
 
     def on_validation_epoch_end(self) -> None:
         if self.scores.interrupted:

@@ -51,7 +51,7 @@ class TaskBatch(NamedTuple):
     valid: Tensor
 
     def sliced(self, index: slice) -> "TaskBatch":
-        size = len(self.sample_index) // len(self.parts)
+        size = -(-len(self.sample_index) // len(self.parts))
         return TaskBatch(
             self.parts[index.start // size : index.stop // size], self.sample_index[index], self.valid[index]
         )

@@ -25,6 +25,7 @@ from lightning_video.methods.perceiver.batches import TEMPERATURES, Examples, Ta
 from lightning_video.methods.perceiver.beam import BeamSearch
 from lightning_video.methods.perceiver.data.mix import TaskData
 from lightning_video.methods.perceiver.data.order import SHARED_MIXES
+from lightning_video.methods.perceiver.data.plain import PlainTasks
 from lightning_video.methods.perceiver.data.visuals import windows_of
 from lightning_video.methods.perceiver.encoder import Encoded
 from lightning_video.methods.perceiver.joint import contrastive, cross_entropy, drawn_labels, mixed_targets
@@ -56,6 +57,7 @@ class PerceiverRegime(Regime):
 
     part = PART
     data_kind = TaskData
+    plain_kind = PlainTasks
     baselines = ("ema",)
 
     @described
@@ -214,10 +216,11 @@ class PerceiverRegime(Regime):
         self._scorers = {each: TaskScores(self.tasks, self.scores, each, self.search, keep_going) for each in subjects}
 
     def validate(self, batch: TaskBatch, draws: Draws) -> None:
-        self._scorers[""].add(batch.parts[0], draws)
-        if "ema" in self._scorers:
-            with self.networks.averaged():
-                self._scorers["ema"].add(batch.parts[0], draws)
+        for examples in batch.parts:
+            self._scorers[""].add(examples, draws)
+            if "ema" in self._scorers:
+                with self.networks.averaged():
+                    self._scorers["ema"].add(examples, draws)
 
     def on_validation_epoch_end(self) -> None:
         while self._scorers and not self.scores.interrupted:

@@ -27,6 +27,7 @@ from lightning_video.datasets.cache import Clip
 from lightning_video.datasets.clips import Item, Splits
 from lightning_video.datasets.file_clip import FileClip
 from lightning_video.datasets.held_out import MOST_HELD_OUT
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import Mixture, item_at
 from lightning_video.methods.tokens.row_file import TYPE, RowFile, RowFormat, write_rows
 
@@ -116,7 +117,7 @@ class TokenRows(RegimeData):
         count, _, digest = past["rows"]
         return bool(count <= self.file.count and self._hash_rows(count) == digest)
 
-    def datasets(self, regime: Any) -> tuple[FileRows, FileRows]:
+    def datasets(self, regime: Learner) -> tuple[FileRows, FileRows]:
         count, past = self.file.count, self.past
         self.held_out = range(self.first_held_out, count)
         self.comparable = past is None or self._starts_with_past_rows(past)
@@ -129,7 +130,7 @@ class TokenRows(RegimeData):
         training = range(held_out.start) if held_out.stop == count else np.r_[: held_out.start, held_out.stop : count]
         return FileRows(self.file, training, regime.seed), FileRows(self.file, held_out, None)
 
-    def changes(self, regime: Any) -> str | None:
+    def changes(self, regime: Learner) -> str | None:
         if self.past is None:
             return None
         if not self._starts_with_past_rows(self.past):

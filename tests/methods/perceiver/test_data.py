@@ -181,7 +181,7 @@ def test_a_task_has_its_own_validation_batch_size():
     }
     mix = data.TaskMix(tasks=tasks, validation_batch_size=3)
     mix.trainer, mix._validation = SimpleNamespace(global_rank=0, world_size=1), []
-    assert [len(order.indices) for order in mix.val_dataloader().sampler] == [3, 3, 2, 2, 2]
+    assert [len(order.indices) for order in mix.val_dataloader().loader.sampler] == [3, 3, 2, 2, 2]
 
 
 def folder_split(folder, **settings):

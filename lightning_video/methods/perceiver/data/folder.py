@@ -18,6 +18,7 @@ from lightning_video.datasets.changes import Line
 from lightning_video.datasets.file_clip import printable, short_name_of
 from lightning_video.datasets.folder import MOST_SHOWN, Share, lines_of, nothing_usable
 from lightning_video.datasets.held_files import SplitRow, Traces, frames_of, left_to_train, marked
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.samples import Withheld
@@ -30,6 +31,13 @@ from lightning_video.methods.perceiver.data.visuals import OnDisk
 from lightning_video.methods.perceiver.views import Frames
 
 log = logging.getLogger(__name__)
+
+
+def captioned_tasks(video: Frames) -> dict[str, Task]:
+    return {
+        "retrieval": Task(kind="retrieval", video=video, loss_weight=0.5),
+        "caption": Task(kind="caption", video=video),
+    }
 
 
 class TaskFolder(TaskData):
@@ -70,11 +78,8 @@ class TaskFolder(TaskData):
         if self._wanted not in (None, size):
             raise UserError(f"data.size={self._wanted}, but the encoder's is {size}; set regime.encoder.size too")
         super().fit(size, frames)
-        self._video = video = Frames(count=self._frames or frames, stride=round(30 / self._fps))
-        self.tasks = {
-            "retrieval": Task(kind="retrieval", video=video, loss_weight=0.5),
-            "caption": Task(kind="caption", video=video),
-        }
+        self._video = Frames(count=self._frames or frames, stride=round(30 / self._fps))
+        self.tasks = captioned_tasks(self._video)
 
     @cached_property
     def _listed(self) -> Scan:
@@ -89,7 +94,7 @@ class TaskFolder(TaskData):
             raise nothing_usable("data.path", self.path, self._listed.skipped)
         return super().check()
 
-    def datasets(self, regime: Any) -> tuple[Batches, Batches]:
+    def datasets(self, regime: Learner) -> tuple[Batches, Batches]:
         for sample in Ranks.of(regime.trainer.strategy).share(self._listed.samples, "Reading clips"):
             probe(sample.path, self.cache)
         vars(self).pop("items", None)  # they may have been built before the run's held-out files were known

@@ -3,11 +3,12 @@
 import logging
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
+from lightning import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -17,6 +18,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, Whole, described
 from lightning_video.core.signals import leave_signals_to_parent
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import Deck, validation_places
 from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.methods.perceiver.batches import TEXT_KINDS, Examples, TaskBatch
@@ -134,7 +136,7 @@ class TaskData(RegimeData):
     def _sizes(self) -> list[int]:
         return [task.batch_size or self.batch_size for task in self.trained.values()]
 
-    def datasets(self, regime: Any) -> tuple[Batches, Batches]:
+    def datasets(self, regime: Learner) -> tuple[Batches, Batches]:
         if not any(items.validation for items in self.items.values()):
             log.warning("Nothing is held out, so nothing is validated.")
         trainer, weights = regime.trainer, [task.sampling_weight for task in self.trained.values()]
@@ -152,23 +154,23 @@ class TaskData(RegimeData):
         workers: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
         return DataLoader(samples, None, sampler=indices, collate_fn=_identity, generator=torch.Generator(), **workers)
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        trainer = self.trainer
-        assert trainer is not None
-        return self._loader(
-            self._training,
-            StepSampler(self.order, self._step_size, trainer.global_rank, lambda: trainer.global_step),
-        )
+    def epoch_steps(self, batch: int) -> int:
+        """As many batches as all the tasks' examples fill. The tasks share them by their weights."""
+        sizes = zip(self.trained, self._sizes(), strict=True)
+        batches = sum(-(-len(self.items[name].training) // size) for name, size in sizes)
+        return -(-batches * self.batch_size // batch)
 
-    def val_dataloader(self) -> DataLoader[Any]:
+    def training_places(self, trainer: Trainer, step: Callable[[], int]) -> StepSampler:
+        return StepSampler(self.order, self.step_size, trainer.global_rank, step)
+
+    def validation_places(self, trainer: Trainer) -> list[StepPlan]:
         """The preview comes from the first batch, so captioning goes first, and text last."""
-        trainer, tasks, plans = self.trainer, list(self.tasks.items()), []
-        assert trainer is not None
+        tasks, plans = list(self.tasks.items()), []
         for index, (name, task) in sorted(enumerate(tasks), key=lambda each: _preview_priority(each[1][1])):
             count, size = len(self.items[name].validation), task.validation_batch_size or self.validation_batch_size
             for indices in validation_places(count, size, trainer.global_rank, trainer.world_size):
                 plans.append(StepPlan([MicroBatch(index, range(indices[0], indices[-1] + 1))], indices, training=False))
-        return self._loader(self._validation, plans)
+        return plans
 
     def _shape(self) -> dict[str, Any]:
         return {

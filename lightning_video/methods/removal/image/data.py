@@ -12,6 +12,7 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import about
 from lightning_video.core.option import Count, Probability, Whole, described
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.learner import Learner
 from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal.paste import dilate
@@ -73,7 +74,7 @@ class StillData(RegimeData):
     def validation_sample(self, index: int) -> Still:
         raise NotImplementedError
 
-    def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
+    def datasets(self, regime: Learner) -> tuple[Dataset[Any], Dataset[Any]]:
         return _TrainingSet(self, regime.seed), _ValidationSet(self.validation_sample, self.held_out)
 
 

@@ -25,6 +25,7 @@ from lightning_video.core.files import absolute
 from lightning_video.core.option import Count, Location, Whole, described
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.held_files import SplitRow, Traces, frames_of, marked
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.listing import files_under
 from lightning_video.datasets.order import item_at
 from lightning_video.media.video_in import (
@@ -246,10 +247,13 @@ class ImageFolder(StillData):
         if self.extra_masks_path is not None:
             yield from (Line.of(row.mask.name, fingerprint(row.mask)) for row in self.rows.donors if row.mask)
 
-    def datasets(self, regime: Any) -> tuple[Dataset[Any], Dataset[Any]]:
+    def datasets(self, regime: Learner) -> tuple[Dataset[Any], Dataset[Any]]:
         if self.past is not None:  # the rows are from before the run's held-out pictures were known
             vars(self).pop("rows", None)
         return super().datasets(regime)
+
+    def epoch_steps(self, batch: int) -> int:
+        return -(-len(self.rows.training) // batch)
 
     @property
     def has_foreground(self) -> bool:

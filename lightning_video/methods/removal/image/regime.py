@@ -42,6 +42,7 @@ from lightning_video.methods.removal.image.unet_origin import TASK, TASK_FILE, T
 from lightning_video.methods.removal.image.unets import TokenUNetModel
 from lightning_video.methods.removal.metrics import BASELINES
 from lightning_video.methods.removal.paste import Paste, from_pixels, resized_mask, to_pixels
+from lightning_video.methods.removal.plain import PlainStills
 from lightning_video.methods.removal.probes import Probes
 
 MAX_ASPECT = 4  # the most that a network's input may be long, as a multiple of the trained size
@@ -83,6 +84,7 @@ class ImageRemovalRegime(RemovingRegime):
     result_kind = ImageRemovalResult
     part = PART
     data_kind = StillData
+    plain_kind = PlainStills
     request_kind = ImageRemovalRequest
     baselines = (*BASELINES, "teacher")
 

@@ -5,7 +5,7 @@ import itertools
 import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.cache import Cache, CacheError, Entry
+from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import item_at
 from lightning_video.methods.removal.paste import dilate, resized_mask, to_pixels
 from lightning_video.methods.removal.video.holes import MovingMasks
@@ -55,6 +56,13 @@ class RemovalDataSpec(NamedTuple):
     dilation: int  # the most pixels by which an object's mask is dilated
     overlap: int | None  # half the chunks begin with this many frames that have no hole
     sees_source: bool  # whether paired rows show the network the source inside the hole
+
+
+class Remover(Protocol):
+    """What this data asks of its regime, beyond what all data does."""
+
+    def order(self) -> RemovalDataSpec: ...
+    def trains_on(self, kinds: set[str]) -> None: ...
 
 
 class Shot(NamedTuple):
@@ -162,7 +170,7 @@ class _Item(NamedTuple):
     kind: str
 
 
-class _TrainingSet(Dataset[RemovalBatch]):
+class TrainingSet(Dataset[RemovalBatch]):
     def __init__(self, items: list[_Item], window: Window, seed: int) -> None:
         self.items, self.window, self.seed = items, window, seed
 
@@ -177,7 +185,7 @@ class _TrainingSet(Dataset[RemovalBatch]):
         return RemovalBatch(chunk, item.conditions.read(index), *flags)
 
 
-class _ValidationSet(Dataset[PairBatch]):
+class ValidationSet(Dataset[PairBatch]):
     def __init__(self, entries: list[Entry]) -> None:
         self.entries, self.chunks = entries, min((entry.length for entry in entries), default=0)
 
@@ -231,8 +239,17 @@ class MaskedClipData(RegimeData):
                 log.warning("Skipped %s: %s", variant.footage.name, error)
         return stored, list(faults.values())
 
-    def datasets(self, regime: Any) -> tuple[_TrainingSet, _ValidationSet]:
-        spec, (height, width, _) = regime.order(), self.check()
+    def item(self, variant: MaskVariant) -> _Item:
+        conditions = variant.cached(self.cache, variant.conditions, variant.spec.conditioner)
+        return _Item(variant.cached(self.cache, variant.targets, variant.spec.codec), conditions, variant.footage.kind)
+
+    def epoch_steps(self, batch: int) -> int:
+        """A pass shows each clip once with each of its sets of holes."""
+        return -(-len(self.items) // batch)
+
+    def datasets(self, regime: Learner) -> tuple[TrainingSet, ValidationSet]:
+        remover = cast(Remover, regime)
+        spec, (height, width, _) = remover.order(), self.check()
         training, held_out = self.split(spec.frames)
         _ = spec.codec.fingerprint  # fail here on an unreadable codec, so that no clip is blamed for it
         donors = [footage for footage in training if footage.kind != "background"]
@@ -240,19 +257,14 @@ class MaskedClipData(RegimeData):
         def versions(clips: Sequence[Footage], count: int) -> list[MaskVariant]:
             return [MaskVariant(c, n, (height, width), spec, self.masks, donors) for c in clips for n in range(count)]
 
-        def item(variant: MaskVariant) -> _Item:
-            conditions = variant.cached(self.cache, variant.conditions, spec.conditioner)
-            targets = variant.cached(self.cache, variant.targets, spec.codec)
-            return _Item(targets, conditions, variant.footage.kind)
-
-        self.items, faults = self._cache_all(versions(training, self.versions), item)
+        self.items, faults = self._cache_all(versions(training, self.versions), self.item)
         if not self.items:
             raise UserError(f"data.path: no clip can be used for training. {faults[0]}")
-        regime.trains_on({item.kind for item in self.items})
+        remover.trains_on({item.kind for item in self.items})
         pairs, _ = self._cache_all(versions(held_out, 1), lambda v: v.cached(self.cache, v.pairs, None))
         if not pairs:
             log.warning("No clip is held out, so there will be no validation and no samples.")
-        return _TrainingSet(self.items, spec.window, regime.seed), _ValidationSet(pairs)
+        return TrainingSet(self.items, spec.window, regime.seed), ValidationSet(pairs)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"clips": seed_of(*(item.conditions.path.name for item in self.items))}

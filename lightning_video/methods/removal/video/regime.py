@@ -37,6 +37,7 @@ from lightning_video.methods.removal.base import RemovingRegime
 from lightning_video.methods.removal.distillation import Distillation, Perceptual, adaptive_factors, weighted
 from lightning_video.methods.removal.metrics import BASELINES
 from lightning_video.methods.removal.paste import Box, Paste, close, focus
+from lightning_video.methods.removal.plain import PlainMaskedClips
 from lightning_video.methods.removal.probes import Probes
 from lightning_video.methods.removal.request import RemovalRequest
 from lightning_video.methods.removal.video import condition as conditions
@@ -62,6 +63,7 @@ class RemovalRegime(RemovingRegime):
     """
 
     data_kind = MaskedClipData
+    plain_kind = PlainMaskedClips
     baselines = (*BASELINES, "teacher")
 
     @described

@@ -1,0 +1,3 @@
+model_summary:
+  _target_: lightning.pytorch.callbacks.ModelSummary
+  max_depth: 1

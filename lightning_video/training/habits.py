@@ -1,0 +1,73 @@
+"""Lightning's usual settings, turned into a run's own: accumulation, clipping, epochs, and when to validate."""
+
+import dataclasses
+import logging
+from contextlib import ExitStack
+
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightning_video.core.errors import UserError
+from lightning_video.datasets.base import RegimeData
+from lightning_video.engine.role import Role
+from lightning_video.regimes import Regime
+from lightning_video.training.launch import Launch
+from lightning_video.training.settings import RunSettings
+
+
+def take_over(regime: Regime, settings: RunSettings) -> RunSettings:
+    """Move the Trainer's accumulation and clipping into the regime's arguments, where a run records them."""
+    trainer, changes = dict(settings.trainer), dict[str, object]()
+    if (batches := trainer.pop("accumulate_grad_batches", None)) is not None:
+        if type(batches) is not int or batches < 1:
+            raise UserError(f"trainer.accumulate_grad_batches={batches} is not valid; give a whole number, 1 or more")
+        if "accumulate" not in regime.arguments:
+            raise UserError(f"trainer.accumulate_grad_batches: give {type(regime).__name__} the argument accumulate")
+        changes["accumulate"] = batches
+    if trainer.pop("gradient_clip_algorithm", None) not in (None, "norm"):
+        raise UserError("trainer.gradient_clip_algorithm: a role clips its gradient's norm; remove it")
+    if (clip := trainer.pop("gradient_clip_val", None)) is not None:
+        if type(clip) not in (int, float) or not 0 <= clip < float("inf"):
+            raise UserError(f"trainer.gradient_clip_val={clip} is not valid; give a number, or 0 for no clipping")
+        for name in (name for name, role in regime.roles.items() if role.optim):
+            if not (isinstance(role := regime.arguments.get(name), Role) and role.optim):
+                raise UserError(f"trainer.gradient_clip_val: {name} is no argument of the regime; set its optim's clip")
+            changes[name] = dataclasses.replace(role, optim=dataclasses.replace(role.optim, clip=clip or None))
+    if changes:
+        regime.arguments = regime.arguments | changes
+        regime.start_over()
+    return dataclasses.replace(settings, trainer=trainer)
+
+
+def _stops_early(settings: RunSettings) -> bool:
+    return any(isinstance(each, EarlyStopping) for each in settings.own_callbacks)
+
+
+def needs_epochs(settings: RunSettings) -> bool:
+    """A callback that watches a score looks at it after each validation, which in Lightning ends every epoch."""
+    ranks = any(isinstance(each, ModelCheckpoint) and each.monitor for each in settings.own_callbacks)
+    return settings.epochs is not None or _stops_early(settings) or (ranks and settings.validate_every is None)
+
+
+def in_steps(regime: Regime, data: RegimeData, launch: Launch) -> RunSettings:
+    """The launch's settings, with its epochs counted. That fills the cache, since only usable clips count."""
+    settings, trainer, name = launch.settings, launch.probe, type(data).__name__
+    with ExitStack() as undo:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        undo.callback(setattr, regime, "trainer", None)
+        logging.disable(logging.WARNING)  # the run says it all again
+        trainer.strategy.connect(regime)
+        regime.trainer = data.trainer = trainer
+        data.setup("fit")
+        if _stops_early(settings) and not data.val_dataloader():
+            raise UserError(f"EarlyStopping decides at validations, and this {name} holds nothing out; hold some out")
+    if (epoch := data.epoch) is None:
+        if settings.epochs or (_stops_early(settings) and settings.validate_every is None):
+            instead = "steps" if settings.epochs else "validate_every, for EarlyStopping"
+            raise UserError(f"{name} makes new samples without end, and so has no epochs; give {instead}")
+        return settings
+    watched = needs_epochs(dataclasses.replace(settings, epochs=None))
+    return dataclasses.replace(
+        settings,
+        steps=settings.epochs * epoch if settings.epochs else settings.steps,
+        validate_every=settings.validate_every or (epoch if watched else None),
+    )
