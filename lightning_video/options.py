@@ -6,6 +6,7 @@ from lightning_video.backbones.history_attention import HistoryAttention
 from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.option import described, option
+from lightning_video.core.request import Request
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation
 from lightning_video.diffusion.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
@@ -16,6 +17,7 @@ from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, Zero
 from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
 from lightning_video.engine.role import Ema, Role
+from lightning_video.engine.stepping import Figure
 from lightning_video.methods.distill.gan import Gan, Penalty
 from lightning_video.methods.distill.regression import OdeRegression, Pairs
 from lightning_video.methods.distill.regularizers import Consistency, MeanVariance, Smoothness
@@ -66,6 +68,7 @@ __all__ = [
     "Experts",
     "FeatureTaps",
     "FewStepSampler",
+    "Figure",
     "FlowSampler",
     "FlowSchedule",
     "Frames",
@@ -103,6 +106,7 @@ __all__ = [
     "RandomMasks",
     "Recompute",
     "Recycling",
+    "Request",
     "ResNetPyramid",
     "Reward",
     "Role",

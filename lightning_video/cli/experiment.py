@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_video import config
 from lightning_video.backbones.stored import read_config
 from lightning_video.cli.command import CONF, plain
+from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.datasets.base import RegimeData
 from lightning_video.regimes import Regime
@@ -47,7 +49,9 @@ def _values(composed: DictConfig) -> dict[str, Any]:
 def _objects(values: dict[str, Any]) -> tuple[Regime, RegimeData]:
     for key in ("model", "codec", "text", "lora"):  # first on their own, so that errors name these keys
         config.build(values.get(key), key, trust=True, kind=Lora if key == "lora" else None)
-    regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
+    with torch.random.fork_rng(devices=[]):  # a module of the user's own draws its weights as it is built
+        torch.default_generator.manual_seed(seed_of(values["seed"]))
+        regime, data = (config.build(values[key], key, trust=True) for key in ("regime", "data"))
     for key, value, kind in (("regime", regime, Regime), ("data", data, RegimeData)):
         if not isinstance(value, kind):
             choices = ", ".join(sorted(path.stem for path in (CONF / key).glob("[a-z]*.yaml")))

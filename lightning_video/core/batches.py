@@ -61,6 +61,7 @@ class ClipBatch(NamedTuple):
     pixels: Tensor  # in [-1, 1]
     sample_index: Tensor  # [B]: each sample's place in the global batch, or in the validation set
     valid: Tensor  # [B], bool: false for the padding that gives every rank as many validation batches
+    captions: Sequence[str] = ()
 
 
 class LatentBatch(NamedTuple):

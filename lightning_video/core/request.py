@@ -12,9 +12,11 @@ from lightning_video.core.option import Count, Location, Whole, explained, optio
 
 @option
 class Request:
+    """What `generate` takes. A regime of your own may subclass it, as its `request_kind`."""
+
     input: Location | None = None  # a picture, a clip or a frame folder
-    frames: Count | None = None
-    seed: Whole = 0
+    frames: Count | None = None  # how many to make
+    seed: Whole = 0  # of the noise
 
     @property
     def source(self) -> Path | None:

@@ -99,7 +99,7 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         pick = random.Random(seed_of(self.order.seed if self.order else 0, "chunk", place)).choice
         where = torch.tensor(place), torch.tensor(self.order is not None or place < count)
         if not self.encoded:
-            return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where)
+            return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where, cast(Any, item.clip.caption))
         chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.picks)]
         return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
 

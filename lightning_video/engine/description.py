@@ -8,6 +8,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from diffusers import ConfigMixin
+from torch import nn
+
+from lightning_video.backbones.own import OwnNetwork
 from lightning_video.backbones.stored import canonical
 from lightning_video.core.building import PARTIAL, PUBLIC, TARGET, UNRECORDED
 from lightning_video.core.files import absolute
@@ -33,6 +37,8 @@ def describe(value: Any, name: str = "") -> Any:
         return [describe(item, name) for item in value]
     if isinstance(value, Mapping):
         return {key: describe(item, str(key)) for key, item in value.items()}
+    if isinstance(value, OwnNetwork):
+        return describe(value.module)
     if isinstance(value, functools.partial):
         return describe(value.func) | describe(value.keywords)
     if inspect.isfunction(value):
@@ -43,6 +49,12 @@ def describe(value: Any, name: str = "") -> Any:
         arguments = value.recorded()
     elif hasattr(value, "arguments"):
         arguments = value.arguments
+    elif isinstance(value, ConfigMixin):
+        arguments = {key: value.config[key] for key in inspect.signature(type(value)).parameters if key in value.config}
+    elif isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict) and type(value).__module__.startswith(
+        "torch."
+    ):
+        arguments = {UNRECORDED: True}
     else:
         takes = inspect.signature(type(value).__init__).parameters.values()
         named = [each for each in takes if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]

@@ -10,7 +10,7 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelSummary
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_video.core.batches import ClipFormat
+from lightning_video.core.batches import ClipFormat, slice_batch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import global_seed
@@ -20,7 +20,7 @@ from lightning_video.engine.description import describe
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
-from lightning_video.engine.stepping import Losses, Stepper, announce_rates
+from lightning_video.engine.stepping import Figure, Losses, Stepper, announce_rates
 from lightning_video.engine.strategy_hooks import hooks_of
 from lightning_video.engine.summary import role_table
 
@@ -75,7 +75,13 @@ class RoleModule(LightningModule):
         return 1
 
     def validate(self, batch: Any, draws: Draws) -> None:
-        """Add to `self.scores`. The draws are the same at every validation."""
+        """Add to `self.scores`: by default the main role's loss. The draws are the same at every validation."""
+        # Padding comes last. A rank that has nothing else must still make its network calls.
+        own = slice(0, int(batch.valid.sum()) or 1)
+        draws = Draws(draws.key, draws.samples[own], draws.device)
+        results = self.losses(slice_batch(batch, own), self.main_role, draws)
+        terms = (term for part in ([results] if isinstance(results, Mapping) else results) for term in part.values())
+        self.scores.mean("loss", sum(term for term in terms if not isinstance(term, Figure)))
 
     def conclude_validation(self) -> None:
         """Add the scores that follow from the others, before they are logged."""
@@ -108,6 +114,7 @@ class RoleModule(LightningModule):
             rank_zero_info(role_table(self.networks))
 
     def on_train_start(self) -> None:
+        self.stepper.begin(self)
         announce_rates(self, (self.data.step_size if self.data else 1) * self.trainer.world_size)
 
     def own_batch(self, batch: Any, index: int | None = None) -> Any:

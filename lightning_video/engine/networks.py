@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import build_on_meta, check_names
 from lightning_video.backbones.base import kind_of
+from lightning_video.backbones.own import OwnNetwork
 from lightning_video.backbones.recompute import Plan
-from lightning_video.backbones.stored import Readers
+from lightning_video.backbones.stored import Readers, Stored
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
 from lightning_video.core.draws import seed_of
@@ -106,10 +107,10 @@ class Networks(nn.Module):
         users = {name: self.roles[name] for name, owner in self.base_of.items() if owner == base}
         architecture = role.architecture(part)
         self.configs |= dict.fromkeys(users, architecture.config())
-        if role.weights is None:
+        if role.weights is None and role.own is None:
             tensors = random_weights(architecture.build, seed, base)
         else:
-            stored = role.start(part)
+            stored = self._given(role.own) if role.own and role.weights is None else role.start(part)
             tensors = {**(role.attention.starts(architecture.config()) if role.attention else {}), **stored.tensors}
             if role.shares_base:
                 self.fingerprints |= dict.fromkeys(users, stored.fingerprint())
@@ -148,17 +149,32 @@ class Networks(nn.Module):
             return tensor
 
         self.statistics[base] = BatchStatistics(network, not role.shares_base, self.hooks)
-        for name, buffer in self.statistics[base].buffers().items():
+        for name, buffer in self._stored_buffers(base).items():
             buffer.copy_(read(name, buffer.shape))
+        if role.own is not None:
+            network.train(role.optim is not None)
         hosted = offloaded_names(network) if role.offload else set()
         self.hooks.place(network, lambda name, shape: read(name, shape).to(HOST if name in hosted else device))
         offload_frozen(network, role.offload)
+
+    def _given(self, own: OwnNetwork) -> Stored:
+        """Rank 0's values, since each rank may have drawn its own."""
+        state = self.hooks.of_rank_zero(own.state())
+        return Stored(own.config(), {name: tensor.clone for name, tensor in state.items()})
+
+    def _stored_buffers(self, base: str) -> dict[str, Tensor]:
+        """BatchNorm's statistics. Of a module that we do not know, any buffer in its state dict may change."""
+        if self.roles[base].own is None:
+            return self.statistics[base].buffers()
+        names = self.bases[base].state_dict().keys()
+        return {name: buffer for name, buffer in self.bases[base].named_buffers() if name in names}
 
     def add_frozen(self, other: "Networks") -> None:
         """Take over the roles of `other`, none of which trains."""
         self.roles = {**self.roles, **other.roles}
         for name in ("bases", "heads", "adapters", "statistics", "configs", "fingerprints", "base_of", "_trained"):
             getattr(self, name).update(getattr(other, name))
+        self.plans |= other.plans
 
     def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
         """Give one child of a network that trains in full the values that it would have without weights."""
@@ -183,14 +199,14 @@ class Networks(nn.Module):
         with self.adapters[self.base_of[role]].use([role] if self.roles[role].lora else []):
             yield self.network(role)
 
-    def call(self, role: str, **inputs: Any) -> Any:
+    def call(self, role: str, /, *given: Any, **inputs: Any) -> Any:
         if role in self.plans:
             inputs["plan"] = self.plans[role]
         with self.acting(role) as network:
             if self.roles[role].frozen_dtype == "float32":
-                return network(**inputs)
+                return network(*given, **inputs)
             with torch.autocast(next(network.parameters()).device.type, torch.bfloat16, cache_enabled=False):
-                return network(**inputs)
+                return network(*given, **inputs)
 
     def _find_trained(self, role: str) -> dict[str, nn.Parameter]:
         parameters = dict(self.network(role).named_parameters())
@@ -207,7 +223,7 @@ class Networks(nn.Module):
         return self._trained[role]
 
     def _learnt_statistics(self, role: str) -> dict[str, Tensor]:
-        return {} if self.roles[role].shares_base else self.statistics[role].buffers()
+        return {} if self.roles[role].shares_base else self._stored_buffers(role)
 
     def settle(self, role: str, keep: bool) -> None:
         """End one of the role's updates, which is kept or skipped."""

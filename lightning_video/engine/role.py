@@ -4,11 +4,12 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from diffusers.models import attention_dispatch
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from lightning_video.backbones.architecture import Architecture, Stock, class_of
 from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.history_attention import HistoryAttention
+from lightning_video.backbones.own import OwnNetwork, as_architecture
 from lightning_video.backbones.recompute import Budget, Plan, Recompute
 from lightning_video.backbones.stored import Stored, canonical, open_start, read_config
 from lightning_video.core.errors import UserError, suggestion
@@ -43,7 +44,8 @@ class Ema:
 class Role:
     """One network in a regime: its architecture or starting weights, what trains and how."""
 
-    model: Architecture | None = None  # by default, the architecture that the weights were saved with
+    # An architecture, or any nn.Module in a regime of your own. By default, the one that the weights were saved with.
+    model: Annotated[Architecture | None, BeforeValidator(as_architecture)] = None
     weights: Location | None = None  # a run directory, a diffusers folder, a Hub id or starter:<name>; random if absent
     lora: Lora | None = None  # train an adapter instead of the weights
     optim: Optim | None = None  # frozen if absent
@@ -61,7 +63,9 @@ class Role:
     def __post_init__(self) -> None:
         if self.weights is None and self.model is None:
             raise UserError("there is neither a model nor weights; set one of them")
-        if self.weights is None and self.shares_base:
+        if self.own is not None:
+            self._check_own(self.own)
+        elif self.weights is None and self.shares_base:
             raise UserError("weights=null would leave a frozen network random; give weights, or train it in full")
         if self.optim is None and (self.lora or self.ema or self.recompute):
             raise UserError("lora, ema and recompute need a role that trains; give it an optim, or remove them")
@@ -80,6 +84,21 @@ class Role:
         if not self.shares_base and self.frozen_dtype != "float32":
             raise UserError("frozen_dtype is for a frozen role or the base of a lora, and this is neither; remove it")
 
+    def _check_own(self, own: OwnNetwork) -> None:
+        name, asked = type(own.module).__name__, {"frozen_dtype=float8": self.frozen_dtype == "float8"}
+        asked |= {key: bool(getattr(self, key)) for key in ("lora", "offload", "attention", "checkpoint_path")}
+        if unused := [key for key, is_set in asked.items() if is_set]:
+            raise UserError(f"{unused[0]} is not for a module of your own, such as this {name}; remove it")
+        if self.recompute and not getattr(own.module, "_supports_gradient_checkpointing", False):
+            raise UserError(f"recompute needs diffusers' gradient checkpointing, which {name} lacks; remove it")
+        if self.optim is not None and not any(parameter.requires_grad for parameter in own.module.parameters()):
+            raise UserError(f"no parameter of {name} requires a gradient; unfreeze some, or remove optim")
+
+    @property
+    def own(self) -> OwnNetwork | None:
+        """The model, if it is a module of the user's own."""
+        return self.model if isinstance(self.model, OwnNetwork) else None
+
     @property
     def shares_base(self) -> bool:
         """Whether the weights stay frozen, so that other roles can use the same copy."""
@@ -93,7 +112,7 @@ class Role:
     @property
     def base_weights_key(self) -> Any:
         """Roles with an equal value can use one copy of their weights. None is for a role that changes them."""
-        if not self.shares_base or self.full:
+        if not self.shares_base or self.full or self.own:
             return None
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload, self.lean)
         return canonical(self.weights or ""), *how
@@ -105,13 +124,13 @@ class Role:
         offloaded in bf16 instead.
         """
         if self.frozen_dtype == "float32":
-            return Role(weights=weights, offload=self.offload, lean=self.lean)
+            return Role(model=self.own, weights=weights, offload=self.offload, lean=self.lean)
         offload = self.offload or self.frozen_dtype == "float8"
         return dataclasses.replace(self, ema=None, compile=False, frozen_dtype="bfloat16", offload=offload)
 
     def trains(self, name: str) -> bool:
         """Whether this tensor of a network without an adapter trains. Checkpoints hold the others too."""
-        return True
+        return self.own is None or self.own.module.get_parameter(name).requires_grad
 
     def plan(self) -> Plan:
         """How it runs its network's blocks."""
@@ -141,12 +160,14 @@ class Role:
     def _plain(self, part: str) -> Architecture:
         if self.weights is None:
             assert self.model is not None
-            if "_class_name" in (config := self.model.config()):
+            if "_class_name" in (config := self.model.config()) and self.own is None:
                 class_of(config, part)
             return self.model
         stored = read_config(self.weights, part)
         if self.model is None:
             return Stock(stored, part)
+        if self.own is not None:  # its tensors' names and shapes are checked as they load
+            return self.own
         stored = kind_of(self.model.config()).adopt(Stored(stored, {})).config
         for name, value in self.model.config().items():
             if not name.startswith("latents_") and stored.get(name, value) != value:

@@ -14,6 +14,7 @@ from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.order import parts_of
 from lightning_video.engine.strategy_hooks import Trainee
+from lightning_video.engine.terms import check_untrained, no_gradient, outside_roles
 
 if TYPE_CHECKING:
     from lightning_video.engine.module import RoleModule
@@ -37,8 +38,11 @@ def _no_autocast_cache() -> Iterator[None]:
 
 @contextmanager
 def _seeded_dropout(regime: "RoleModule", role: str, place: int) -> Iterator[None]:
-    """peft's dropout draws from torch's own generator. Seeded so, a resume repeats it; another split does not."""
-    wanted = any(each.lora and each.lora.dropout for each in regime.roles.values())
+    """Dropout, in peft or in a module of the user's, draws from torch's own generator.
+
+    Seeded so, a resume repeats it; another split does not.
+    """
+    wanted = any(each.own or (each.lora and each.lora.dropout) for each in regime.roles.values())
     with torch.random.fork_rng([regime.device] if regime.device.type == "cuda" else [], enabled=wanted):
         if wanted:
             torch.manual_seed(seed_of(regime.seed, role, place))
@@ -46,7 +50,11 @@ def _seeded_dropout(regime: "RoleModule", role: str, place: int) -> Iterator[Non
 
 
 class Figure(NamedTuple):
-    """A batch mean that is logged with the losses, and is not one."""
+    """A batch mean that is logged with the losses, and is not one.
+
+    Args:
+        value: A tensor with one element.
+    """
 
     value: Tensor
 
@@ -77,6 +85,13 @@ class Stepper:
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}  # the figures of each role's last update, by logged name
         self.skips: dict[str, int] = {}  # each role's non-finite updates since its last good one
+        self._untrained: list[tuple[str, torch.nn.Parameter]] = []
+
+    def begin(self, regime: "RoleModule") -> None:
+        held = {**getattr(regime, "arguments", {}), **regime._parameters, **dict(regime.named_children())}
+        self._untrained = list(outside_roles(held))
+        for _, parameter in self._untrained:
+            parameter.grad = None
 
     def iterate(self, regime: "RoleModule", batch: Any) -> None:
         step, trainees, hooks = regime.global_step, regime.networks.trainees(), regime.networks.hooks
@@ -91,12 +106,17 @@ class Stepper:
             role, period = trainee.name, regime.period(trainee.name)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
             with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, places[0]):
-                sums, figures = self._backward(regime, batch, places, role, step)
+                sums, figures, learning = self._backward(regime, batch, places, role, step)
+                check_untrained(self._untrained)
                 rate = _rate(trainee, step // period, len(places) * hooks.ranks)
                 norm = hooks.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.settle(role, keep=norm < float("inf"))
-            logged = _means(regime, role, sums, figures) | {f"{role}_grad_norm": norm, f"{role}_lr": rate}
+            means = _means(regime, role, sums, figures)
+            # A term may be a constant zero at the steps at which it does not apply.
+            if constant := [name for name in sums if name not in figures | learning and means[name]]:
+                raise no_gradient(constant, role)
+            logged = means | {f"{role}_grad_norm": norm, f"{role}_lr": rate}
             self.latest |= {f"train/{name}": value for name, value in logged.items()}
             if not norm < float("inf"):
                 self._skipped(regime, trainee, step)
@@ -107,10 +127,10 @@ class Stepper:
 
     def _backward(
         self, regime: "RoleModule", batch: Any, places: list[int], role: str, step: int
-    ) -> tuple[dict[str, Tensor], set[str]]:
-        """Returns each result's mean over this rank's batch, and which of them are figures."""
+    ) -> tuple[dict[str, Tensor], set[str], set[str]]:
+        """Returns each result's mean over this rank's batch, which of them are figures, and which have a gradient."""
         sums: dict[str, Any] = defaultdict(float)
-        figures: set[str] = set()
+        figures, learning = set[str](), set[str]()
         for own in parts_of(len(places), regime.accumulate):
             parts = len(places) / len(places[own])  # the last batch of a plain loader may not divide evenly
             with regime.networks.hooks.accumulating() if own.stop < len(places) else nullcontext():
@@ -119,6 +139,8 @@ class Stepper:
                 )
                 for losses in [results] if isinstance(results, Mapping) else results:
                     total = torch.as_tensor(sum(v for v in losses.values() if not isinstance(v, Figure))) / parts
+                    if not total.requires_grad:
+                        raise no_gradient(losses, role)
                     # A loss that is not finite spoils the gradient, through which every rank learns of it.
                     with torch.autocast(regime.device.type, enabled=False):
                         regime.manual_backward(total * torch.where(total.isfinite(), 1.0, torch.nan))
@@ -126,8 +148,10 @@ class Stepper:
                         if isinstance(value, Figure):
                             value = value.value
                             figures.add(name)
+                        elif value.requires_grad:
+                            learning.add(name)
                         sums[name] += value.detach().float() / parts
-        return sums, figures
+        return sums, figures, learning
 
     def _skipped(self, regime: "RoleModule", trainee: Trainee, step: int) -> None:
         role = trainee.name

@@ -99,6 +99,9 @@ class StrategyHooks:
     def ranks(self) -> int:
         return int(getattr(self, "world_size", 1))
 
+    def of_rank_zero(self, value: T) -> T:
+        return self.broadcast(value) if isinstance(self, Strategy) and self.ranks > 1 else value
+
     def check(self, roles: Mapping[str, Role]) -> None:
         """Refuse what this strategy cannot train."""
 

@@ -8,8 +8,6 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor
 
-from lightning_video.backbones.architecture import build_on_meta
-from lightning_video.backbones.pipelines import check_trainable
 from lightning_video.core.batches import ClipFormat, DataSpec
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.devices import HOST
@@ -22,15 +20,14 @@ from lightning_video.datasets.plain import Plain
 from lightning_video.datasets.plain_clips import PlainClips
 from lightning_video.engine.module import RoleModule
 from lightning_video.engine.networks import Heads, Networks
-from lightning_video.engine.offload import check_blocks
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Losses as Losses
 from lightning_video.engine.strategy_hooks import StrategyHooks, hooks_of
 from lightning_video.media.video_in import Video, frame_rate
-from lightning_video.methods import inputs, opening
+from lightning_video.methods import checks, inputs, opening
 from lightning_video.methods.checkpoint import load, save
-from lightning_video.methods.history_layers import as_built, in_one_class
+from lightning_video.methods.history_layers import as_built
 from lightning_video.methods.pretrained import pretrained_arguments
 from lightning_video.methods.result import Result
 from lightning_video.weights.lora import Lora
@@ -52,6 +49,7 @@ class Regime(RoleModule):
     plain_kind: ClassVar[type[Plain]] = PlainClips  # what reads the batches of any other loader
     request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
     result_kind: ClassVar[type[Result]] = Result  # what generates and exports
+    chunk_frames = 9  # in each sample of a batch, unless `needs` says otherwise
     arguments: dict[str, Any]
     run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     loaded = False  # whether `load` made it
@@ -60,6 +58,8 @@ class Regime(RoleModule):
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
         super().__init__(roles, accumulate)
+        if next(kind for kind in type(self).__mro__ if kind.__module__.startswith("lightning_video.")) is not Regime:
+            checks.refuse_own_modules(self)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
@@ -84,9 +84,8 @@ class Regime(RoleModule):
         cls, checkpoint_path: str | Path, map_location: Any = None, *, trust: bool = False, **arguments: Any
     ) -> Self:
         """As `load`, onto the device `map_location`. `arguments` replace those that the checkpoint holds."""
-        return cast(
-            Self, opening.open_run(*opening.described_by(checkpoint_path, trust, None, cls, **arguments), map_location)
-        )
+        regime, run = opening.described_by(checkpoint_path, trust, None, cls, **arguments)
+        return cast(Self, opening.open_run(regime, run, map_location))
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
@@ -101,8 +100,8 @@ class Regime(RoleModule):
     # What a subclass supplies.
 
     def needs(self, data: Any) -> DataSpec:
-        """What it asks of a source of clips."""
-        raise NotImplementedError
+        """What it asks of a source of clips: by default pixels, with their captions."""
+        return DataSpec(self.chunk_frames, history=False)
 
     @property
     def uses_history(self) -> bool:
@@ -123,9 +122,7 @@ class Regime(RoleModule):
 
     def save(self, folder: Path) -> None:
         """Write the main network in the layout of diffusers."""
-        network = self.result.stock_network()
-        network.save_pretrained(folder)
-        torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
+        self.result.save_network(folder)
 
     def export_notes(self, format: str) -> list[str]:
         """Further paragraphs of the model card."""
@@ -134,21 +131,7 @@ class Regime(RoleModule):
     def check(self, data: Any) -> None:
         """Refuse settings that do not fit each other or the data. Only configs and headers are read."""
         self.clip_format = data.check()
-        if self.part == "transformer":
-            self.roles = in_one_class(self.roles, self.uses_history)
-        for name, role in self.roles.items():
-            self.config_of(name)
-            if role.lora is not None or role.offload or role.frozen_dtype == "float8":
-                check_blocks(name, role, network := build_on_meta(role.architecture(self.part)))
-            if role.lora is not None:
-                role.lora.layers(network)
-
-    def check_bases(self) -> None:
-        """Refuse to begin a run on a model that it would train wrongly."""
-        for name, role in self.roles.items():
-            if role.weights is not None and self.part == "transformer":
-                with about(f"regime.{name}.weights"):
-                    check_trainable(role.weights)
+        checks.check_roles(self)
 
     def check_request(self, request: Any) -> None:
         """Refuse what `generate` could not use. No weights have been loaded yet."""
@@ -167,24 +150,11 @@ class Regime(RoleModule):
             return self.roles[role].architecture(self.part).config()
 
     def setup(self, stage: str) -> None:
-        if stage == "predict":
-            inputs.load_requests(self.trainer)
-            if not hasattr(self, "clip_format"):
-                self.clip_format = opening.format_of_weights(self)
-            return
-        if stage == "fit":
-            self.precision = self.trainer.precision
-            if self.run_dir is None:  # under a plain Trainer
-                self.check_bases()
-        self.check_once(data := inputs.data_of(self.trainer, stage, self.plain_kind))
-        if isinstance(data, Plain):
-            data.setup(stage)
-        if stage != "fit" and hasattr(self, "networks"):
-            opening.add_frozen_roles(self)
+        inputs.set_up(self, stage)
 
     def check_once(self, data: RegimeData) -> None:
         if self.data is not data:
-            inputs.check_kind(type(self).__name__, data, self.data_kind)
+            checks.check_data_kind(self, data)
             self.check(data)
             self.data = data
 

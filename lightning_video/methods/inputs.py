@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -15,6 +15,11 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.request import Request
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.plain import Plain
+from lightning_video.methods.checks import check_bases
+from lightning_video.methods.opening import add_frozen_roles, format_of_weights
+
+if TYPE_CHECKING:
+    from lightning_video.methods.base import Regime
 
 
 def _source(trainer: Trainer, stage: str) -> Any:
@@ -23,7 +28,7 @@ def _source(trainer: Trainer, stage: str) -> Any:
     return loops.get(stage, trainer.predict_loop)._data_source
 
 
-def data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData:
+def _data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData:
     """Our data module, or else its stand-in, which has seen the loader's first batch."""
     if isinstance((source := _source(trainer, stage)).instance, RegimeData):
         return source.instance
@@ -39,24 +44,34 @@ def data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData:
     return kind(trainer, first)
 
 
-def check_kind(regime: str, data: RegimeData, kind: type[RegimeData]) -> None:
-    if not isinstance(data, kind):
-        kinds = ", ".join(sorted(each.__name__ for each in kind.__subclasses__() if not issubclass(each, Plain)))
-        raise UserError(
-            f"data: {regime} cannot train on {type(data).__name__}; choose data of the kind {kinds or kind.__name__}"
-        )
-
-
 def _is_request(value: Any) -> bool:
     return isinstance(value, str | os.PathLike | Mapping)
 
 
-def load_requests(trainer: Trainer) -> None:
+def _load_requests(trainer: Trainer) -> None:
     """Lightning would take a list of prompts for as many loaders, each of single letters."""
     if isinstance(given := (source := _source(trainer, "predict")).instance, str):
         given = [given]
     if isinstance(given, list | tuple) and all(map(_is_request, given)):
         source.instance = DataLoader(given, collate_fn=list)  # type: ignore[arg-type]
+
+
+def set_up(regime: "Regime", stage: str) -> None:
+    """Check a regime against what its Trainer was given, and get it ready for that."""
+    if stage == "predict":
+        _load_requests(regime.trainer)
+        if not hasattr(regime, "clip_format"):
+            regime.clip_format = format_of_weights(regime)
+        return
+    if stage == "fit":
+        regime.precision = regime.trainer.precision
+        if regime.run_dir is None:  # under a plain Trainer
+            check_bases(regime)
+    regime.check_once(data := _data_of(regime.trainer, stage, regime.plain_kind))
+    if isinstance(data, Plain):
+        data.setup(stage)
+    if stage != "fit" and hasattr(regime, "networks"):
+        add_frozen_roles(regime)
 
 
 def requests_in(batch: Any, kind: type[Request]) -> list[dict[str, Any]]:

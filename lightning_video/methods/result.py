@@ -115,6 +115,12 @@ class Result:
         stored = self.stored()
         return Stock(stored.config, self.regime.part).filled(stored.tensors)
 
+    def save_network(self, folder: Path) -> None:
+        if (own := self.regime.roles[self.regime.main_role].own) is not None:
+            return own.save(folder, {name: read() for name, read in self.stored().tensors.items()})
+        (network := self.stock_network()).save_pretrained(folder)
+        torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
+
     def stock_class(self) -> str:
         return str(self.regime.networks.configs[self.regime.main_role]["_class_name"])
 

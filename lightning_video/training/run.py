@@ -24,6 +24,7 @@ from lightning_video.engine.callbacks.report import Report, refresh_report, scor
 from lightning_video.engine.callbacks.signals import StopSignals
 from lightning_video.engine.callbacks.speed import Speed
 from lightning_video.engine.callbacks.trackers import Place, tracking
+from lightning_video.methods.checks import check_bases
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
@@ -165,7 +166,7 @@ def train(
         launch.hooks.check(regime.roles)
         regime.seed = settings.seed
         if not resumes:
-            regime.check_bases()
+            check_bases(regime)
         regime.check_once(data)
         if settings.dry_run:
             path = directory.choose(settings).run.path

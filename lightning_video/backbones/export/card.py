@@ -50,5 +50,5 @@ def write_card(folder: Path, facts: Mapping[str, Any], scores: Mapping[str, floa
     }
     parts = [f"---\n{header.to_yaml()}\n---", f"# {facts['class']}" + " LoRA" * is_adapter, table(rows), *notes]
     if not (folder / "sampling.json").exists():
-        parts.append(f"The weights are safetensors, beside the config of their class, `{facts['class']}`.")
+        parts.append(f"The weights are safetensors, of the class `{facts['class']}`.")
     ModelCard("\n\n".join(parts) + "\n").save(folder / "README.md")

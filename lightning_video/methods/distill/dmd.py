@@ -291,6 +291,9 @@ class DMDRegime(DistillationRegime):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        for term in self.regularizers.values():
+            if isinstance(term, torch.nn.Module):
+                term.to(self.device)
         if self.dropout is not None and (own := self.simulator.self_rollout) and own.probability == 1:
             log.warning("regime.dropout acts on real history, which this self-rollout never uses.")
         if self.discriminator and 0 <= self.trainer.max_steps <= (start := self.discriminator.gan.start):

@@ -22,7 +22,9 @@ from lightning_video.methods.perceiver.data.order import MicroBatch, StepPlan
 from lightning_video.methods.removal.image.data import StillBatch, StillData
 from lightning_video.methods.removal.video.data import SCORED_CHUNKS, MaskedClipData, PairBatch, RemovalBatch
 from lightning_video.methods.removal.video.holes import MASK_CHANNELS
+from lightning_video.methods.tokens.base import TokenStage
 from lightning_video.methods.tokens.data import TokenBatch, TokenRows
+from lightning_video.regimes import LDRRegime, Regime, RemovalRegime
 
 _WHERE = torch.tensor(0), torch.tensor(True)  # `sample_index` and `valid`
 
@@ -37,14 +39,14 @@ def _batch(sample: Any, size: int) -> Any:
     return default_collate([sample] * size)._replace(sample_index=torch.arange(size))
 
 
-def _batches(data: RegimeData, regime: Any, training: Any, validation: Any) -> Examples:
+def _batches(data: RegimeData, regime: Regime, training: Any, validation: Any) -> Examples:
     return Examples(
         [_batch(training, data.batch_size * regime.accumulate)], [_batch(validation, data.validation_batch_size)]
     )
 
 
 @singledispatch
-def examples(data: Any, regime: Any) -> Examples:
+def examples(data: Any, regime: Regime) -> Examples:
     """`data` and `regime` are the estimate's own copies."""
     raise UserError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
 
@@ -64,7 +66,7 @@ def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @examples.register(TokenRows)
-def _rows(data: RegimeData, regime: Any) -> Examples:
+def _rows(data: RegimeData, regime: TokenStage) -> Examples:
     """With a text of full length."""
     form = regime.row_format()
     word = next(token for token in itertools.count(form.codes) if token not in (form.pad, form.sep, form.boi))
@@ -74,7 +76,7 @@ def _rows(data: RegimeData, regime: Any) -> Examples:
 
 
 @examples.register
-def _tasks(data: TaskData, regime: Any) -> Examples:
+def _tasks(data: TaskData, regime: Regime) -> Examples:
     """The lengths of texts are known only from the texts, so the first batch of each task is read."""
     batches, found = Batches(data.trained, data.items, data.size, regime.seed), []
     for index, (name, task) in enumerate(data.trained.items()):
@@ -86,11 +88,11 @@ def _tasks(data: TaskData, regime: Any) -> Examples:
 
 
 @examples.register
-def _clips(data: ClipData, regime: Any) -> Examples:
+def _clips(data: ClipData, regime: Regime) -> Examples:
     needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
     data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
     if needs.builder is not None:
-        return _rows(data, regime)
+        return _rows(data, cast(TokenStage, regime))
     sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
     if needs.encoding is not None:
         codec, text, window, picks, *_ = needs.encoding
@@ -102,7 +104,7 @@ def _clips(data: ClipData, regime: Any) -> Examples:
 
 
 @examples.register
-def _masked_clips(data: MaskedClipData, regime: Any) -> Examples:
+def _masked_clips(data: MaskedClipData, regime: RemovalRegime) -> Examples:
     (height, width, _), codec, window = regime.clip_format, regime.codec, regime.window
     chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
     condition = torch.ones(MASK_CHANNELS + codec.channels, *chunk.latents.shape[1:])
@@ -111,13 +113,13 @@ def _masked_clips(data: MaskedClipData, regime: Any) -> Examples:
 
 
 @examples.register
-def _stills(data: StillData, regime: Any) -> Examples:
+def _stills(data: StillData, regime: Regime) -> Examples:
     sample = StillBatch(*_pictures(*regime.clip_format[:2]), torch.tensor(False), *_WHERE)
     return _batches(data, regime, sample, sample)
 
 
 @examples.register
-def _physics(data: PhysicsData, regime: Any) -> Examples:
+def _physics(data: PhysicsData, regime: LDRRegime) -> Examples:
     truth = truth_of("uniform", [1.0, 1.0], torch.ones(regime.length, 2))
     sample = PhysicsBatch(_pictures(regime.length, data.size, data.size)[0], truth, torch.tensor(True), *_WHERE)
     return _batches(data, regime, sample, sample)

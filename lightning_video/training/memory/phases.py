@@ -1,7 +1,5 @@
 """The predicted memory of what comes before and after training: encoding the data, and `generate`."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -11,6 +9,7 @@ from lightning_video.backbones.stored import read_config
 from lightning_video.backbones.text import FrozenText, encoder_on_meta
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
+from lightning_video.diffusion.history import HistoryWindow
 from lightning_video.engine.strategy_hooks import Sizes
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.training.memory.estimate import Plan, Prediction, estimating, rebuilt
@@ -34,17 +33,18 @@ def _text_encoder(plan: Plan, on_gpu: bool) -> float:
 
 def _codec(plan: Plan) -> tuple[float, float]:
     """Its peak on the largest frames, and its weights, which stay on the device."""
-    regime: Any = rebuilt(plan.regime)
-    data, tracker = plan.data, AllocationTracker({})
-    encodes = isinstance(getattr(regime, "codec", None), FrozenCodec | FrameTokenizer)
-    if not (encodes and hasattr(data, "cache") and getattr(data, "has_clips", True)):
+    regime, data, tracker = rebuilt(plan.regime), plan.data, AllocationTracker({})
+    codec, window = getattr(regime, "codec", None), getattr(regime, "window", None)
+    if not (
+        isinstance(codec, FrozenCodec | FrameTokenizer) and hasattr(data, "cache") and getattr(data, "has_clips", True)
+    ):
         return 0.0, 0.0
     sizes = data.sizes() if isinstance(data, ClipData) else [plan.regime.clip_format[:2]]
     height, width = max(sizes, key=lambda size: size[0] * size[1])
-    frames = pixel_frames(regime.window.chunk) if hasattr(getattr(regime, "window", None), "chunk") else 1
+    frames = pixel_frames(window.chunk) if isinstance(window, HistoryWindow) else 1
     count = min(max(PIXELS_AT_ONCE // (frames * height * width), 1), CHUNKS_AT_ONCE)
     with estimating(tracker, Extremes()), tracker:
-        regime.codec.encode(tracker.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
+        codec.encode(tracker.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
         return tracker.peak, tracker.live["encoders"]
 
 

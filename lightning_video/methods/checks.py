@@ -1,0 +1,52 @@
+"""What is refused of any regime's roles and data, before weights are loaded."""
+
+from typing import TYPE_CHECKING
+
+from lightning_video.backbones.architecture import build_on_meta
+from lightning_video.backbones.pipelines import check_trainable
+from lightning_video.core.errors import UserError, about
+from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.plain import Plain
+from lightning_video.engine.offload import check_blocks
+from lightning_video.methods.history_layers import in_one_class
+
+if TYPE_CHECKING:
+    from lightning_video.methods.base import Regime
+
+
+def refuse_own_modules(regime: "Regime") -> None:
+    for name, role in regime.roles.items():
+        if role.own is not None:
+            raise UserError(
+                f"{name}: {type(regime).__name__} does not know how to call a {type(role.own.module).__name__}; "
+                "give it weights or an architecture from options, or subclass Regime for a module of your own"
+            )
+
+
+def check_data_kind(regime: "Regime", data: RegimeData) -> None:
+    if not isinstance(data, kind := regime.data_kind):
+        kinds = ", ".join(sorted(each.__name__ for each in kind.__subclasses__() if not issubclass(each, Plain)))
+        raise UserError(
+            f"data: {type(regime).__name__} cannot train on {type(data).__name__}; "
+            f"choose data of the kind {kinds or kind.__name__}"
+        )
+
+
+def check_roles(regime: "Regime") -> None:
+    """Each as the class that it will run as."""
+    if regime.part == "transformer":
+        regime.roles = in_one_class(regime.roles, regime.uses_history)
+    for name, role in regime.roles.items():
+        regime.config_of(name)
+        if role.lora is not None or role.offload or role.frozen_dtype == "float8":
+            check_blocks(name, role, network := build_on_meta(role.architecture(regime.part)))
+        if role.lora is not None:
+            role.lora.layers(network)
+
+
+def check_bases(regime: "Regime") -> None:
+    """Refuse to begin a run on a model that it would train wrongly."""
+    for name, role in regime.roles.items():
+        if role.weights is not None and role.own is None and regime.part == "transformer":
+            with about(f"regime.{name}.weights"):
+                check_trainable(role.weights)
