@@ -89,7 +89,7 @@ def test_the_reward_is_the_standardised_cosine(starter):
 
 
 def test_the_reward_changes_the_generator_s_gradient(tmp_path, refusal):
-    line = ("steps=1", "data.batch_size=1", "regime.gan=null")
+    line = ("steps=1", "data.batch_size=1", "regime.gan=null", "+trainer.num_sanity_val_steps=0")
     plain = logged(train("dmd", tmp_path / "plain", *line))[0]
     rewarded = logged(train("dmd", tmp_path / "rewarded", *line, "regime/reward=text_alignment"))[0]
     assert (weight := rewarded["train/reward_weight"]) != pytest.approx(1, abs=0.01)
