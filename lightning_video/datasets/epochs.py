@@ -28,6 +28,9 @@ class Epoch:
             raise TypeError("this data has no end")
         return self.steps
 
+    def __bool__(self) -> bool:
+        return self.steps != 0
+
     def state_dict(self) -> dict[str, Any]:
         """The step is all its state. These two methods tell Lightning that it resumes exactly."""
         return {}

@@ -59,6 +59,8 @@ def as_pixels(value: Any, name: str, axes: int) -> Tensor:
 
 
 def as_frames(value: Any, name: str, fps: float) -> Tensor:
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # as Hugging Face datasets hold a file
+        value = value["bytes"] or value["path"]
     if isinstance(value, bytes | str | os.PathLike):
         value = _decoded(value, fps)
     return as_pixels(value.frames if isinstance(value, Video) else value, name, 4)

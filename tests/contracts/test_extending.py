@@ -62,7 +62,7 @@ def world():
     return data.DemoWorld(clips=3, chunks=1, validation_clips=1, batch_size=2)
 
 
-def test_a_module_trains_resumes_loads_and_exports():
+def test_a_module_trains_resumes_loads_and_exports(capsys):
     net = Net(4)
     start, role = (
         {k: v.clone() for k, v in net.state_dict().items()},
@@ -84,7 +84,8 @@ def test_a_module_trains_resumes_loads_and_exports():
     exported = load_file(loaded.export() / "model.safetensors")
     assert exported["calls"] == 4
     torch.testing.assert_close(exported, loaded.networks.network("net").state_dict())
-    assert lv.fit(Denoising(role), world(), steps=1, dry_run=True, **QUIET)
+    lv.fit(Denoising(role), world(), steps=1, dry_run=True, **QUIET)
+    assert "no prediction" not in (printed := "".join(capsys.readouterr())), printed
 
 
 def test_a_module_that_cannot_be_recorded_is_passed_again():

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import os
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -187,6 +188,27 @@ def test_a_file_and_its_bytes_are_one_clip():
         trainer.validate(regime, DataLoader([{"video": x}]), verbose=False) for x in (str(file), file.read_bytes())
     )
     assert path == content
+    column = DataLoader([{"video": {"bytes": None, "path": str(file)}}], collate_fn=list)
+    assert trainer.validate(regime, column, verbose=False) == path
+
+
+def test_a_codec_that_holds_nothing_out_is_measured_on_its_training_clips():
+    spreads = []
+    for fit in (lightning.Trainer(max_steps=1, **UNSCORED).fit, partial(lv.fit, steps=1, limit_val_batches=0, **QUIET)):
+        regime = regimes.AutoencoderRegime.from_pretrained("starter:autoencoder")
+        samples = clips(1, 9, 32)
+        fit(regime, data.Clips(samples, validation=0, batch_size=1) if spreads else DataLoader(samples))
+        spreads.append(regime.networks.configs["vae"]["latents_std"])
+    assert spreads[0] == pytest.approx(spreads[1], rel=1e-3)
+
+
+def test_a_short_clip_trains_where_the_regime_allows():
+    (trainer := lightning.Trainer(max_steps=1, **UNSCORED)).fit(history(), DataLoader(clips(2, 6), 2))
+    assert trainer.global_step == 1
+    with pytest.raises(lv.UserError, match="a clip has 6 frames, and this regime needs 9"):
+        lightning.Trainer(max_steps=1, **UNSCORED).fit(
+            regimes.AutoencoderRegime.from_pretrained("starter:autoencoder"), DataLoader(clips(2, 6), 2)
+        )
 
 
 def test_a_plain_batch_is_encoded_as_the_cache_would():

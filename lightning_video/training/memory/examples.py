@@ -93,11 +93,11 @@ def _clips(data: ClipData, regime: Regime) -> Examples:
     data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
     if needs.builder is not None:
         return _rows(data, cast(TokenStage, regime))
-    sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE)
+    caption: Any = "a caption"
+    sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE, caption)
     if needs.encoding is not None:
         codec, text, window, picks, *_ = needs.encoding
         chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
-        caption: Any = "a caption"
         rows = Text(torch.ones(text.length, text.width), text.length)  # as long as a caption may be
         sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
     return _batches(data, regime, sample, sample)
