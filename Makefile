@@ -11,8 +11,10 @@ STARTER := $(BIN)/python -m lightning_video.cli.starters
 demo: $(READY)
 	$(RUN) +experiment=dmd
 
+# Where Python writes no bytecode, every rank would compile the package again.
 # In the order of the folders, the long files come first and the short ones even out the workers.
 test: $(EXTRAS)
+	$(BIN)/python -m compileall -q lightning_video
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 gpu: $(EXTRAS)
