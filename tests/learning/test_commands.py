@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from PIL import Image
@@ -91,7 +92,8 @@ def run_line(line):
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_the_page_runs(page, tmp_path, monkeypatch):
-    fit, names = lv.fit, {}
+    monkeypatch.setitem(sys.modules, "page", module := ModuleType("page"))  # so that a run can name its classes
+    fit, names = lv.fit, vars(module)
     monkeypatch.setattr(lv, "fit", lambda *given, **settings: fit(*given, **settings | {"steps": 2}))
     monkeypatch.chdir(tmp_path)
     lay_out(tmp_path, page)
@@ -102,4 +104,4 @@ def test_the_page_runs(page, tmp_path, monkeypatch):
         else:
             for line in text.replace("\\\n", " ").splitlines():
                 run_line(line)
-    assert names or "dry_run" in str(blocks(page)) or set(Path().rglob("*")) > before
+    assert "__builtins__" in names or "dry_run" in str(blocks(page)) or set(Path().rglob("*")) > before
