@@ -7,7 +7,8 @@ prompt: null
 prompts: null # a text file: one video for each line, in the folder `output`
 script: null  # a text file: one video, whose prompt moves to the next line as the chunks go
 hold: null    # chunks for each line of the script; 1 by default
-input: null   # a picture, clip or frame folder to continue; for an autoencoder, to reconstruct
+input: null   # a picture, clip or frame folder to start from; for an autoencoder, to reconstruct
+last: null    # a picture to end on, for Wan's FLF2V and 2.2 I2V
 mask: null    # for removal: a picture, frame folder or video in which the object is white
 frames: null  # four chunks
 seed: 0

@@ -3,8 +3,10 @@
 from lightning_video.backbones.codec import Codec, VqVae, WanVae
 from lightning_video.backbones.helios.architecture import Helios
 from lightning_video.backbones.history_attention import HistoryAttention
+from lightning_video.backbones.image_encoder import ImageEncoder
 from lightning_video.backbones.recompute import Recompute
 from lightning_video.backbones.text import TextEncoder
+from lightning_video.backbones.wan.architecture import Wan
 from lightning_video.core.option import described, option
 from lightning_video.core.request import Request
 from lightning_video.diffusion.corruption import Blur, Corruption, InputCorruption, Saturation
@@ -77,6 +79,7 @@ __all__ = [
     "HistoryAttention",
     "HistoryDropout",
     "HistoryWindow",
+    "ImageEncoder",
     "InputCorruption",
     "KeepBest",
     "LayerwiseOptim",
@@ -126,6 +129,7 @@ __all__ = [
     "TokenTransformer",
     "VggPyramid",
     "VqVae",
+    "Wan",
     "WanVae",
     "ZeroStar",
     "described",

@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tune a plain Wan model with LoRA on your own clips, without history. It needs a GPU and a download.
+# Fine-tune any Wan model with LoRA on your own clips. Size, rate, shift and conditioning follow from `weights`.
 defaults:
   - history
   - /published: wan
@@ -12,8 +12,8 @@ weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 lora: {rank: 16, targets: [blocks]}
 trainer: {limit_val_batches: 64}  # so that a validation takes minutes
 data:
-  size: [[480, 832], [832, 480], [624, 624]]
-  fps: ${from_weights:data.fps,16}
+  size: ${from_weights:model.size,[[480,832],[832,480],[624,624]]}
+  fps: ${from_weights:model.fps,16}
   batch_size: 1
   validation_batch_size: 1
 regime:
@@ -24,9 +24,13 @@ regime:
   corruption: null
   saturation: null
   bare: 0.0
-  schedule: {shift: '${from_weights:scheduler.shift,3.0}'}
-  sampler: {steps: 30, guidance: 5.0}
+  schedule: {shift: '${from_weights:model.shift,${from_weights:scheduler.shift,3.0}}'}
+  sampler:
+    steps: ${from_weights:model.steps,30}
+    guidance: ${from_weights:model.guidance,5.0}
+    guidance_low: ${from_weights:model.guidance_low,null}
   transformer:
     optim: {lr: 1e-4, decay: null}
     recompute: true
-    frozen_dtype: bfloat16
+    frozen_dtype: ${first_set:${if_set:${lora},bfloat16},float32}
+    offload: ${offloads:}

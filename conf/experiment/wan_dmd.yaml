@@ -1,5 +1,5 @@
 # @package _global_
-# Distil plain Wan 1.3B to four steps from prompts alone, for one GPU. All three roles share one base.
+# Distil any Wan model to four steps from prompts, or captioned pictures, for one GPU. All three roles share one base.
 defaults: [dmd, /published: helios, override /data: prompts, override /regime/sampler: step_list, _self_]
 
 name: wan_dmd
@@ -9,16 +9,17 @@ teacher: ${weights}
 lora: {rank: 64, targets: [blocks]}
 trainer: {limit_val_batches: 4}  # the teacher samples from each held-out prompt
 data:
-  size: [480, 832]
-  fps: ${from_weights:data.fps,16}
+  size: ${from_weights:model.one_size,[480,832]}
+  fps: ${from_weights:model.fps,16}
 regime:
   history: false
-  student: {optim: {lr: 1e-5, decay: null}, ema: {decay: 0.99, start: 200}, recompute: true, frozen_dtype: bfloat16}
-  critic: {optim: {lr: 2e-6}, recompute: true, frozen_dtype: bfloat16}
-  teacher: {frozen_dtype: bfloat16}
+  student: {optim: {lr: 1e-5, decay: null}, ema: {decay: 0.99, start: 200}, recompute: true, frozen_dtype: bfloat16, offload: '${offloads:}'}
+  critic: {optim: {lr: 2e-6}, recompute: true, frozen_dtype: bfloat16, offload: '${offloads:}'}
+  teacher: {frozen_dtype: bfloat16, offload: '${offloads:}'}
   teacher_sampler:
-    steps: 30
-    guidance: 5.0
+    steps: ${from_weights:model.steps,30}
+    guidance: ${from_weights:model.guidance,5.0}
+    guidance_low: ${from_weights:model.guidance_low,null}
     solver: ${from_weights:scheduler.solver,unipc}
     shift: ${from_weights:scheduler.shift,3.0}
     solver_settings: ${from_weights:scheduler.solver_settings,null}

@@ -30,6 +30,8 @@ stage_output: false
 decoupled: null
 regularizers: {}  # add with +regime/regularizers=[consistency,mean_variance]
 history: true
+image_encoder: ${from_weights:image_encoder,null}
+text_only: null
 dropout: {t2v: 0.5}  # starting from text alone is the hard part
 ode: null
 ode_teacher: null

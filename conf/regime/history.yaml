@@ -13,3 +13,6 @@ sampler:
 bare: 0.08
 history: true
 recycling: null
+experts: both  # of Wan 2.2 A14B: high or low trains only that one
+image_encoder: ${from_weights:image_encoder,null}
+text_only: null

@@ -57,9 +57,7 @@ class Stock:
         return {"_class_name": self.kind.__name__, **self.values, **self.extra}
 
     def build(self) -> nn.Module:
-        network: nn.Module = self.kind(**self.values)
-        kind_of(self.config()).extend(network)
-        return network
+        return kind_of(self.config()).build(lambda: self.kind(**self.values))
 
     def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:
         """The network with these weights, frozen, in fp32."""

@@ -5,14 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from lightning_video.core.batches import Text
+from lightning_video.core.batches import Picture, Text
 from lightning_video.core.errors import UserError
 from lightning_video.diffusion.history import HistoryWindow, TieredHistory
 from lightning_video.diffusion.samplers import Sampler
 
 if TYPE_CHECKING:
+    from lightning_video.backbones.codec import FrozenCodec
+    from lightning_video.backbones.image_encoder import FrozenImageEncoder
+    from lightning_video.backbones.pictures import FirstFrame
     from lightning_video.backbones.stored import Readers, Stored
 
 # By the name of the network's class, which is `_class_name` in its config. A new backbone adds its line here.
@@ -28,6 +32,15 @@ class Conditions(NamedTuple):
 
     text: Text
     history: TieredHistory | None = None
+    picture: Picture | None = None
+
+
+class Expert(NamedTuple):
+    """One of several transformers, and the noise levels that it serves."""
+
+    folder: str  # in a diffusers pipeline
+    lowest: float
+    below: float
 
 
 class StockSampler(NamedTuple):
@@ -49,12 +62,22 @@ class NetworkKind:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
 
+    def in_pipeline(self, index: Mapping[str, Any], folders: set[str]) -> dict[str, Any]:
+        """The config, with what its pipeline's `model_index.json` and transformer folders say of the model."""
+        return dict(self.config)
+
     def extra_config(self) -> dict[str, Any]:
         """The settings that a run must record, but that the class's constructor does not take."""
         return {}
 
-    def extend(self, network: nn.Module) -> None:
-        """Add the layers that `extra_config` asks for to a new network."""
+    def build(self, stock: Callable[[], nn.Module]) -> nn.Module:
+        """The network, with whatever `extra_config` adds to the one that `stock` makes."""
+        return stock()
+
+    @property
+    def experts(self) -> dict[str, Expert]:
+        """By name, from high noise to low. Empty where one network serves all noise levels."""
+        return {}
 
     def adopt(self, stored: "Stored") -> "Stored":
         """Give weights the config and tensor names of this class. They may be those of a related class."""
@@ -73,13 +96,63 @@ class Backbone(NetworkKind, ABC):
 
     network_class: ClassVar[Any]
     lora_loader: ClassVar[Any]  # a stock pipeline class whose `load_lora_weights` suits the network
-    takes: ClassVar[frozenset[str]]  # the fields of `Conditions` that it reads; any other is refused
     patch: ClassVar[int] = 2  # latent positions along each side of a token
+
+    @property
+    def takes(self) -> frozenset[str]:
+        """The fields of `Conditions` that it reads. Any other is refused."""
+        return frozenset({"text"})
+
+    @property
+    def channels(self) -> int:
+        """The number of channels in the latents."""
+        return int(self.config["in_channels"])
 
     @property
     def width(self) -> int:
         """The number of channels in a token."""
         return int(self.config["num_attention_heads"] * self.config["attention_head_dim"])
+
+    @property
+    def text_width(self) -> int:
+        return int(self.config["text_dim"])
+
+    @property
+    def text_length(self) -> int | None:
+        """The number of text rows, if it must be a certain one."""
+        return None
+
+    @property
+    def picture_is_first_frame(self) -> bool:
+        """Whether a picture takes the place of the first latent frame, which is then neither noised nor scored."""
+        return False
+
+    @property
+    def boundary(self) -> float | None:
+        """The noise level below which the last of its experts takes over."""
+        return min((expert.below for expert in self.experts.values()), default=None)
+
+    def defaults(self) -> dict[str, Any]:
+        """The settings that suit this model, which configs read as `${from_weights:model.<name>,<otherwise>}`."""
+        return {}
+
+    def one_expert(self) -> "Backbone":
+        """The backbone of each of its `experts`, taken alone."""
+        return self
+
+    def pictures(self, codec: "FrozenCodec", image_encoder: "FrozenImageEncoder") -> "FirstFrame | None":
+        """What encodes its pictures, if it takes any."""
+        from lightning_video.backbones.pictures import FirstFrame
+
+        return FirstFrame(codec) if self.picture_is_first_frame else None
+
+    def example_picture(self, latents: Tensor) -> Picture | None:
+        """Any picture of the right shape for these latents, to estimate memory and to check exports."""
+        if not self.picture_is_first_frame:
+            return None
+        return Picture(
+            latents[:, :, :1], latents.new_empty(len(latents), 0), torch.ones(len(latents), dtype=torch.bool)
+        )
 
     @abstractmethod
     def velocity(self, call: Callable[..., Any], noisy: Tensor, sigma: Tensor, given: Conditions) -> Tensor:
@@ -87,6 +160,8 @@ class Backbone(NetworkKind, ABC):
 
     def sampler(self, sampler: Sampler) -> Sampler:
         """The same settings on the noise levels of this family's scheduler. Validation and exports both use it."""
+        if getattr(sampler, "guidance_low", None) and not self.experts:
+            raise UserError("sampler.guidance_low is for a model with two experts; remove it")
         return sampler
 
     @abstractmethod

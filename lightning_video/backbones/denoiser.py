@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from lightning_video.backbones.base import Backbone, Conditions
 from lightning_video.backbones.lean.blocks import Reused, is_lean
-from lightning_video.core.batches import History, Text
+from lightning_video.core.batches import History, Lead, Picture, Text
 from lightning_video.core.errors import UserError
+from lightning_video.diffusion.flow import is_between, per_sample
 from lightning_video.diffusion.history import HistoryWindow, Velocity
 
 
@@ -20,18 +21,19 @@ class Denoiser:
     """`(noisy, sigma, text, history) -> velocity`. With no history the network gets no history tokens at all.
 
     `text` may hold several texts for each sample, a whole batch after another. The velocity has a row for each.
-    A plain tensor counts as a text with no padding.
+    A plain tensor counts as a text with no padding. An image-to-video model gets its `Picture` as the history.
     """
 
     backbone: Backbone
     call: Callable[..., Any]  # runs `network`, with the role's adapter and precision
     network: nn.Module
     window: HistoryWindow | None  # None for a model that is not shown its history
+    on_any_rank: Callable[[Tensor], list[Any]] = Tensor.tolist  # ranks that share weights must call the same experts
 
-    def __call__(self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: History | None) -> Tensor:
+    def __call__(self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: Lead | None) -> Tensor:
         return self._run(noisy, sigma, self._conditions(text, history), None)
 
-    def bind(self, text: Text, history: History | None, reuse: bool = True) -> Velocity:
+    def bind(self, text: Text, history: Lead | None, reuse: bool = True) -> Velocity:
         """Fix the conditions, for a sampler. The result is valid only while the weights stay as they are.
 
         With `reuse`, calls without gradient compute what depends on the conditions alone once.
@@ -39,25 +41,50 @@ class Denoiser:
         given, reused = self._conditions(text, history), Reused() if reuse else None
         return lambda noisy, sigma: self._run(noisy, sigma, given, None if torch.is_grad_enabled() else reused)
 
-    def _conditions(self, text: Text | Tensor, history: History | None) -> Conditions:
+    def _conditions(self, text: Text | Tensor, history: Lead | None) -> Conditions:
         given = Conditions(
             text if isinstance(text, Text) else Text(text, text.shape[1]),
-            None if history is None or self.window is None else self.window.tiered(history),
+            self.window.tiered(history) if self.window and isinstance(history, History) else None,
+            history if isinstance(history, Picture) else None,
         )
         for name, value in given._asdict().items():
             if value is not None and name not in self.backbone.takes:
-                raise UserError(f"{self.backbone.network_class.__name__} takes no {name}")
+                raise UserError(f"this {self.backbone.network_class.__name__} takes no {name}")
         return given
 
     def _run(self, noisy: Tensor, sigma: Tensor, given: Conditions, reused: Reused | None) -> Tensor:
+        """Where a picture is the first frame, that frame's velocity leads to the picture, whatever the network says."""
+        if given.picture is None or not self.backbone.picture_is_first_frame:
+            return self._of_experts(noisy, sigma, given, reused)
+        shown = given.picture.placed(noisy)
+        velocities = self._of_experts(shown, sigma, given, reused).unflatten(0, (-1, len(noisy)))
+        exact = (noisy - shown) / per_sample(sigma).to(noisy).clamp(min=1e-6)
+        return torch.where(given.picture.covers(noisy), exact, velocities).flatten(0, 1)
+
+    def _of_experts(self, noisy: Tensor, sigma: Tensor, given: Conditions, reused: Reused | None) -> Tensor:
+        """Each sample gets the velocity of the expert for its noise level."""
+        if not (experts := self.backbone.experts):
+            return self._velocity(self.call, noisy, sigma, given, reused)
+        chosen = {name: is_between(sigma, expert.lowest, expert.below) for name, expert in experts.items()}
+        needed = self.on_any_rank(torch.stack([samples.any() for samples in chosen.values()]))
+        total = noisy.new_zeros(())
+        for name in (name for name, is_needed in zip(experts, needed, strict=True) if is_needed):
+            velocity = self._velocity(partial(self.call, expert=name), noisy, sigma, given, reused)
+            samples = chosen[name].to(noisy.device).repeat(len(velocity) // len(noisy))
+            total = torch.where(per_sample(samples), velocity, total)
+        return total
+
+    def _velocity(
+        self, call: Callable[..., Any], noisy: Tensor, sigma: Tensor, given: Conditions, reused: Reused | None
+    ) -> Tensor:
         if is_lean(self.network):
-            call = partial(self.call, text_rows=given.text.used, reused=reused)
+            call = partial(call, text_rows=given.text.used, reused=reused)
             return self.backbone.velocity(call, noisy, sigma, given).to(noisy.dtype)
         texts = (given._replace(text=given.text._replace(rows=rows)) for rows in given.text.rows.split(len(noisy)))
-        return torch.cat([self.backbone.velocity(self.call, noisy, sigma, each) for each in texts]).to(noisy.dtype)
+        return torch.cat([self.backbone.velocity(call, noisy, sigma, each) for each in texts]).to(noisy.dtype)
 
     def tapped(
-        self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: History | None, blocks: Sequence[int]
+        self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: Lead | None, blocks: Sequence[int]
     ) -> tuple[Tensor, list[Tensor]]:
         """The velocity, and the target's tokens after `blocks`, in block order, each `[B, width, T, rows, columns]`."""
         grid = (noisy.shape[2], *(side // self.backbone.patch for side in noisy.shape[3:]))

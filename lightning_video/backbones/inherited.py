@@ -5,11 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning_video.backbones.as_trained import as_trained
+from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.codec import TIME_STRIDE
-from lightning_video.backbones.pipelines import DamagedSettingsError, pipeline_of, read_json, sampler_of
+from lightning_video.backbones.pipelines import sampler_of
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.published import NEGATIVE_PROMPT, published_config
-from lightning_video.backbones.stored import root_of
+from lightning_video.backbones.stored import (
+    DamagedSettingsError,
+    pipeline_of,
+    read_config,
+    read_json,
+    root_of,
+)
 from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import is_hub_id
@@ -76,12 +83,31 @@ def _of_pipeline(given: str, key: str) -> Any:
     }.get(key)
 
 
+def _of_model(source: str, is_run: bool, name: str) -> Any:
+    """The size, rate and sampling that a model is used at: a run's own, or else its maker's."""
+    found = backbone_of(read_config(source, "transformer")).defaults()
+    if "size" in found:
+        found["one_size"] = found["size"][0]
+    if is_run:
+        run = RunDir.open(source)
+        regime, data, (*size, fps) = regime_of(source), run.read_config()["data"], run.record()["clip_format"]
+        sampler = regime.get("teacher_sampler") or regime.get("sampler") or {}
+        own = {key: sampler.get(key) for key in ("steps", "guidance", "guidance_low") if "pyramid" not in sampler}
+        own |= {"size": data["size"] if str(data.get("_target_")).endswith("VideoFolder") else size, "one_size": size}
+        own |= {"fps": fps, "shift": (regime.get("schedule") or {}).get("shift")}
+    else:
+        own = {"fps": _of_pipeline(source, "data.fps")}
+    return own[name] if own.get(name) is not None else found.get(name)
+
+
 def inherited(source: Any, key: str) -> Any:
     """The setting that `source` was trained with, or None if it does not say."""
     if not isinstance(source, str):
         return None
     try:
         is_run = not is_hub_id(source) and RunDir(root_of(source)).exists()
+        if key.startswith("model."):
+            return _of_model(source, is_run, key.removeprefix("model."))
         return _of_run(source, key) if is_run else _of_pipeline(source, key)
     except DamagedSettingsError:
         raise

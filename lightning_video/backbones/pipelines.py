@@ -1,54 +1,23 @@
 """What the pipeline around a transformer says of it: its scheduler, and whether it can be trained here."""
 
 import inspect
-import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import diffusers
 
-from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, helios_config
+from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
 from lightning_video.backbones.provenance import regime_of
-from lightning_video.backbones.published import published_config
-from lightning_video.backbones.stored import record_of, root_of, stored_config
-from lightning_video.backbones.wan.backbone import WAN
+from lightning_video.backbones.stored import MODEL_INDEX, pipeline_of, read_config, read_json, record_of, stored_config
+from lightning_video.backbones.wan.architecture import WAN
 from lightning_video.core.errors import UserError
-from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir
 from lightning_video.diffusion.samplers import SolverSettings
 
-MODEL_INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
+SCHEDULER = "scheduler/scheduler_config.json"
 _SCHEDULERS = ("UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler", "HeliosScheduler")
-_TI2V_CHANNELS = 48
-
-
-class DamagedSettingsError(UserError):
-    """Going on without them would train with other settings than the model's."""
-
-
-def read_json(source: str, name: str) -> dict[str, Any]:
-    """A file of a diffusers folder. Empty if it is absent, or is of a published model that is out of reach."""
-    try:
-        path = root_of(source, [name, MODEL_INDEX, "config.json"]) / name
-    except UnreachableError:
-        if published_config(source, "vae") is None:
-            raise
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise DamagedSettingsError(f"weights: {path} cannot be read ({error}); restore it") from error
-
-
-def pipeline_of(source: str) -> str | None:
-    """`source` if it is a diffusers pipeline, or else the pipeline that it is a subfolder of."""
-    if is_hub_id(source) and published_config(source, "vae") is not None:
-        return str(HubId.of(source).whole)
-    around = str(HubId.of(source).whole if is_hub_id(source) else root_of(source).parent)
-    if read_json(source, MODEL_INDEX):
-        return source
-    return around if read_json(source, "config.json") and read_json(around, MODEL_INDEX) else None
 
 
 def sampler_of(pipeline: str) -> dict[str, Any]:
@@ -87,23 +56,22 @@ def _exists(source: str) -> bool:
     return False
 
 
-def check_trainable(source: str) -> None:
-    """Refuse the Wan models that have the class and shapes of Wan 2.1, but are not called as it is."""
+def check_trainable(source: str, trained_as: Mapping[str, Any]) -> None:
+    """Refuse a Wan 2.2 model where it would be called as Wan 2.1 is. `trained_as` is the config of the network."""
     while (record := record_of(source)) is not None:
         if not _exists(source := RunDir.open(source).pinned(regime_of(source)[record["product"]]["weights"] or "")):
             return
-    flags, config = read_json(pipeline_of(source) or source, MODEL_INDEX), stored_config(source, "transformer")
-    if flags.get("expand_timesteps") or (config.get("_class_name"), config.get("in_channels")) == (WAN, _TI2V_CHANNELS):
+    if read_config(source, "transformer").get("expand_timesteps") and not trained_as.get("expand_timesteps"):
         raise UserError(
-            f"'{source}' is Wan 2.2 TI2V-5B, whose timestep for each token (expand_timesteps) is not supported; "
-            "give a Wan 2.1 T2V model"
+            f"'{source}' is Wan 2.2 TI2V-5B, whose timestep for each token (expand_timesteps) would be lost here; "
+            "train it from its own folder with +experiment=wan"
         )
-    if config.get("_class_name") == WAN:
-        helios_config(config)  # which refuses image-to-video models
-    if flags.get("boundary_ratio") is not None or Path(source.partition("@")[0]).name.casefold() == "transformer_2":
+    has_experts = read_json(pipeline_of(source) or source, MODEL_INDEX).get("boundary_ratio") is not None
+    is_second = Path(source.partition("@")[0]).name.casefold() == "transformer_2"
+    if (has_experts or is_second) and not trained_as.get("boundary_ratio"):
         raise UserError(
             f"'{source}' is one of Wan 2.2's two experts, which training on all noise levels would spoil; "
-            "give a Wan 2.1 T2V model"
+            "give the pipeline with both, and choose one with regime.experts=high or low"
         )
 
 

@@ -26,6 +26,7 @@ from lightning_video.weights import shards
 from lightning_video.weights.lora import merged
 from lightning_video.weights.spaced import spaced_values
 
+MODEL_INDEX = "model_index.json"
 Readers = Mapping[str, Callable[[], Tensor]]  # a function that reads each tensor, by name
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,15 @@ class Stored(NamedTuple):
         """The same weights in another layout. The fingerprint stays."""
         return self._replace(tensors=tensors, unmerged=self.unmerged or self.tensors)
 
+    def of_expert(self, name: str, config: Mapping[str, Any]) -> "Stored":
+        """One expert's weights and adapters, as a model of its own."""
+
+        def own(tensors: Readers) -> Readers:
+            return {key.removeprefix(f"{name}."): read for key, read in tensors.items() if key.startswith(f"{name}.")}
+
+        adapted = self.adapted and Adapted(self.adapted.base, tuple((own(a), by) for a, by in self.adapted.adapters))
+        return Stored(dict(config), own(self.tensors), None, adapted)
+
     def with_adapter(self, source: str, adapter: Readers, scale: float) -> "Stored":
         """`source` names these weights."""
         below, (base, earlier) = self.unmerged or self.tensors, self.adapted or (source, ())
@@ -88,10 +98,36 @@ def record_of(source: str) -> dict[str, Any] | None:
     return run.record()
 
 
+class DamagedSettingsError(UserError):
+    """Going on without them would train with other settings than the model's."""
+
+
+def read_json(source: str, name: str) -> dict[str, Any]:
+    """A file of a diffusers folder. Empty if it is absent, or is of a published model that is out of reach."""
+    try:
+        path = root_of(source, [name, MODEL_INDEX, "config.json"]) / name
+    except UnreachableError:
+        if published_config(source, "vae") is None:
+            raise
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise DamagedSettingsError(f"weights: {path} cannot be read ({error}); restore it") from error
+
+
+def pipeline_of(source: str) -> str | None:
+    """`source` if it is a diffusers pipeline, or else the pipeline that it is a subfolder of."""
+    if is_hub_id(source) and published_config(source, "vae") is not None:
+        return str(HubId.of(source).whole)
+    around = str(HubId.of(source).whole if is_hub_id(source) else root_of(source).parent)
+    if read_json(source, MODEL_INDEX):
+        return source
+    return around if read_json(source, "config.json") and read_json(around, MODEL_INDEX) else None
+
+
 def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:
-    root = root_of(source, [*files, f"{part}/config.json", "config.json", "transformer_2/config.json"])
-    if part == "transformer" and (root / "transformer_2").is_dir():
-        raise UserError(f"'{source}' has two transformers that share the noise levels; give a model with one")
+    root = root_of(source, [*files, f"{part}/config.json", "config.json"])
     for folder in (root / part, root):
         if (folder / "config.json").is_file():
             return folder
@@ -119,7 +155,11 @@ def read_config(source: str, part: str) -> dict[str, Any]:
     config = stored_config(source, part)
     if config.get("_class_name") == "WanModel":
         raise UserError(f"'{source}' is in Wan's original layout; give the same model's Diffusers version")
-    return config
+    if part != "transformer":
+        return config
+    index = read_json(pipeline_of(source) or source, MODEL_INDEX)
+    folders = {name for name in ("transformer", "transformer_2") if read_json(source, f"{name}/config.json")}
+    return kind_of(config).in_pipeline(index, folders)
 
 
 @functools.cache
@@ -184,7 +224,12 @@ def read_weights(source: str, part: str, config: dict[str, Any]) -> Stored:
         return _from_run(RunDir.open(source))
     if file := _bare_file(source, part):
         return Stored(config, unet_files.read_state_dict(file))
-    return kind_of(config).adopt(Stored(config, unet_files.adopted_tensors(config, _from_folder(source, part))))
+    kind = kind_of(config)
+    folders = {f"{name}.": expert.folder for name, expert in kind.experts.items()} or {"": part}
+    tensors = {
+        prefix + k: read for prefix, folder in folders.items() for k, read in _from_folder(source, folder).items()
+    }
+    return kind.adopt(Stored(config, unet_files.adopted_tensors(config, tensors)))
 
 
 def open_weights(source: str, part: str) -> Stored:

@@ -71,13 +71,22 @@ def _from_weights(key: str, default: Any, *, _root_: DictConfig) -> Any:
     return default if value is None else value
 
 
-def _wan_negative(own: str) -> str:
+def _wan_negative(own: str, *, _root_: DictConfig) -> str:
+    """A starter's text encoder does not know its words."""
     from lightning_video.backbones.published import NEGATIVE_PROMPT
 
-    return own or NEGATIVE_PROMPT
+    return own or ("" if _root_.text.weights == "starter:text" else NEGATIVE_PROMPT)
+
+
+def _offloads(*, _root_: DictConfig) -> bool:
+    """Whether a frozen base is offloaded by default: where the model asks for it, and no strategy shards it."""
+    strategy = _root_.strategy if isinstance(_root_.strategy, str) else _root_.strategy.get("_target_")
+    is_sharded = strategy.lower().endswith(("fsdp", "deepspeed"))
+    return _from_weights("model.offload", False, _root_=_root_) and _root_.lora is not None and not is_sharded
 
 
 OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)
+OmegaConf.register_new_resolver("offloads", _offloads, replace=True)
 OmegaConf.register_new_resolver("wan_negative", _wan_negative, replace=True)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -52,9 +52,33 @@ class History(NamedTuple):
     present: Tensor  # [B, 1 + H], bool
 
 
+class Picture(NamedTuple):
+    """The picture that an image-to-video model starts from, encoded as that model takes it."""
+
+    latents: Tensor  # [B, C, T, h, w]: the first latent frame, or further input channels for every frame
+    rows: Tensor  # [B, pictures, tokens, width] from an image encoder, or [B, 0]
+    present: Tensor  # [B], bool: false where a model that also starts from text alone is to do so
+
+    def covers(self, video: Tensor) -> Tensor:
+        """Where it takes the place of the first latent frame, as `[B, 1, T, 1, 1]`."""
+        is_first = torch.arange(video.shape[2], device=video.device) == 0
+        return (self.present[:, None] & is_first)[:, None, :, None, None]
+
+    def placed(self, video: Tensor) -> Tensor:
+        return torch.where(self.covers(video), self.latents.to(video), video)
+
+    def timestep_of_tokens(self, timestep: Tensor, tokens: Tensor) -> Tensor:
+        """`[B, N]`, with 0 where it covers the first frame. `tokens` has the shape `[B, T, rows, columns]`."""
+        covered = self.covers(tokens[:, None])[:, 0].expand_as(tokens)
+        return torch.where(covered.flatten(1), 0, timestep[:, None])
+
+
+Lead = History | Picture  # what a chunk follows on from
+
+
 class Chunk(NamedTuple):
     latents: Tensor  # [B, C, W, h, w], normalised; fewer frames where `DataSpec.shorter` allows
-    history: History
+    history: Lead
 
 
 class ClipBatch(NamedTuple):
@@ -93,14 +117,28 @@ class ClipFormat(NamedTuple):
     fps: float
 
 
-class ChunkEncoder(Protocol):
+class Encoder(Protocol):
+    """Turns chunks of pixels into what is cached of them."""
+
     @property
     def fingerprint(self) -> str: ...
+    def encode(self, pixels: Tensor, draws: Draws) -> Tensor: ...
+
+
+class ChunkEncoder(Encoder, Protocol):
     @property
     def channels(self) -> int: ...
     @property
     def stride(self) -> int: ...
-    def encode(self, pixels: Tensor, draws: Draws) -> Tensor: ...
+
+
+class PictureEncoder(Protocol):
+    required: bool  # whether the model cannot do without a picture
+    last: Literal["refused", "optional", "required"]  # a second picture, on which the video ends
+
+    @property
+    def parts(self) -> Sequence[Encoder]:
+        """Those that make a `Picture`'s latents, and any rows."""
 
 
 class CaptionEncoder(Protocol):
@@ -135,6 +173,7 @@ class Encoding(NamedTuple):
     picks: int
     ready: Callable[[torch.device], None] = lambda device: None  # checks and places the encoders, before their use
     dropped: str | None = None  # what training batches have as their `negative`, if not the negative prompt
+    pictures: PictureEncoder | None = None  # for an image-to-video model
 
 
 class BatchBuilder(Protocol):
@@ -159,6 +198,10 @@ class DataSpec(NamedTuple):
     shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, or a target smaller
     builder: BatchBuilder | None = None  # in place of `encoding`
     history: bool = True  # whether a sample reaches over several chunks, which must then follow one another
+
+    @property
+    def pictures(self) -> PictureEncoder | None:
+        return self.encoding.pictures if self.encoding else None
 
     @property
     def codec(self) -> ChunkEncoder | None:

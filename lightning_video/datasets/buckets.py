@@ -27,6 +27,12 @@ def nearest(sizes: Sequence[Size], height: int, width: int) -> Size:
     return min(sizes, key=lambda s: (abs(math.log(s[0] * width / (s[1] * height))), abs(math.log(s[0] / height))))
 
 
+def same_area(size: Sequence[int], shape: Sequence[int], unit: int) -> Size:
+    """The size with the aspect ratio of `shape` and about the area of `size`, whose sides are multiples of `unit`."""
+    scale = math.sqrt(size[0] * size[1] / (shape[0] * shape[1])) / unit
+    return unit * max(round(shape[0] * scale), 1), unit * max(round(shape[1] * scale), 1)
+
+
 def length_bucket(frames: int, lengths: Sequence[int]) -> int:
     return max((length for length in lengths if length <= frames), default=frames)
 

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_video.core.batches import CaptionEncoder, ChunkEncoder
+from lightning_video.core.batches import CaptionEncoder, Encoder
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, clear_abandoned, publishing
@@ -154,7 +154,7 @@ class Cache:
                 return entry
         raise LostError(path)
 
-    def clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
+    def clip(self, clip: Clip, frames: int, codec: Encoder | None) -> Entry:
         """The entry of a clip, `[chunks, C, T, H, W]`: latents, or uint8 pixels if there is no codec."""
 
         def parts() -> Iterator[Tensor]:
@@ -173,7 +173,7 @@ class Cache:
         self._clips[entry.path] = partial(self._remake_clip, clip, frames, codec)
         return entry
 
-    def _remake_clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
+    def _remake_clip(self, clip: Clip, frames: int, codec: Encoder | None) -> Entry:
         with about(f"data.cache has lost {clip.name}, which cannot be encoded again"):
             return self.clip(clip, frames, codec)
 

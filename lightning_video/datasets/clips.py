@@ -11,7 +11,17 @@ from typing import Any, Literal, NamedTuple, cast
 import torch
 from torch.utils.data import Dataset
 
-from lightning_video.core.batches import Chunk, ClipBatch, DataSpec, Encoding, History, LatentBatch, Text
+from lightning_video.core.batches import (
+    Chunk,
+    ClipBatch,
+    DataSpec,
+    Encoder,
+    Encoding,
+    History,
+    LatentBatch,
+    Picture,
+    Text,
+)
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
@@ -42,6 +52,7 @@ class Item(NamedTuple):
     target: Entry | None = None  # the same clip at a smaller size, which history does not come from
     spans: tuple[Span, ...] = ()  # where each chunk of the entry comes from
     split: Literal["train", "validation"] | None = None  # the side that the user has put it on
+    picture: tuple[Entry, ...] = ()  # for each chunk, the latents and any rows of an image-to-video model's picture
 
     @property
     def bucket(self) -> tuple[int, ...]:
@@ -84,14 +95,17 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         return Text.padded(self.texts[caption].read(), self.length)
 
     def _chunk(self, item: Item, index: int) -> Chunk:
+        if item.picture:
+            latents, (given, *rows) = item.entry.read(index), (part.read(index) for part in item.picture)
+            return Chunk(
+                latents, Picture(given, rows[0] if rows else torch.empty(0), torch.tensor(latents.shape[1] > 1))
+            )
         entry, first = item.entry, max(index - self.window.reach, 0)
         chunks = entry.read(slice(first, index + 1))
         if first:
             chunks = torch.cat([entry.read(slice(0, 1)), chunks])  # for the anchor
         latents, history = self.window.cut(chunks.transpose(0, 1).flatten(1, 2)[None], len(chunks) - 1)
-        return Chunk(
-            item.target.read(index) if item.target else latents[0], History(history.frames[0], history.present[0])
-        )
+        return Chunk(item.target.read(index) if item.target else latents[0], History(*(part[0] for part in history)))
 
     def __getitem__(self, place: int) -> ClipBatch | LatentBatch:
         count = len(self.items)
@@ -164,17 +178,23 @@ class ClipData(RegimeData):
             check(self)
         return needs
 
+    def _entry(self, clip: Clip, frames: int, encoder: Encoder | None) -> Entry:
+        head, *tail = (self.cache.clip(piece, frames, encoder) for piece in _pieces(clip))
+        return cast(Entry, Joined(head, *tail)) if tail else head
+
+    def picture_of(self, clip: Clip, needs: DataSpec) -> tuple[Entry, ...]:
+        return tuple(self._entry(clip, needs.frames, part) for part in needs.pictures.parts) if needs.pictures else ()
+
     def _cached(self, clips: Sequence[Clip], needs: DataSpec, ranks: Ranks) -> list[Item]:
         items, skipped = [], []
         pieces = {piece.key: piece for clip in clips for piece in _pieces(clip)}
         for clip in ranks.share(list(pieces.values()), "Encoding clips"):
             with contextlib.suppress(UserError):  # every rank meets it again below
-                self.cache.clip(clip, needs.frames, needs.codec)
+                self._entry(clip, needs.frames, needs.codec), self.picture_of(clip, needs)
         for clip in progress(clips, "Encoding clips"):
             try:
-                head, *tail = (self.cache.clip(piece, needs.frames, needs.codec) for piece in _pieces(clip))
-                entry = cast(Entry, Joined(head, *tail)) if tail else head
-                items.append(Item(clip, entry, range(entry.length)))
+                entry = self._entry(clip, needs.frames, needs.codec)
+                items.append(Item(clip, entry, range(entry.length), picture=self.picture_of(clip, needs)))
             except CacheError:
                 raise
             except UserError as error:
@@ -186,7 +206,7 @@ class ClipData(RegimeData):
 
     def recalled(self, clip: Clip) -> Entry | None:
         """The entry of a clip that cannot be read any more, if that is enough to score it."""
-        if self.needs.builder is None or not self.needs.builder.with_pixels:
+        if self.needs.pictures is None and (self.needs.builder is None or not self.needs.builder.with_pixels):
             with contextlib.suppress(UserError):
                 return self.cache.clip(clip, self.needs.frames, self.needs.codec)
         return None
@@ -212,6 +232,7 @@ class ClipData(RegimeData):
         if (encoder := needs.encoding or needs.builder) is not None:
             encoder.ready(ranks.device)
             _ = encoder.codec.fingerprint  # a codec that cannot be read is no fault of a clip's
+            _ = needs.pictures and needs.pictures.parts  # nor is an image encoder
         self.cache.sweep()
         self.needs = needs
         self.splits = self.split(lambda clips: self._cached(clips, needs, ranks))

@@ -175,6 +175,8 @@ class HeliosCache(ClipData):
         return items
 
     def fill(self, needs: DataSpec, ranks: Ranks) -> dict[str, Entry]:
+        if needs.pictures and needs.pictures.required:
+            raise UserError("data: Helios's cache holds no pictures for an image-to-video model; use data=folder")
         if (encoding := needs.encoding) is None:
             raise UserError("data: these files hold latents, and this experiment trains on pixels; use data=folder")
         if self.smaller and not needs.shorter:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from lightning_video.core.batches import CaptionEncoder, ChunkEncoder, ClipFormat
+from lightning_video.core.batches import CaptionEncoder, ClipFormat, Encoder
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.cache import Cache, Clip, Entry
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class _Chunks:
     """Reads like a clip's entry in the cache, and encodes only the chunks that are read."""
 
-    def __init__(self, key: str, pixels: list[Tensor], codec: ChunkEncoder | None) -> None:
+    def __init__(self, key: str, pixels: list[Tensor], codec: Encoder | None) -> None:
         self.key, self.pixels, self.codec, self.length = key, pixels, codec, len(pixels)
         self._made: dict[int, Tensor] = {}
 
@@ -58,7 +58,7 @@ class PassingCache(Cache):
         self._encoded: Any = functools.lru_cache(KEPT_CAPTIONS)(lambda caption, text: text.encode(caption))
         self._has_cut = False
 
-    def clip(self, clip: Clip, frames: int, codec: ChunkEncoder | None) -> Entry:
+    def clip(self, clip: Clip, frames: int, codec: Encoder | None) -> Entry:
         return cast(Entry, _Chunks(clip.key, list(clip.chunks(frames)), codec))
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
@@ -120,7 +120,10 @@ class PlainClips(Plain, ClipData):
             key = repr((self.regime.seed, training, place))
             clip = _Given(f"sample {place}", row.get("caption", ""), key, row["video"][:cut], self._format[:2])
             entry = self.cache.clip(clip, cut or needs.frames, needs.codec)
-            yield Item(clip, entry, range(entry.length))
+            if cut == 1 and needs.pictures and needs.pictures.required:
+                raise UserError("a clip is too short for an image-to-video model to learn from; give 5 frames or more")
+            picture = self.picture_of(clip, needs._replace(frames=cut or needs.frames))
+            yield Item(clip, entry, range(entry.length), picture=picture)
 
     def made(self, rows: list[Row], places: list[int], training: bool) -> Any:
         items, texts = list(self._items(rows, places, training)), {}

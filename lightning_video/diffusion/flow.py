@@ -13,6 +13,7 @@ from lightning_video.core.option import Count, NonNegative, Positive, option
 
 LEVELS = 1000  # noise levels in every training table
 EXPONENTIAL_CAP = 7.0
+_QUANTILES = 20 * LEVELS
 
 Level = TypeVar("Level", Tensor, float)
 
@@ -46,6 +47,12 @@ def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Path:
 def to_clean(noisy: Tensor, velocity: Tensor, sigma: Tensor) -> Tensor:
     """Undo `add_noise`, in float64."""
     return (noisy.double() - per_sample(sigma).to(noisy.device) * velocity.double()).to(noisy.dtype)
+
+
+def is_between(sigma: Tensor, lowest: float, below: float) -> Tensor:
+    """Compared as fp32 timesteps, which is how stock pipelines choose an expert."""
+    timestep = (sigma * LEVELS).float()
+    return (timestep >= lowest * LEVELS) & (timestep < below * LEVELS)
 
 
 def shifted(sigma: Level, factor: float) -> Level:
@@ -116,10 +123,21 @@ class FlowSchedule:
         """u for each sample."""
         if self.weighting == "logit_normal":
             return torch.sigmoid(self.logit_mean + self.logit_std * draws.normal())
-        v = draws.uniform()
+        return self._from_uniform(draws.uniform())
+
+    def _from_uniform(self, v: Tensor) -> Tensor:
+        if self.weighting == "logit_normal":
+            return torch.sigmoid(self.logit_mean + self.logit_std * torch.special.ndtri(v))
         if self.weighting == "mode":
             return 1 - v - self.mode_scale * (torch.cos(math.pi * v / 2) ** 2 - 1 + v)
         return v
+
+    def between(self, v: Tensor, shape: Sequence[int], lowest: float, below: float) -> Tensor:
+        """Sigma for each v in [0, 1), under this distribution cut to a range. The range applies after the shift."""
+        sigmas = self.sigma(self._from_uniform((torch.arange(_QUANTILES, device="cpu") + 0.5) / _QUANTILES), shape)
+        if not len(inside := sigmas[is_between(sigmas, lowest, below)]):
+            raise UserError(f"regime.schedule never draws a noise level from {lowest} to {below}; change its shift")
+        return inside.to(v.device, non_blocking=True)[(v * len(inside)).long()]
 
     def sigma(self, u: Tensor, shape: Sequence[int]) -> Tensor:
         return shifted(1 - level_index(u).double() / LEVELS, shift_factor(self.shift, token_count(shape)))

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import Chunk, History, Text
+from lightning_video.core.batches import Chunk, History, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, option
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample in [0, 1]) -> velocity
 # A network under fixed conditions. The text may hold several for each sample; the velocity then has a row for each.
-Bind = Callable[[Text, History | None], Velocity]
+Bind = Callable[[Text, Lead | None], Velocity]
 
 
 class Tiers(NamedTuple):

@@ -1,16 +1,17 @@
 """Chunk after chunk, each conditioned on those before it."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import History, Text
+from lightning_video.core.batches import History, Picture, Text
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.corruption import mix_noise
+from lightning_video.diffusion.flow import is_between
 from lightning_video.diffusion.history import Bind, HistoryWindow
-from lightning_video.diffusion.samplers import Sampler, text_guided
+from lightning_video.diffusion.samplers import Sampler, Scale, text_guided
 
 GIVEN_NOISE = (0.111, 0.135)  # the share of noise that the stock pipelines mix into a given image or clip
 
@@ -37,6 +38,25 @@ def rollout(
         yield chunk
         anchor = torch.where(history.present[:, :1, None, None, None], history.frames[:, :, :1], chunk[:, :, :1])
         history = window.advance(history, chunk, anchor)
+
+
+def whole_video(
+    bind: Bind,
+    sampler: Sampler,
+    shape: Sequence[int],
+    picture: Picture | None,
+    texts: tuple[Text, Text],
+    draws: Draws,
+    boundary: float | None,
+) -> Tensor:
+    """Sample a model without history. `texts` are the prompt and the negative; `boundary` lies between two experts."""
+    scale: Scale = sampler.guidance
+    if (low := getattr(sampler, "guidance_low", None)) and boundary is not None and scale != 1:
+
+        def scale(time: Tensor) -> Tensor:
+            return torch.where(is_between(time, 0, boundary), low, sampler.guidance)
+
+    return sampler.sample(text_guided(bind, *texts, picture, scale), shape, draws)
 
 
 def given_history(window: HistoryWindow, anchor: Tensor, latents: Tensor, draws: Draws) -> History:

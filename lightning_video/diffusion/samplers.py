@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from lightning_video.core.batches import History, Text
+from lightning_video.core.batches import Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Whole, option
@@ -28,6 +28,7 @@ from lightning_video.diffusion.flow import (
 from lightning_video.diffusion.history import Bind, Velocity
 from lightning_video.diffusion.pyramid import TOP, Pyramid
 
+Scale = float | Callable[[Tensor], Tensor]  # of guidance: one value, or one for each sample's time
 Guidance = Annotated[float, Field(ge=1)]
 Solver = Literal["euler", "unipc"]
 
@@ -67,7 +68,7 @@ def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
 
 
 def text_guided(
-    bind: Bind, text: Text, negative: Text, history: History | None, scale: float, projected: bool = False
+    bind: Bind, text: Text, negative: Text, history: Lead | None, scale: Scale, projected: bool = False
 ) -> Velocity:
     """`guided`, with both branches in one call.
 
@@ -81,7 +82,7 @@ def text_guided(
         away, towards = both(noisy, time).chunk(2)
         if projected:
             away = away * per_sample((towards * away).flatten(1).sum(1) / (away.square().flatten(1).sum(1) + 1e-8))
-        return torch.lerp(away, towards, scale)
+        return torch.lerp(away, towards, per_sample(scale(time)).to(away) if callable(scale) else scale)
 
     return velocity
 
@@ -116,6 +117,7 @@ class FlowSampler:
     solver: Solver = "unipc"  # of the flow's equation
     shift: Shift = 3.0
     solver_settings: SolverSettings | None = None  # further arguments of diffusers' scheduler, such as solver_order
+    guidance_low: Guidance | None = None  # that of a low-noise expert, if it differs; unused where guidance is 1
 
     @property
     def calls(self) -> int:

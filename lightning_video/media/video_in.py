@@ -1,5 +1,6 @@
 """Reading clips, stills and frame folders as a player shows them."""
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -167,6 +168,14 @@ def resampled(frames: Iterable[tuple[float, T]], fps: float) -> Iterator[T]:
 def frames_at(path: Path, fps: float) -> Iterator[np.ndarray]:
     """Yield frames resampled to `fps`. A frame folder has no rate of its own, so each of its frames comes once."""
     return (pixels for _, pixels in iter_frames(path)) if path.is_dir() else resampled(iter_frames(path), fps)
+
+
+def read_picture(path: Path) -> np.ndarray:
+    """The pixels of a file that holds one frame."""
+    first, *more = (pixels for _, pixels in itertools.islice(iter_frames(path), 2))
+    if more:
+        raise UserError(f"{path} has several frames, and this model takes one picture; save the one that you mean")
+    return first
 
 
 def fitted(pixels: np.ndarray, height: int, width: int) -> Tensor:

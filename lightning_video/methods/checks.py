@@ -46,7 +46,9 @@ def check_roles(regime: "Regime") -> None:
 
 def check_bases(regime: "Regime") -> None:
     """Refuse to begin a run on a model that it would train wrongly."""
-    for name, role in regime.roles.items():
-        if role.weights is not None and role.own is None and regime.part == "transformer":
+    if regime.part != "transformer":
+        return
+    for name, role in in_one_class(regime.roles, regime.uses_history).items():
+        if role.weights is not None and role.own is None:
             with about(f"regime.{name}.weights"):
-                check_trainable(role.weights)
+                check_trainable(role.weights, role.architecture(regime.part).config())

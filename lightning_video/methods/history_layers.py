@@ -10,7 +10,7 @@ from lightning_video.backbones.helios.architecture import HELIOS
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, helios_config
 from lightning_video.backbones.pipelines import lacks_history
 from lightning_video.backbones.stored import read_config
-from lightning_video.backbones.wan.backbone import WAN
+from lightning_video.backbones.wan.architecture import WAN
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import about
 from lightning_video.core.run_dir import RunDir

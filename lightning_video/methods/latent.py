@@ -4,10 +4,10 @@ import dataclasses
 import inspect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,10 +16,13 @@ from lightning_video.backbones.base import Backbone, backbone_of
 from lightning_video.backbones.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
 from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
+from lightning_video.backbones.image_encoder import FrozenImageEncoder, ImageEncoder
 from lightning_video.backbones.inherited import inherited
+from lightning_video.backbones.pictures import FirstFrame
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
+from lightning_video.backbones.stored import read_config
 from lightning_video.backbones.text import FrozenText, TextEncoder
-from lightning_video.core.batches import DataSpec, Encoding, History, LatentBatch, Text
+from lightning_video.core.batches import DataSpec, Encoding, History, LatentBatch, Lead, Picture, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.run_dir import RunDir
@@ -28,15 +31,18 @@ from lightning_video.diffusion.corruption import Corruption, Saturation
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import FlowSchedule
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.rollout import rollout
+from lightning_video.diffusion.rollout import rollout, whole_video
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Regime
 from lightning_video.methods.latent_result import LatentResult, PromptRequest
 from lightning_video.methods.pretrained import settings_of
-from lightning_video.scoring.ball import FollowsPrompt, StartSpread
+from lightning_video.scoring.ball import FollowsPicture, FollowsPrompt, StartSpread
 
 SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
+TEXT_ONLY = 0.3  # the share of samples without their picture, for a model that can do without
+
+L = TypeVar("L", bound=Lead)
 
 
 class LatentRegime(Regime):
@@ -60,25 +66,32 @@ class LatentRegime(Regime):
         corruption: Corruption | None,
         saturation: Saturation | None,
         accumulate: int,
+        image_encoder: ImageEncoder | None = None,
+        text_only: float | None = None,
     ) -> None:
         super().__init__(roles, accumulate)
         self.sampler, self.window, self.codec, self.text = sampler, window, FrozenCodec(codec), FrozenText(text)
         self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
+        self.image_encoder, self.text_only = image_encoder, text_only
+        self._clip = FrozenImageEncoder((image_encoder or codec).weights)
         self.judged = False
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
         """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
-        takes, dropout = inspect.signature(cls).parameters, HistoryDropout() if given.get("history", True) else None
-        found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": dropout}
+        model = settings_of(main_role.weights or "", "model", ("history", "shift", "steps", "guidance", "guidance_low"))
+        takes, history = inspect.signature(cls).parameters, given.get("history", model.pop("history", True))
+        found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": HistoryDropout() if history else None}
+        found |= {"history": history}
         scheduler = settings_of(main_role.weights or "", "scheduler", ("shift", "solver", "solver_settings"))
         trained = settings_of(main_role.weights or "", "sampler", ("steps", "guidance"))
         for name in ("sampler", "teacher_sampler"):
             if name in takes and isinstance(sampler := takes[name].default, FlowSampler):
-                own = trained if name == "sampler" and isinstance(trained.get("steps"), int) else {}
+                own = {} if history else {key: value for key, value in model.items() if key != "shift"}
+                own |= trained if name == "sampler" and isinstance(trained.get("steps"), int) else {}
                 found[name] = dataclasses.replace(sampler, **own, **scheduler)
-        if "shift" in scheduler and "schedule" in takes and not given.get("history", True):
-            found["schedule"] = FlowSchedule(shift=scheduler["shift"])
+        if "shift" in scheduler and "schedule" in takes and not history:
+            found["schedule"] = FlowSchedule(shift=model.get("shift", scheduler["shift"]))
         return {name: value for name, value in found.items() if name in takes}
 
     def leave_history_out(self, **unused: Any) -> None:
@@ -98,7 +111,9 @@ class LatentRegime(Regime):
         return self.history
 
     def needs(self, data: ClipData) -> DataSpec:
-        encoding = Encoding(self.codec, self.text, self.window, self.picks, self._ready_encoders)
+        encoding = Encoding(
+            self.codec, self.text, self.window, self.picks, self._ready_encoders, pictures=self.pictures
+        )
         return DataSpec(pixel_frames(self.window.chunk), encoding, self.shorter, history=self.history)
 
     def _ready_encoders(self, device: torch.device) -> None:
@@ -110,6 +125,7 @@ class LatentRegime(Regime):
         """The data has been encoded by now, and the transformer is still to be placed."""
         super().setup(stage)
         self.text.unload()
+        self._clip.unload()
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -137,17 +153,14 @@ class LatentRegime(Regime):
     def check(self, data: ClipData) -> None:
         self.check_data(data)
         super().check(data)
-        self.judged, channels, text_width = data.is_demo_world, self.codec.channels, self.text.width
+        self.judged = data.is_demo_world
         for name in self.roles:
-            config = self.config_of(name)
-            for key, part, have in (("in_channels", "codec", channels), ("text_dim", "text", text_width)):
-                if config.get(key, have) != have:
-                    raise UserError(
-                        f"regime.{name} has {key}={config[key]}, but {part}.weights gives {have}; "
-                        f"set {part}.weights to the one that belongs to that model"
-                    )
+            self._check_inputs(name, backbone_of(self.config_of(name)))
         with about("regime.history=false"):
-            self.backbone(self.config_of(self.main_role))
+            backbone = self.backbone(self.main_config())
+        with about("regime"):
+            backbone.sampler(self.sampler)
+        self._check_pictures()
         settings: dict[str, Any] = {"text.length": self.text.length}
         settings |= {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         if isinstance(self.sampler, StagedSampler):
@@ -156,6 +169,41 @@ class LatentRegime(Regime):
             }
         for name, role in self.roles.items():
             warn_of_changes(name, role.weights, settings)
+
+    def _check_inputs(self, name: str, backbone: Backbone) -> None:
+        """Refuse a role that does not take what the encoders and the data give."""
+        for key, wanted, part, given in (
+            ("in_channels", backbone.channels, "codec", self.codec.channels),
+            ("text_dim", backbone.text_width, "text", self.text.width),
+        ):
+            if wanted != given:
+                raise UserError(
+                    f"regime.{name} has {key}={wanted}, but {part}.weights gives {given}; "
+                    f"set {part}.weights to the one that belongs to that model"
+                )
+        if backbone.text_length not in (None, self.text.length):
+            length = backbone.text_length
+            raise UserError(
+                f"regime.{name} would take part of a shorter text for its picture; set text.length={length}"
+            )
+        if self.history and "history" not in backbone.takes:
+            raise UserError(f"regime.{name} cannot be given history; set regime.history=false")
+        kinds = (each.pictures(self.codec, self._clip) for each in (backbone, backbone_of(self.main_config())))
+        if len({pictures and (type(pictures), pictures.last) for pictures in kinds}) > 1:
+            raise UserError(
+                f"regime.{name} and regime.{self.main_role} take different pictures; give models of one kind"
+            )
+
+    def _check_pictures(self) -> None:
+        pictures = self.pictures
+        if self.text_only is not None and (pictures is None or pictures.required):
+            raise UserError("regime.text_only is for a model that starts from a picture or from text; remove it")
+        if pictures and pictures.image_encoder:
+            _ = pictures.image_encoder.config
+        elif self.image_encoder is not None:
+            raise UserError("regime.image_encoder has no effect, as this model has no image encoder; remove it")
+        if pictures and pictures.required and self.window.chunk == 1:
+            raise UserError("regime.window.chunk=1 would be the picture itself; raise it")
 
     def _encoder_fingerprints(self) -> dict[str, str]:
         return {"codec": self.codec.fingerprint, "text": self.text.fingerprint}
@@ -176,28 +224,51 @@ class LatentRegime(Regime):
     def save(self, folder: Path) -> None:
         self.result.save(folder)
 
+    def main_config(self) -> dict[str, Any]:
+        """That of the main transformer. A run that was opened has its own, and may have outlived its base."""
+        if hasattr(self, "networks"):
+            return self.networks.configs[self.main_role]
+        return read_config(self.restored.source, self.part) if self.restored else self.config_of(self.main_role)
+
+    @property
+    def pictures(self) -> FirstFrame | None:
+        """What encodes the picture of an image-to-video model."""
+        return backbone_of(self.main_config()).pictures(self.codec, self._clip)
+
+    def latent_frames(self, frames: int | None) -> int:
+        """How many a model without history needs for a video of so many frames."""
+        return self.window.chunk if frames is None else 1 + math.ceil((frames - 1) / TIME_STRIDE)
+
     def backbone(self, config: Mapping[str, Any]) -> Backbone:
         """The family that a transformer with this config is sampled and exported as."""
         return backbone_of(config) if self.history else backbone_of(config).without_history()
 
     def denoiser(self, role: str) -> Denoiser:
         backbone, call = backbone_of(self.networks.configs[role]), partial(self.networks.call, role)
-        return Denoiser(backbone, call, self.networks.network(role), self.window if self.history else None)
+        denoiser = Denoiser(backbone, call, self.networks.network(role), self.window if self.history else None)
+        return dataclasses.replace(denoiser, on_any_rank=self.on_any_rank) if self.networks.hooks.shards else denoiser
 
-    def corrupted(self, history: History, draws: Draws) -> History:
-        return history if self.corruption is None else self.corruption(history, self.window, draws)
+    def corrupted(self, history: L, draws: Draws) -> L:
+        return self._changed(history, self.corruption, draws)
 
-    def saturated(self, history: History, draws: Draws) -> History:
-        return history if self.saturation is None else self.saturation(history, self.window, draws)
+    def saturated(self, history: L, draws: Draws) -> L:
+        return self._changed(history, self.saturation, draws)
 
-    def dropped(self, history: History, draws: Draws) -> History:
-        return history if self.dropout is None else self.dropout(history, self.window, draws)
+    def dropped(self, history: L, draws: Draws) -> L:
+        """A model that can do without its picture keeps that skill only if some samples lack theirs."""
+        if isinstance(history, Picture) and backbone_of(self.main_config()).picture_is_first_frame:
+            hidden = draws.chance(TEXT_ONLY if self.text_only is None else self.text_only)
+            return cast(L, history._replace(present=history.present & ~hidden))
+        return self._changed(history, self.dropout, draws)
+
+    def _changed(self, history: L, change: Callable[..., Any] | None, draws: Draws) -> L:
+        return history if change is None else change(history, self.window, draws)
 
     def chunks(
         self,
         role: str,
         sampler: Sampler,
-        history: History,
+        history: Lead,
         text: Text | Iterable[Text],
         negative: Text,
         draws: Draws,
@@ -205,19 +276,30 @@ class LatentRegime(Regime):
         frames: int | None = None,
     ) -> Iterator[Tensor]:
         """`fresh` says that `history` is empty. A model without history makes one chunk, of `frames` if given."""
-        opening = sampler.opening() if fresh and isinstance(sampler, FewStepSampler) else None
-        window = self.window
-        if frames is not None and not self.history:
-            window = dataclasses.replace(window, chunk=1 + math.ceil((frames - 1) / TIME_STRIDE))
-        sampler = self.backbone(self.networks.configs[role]).sampler(sampler)
-        chunks = rollout(self.denoiser(role).bind, sampler, window, history, text, negative, draws, opening)
-        return itertools.islice(chunks, None if self.history else 1)
+        backbone, bind = self.backbone(self.networks.configs[role]), self.denoiser(role).bind
+        sampler = backbone.sampler(sampler)
+        if self.history:
+            assert isinstance(history, History)
+            opening = sampler.opening() if fresh and isinstance(sampler, FewStepSampler) else None
+            yield from rollout(bind, sampler, self.window, history, text, negative, draws, opening)
+            return
+        picture, like = history if isinstance(history, Picture) else None, history[0]
+        # Further input channels have the length of the video already.
+        count = like.shape[2] if picture and not backbone.picture_is_first_frame else self.latent_frames(frames)
+        shape, prompt = (
+            (backbone.channels, count, *like.shape[3:]),
+            text if isinstance(text, Text) else next(iter(text)),
+        )
+        video = whole_video(bind, sampler, shape, picture, (prompt, negative), draws, backbone.boundary)
+        yield picture.placed(video) if picture and backbone.picture_is_first_frame else video
 
     def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
-        draws = Draws((self.seed, "samples", *key), batch.sample_index.tolist(), self.device)
-        chunks = self.chunks(
-            role, sampler, self.window.empty(batch.chunks[0].latents), batch.text, batch.negative, draws
+        draws, (latents, lead) = (
+            Draws((self.seed, "samples", *key), batch.sample_index.tolist(), self.device),
+            batch.chunks[0],
         )
+        lead = lead if isinstance(lead, Picture) else self.window.empty(latents)
+        chunks = self.chunks(role, sampler, lead, batch.text, batch.negative, draws)
         return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
 
     def score_samples(
@@ -233,4 +315,9 @@ class LatentRegime(Regime):
             captions = list(itertools.compress(batch.captions, batch.valid))
             self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.valid], captions)
             self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.valid])
+            if isinstance(batch.chunks[0].history, Picture):
+                truth = self.codec.decode(batch.chunks[0].latents)[batch.valid]
+                self.scores.metric("follows_picture", FollowsPicture, subject).update(
+                    pixels[batch.valid], captions, truth
+                )
         return pixels

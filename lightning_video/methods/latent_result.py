@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_video.backbones.base import Backbone, StockSampler
 from lightning_video.backbones.codec import pixel_frames
 from lightning_video.backbones.export.card_code import code_notes
+from lightning_video.backbones.export.lora_files import file_name
 from lightning_video.backbones.export.pipeline_files import (
     BasePipeline,
     base_pipeline,
@@ -23,9 +24,10 @@ from lightning_video.backbones.export.pipeline_files import (
 )
 from lightning_video.backbones.export.samplers import step_arguments
 from lightning_video.backbones.export.sampling_record import as_argument, sampling_notes, sampling_record
-from lightning_video.backbones.export.transformer import TransformerExport
-from lightning_video.backbones.stored import Stored, read_config
-from lightning_video.core.batches import History, Text
+from lightning_video.backbones.export.transformer import TransformerExport, exports_of
+from lightning_video.backbones.pictures import FirstFrame
+from lightning_video.backbones.stored import Stored
+from lightning_video.core.batches import History, Lead, Picture, Text
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
@@ -33,9 +35,10 @@ from lightning_video.core.files import absolute, write_json
 from lightning_video.core.option import Count, Location, option
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
+from lightning_video.datasets.buckets import same_area
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.diffusion.rollout import given_history
-from lightning_video.media.video_in import fitted, frames_at
+from lightning_video.media.video_in import fitted, frames_at, read_picture
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.result import Result
 
@@ -52,6 +55,7 @@ class PromptRequest(Request):
     prompt: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # several follow one another
     script: Location | None = None  # a file of prompts that follow one another
     hold: Count | None = None  # chunks for each of several prompts; 1 by default
+    last: Location | None = None  # a picture to end on, for a model that takes one
 
     def prompts(self) -> list[str]:
         """One for each chunk. The last also serves any further chunks."""
@@ -128,14 +132,33 @@ class LatentResult(Result):
             latents = torch.cat([encode(recent[i : i + size]) for i in range(len(recent) % size, len(recent), size)], 2)
         return given_history(self.regime.window, encode([first]), latents, draws)
 
+    def _picture(self, pictures: FirstFrame, input: Path, last: Path | None, frames: int) -> Picture:
+        """The video gets the picture's shape, at about the area that the model trained at."""
+        regime, given = self.regime, {"input": input, "last": last}
+        pixels: dict[str, Any] = {}
+        for name, path in given.items():
+            with about(name):
+                pixels |= {name: read_picture(path)} if path else {}
+        unit = regime.codec.stride * self._backbone.patch
+        height, width = same_area(regime.clip_format[:2], pixels["input"].shape[:2], unit)
+        ends = {name: fitted(each, height, width)[None] for name, each in pixels.items()}
+        return pictures.encode(ends["input"], ends.get("last"), frames)
+
     def latents(
-        self, prompts: Sequence[str], draws: Draws, input: Path | None = None, frames: int | None = None
+        self,
+        prompts: Sequence[str],
+        draws: Draws,
+        input: Path | None = None,
+        frames: int | None = None,
+        last: Path | None = None,
     ) -> Iterator[Tensor]:
         """The chunks that `generate` decodes, without end."""
         self._encode(self._texts(prompts))
         self.regime.codec.device, rows = self.regime.device, self._rows
-        history = self.regime.window.empty(torch.empty(1, *self.regime.shape, device=self.regime.device))
-        if input is not None:
+        history: Lead = self.regime.window.empty(torch.empty(1, *self.regime.shape, device=self.regime.device))
+        if input is not None and (pictures := self.regime.pictures):
+            history = self._picture(pictures, input, last, pixel_frames(self.regime.latent_frames(frames)))
+        elif input is not None:
             with about("input"):
                 history = self._given(input, draws)
         placed = lru_cache(1)(lambda text: self._placed(rows[text]))
@@ -149,8 +172,20 @@ class LatentResult(Result):
 
     def request(self, **settings: Any) -> Request:
         request: Any = super().request(**settings)
-        if not self.regime.history and (request.input is not None or len(request.prompts()) > 1):
+        pictures = self.regime.pictures
+        if not self.regime.history and ((request.input and not pictures) or len(request.prompts()) > 1):
             raise UserError("a model without history makes a whole video from one prompt; remove input and script")
+        if pictures and pictures.required and request.input is None:
+            raise UserError("input is missing: this is an image-to-video model; add input=<the first picture>")
+        if pictures and pictures.last == "required" and request.last is None:
+            raise UserError("last is missing: this model goes from one picture to another; add last=<a picture>")
+        if request.last and (not pictures or pictures.last == "refused"):
+            raise UserError("last: this model cannot end on a given picture; remove it")
+        if request.input and pictures and request.frames == 1:
+            raise UserError("frames=1 would be the picture itself; ask for more")
+        if request.last and pixel_frames(self.regime.latent_frames(request.frames)) != (request.frames or 0) > 0:
+            whole = pixel_frames(self.regime.latent_frames(request.frames))
+            raise UserError(f"frames={request.frames} would end before the last picture; give frames={whole}")
         needed = (len(request.prompts()) - 1) * pixel_frames(self.regime.window.chunk) + 1
         if (request.frames or needed) < needed:
             raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
@@ -160,19 +195,25 @@ class LatentResult(Result):
         prompts = request.prompts()
         count = DEFAULT_CHUNKS if isinstance(request.prompt, str) else len(prompts)
         chunks = self.latents(
-            prompts, Draws((request.seed, "generate"), [0], self.regime.device), request.source, request.frames
+            prompts,
+            Draws((request.seed, "generate"), [0], self.regime.device),
+            request.source,
+            request.frames,
+            absolute(request.last) if request.last else None,
         )
         pixels = (frame for chunk in chunks for frame in to_frames(self.regime.codec.decode(chunk))[0])
         return itertools.islice(pixels, request.frames or count * pixel_frames(self.regime.window.chunk))
 
     @property
     def _backbone(self) -> Backbone:
-        if self.regime.restored is not None:
-            return self.regime.backbone(read_config(self.regime.restored.source, self.regime.part))
-        return self.regime.backbone(self.regime.networks.configs[self.regime.main_role])
+        return self.regime.backbone(self.regime.main_config())
 
     def _sampling_record(self) -> dict[str, Any]:
-        return sampling_record(self._backbone.sampler(self.regime.sampler), self.regime.shape, self.regime.history)
+        record = sampling_record(self._backbone.sampler(self.regime.sampler), self.regime.shape, self.regime.history)
+        return record | ({"boundary": boundary} if (boundary := self._backbone.boundary) else {})
+
+    def _exports(self, trained: Stored) -> dict[str, TransformerExport]:
+        return exports_of(trained, self.regime.window, self.regime.history)
 
     def stock_arguments(self) -> dict[str, Any]:
         """What the stock pipeline must be called with, apart from the sampler's settings."""
@@ -216,15 +257,20 @@ class LatentResult(Result):
                 "a LoRA run with format=lora, whose card sets them in code, or distil with evenly spaced timesteps and "
                 "a shift of 1 or more"
             )
-        TransformerExport(trained, self.regime.window, self.regime.history).save_merged(folder / "transformer")
-        save_pipeline(
-            folder, self.stock_class(), stock, self._base_pipeline(trained), self.regime.codec, self.regime.text
-        )
+        entries = {}
+        for part, export in self._exports(trained).items():
+            export.save_merged(folder / part)
+            entries[part] = ["diffusers", self.stock_class()]
+        if (pictures := self.regime.pictures) and pictures.image_encoder:
+            entries |= pictures.image_encoder.save(folder)
+        save_pipeline(folder, entries, stock, self._base_pipeline(trained), self.regime.codec, self.regime.text)
         self._write_sampling(folder, stock.arguments)
 
     def save_adapter(self, folder: Path, format: str) -> None:
         trained = self.stored()
-        TransformerExport(trained, self.regime.window, self.regime.history).save_adapter(folder, format)
+        for export in self._exports(trained).values():
+            if export.has_adapter:
+                export.save_adapter(folder, format)
         try:
             stock = self._stock_sampler()
         except UserError:  # the adapter is of use all the same, and its card gives the reason
@@ -235,12 +281,21 @@ class LatentResult(Result):
 
     def notes(self, format: str) -> list[str]:
         record, trained = self._sampling_record(), self.stored()
-        notes = sampling_notes(record, self.regime.text, format)
+        exports = {} if format == "diffusers" else self._exports(trained)
+        adapters = {part: file_name(format, each.expert) for part, each in exports.items() if each.has_adapter}
+        notes = sampling_notes(record, self.regime.text, format, list(adapters.values()))
         try:
             stock = self._stock_sampler()
         except UserError as error:
             return [*notes, f"No stock pipeline samples so; use `generate` on the run. In diffusers, {error}."]
         stock = stock._replace(flags=self._base_pipeline(trained).flags(stock))
         return notes + code_notes(
-            format, self.stock_class(), stock, trained, self.regime.codec, self.regime.text, self.regime.clip_format
+            adapters,
+            self.stock_class(),
+            stock,
+            trained,
+            self.regime.codec,
+            self.regime.text,
+            self.regime.pictures,
+            self.regime.clip_format,
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_video.backbones.as_trained import as_trained
 from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.image_encoder import ImageEncoder
 from lightning_video.backbones.inherited import inherited
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import read_config
@@ -25,6 +26,7 @@ from lightning_video.weights.lora import Lora
 _BROUGHT: dict[str, tuple[type, tuple[str, ...]]] = {
     "codec": (Codec, ("weights",)),
     "text": (TextEncoder, ("weights", "length", "negative", "prefix", "dropped")),
+    "image_encoder": (ImageEncoder, ("weights",)),
     "window": (HistoryWindow, ("chunk", "long", "mid", "short")),
 }
 

@@ -14,6 +14,7 @@ from lightning_video.core.errors import UserError
 MIN_OVERLAP = 0.7  # intersection over union of the bright pixels and a true ball at their centre
 MAX_DRIFT = 0.75  # the most that the mean velocity may differ from the prompt's, in pixels a frame
 MAX_JUMP = 4.0  # the most that any one step may differ from the prompt's, in pixels
+MAX_OFFSET = 3.0  # the most that a ball may be from its true place, in pixels
 
 
 class Verdict(NamedTuple):
@@ -84,6 +85,16 @@ class FollowsPrompt(Metric):
 
     def compute(self) -> Tensor:
         return self.passed / self.total
+
+
+class FollowsPicture(FollowsPrompt):
+    """The share of clips that follow their prompt, and whose ball is where the true clip has it in every frame."""
+
+    def update(self, video: Tensor, captions: Sequence[str], truth: Tensor) -> None:  # type: ignore[override]
+        if len(video):
+            offset = wrapped(_centres(_bright(video)) - _centres(_bright(truth))).norm(dim=-1)
+            self.passed += (judge(video, captions).follows & (offset < MAX_OFFSET).all(1)).sum()
+            self.total += len(video)
 
 
 class StartSpread(Metric):

@@ -1,103 +1,179 @@
 """What every backbone must do: its velocity, its sampling and its exports equal those of the stock pipeline."""
 
 import json
+from typing import NamedTuple
 
+import diffusers
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from PIL import Image
 
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
-from lightning_video.backbones.base import BACKBONES
+from lightning_video.backbones.base import BACKBONES, backbone_of
 from lightning_video.backbones.lean.blocks import is_lean
+from lightning_video.media.video_out import to_frames
 from tests import layouts
 from tests.lean import assert_close
 from tests.reference.loading import Replay
 
-# A small random model in the published layout of each backbone, and whether it trains with history.
-MODELS = {"HeliosTransformer3DModel": (layouts.helios, True), "WanTransformer3DModel": (layouts.wan21_t2v, False)}
-PROMPT = "a ball"
+PROMPT, CHUNK, FRAMES = "a ball", 2, 5
 
 
-def regime_for(base, history, **role):
-    settings = {"sampler": o.FlowSampler(steps=3), "window": o.HistoryWindow(chunk=2, long=4), "history": history}
-    text = o.TextEncoder(weights=base, length=16, negative="blurred")
-    return regimes.HistoryRegime.from_pretrained(base, lora=o.Lora(rank=2, alpha=5), text=text, **settings, **role)
+class Model(NamedTuple):
+    """A small random model in a published layout."""
+
+    layout: object
+    network_class: str = "WanTransformer3DModel"
+    pictures: tuple[str, ...] = ()  # the arguments of the stock pipeline's call that it is given
+    pipeline: str | None = None  # the stock class for those, if the model's folder names another
+    sampler: o.FlowSampler = o.FlowSampler(steps=3)
 
 
-@pytest.fixture(scope="module", params=BACKBONES)
+MODELS = {
+    "helios": Model(layouts.helios, "HeliosTransformer3DModel"),
+    "wan21_t2v": Model(layouts.wan21_t2v),
+    "wan21_i2v": Model(layouts.wan21_i2v, pictures=("image",)),
+    "wan21_flf2v": Model(layouts.wan21_flf2v, pictures=("image", "last_image")),
+    "wan22_ti2v": Model(layouts.wan22_ti2v, pictures=("image",), pipeline="WanImageToVideoPipeline"),
+    "wan22_t2v": Model(layouts.wan22_t2v, sampler=o.FlowSampler(steps=4, guidance=4, guidance_low=3)),
+    "wan22_i2v": Model(layouts.wan22_i2v, pictures=("image",), sampler=o.FlowSampler(steps=4)),
+}
+
+
+class Call(NamedTuple):
+    inputs: dict
+    velocity: torch.Tensor
+
+
+class Trained:
+    """A LoRA on a model, and what the stock pipeline does with its export."""
+
+    def __init__(self, model, folder):
+        self.model, self.folder, self.base = model, folder, model.layout(folder / "base")
+        self.regime = self.new_regime(optim=o.Optim(lr=0.05))
+        self.data = data.DemoWorld(clips=1, chunks=1, validation_clips=1, batch_size=2)
+        self.data.training = [clip._replace(varied=True) for clip in self.data.training]
+        lv.fit(self.regime, self.data, steps=2, output_dir=folder / "run", accelerator="cpu", limit_val_batches=0)
+        frames = to_frames(self.data.training[0].render(FRAMES)[None])[0]
+        for name, frame in zip(model.pictures, frames[:: FRAMES - 1], strict=False):
+            Image.fromarray(frame.numpy()).save(folder / f"{name}.png")
+        self.export = self.regime.export(folder / "export")
+        self.settings = json.loads((self.export / "sampling.json").read_text()) | {"num_frames": FRAMES}
+        self.calls, self.latents = self.sampled(self.pipeline(self.export))
+
+    def new_regime(self, **role):
+        length = 512 if "wan21_i2v" in self.model.layout.__name__ or "last_image" in self.model.pictures else 16
+        return regimes.HistoryRegime.from_pretrained(
+            self.base,
+            lora=o.Lora(rank=2, alpha=5),
+            text=o.TextEncoder(weights=self.base, length=length, negative="blurred"),
+            window=o.HistoryWindow(chunk=CHUNK, long=4),
+            sampler=self.model.sampler,
+            history=self.model.network_class.startswith("Helios"),
+            **role,
+        )
+
+    def pipeline(self, folder):
+        return getattr(diffusers, self.model.pipeline or "DiffusionPipeline").from_pretrained(folder)
+
+    @torch.no_grad()
+    def sampled(self, pipeline):
+        """Each transformer's first call, and the latents that the pipeline ends on."""
+        calls, decoded, decode = {}, [], pipeline.vae.decode
+
+        def note(network, _, inputs, output):
+            calls.setdefault(network, Call(inputs, output[0]))
+
+        for name in ("transformer", "transformer_2"):
+            if network := getattr(pipeline, name, None):
+                network.register_forward_hook(note, with_kwargs=True)
+        pipeline.vae.decode = lambda latents, **rest: decoded.append(latents) or decode(latents, **rest)
+        pictures = {name: Image.open(self.folder / f"{name}.png") for name in self.model.pictures}
+        pipeline(prompt=PROMPT, **self.settings, **pictures, generator=torch.Generator().manual_seed(0))
+        mean, std = (torch.tensor(pipeline.vae.config[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
+        return list(calls.values()), (decoded[0] - mean) / std
+
+    def lead(self):
+        """What training has for the clip whose ends are the pictures: no history, or the cached picture."""
+        samples = self.data.datasets(self.regime)[0]
+        return torch.utils.data.default_collate([samples[0]]).chunks[0].history
+
+    @property
+    def generated(self):
+        """The frames whose velocity counts."""
+        return slice(int(backbone_of(self.regime.main_config()).picture_is_first_frame), None)
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def trained(request, tmp_path_factory):
-    """The class's name, the base model, and a run that has trained a LoRA on it."""
-    (layout, history), folder = MODELS[request.param], tmp_path_factory.mktemp("backbone")
-    regime = regime_for(base := layout(folder / "base"), history, optim=o.Optim(lr=0.05))
-    clips = data.DemoWorld(clips=2, chunks=2, validation_clips=1, batch_size=2)
-    lv.fit(regime, clips, steps=2, output_dir=folder / "run", accelerator="cpu", limit_val_batches=0)
-    return request.param, base, regime
+    """Clips have 8 bits, as the pictures that the stock pipeline is given do."""
+    kind = type(data.DemoWorld().training[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "render", lambda *a, render=kind.render: ((render(*a) + 1) * 127.5).round() / 127.5 - 1)
+        patch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("backbone")))
+        yield Trained(MODELS[request.param], folder)
 
 
-@torch.no_grad()
-def sampled(pipeline, settings):
-    """The inputs and the output of the transformer's first call, and the latents that the pipeline ends on."""
-    calls, decoded, decode = [], [], pipeline.vae.decode
-    pipeline.transformer.register_forward_hook(lambda _, __, *call: calls.append(call), with_kwargs=True)
-    pipeline.vae.decode = lambda latents, **rest: decoded.append(latents) or decode(latents, **rest)
-    pipeline(PROMPT, **settings | {"num_frames": 5}, generator=torch.Generator().manual_seed(0))
-    mean, std = (torch.tensor(pipeline.vae.config[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
-    return calls[0][0], calls[0][1][0], (decoded[0] - mean) / std
-
-
-@pytest.fixture(scope="module")
-def stock(trained, tmp_path_factory):
-    regime = trained[2]
-    folder = regime.export(tmp_path_factory.mktemp("export"))
-    settings = json.loads((folder / "sampling.json").read_text())
-    inputs, *results = sampled(DiffusionPipeline.from_pretrained(folder), settings)
-    return settings, inputs["hidden_states"], inputs, *results
+def test_every_backbone_has_a_model_here():
+    assert {model.network_class for model in MODELS.values()} == set(BACKBONES)
 
 
 def test_it_trains_as_its_own_stock_class(trained):
-    name, base, regime = trained
-    assert type(regime.networks.network("transformer")).__name__ == name
-    assert type(DiffusionPipeline.from_pretrained(base).transformer).__name__ == name
+    found = {type(layer).__name__ for layer in trained.regime.networks.network("transformer").modules()}
+    assert found & set(BACKBONES) == {trained.model.network_class}
 
 
 @pytest.mark.parametrize("lean", [True, False])
-def test_velocity_and_gradients_equal_stock_s(trained, stock, lean):
-    (_, base, regime), (_, noise, inputs, velocity, _) = trained, stock
-    twin = regime_for(base, regime.history, lean=lean)
+def test_training_feeds_it_what_stock_does_and_gets_stock_s_velocity(trained, lean):
+    regime, twin, lead, fed = trained.regime, trained.new_regime(lean=lean), trained.lead(), []
     twin.configure_model()
     twin.networks.load(regime.networks.saved())
-    assert is_lean(twin.networks.network("transformer")) == lean
+    network = twin.networks.network("transformer")
+    network.register_forward_pre_hook(lambda _, __, inputs: fed.append(inputs), with_kwargs=True)
+    assert is_lean(network) == lean and len(trained.calls) == max(len(regime.trained_experts()), 1)
 
-    def results(model):
-        given = noise, inputs["timestep"] / 1000, regime.result.embedded(PROMPT), regime.window.empty(noise)
-        found, parameters = model.denoiser("transformer")(*given), model.networks.trained_parameters("transformer")
-        return found.detach(), dict(
-            zip(parameters, torch.autograd.grad(found.square().sum(), parameters.values()), strict=True)
-        )
+    def results(model, inputs):
+        noisy = inputs["hidden_states"][:, : regime.shape[0]].clone()
+        noisy[:, :, : trained.generated.start] = 7  # a picture must take its place
+        given = noisy, inputs["timestep"].amax(-1).view(1).double() / 1000, regime.result.embedded(PROMPT), lead
+        velocity = model.denoiser("transformer")(*given)[:, :, trained.generated]
+        parameters = model.networks.trained_parameters("transformer")
+        gradients = torch.autograd.grad(velocity.square().sum(), list(parameters.values()), materialize_grads=True)
+        return velocity.detach(), dict(zip(parameters, gradients, strict=True))
 
-    assert_close(results(twin)[0], velocity)
-    assert_close(results(twin)[1], results(regime)[1], tolerance=1e-4)
+    for inputs, velocity in trained.calls:
+        found, gradients = results(twin, inputs)
+        for name, value in inputs.items():
+            if isinstance(value, torch.Tensor):
+                torch.testing.assert_close(fed[-1][name].float(), value.float(), atol=1e-5, rtol=1e-5, msg=name)
+        assert_close(found, velocity[:, :, trained.generated])
+        assert_close(gradients, results(regime, inputs)[1], tolerance=1e-4)
 
 
 @torch.no_grad()
-def test_sampling_ends_on_stock_s_latents(trained, stock):
-    _, noise, *_, latents = stock
-    assert_close(next(trained[2].result.latents([PROMPT], Replay(normal=[noise]))), latents)
+def test_sampling_ends_on_stock_s_latents(trained):
+    noise = torch.randn(trained.latents.shape, generator=torch.Generator().manual_seed(0))
+    pictures = [trained.folder / f"{name}.png" for name in trained.model.pictures]
+    given = dict(zip(("input", "last"), pictures, strict=False))
+    assert_close(next(trained.regime.result.latents([PROMPT], Replay(normal=[noise]), **given)), trained.latents)
 
 
-def test_the_base_with_the_lora_file_equals_the_merged_export(trained, stock, tmp_path):
-    (_, base, regime), (settings, _, _, velocity, _) = trained, stock
-    plain, adapted = (DiffusionPipeline.from_pretrained(base) for _ in range(2))
-    adapted.load_lora_weights(regime.export(tmp_path, "lora"), weight_name="pytorch_lora_weights.safetensors")
-    adapted.scheduler = plain.scheduler = type(plain.scheduler).from_pretrained(tmp_path / "scheduler")
-    assert_close(sampled(adapted, settings)[1], velocity)
-    assert (sampled(plain, settings)[1] - velocity).abs().max() > 0.1
+def test_the_base_with_the_lora_files_equals_the_merged_export(trained, tmp_path):
+    folder, pipeline = trained.regime.export(tmp_path, "lora"), trained.pipeline(trained.base)
+    pipeline.scheduler = type(pipeline.scheduler).from_pretrained(folder / "scheduler")
+    assert (trained.sampled(pipeline)[1] - trained.latents).abs().max() > 0.1
+    for file in sorted(folder.glob("*.safetensors")):
+        second = {"load_into_transformer_2": True} if "low" in file.name else {}
+        pipeline.load_lora_weights(folder, weight_name=file.name, **second)
+    calls, latents = trained.sampled(pipeline)
+    assert_close(calls[0].velocity, trained.calls[0].velocity)
+    assert_close(latents, trained.latents)
 
 
-def test_an_input_that_it_does_not_read_is_refused(trained, stock):
-    (_, _, regime), inputs = trained, stock[2]
-    given = {name: inputs[name] for name in ("hidden_states", "timestep", "encoder_hidden_states")}
+def test_an_input_that_it_does_not_read_is_refused(trained):
+    inputs = {name: value for name, value in trained.calls[0].inputs.items() if isinstance(value, torch.Tensor)}
+    expert = {"expert": "high"} if trained.regime.trained_experts() else {}
     with pytest.raises(TypeError, match="depth_map"):
-        regime.networks.call("transformer", **given, depth_map=given["hidden_states"])
+        trained.regime.networks.call("transformer", **inputs, **expert, depth_map=inputs["hidden_states"])

@@ -113,9 +113,9 @@ def test_a_helios_scheduler_gives_its_dynamic_shift(copy):
 
 
 @pytest.mark.parametrize("part", ["", "transformer"])
-def test_the_5b_is_refused(part, tmp_path, refusal):
+def test_the_5b_is_refused_with_history(part, tmp_path, refusal):
     folder = layouts.wan22_ti2v(tmp_path / "5b")
-    assert "TI2V-5B" in refusal("run", "+experiment=wan", f"weights={folder / part}", CLIPS, "dry_run=true")
+    assert "TI2V-5B" in refusal("run", "+experiment=history", f"weights={folder / part}", "dry_run=true")
 
 
 def test_a_lone_expert_is_refused_however_it_is_named(tmp_path, refusal):

@@ -19,7 +19,7 @@ from lightning_video.engine import strategy_hooks
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.methods.opening import described_by
-from tests import layouts, second_device
+from tests import layouts, second_device, variants
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import SMALL as SMALL_PERCEIVER
 from tests.profiles.removal_image import SMALL as SMALL_UNET
@@ -99,6 +99,16 @@ def test_wan_and_its_student_train_generate_and_export_on_default_settings(wan, 
             command("export", f"run={run}", f"format={format}", f"output_dir={run / format}")
             assert json.loads((run / format / "export.json").read_text())["step"] == 2
     assert "was trained with" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", variants.LAYOUTS)
+def test_each_published_layout_and_its_student_train_and_generate(name, tmp_path):
+    tuned = variants.tuned(name, tmp_path, "trainer.accelerator=auto", BF16)
+    for run in (tuned, variants.distilled(name, tuned, "trainer.accelerator=auto", BF16)):
+        with computed() as seen:
+            assert lv.load(run).generate("a cat", **variants.pictures(name, tmp_path)).frames.shape[1:] == (32, 64, 3)
+        assert ran_in(seen, "GELU") == ON_DEVICE_IN_BF16
 
 
 @pytest.mark.slow

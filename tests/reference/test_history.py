@@ -154,7 +154,13 @@ def run_model(group, overrides, hook=None):
     regime = HistoryRegime(transformer=Role(model=Helios(), optim=Optim()), codec=Codec(), text=TextEncoder())
     regime.denoiser = lambda role: denoiser
     history = history_of(tensor(group["anchor"]), tensor(group["history"]))
-    loss = regime.flow_loss(clean, tensor(group["noise"]), torch.tensor(group["u"]), text_of(group), history).mean()
+    loss = regime.flow_loss(
+        clean,
+        tensor(group["noise"]),
+        regime.schedule.sigma(torch.tensor(group["u"]), clean.shape),
+        text_of(group),
+        history,
+    ).mean()
     return denoiser.network, outputs[0], loss
 
 

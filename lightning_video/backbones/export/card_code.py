@@ -7,13 +7,13 @@ from typing import Any
 import jinja2
 
 from lightning_video.backbones.architecture import Stock, build_on_meta
-from lightning_video.backbones.base import StockSampler
+from lightning_video.backbones.base import StockSampler, backbone_of
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.export.card import code, public_name
-from lightning_video.backbones.export.lora_files import FILE_NAMES
 from lightning_video.backbones.export.pipeline_files import is_ours, part_folder
 from lightning_video.backbones.export.transformer import CONVERSION, NEW_LAYERS, transformer_class
 from lightning_video.backbones.helios.architecture import HELIOS
+from lightning_video.backbones.pictures import FirstFrame
 from lightning_video.backbones.stored import Stored, root_of
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.batches import ClipFormat
@@ -37,7 +37,7 @@ import diffusers
 import lightning_video
 {% endif %}
 import torch
-{% if weight_name %}
+{% if adapters %}
 import transformers
 {% endif %}
 {% if base_class != own_class %}
@@ -69,14 +69,16 @@ base = {{ value | literal }}
 gpu = torch.cuda.is_available()
 dtype = torch.bfloat16 if gpu else torch.float32
 
-{% if not weight_name %}
+{% if not adapters %}
 pipeline = diffusers.DiffusionPipeline.from_pretrained(str(folder), dtype={"vae": torch.float32, "default": dtype})
 {% else %}
 {% if from_run %}
 if not (folder / "exported_base").exists():
     lightning_video.load(base).export(folder / "exported_base")
 {% endif %}
-transformer = diffusers.{{ base_class }}.from_pretrained({{ at.transformer }}, dtype=dtype)
+{% for part in parts %}
+{{ part }} = diffusers.{{ base_class }}.from_pretrained({{ at[part] }}, dtype=dtype)
+{% endfor %}
 {% if base_class != own_class %}
 weights = transformer.state_dict()
 {% if own_class == helios %}
@@ -96,12 +98,24 @@ pipeline = diffusers.{{ pipeline }}(
     text_encoder=transformers.UMT5EncoderModel.from_pretrained({{ at.text_encoder }}, dtype=dtype),
     vae=diffusers.AutoencoderKLWan.from_pretrained({{ at.vae }}, dtype=torch.float32),
     scheduler=diffusers.{{ scheduler }}.from_pretrained(folder / "scheduler"),
-    transformer=transformer.eval(),
+{% for part in parts %}
+    {{ part }}={{ part }}.eval(),
+{% endfor %}
+{% if "image_encoder" in at %}
+    image_encoder=transformers.CLIPVisionModel.from_pretrained({{ at.image_encoder }}),
+    image_processor=transformers.CLIPImageProcessor.from_pretrained({{ at.image_processor }}),
+{% endif %}
 {% for name, value in flags.items() if value is not none %}
     {{ name }}={{ value | literal }},
 {% endfor %}
 )
-pipeline.load_lora_weights(str(folder), weight_name="{{ weight_name }}")
+{% for part, file in adapters.items() %}
+{% if part == "transformer" %}
+pipeline.load_lora_weights(str(folder), weight_name="{{ file }}")
+{% else %}
+pipeline.load_lora_weights(str(folder), weight_name="{{ file }}", load_into_{{ part }}=True)
+{% endif %}
+{% endfor %}
 {% endif %}
 {% if levels %}
 levels = {{ levels | literal }}
@@ -119,7 +133,10 @@ if gpu:
 
 torch.manual_seed(0)
 settings = json.loads((folder / "sampling.json").read_bytes())
-frames = pipeline(prompt, **settings{{ generator }}).frames[0]
+{% for name, file in pictures.items() %}
+settings["{{ name }}"] = diffusers.utils.load_image("{{ file }}")
+{% endfor %}
+frames = pipeline(prompt=prompt, **settings{{ generator }}).frames[0]
 
 with av.open("video.mp4", "w") as video:
     stream = video.add_stream("libx264", Fraction("{{ fps }}"), width=frames.shape[2], height=frames.shape[1])
@@ -169,31 +186,40 @@ class _Sources:
         return f"Path({', '.join([name, *map(_literal, inside)])})"
 
 
-def _components(base: str, codec: FrozenCodec, text: FrozenText) -> tuple[dict[str, str], _Sources]:
+def _components(
+    base: str, parts: list[str], encoders: dict[str, tuple[str, list[str]]]
+) -> tuple[dict[str, str], _Sources]:
     """A base that is a run is exported first. An encoder that only we can open is in the adapter's folder."""
     sources = _Sources()
     if is_ours(base):
         sources.on_disk("base", base)
-        at = {"transformer": 'folder / "exported_base/transformer"'}
+        at = {part: f'folder / "exported_base/{part}"' for part in parts}
     else:
-        at = {"transformer": sources.folder("base", base, "transformer")}
-    for name, source, parts in (("codec", codec.source, ["vae"]), ("text", text.source, ["tokenizer", "text_encoder"])):
-        at |= {part: f'folder / "{part}"' if is_ours(source) else sources.folder(name, source, part) for part in parts}
+        at = {part: sources.folder("base", base, part) for part in parts}
+    for name, (source, own) in encoders.items():
+        at |= {part: f'folder / "{part}"' if is_ours(source) else sources.folder(name, source, part) for part in own}
     return at, sources
 
 
 def code_notes(
-    format: str,
+    adapters: dict[str, str],
     own_class: str,
     stock: StockSampler,
     product: Stored,
     codec: FrozenCodec,
     text: FrozenText,
+    pictures: FirstFrame | None,
     clip: ClipFormat,
 ) -> list[str]:
-    """The program, after what it needs."""
-    base = product.adapted.base if product.adapted and format != "diffusers" else None
-    at, sources = ({}, _Sources()) if base is None else _components(base, codec, text)
+    """The program, after what it needs. `adapters` are the LoRA files by transformer, and none for a whole model."""
+    base = product.adapted.base if product.adapted and adapters else None
+    parts = [expert.folder for expert in backbone_of(product.config).experts.values()] or ["transformer"]
+    encoders = {"codec": (codec.source, ["vae"]), "text": (text.source, ["tokenizer", "text_encoder"])}
+    if pictures and pictures.image_encoder:
+        encoders["clip"] = pictures.image_encoder.source, ["image_encoder", "image_processor"]
+    needed = {"image": "first.png"} if pictures and pictures.required else {}
+    needed |= {"last_image": "last.png"} if pictures and pictures.last == "required" else {}
+    at, sources = ({}, _Sources()) if base is None else _components(base, parts, encoders)
     parameters = build_on_meta(Stock(product.config, "transformer")).parameters()
     program = _environment.from_string(_PROGRAM).render(
         prefix=text.prefix,
@@ -205,7 +231,9 @@ def code_notes(
         helios=HELIOS,
         conversion=CONVERSION,
         new_layers=NEW_LAYERS,
-        weight_name=FILE_NAMES.get(format),
+        parts=parts,
+        adapters=adapters,
+        pictures=needed,
         pipeline=stock.pipeline.__name__,
         scheduler=type(stock.scheduler).__name__,
         flags=stock.flags,
@@ -227,6 +255,10 @@ def code_notes(
             needs.append(f"Set `{name}` to the path of {code(path[2:])}, or link that here under its name.")
     if stock.levels is not None:
         needs.append("No scheduler's config holds this model's noise levels, so the program sets them.")
-    if format != "diffusers":
+    if needed:
+        needs.append(f"It reads the video's {' and '.join(map(code, needed.values()))} from there too.")
+    elif pictures:
+        needs.append("To start from a picture, give the same components to the model's image-to-video pipeline.")
+    if adapters:
         needs.append("Alpha is folded into the LoRA, so strength 1 is the trained strength.")
     return [" ".join(needs), f"```python\n{program}```"]

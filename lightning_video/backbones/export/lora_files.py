@@ -14,7 +14,12 @@ from lightning_video.core.errors import UserError
 FILE_NAMES = {"lora": "pytorch_lora_weights.safetensors", "comfyui": "lora_comfyui.safetensors"}
 
 
-def save_adapter(folder: Path, tensors: Mapping[str, Tensor], format: str, backbone: Backbone) -> None:
+def file_name(format: str, expert: str) -> str:
+    """An expert's file has its name in it."""
+    return FILE_NAMES[format].replace(".", f"_{expert}.") if expert else FILE_NAMES[format]
+
+
+def save_adapter(file: Path, tensors: Mapping[str, Tensor], format: str, backbone: Backbone) -> None:
     """`tensors` have their scale folded in and share one rank, so that a loader which ignores alpha is right too."""
     parts = {name: name.rsplit(".", 2) for name in tensors}
     layers, metadata = sorted({layer for layer, _, _ in parts.values()}), {"format": "pt"}
@@ -29,14 +34,12 @@ def save_adapter(folder: Path, tensors: Mapping[str, Tensor], format: str, backb
         names, rank = {name: f"transformer.{name}" for name in tensors}, len(tensors[f"{layers[0]}.lora_A.weight"])
         peft = {"r": rank, "lora_alpha": rank, "target_modules": layers}
         metadata["lora_adapter_metadata"] = json.dumps({f"transformer.{key}": value for key, value in peft.items()})
-    folder.mkdir()
-    save_file(
-        {names[name]: value.contiguous() for name, value in tensors.items()}, folder / FILE_NAMES[format], metadata
-    )
+    file.parent.mkdir(exist_ok=True)
+    save_file({names[name]: value.contiguous() for name, value in tensors.items()}, file, metadata)
 
 
-def load_in_stock(transformer: Any, folder: Path, format: str, backbone: Backbone) -> None:
+def load_in_stock(transformer: Any, file: Path, backbone: Backbone) -> None:
     """The two steps of a stock pipeline's `load_lora_weights`, which need no other component."""
     pipeline = backbone.lora_loader
-    tensors, metadata = pipeline.lora_state_dict(str(folder), weight_name=FILE_NAMES[format], return_lora_metadata=True)
+    tensors, metadata = pipeline.lora_state_dict(str(file.parent), weight_name=file.name, return_lora_metadata=True)
     pipeline.load_lora_into_transformer(tensors, transformer, metadata=metadata, low_cpu_mem_usage=True)

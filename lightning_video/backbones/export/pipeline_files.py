@@ -13,8 +13,8 @@ import diffusers
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.base import StockSampler
 from lightning_video.backbones.codec import FrozenCodec
-from lightning_video.backbones.pipelines import MODEL_INDEX, SCHEDULER, pipeline_of, read_json
-from lightning_video.backbones.stored import open_weights, record_of, root_of
+from lightning_video.backbones.pipelines import SCHEDULER
+from lightning_video.backbones.stored import MODEL_INDEX, open_weights, pipeline_of, read_json, record_of, root_of
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
@@ -100,9 +100,14 @@ def _copy_text(folder: Path, text: FrozenText) -> None:
 
 
 def save_pipeline(
-    folder: Path, network_class: str, stock: StockSampler, base: BasePipeline, codec: FrozenCodec, text: FrozenText
+    folder: Path,
+    entries: dict[str, list[str]],
+    stock: StockSampler,
+    base: BasePipeline,
+    codec: FrozenCodec,
+    text: FrozenText,
 ) -> None:
-    """All but the transformer."""
+    """All but the components that are written already, whose `entries` in `model_index.json` are given."""
     _save_vae(folder, codec)
     _copy_text(folder, text)
     base.save_scheduler(folder, stock.scheduler)
@@ -113,12 +118,11 @@ def save_pipeline(
         "scheduler": ["diffusers", type(stock.scheduler).__name__],
         "text_encoder": ["transformers", "UMT5EncoderModel"],
         "tokenizer": tokenizer or ["transformers", type(text.tokenizer).__name__],
-        "transformer": ["diffusers", network_class],
         "vae": ["diffusers", codec.config["_class_name"]],
     }
     flags, takes = base.flags(stock), inspect.signature(stock.pipeline).parameters
     absent = {name: [None, None] for name, each in takes.items() if each.default is None and name not in flags}
-    write_json(folder / MODEL_INDEX, absent | index | flags)
+    write_json(folder / MODEL_INDEX, absent | index | entries | flags)
 
 
 def save_beside_adapter(

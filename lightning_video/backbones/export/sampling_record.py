@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_video.backbones.export.card import code, table
-from lightning_video.backbones.export.lora_files import FILE_NAMES
 from lightning_video.backbones.export.step_scheduler import ROUNDING
 from lightning_video.backbones.text import FrozenText
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
@@ -55,6 +54,8 @@ def sampling_record(sampler: Sampler, shape: Sequence[int], history: bool) -> di
         record = {"steps": sampler.steps, "shift": shift_factor(sampler.shift, token_count(shape))}
     if isinstance(sampler, FlowSampler | PyramidSampler):
         record["solver"] = sampler.solver
+    if low := getattr(sampler, "guidance_low", None):
+        record["guidance_low"] = low
     comfyui = None if history else _comfyui(sampler, shape, record["shift"])
     return record | {"guidance": sampler.guidance, "comfyui": comfyui}
 
@@ -70,8 +71,9 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:g}"
 
 
-def _comfyui_notes(settings: Mapping[str, Any] | None, format: str) -> list[str]:
-    lora = f"Put `{FILE_NAMES['comfyui']}` in `models/loras`, and load it on the base model at strength 1. "
+def _comfyui_notes(settings: Mapping[str, Any] | None, format: str, files: Sequence[str]) -> list[str]:
+    lora = f"Put {' and '.join(map(code, files))} in `models/loras`, and load it on the base model at strength 1. "
+    lora = lora.replace("it on the base model", "each on the expert of its name") if len(files) > 1 else lora
     if settings is None:
         unfit = "It was trained with history, which ComfyUI's sampler lacks, so no settings there sample it as trained."
         return [lora * (format == "comfyui") + unfit]
@@ -90,18 +92,26 @@ def _comfyui_notes(settings: Mapping[str, Any] | None, format: str) -> list[str]
     return notes
 
 
-def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str) -> list[str]:
+def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str, files: Sequence[str]) -> list[str]:
     """The card's sections on settings."""
-    names = [name for name in ("steps", "guidance", "shift", "pyramid_shift", "solver", "timesteps") if name in record]
+    names = [
+        name
+        for name in ("steps", "guidance", "guidance_low", "shift", "pyramid_shift", "solver", "timesteps")
+        if name in record
+    ]
     notes = ["## Settings", table({name.capitalize().replace("_", " "): _shown(record[name]) for name in names})]
     if isinstance(record["steps"], list):
         notes.append("Steps and shift are those of each pyramid stage of a chunk, coarse first.")
     if "timesteps" in record:
         notes.append("The timesteps are given before the shift. Each step after the first starts from fresh noise.")
+    if boundary := record.get("boundary"):
+        notes.append(
+            f"The high-noise expert takes the steps at a noise level of {boundary:g} or more, after the shift."
+        )
     if text.prefix:
         notes.append(f"Begin each prompt with {code(text.prefix)}, as its captions did.")
     if record["guidance"] > 1:
         notes.append(f"The negative prompt is {code(text.negative) if text.negative.strip() else 'empty'}.")
     if record["comfyui"] is not None or format == "comfyui":
-        notes += ["## In ComfyUI", *_comfyui_notes(record["comfyui"], format)]
+        notes += ["## In ComfyUI", *_comfyui_notes(record["comfyui"], format, files)]
     return [*notes, "## In diffusers"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.base import Backbone, backbone_of
 from lightning_video.backbones.denoiser import Denoiser
-from lightning_video.backbones.export.lora_files import load_in_stock, save_adapter
+from lightning_video.backbones.export.lora_files import file_name, load_in_stock, save_adapter
 from lightning_video.backbones.export.pipeline_files import part_folder
 from lightning_video.backbones.export.streamed import streamed
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, without_history
@@ -56,8 +56,8 @@ def _save_conversion(folder: Path, stock: Stock, layers: Readers) -> Readers:
 class TransformerExport:
     """A Helios model that was trained without `history` is written as a Wan model."""
 
-    def __init__(self, product: Stored, window: HistoryWindow, history: bool) -> None:
-        self.product, self.window, self.history = product, window, history
+    def __init__(self, product: Stored, window: HistoryWindow, history: bool, expert: str = "") -> None:
+        self.product, self.window, self.history, self.expert = product, window, history, expert
         if restriction(product.config):
             raise UserError(
                 "this model has restricted attention, which stock diffusers lacks, so an export would give other "
@@ -67,17 +67,23 @@ class TransformerExport:
         self.backbone = self.own if history else self.own.without_history()
         self.stock = Stock(self.backbone.config, "transformer")
 
+    @property
+    def has_adapter(self) -> bool:
+        """An expert that was never trained has none."""
+        return self.product.adapted is not None and any(tensors for tensors, _ in self.product.adapted.adapters)
+
     def _named(self, tensors: Readers) -> Readers:
         return tensors if self.backbone is self.own else without_history(tensors)
 
     @torch.no_grad()
     def _output(self, backbone: Backbone, network: Any) -> Tensor:
         """For a small input that passes through every layer."""
-        config, window, draws = self.product.config, self.window, Draws(("export",), [0])
-        noisy = draws.normal(config["in_channels"], min(window.chunk, 2), 8, 8)
+        window, draws = self.window, Draws(("export",), [0])
+        noisy = draws.normal(backbone.channels, min(window.chunk, 2), 8, 8)
         history = window.advance(window.empty(noisy), draws.normal(len(noisy[0]), window.length, 8, 8), noisy[:, :, :1])
         denoise = Denoiser(backbone, network.eval(), network, window if self.history else None)
-        return denoise(noisy, torch.tensor([0.6]), draws.normal(8, config["text_dim"]), history)
+        text = draws.normal(backbone.text_length or 8, backbone.text_width)
+        return denoise(noisy, torch.tensor([0.6]), text, backbone.example_picture(noisy.flip(3)) or history)
 
     def _compare(self, reloaded: Any) -> None:
         ours = self._output(self.own, streamed(Stock(self.own.config, "transformer"), self.product.tensors))
@@ -104,6 +110,7 @@ class TransformerExport:
         assert adapted is not None
         converts = transformer_class(adapted.base) != self.stock.kind.__name__
         base = open_start(adapted.base, "transformer", None, self.product.config)
+        base = base.of_expert(self.expert, self.product.config) if self.expert else base
         new = {name for name in base.tensors if converts and self.history and name.partition(".")[0] in HISTORY_PATCHES}
         layers, adapters = {name: base.tensors[name] for name in new}, list[tuple[Readers, float]]()
         for tensors, scale in adapted.adapters:
@@ -119,10 +126,18 @@ class TransformerExport:
                 raise UserError(
                     f"format={format} cannot carry {name}={own}, which its base lacks; use format=diffusers"
                 )
-        save_adapter(
-            folder, folded([(tensors, scale) for tensors, scale in adapters if tensors]), format, self.backbone
-        )
+        file = folder / file_name(format, self.expert)
+        save_adapter(file, folded([(tensors, scale) for tensors, scale in adapters if tensors]), format, self.backbone)
         written = _save_conversion(folder, self.stock, layers) if converts else {}
         network = streamed(self.stock, self._named({**base.tensors, **written}))
-        load_in_stock(network, folder, format, self.backbone)
+        load_in_stock(network, file, self.backbone)
         self._compare(network)
+
+
+def exports_of(product: Stored, window: HistoryWindow, history: bool) -> dict[str, TransformerExport]:
+    """One for each transformer folder of the pipeline."""
+    backbone = backbone_of(product.config)
+    return {
+        expert.folder: TransformerExport(product.of_expert(name, backbone.one_expert().config), window, history, name)
+        for name, expert in backbone.experts.items()
+    } or {"transformer": TransformerExport(product, window, history)}

@@ -14,7 +14,8 @@ from lightning_video.backbones.helios.stock_samplers import stock_sampler
 from lightning_video.backbones.helios.trainer_files import read_helios_checkpoint
 from lightning_video.backbones.lean.blocks import make_lean
 from lightning_video.backbones.stored import Readers, Stored
-from lightning_video.backbones.wan.backbone import WAN, WanBackbone
+from lightning_video.backbones.wan.architecture import WAN
+from lightning_video.backbones.wan.backbone import WanBackbone
 from lightning_video.backbones.wan.names import original_name
 from lightning_video.core.files import absolute
 from lightning_video.diffusion.flow import LEVELS
@@ -25,15 +26,20 @@ from lightning_video.diffusion.samplers import Sampler
 class HeliosBackbone(Backbone):
     network_class = HeliosTransformer3DModel
     lora_loader = HeliosPipeline
-    takes = frozenset({"text", "history"})
     has_lean_pass = True
+
+    @property
+    def takes(self) -> frozenset[str]:
+        return frozenset({"text", "history"})
 
     def extra_config(self) -> dict[str, Any]:
         return restriction(self.config)
 
-    def extend(self, network: nn.Module) -> None:
+    def build(self, stock: Callable[[], nn.Module]) -> nn.Module:
+        network = stock()
         if restriction(self.config):
             restrict(network, restriction(self.config))
+        return network
 
     def adopt(self, stored: Stored) -> Stored:
         """Wan's weights become the Helios model that equals them when it is called without history."""

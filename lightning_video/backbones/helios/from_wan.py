@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.helios.architecture import HELIOS
 from lightning_video.backbones.stored import Readers
-from lightning_video.backbones.wan.backbone import WAN
+from lightning_video.backbones.wan.architecture import WAN
 from lightning_video.core.errors import UserError
 
 HISTORY_PATCHES = {"patch_short": 1, "patch_mid": 2, "patch_long": 4}  # each one's size, in patches of the target
@@ -24,12 +24,9 @@ def _fixed(head_width: int) -> dict[str, Any]:
 
 def helios_config(config: Mapping[str, Any]) -> dict[str, Any]:
     wan = Stock(config, "transformer").config()
-    if (
-        wan["image_dim"]
-        or wan["added_kv_proj_dim"]
-        or wan["in_channels"] != (wan["out_channels"] or wan["in_channels"])
-    ):
-        raise UserError("this is an image-to-video Wan model, whose further inputs are not supported; give a T2V model")
+    if wan["in_channels"] != (wan["out_channels"] or wan["in_channels"]) or wan["image_dim"] or "boundary_ratio" in wan:
+        kind = "has two experts" if "boundary_ratio" in wan else "is an image-to-video one"
+        raise UserError(f"this Wan model {kind}, and cannot be given history; use +experiment=wan, or a 2.1 T2V model")
     if list(wan["patch_size"]) != [1, 2, 2]:
         raise UserError(f"this Wan model has patch_size={wan['patch_size']}; give one with the usual [1, 2, 2]")
     helios = wan | _fixed(wan["attention_head_dim"]) | {"_class_name": HELIOS}

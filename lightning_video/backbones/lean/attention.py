@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_video.backbones.lean.fused import rotated
 
-Keys = tuple[Tensor, Tensor]  # keys and values, each [B, N, heads, d]
+Keys = tuple[Tensor, ...]  # keys and values, each [B, N, heads, d]; a text's may be followed by a picture's
 KeyCache = dict[nn.Module, Keys]  # by attention layer
 
 
@@ -75,8 +75,12 @@ class SelfAttention(_Processor):
         return torch.as_tensor(attn.to_out[0](result.flatten(2).type_as(query)))
 
 
-def text_keys(attn: Any, text: Tensor) -> Keys:
-    return _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
+def text_keys(attn: Any, text: Tensor, picture: Tensor | None) -> Keys:
+    keys = [attn.norm_k(attn.to_k(text)), attn.to_v(text)]
+    if picture is not None:
+        both = attn.norm_added_k(attn.add_k_proj(picture)).to(keys[0].dtype), attn.add_v_proj(picture)
+        keys += [x.repeat(len(text) // len(picture), 1, 1) for x in both]
+    return tuple(_heads(attn, x) for x in keys)
 
 
 class TextAttention(_Processor):
@@ -84,8 +88,10 @@ class TextAttention(_Processor):
         """`bias` is added to the logits. Few of diffusers' backends take one, so torch's own attention does that."""
         query = _heads(attn, attn.norm_q(attn.to_q(x)))
         if bias is None:
-            result = dispatch_attention_fn(query, *keys, backend=self._attention_backend)
+            result = dispatch_attention_fn(query, *keys[:2], backend=self._attention_backend)
         else:
-            q, k, v = (part.transpose(1, 2) for part in (query, *keys))
+            q, k, v = (part.transpose(1, 2) for part in (query, *keys[:2]))
             result = F.scaled_dot_product_attention(q, k, v, attn_mask=bias.to(query.dtype)).transpose(1, 2)
+        if keys[2:]:
+            result = result + dispatch_attention_fn(query, *keys[2:], backend=self._attention_backend)
         return torch.as_tensor(attn.to_out[0](result.flatten(2).type_as(query)))

@@ -38,6 +38,7 @@ class Context(NamedTuple):
     rows: Tensor
     bias: Tensor | None  # added to the logits
     length: int  # the number of rows before the padding was cut
+    picture: Tensor | None = None  # the embedded rows of an image encoder
 
 
 def _update(
@@ -96,9 +97,10 @@ def _block(
     last: bool,
     compiled: bool,
     reused: Reused | None,
+    picture: Tensor | None,
 ) -> Tensor:
     known = reused.text if reused else {}
-    keys = known[block] = known.get(block) or text_keys(block.attn2, text)
+    keys = known[block] = known.get(block) or text_keys(block.attn2, text, picture)
     past, history = x.shape[1] - targets, reused.history if reused else None
     if compiled:  # a first or last block that differed from the others would need a graph of its own
         x = x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
@@ -138,14 +140,17 @@ def run_blocks(
     targets: int,
     plan: Plan,
     reused: Reused | None,
+    targets_only: bool = True,
 ) -> Tensor:
     """Run all blocks on tokens `[B, N, width]`, of which the last `targets` are being denoised.
 
     `modulation` is `[B, 2, 6, width]`: that of the other tokens, then the targets'. `text` may hold several texts for
-    each sample, a whole batch after another. The result then has a row for each.
+    each sample, a whole batch after another. The result then has a row for each. With `targets_only` it may lack
+    the other tokens.
     """
     blocks, bias, copies = network.blocks, text.bias, len(text.rows) // len(x)
-    size = copies * block_bytes(blocks[0], x, targets, text.length) if torch.is_grad_enabled() else 0
+    length = text.length + (0 if text.picture is None else text.picture.shape[1])
+    size = copies * block_bytes(blocks[0], x, targets, length) if torch.is_grad_enabled() else 0
     kept = plan.budget.take(len(blocks), size) if size else len(blocks)
     compiled = plan.compiled and (reused is None or reused.history is None)
     if compiled:
@@ -156,7 +161,7 @@ def run_blocks(
             modulation = modulation.repeat(copies, 1, 1, 1)
         # The last blocks are those that keep their activations: they have freed them before another is recomputed.
         run = block if index >= len(blocks) - kept else partial(network._gradient_checkpointing_func, block)
-        how = index == len(blocks) - 1, compiled and not _is_watched(block), reused
+        how = targets_only and index == len(blocks) - 1, compiled and not _is_watched(block), reused, text.picture
         x = run(x, text.rows, modulation, rotary, targets, bias, *how)
     return x
 
@@ -183,4 +188,5 @@ def make_lean(network: Any, forward: Callable[..., Any]) -> None:
 
 
 def is_lean(network: Any) -> bool:
-    return hasattr(network, "blocks") and isinstance(network.blocks[0].attn2.processor, TextAttention)
+    layers = (layer for name, layer in network.named_modules() if name.endswith(".attn2"))
+    return isinstance(getattr(next(layers, None), "processor", None), TextAttention)

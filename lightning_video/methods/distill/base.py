@@ -32,6 +32,7 @@ class DistillationRegime(LatentRegime):
     Args:
         roles: The networks, by name. The first is the student.
         sampler: The student's steps, in training and afterwards.
+        text_only: For a model that starts from a picture or from text, the share of samples with text alone; 0.3.
     """
 
     optional_scores: ClassVar[dict[str, str]] = {GAP: "held-out samples and a teacher"}

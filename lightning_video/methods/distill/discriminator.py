@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_video.backbones.base import backbone_of
-from lightning_video.core.batches import History, Text
+from lightning_video.core.batches import Lead, Text
 from lightning_video.core.errors import UserError
 from lightning_video.engine.networks import Heads
 from lightning_video.methods.distill.gan import Gan
@@ -35,19 +35,18 @@ class Discriminator:
         for block in gan.blocks:
             if block >= config["num_layers"]:
                 raise UserError(f"blocks names block {block}, but the critic's are 0 to {config['num_layers'] - 1}")
-            backbone = backbone_of(config)
+            if (backbone := backbone_of(config)).experts:
+                raise UserError("blocks reads one network's blocks, and the critic has two experts; set blocks=[]")
             inputs.append((backbone.width, frames, height // backbone.patch, width // backbone.patch))
         return Heads(partial(GanHeads, inputs, gan.width), gan.start)
 
-    def _features(
-        self, noisy: Tensor, time: Tensor, text: Text, history: History | None
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _features(self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None) -> tuple[Tensor, list[Tensor]]:
         """The critic's velocity, and what its heads read."""
         velocity, features = self.regime.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
         return velocity, [each.float() for each in [velocity] * self.gan.final + features]
 
     def judge(
-        self, noisy: Tensor, time: Tensor, text: Text, history: History | None, heads_only: bool = False
+        self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None, heads_only: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The critic's velocity, and its heads' logits."""
         velocity, features = self._features(noisy, time, text, history)
@@ -55,7 +54,7 @@ class Discriminator:
         # Sharded weights are gathered for a backward pass only if it passes through the network's output.
         return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
 
-    def logits(self, noisy: Tensor, time: Tensor, text: Text, history: History | None, heads_only: bool) -> Tensor:
+    def logits(self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None, heads_only: bool) -> Tensor:
         """`judge` without the velocity, so that with `heads_only` the critic needs no graph."""
         if not heads_only:
             return self.judge(noisy, time, text, history)[1]

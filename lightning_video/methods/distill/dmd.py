@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lightning_video.backbones.codec import Codec, pixel_frames
+from lightning_video.backbones.image_encoder import ImageEncoder
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import History, LatentBatch, Text
+from lightning_video.core.batches import LatentBatch, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.option import Count, NonNegative, described
+from lightning_video.core.option import Count, NonNegative, Probability, described
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.corruption import Corruption, Saturation
 from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution_matching, score_sigma
@@ -70,6 +71,8 @@ class DMDRegime(DistillationRegime):
         regularizers: Further terms of the student's loss, by the names that they are logged under.
         ode: Adds ODE regression to each student update, with pairs from `ode_teacher`.
         history: Without it the networks are plain Wan models, and a chunk is a whole video.
+        image_encoder: The CLIP model of Wan 2.1's I2V and FLF2V; by default the one beside the codec.
+        text_only: For a model that starts from a picture or from text, the share of samples with text alone; 0.3.
     """
 
     picks = 2  # one for each update
@@ -105,10 +108,14 @@ class DMDRegime(DistillationRegime):
         dropout: HistoryDropout | None = None,
         corruption: Corruption | None = None,
         saturation: Saturation | None = None,
+        image_encoder: ImageEncoder | None = None,
+        text_only: Probability | None = None,
         accumulate: Count = 1,
     ) -> None:
         roles = {"student": student, "critic": critic, "teacher": teacher, **teacher_role(ode, ode_teacher)}
-        super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
+        super().__init__(
+            roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate, image_encoder, text_only
+        )
         self.teacher_sampler, self.ratio, self.score_shift = teacher_sampler, ratio, score_shift
         self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
         self.times = {"student": student_time, "critic": critic_time}
@@ -196,7 +203,7 @@ class DMDRegime(DistillationRegime):
 
     @torch.no_grad()
     def _estimate(
-        self, role: str, noisy: Tensor, time: Tensor, history: History | None, batch: LatentBatch, w: float
+        self, role: str, noisy: Tensor, time: Tensor, history: Lead | None, batch: LatentBatch, w: float
     ) -> Tensor:
         """The clean sample, by a score network under guidance `w`."""
         bind = partial(self.denoiser(role).bind, reuse=False)
@@ -278,6 +285,8 @@ class DMDRegime(DistillationRegime):
             raise UserError(
                 "data: prompts alone give no real history or chunks; set regime.self_rollout={chunks:1} regime.gan=null"
             )
+        with about("regime.teacher_sampler"):
+            self.backbone(self.config_of("teacher")).sampler(self.teacher_sampler)
         if self.trajectories is not None:
             self.trajectories.check(data)
         for name in ("teacher", "critic"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_video.backbones.codec import pixel_frames
-from lightning_video.core.batches import Chunk, History, Text
+from lightning_video.core.batches import Chunk, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.few_step import FewStepSampler, Simulated, StageOutput, StepListSampler
@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     """The student's output, and the history that the teacher and critic see with it."""
 
     latents: Tensor  # chunks, joined in time
-    history: History | None
+    history: Lead | None
     exit_time: Tensor  # [B]
     consistency: Tensor  # [B]
     reencode: bool = False
@@ -66,7 +66,7 @@ class Simulator:
 
         student = self.regime.denoiser("student")
 
-        def chunk(history: History, opens: bool, draws: Draws = draws) -> Simulated:
+        def chunk(history: Lead, opens: bool, draws: Draws = draws) -> Simulated:
             velocity = student.bind(text, self.regime.saturated(history, draws))
             sampler = opening if opens else usual
             return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], every_graph, output)
@@ -87,7 +87,7 @@ class Simulator:
         kinds = [chunk(history, opens, draws.branch(opens)) for opens in (False, True) if needed[opens]]
         return self._joined([kinds[-1].where(empty, kinds[0])], history)
 
-    def _joined(self, chunks: Sequence[Simulated], history: History | None, reencode: bool = False) -> Sample:
+    def _joined(self, chunks: Sequence[Simulated], history: Lead | None, reencode: bool = False) -> Sample:
         latents = torch.cat([each.scored for each in chunks], 2)
         total, count = torch.stack(
             [torch.stack([each.consistency_sum, each.consistency_count]) for each in chunks]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lightning_video.core.batches import DataSpec, History, LatentBatch, Text
+from lightning_video.core.batches import DataSpec, LatentBatch, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.clips import ClipData
@@ -25,7 +25,7 @@ class FlowRegime(LatentRegime):
         assert needs.encoding is not None
         return needs._replace(encoding=needs.encoding._replace(dropped=dropped))
 
-    def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Text, History]:
+    def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Text, Lead]:
         """The text and history that training sees: dropped, then corrupted, then saturated."""
         text, dropped = batch.text, draws.chance(self.caption_dropout, 1, 1)
         if self.caption_dropout:

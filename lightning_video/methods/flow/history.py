@@ -1,23 +1,28 @@
 """Autoregressive history training: stage 1 of Helios."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from lightning_video.backbones.base import Expert, backbone_of
 from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.image_encoder import ImageEncoder
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import History, LatentBatch, Text
+from lightning_video.core.batches import LatentBatch, Lead, Picture, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, described
+from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.corruption import Corruption, InputCorruption, Saturation
-from lightning_video.diffusion.flow import FlowSchedule, add_noise, shift_factor, token_count
+from lightning_video.diffusion.flow import FlowSchedule, add_noise, sample_mean, shift_factor, token_count
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.samplers import FlowSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Losses
 from lightning_video.methods.flow.base import FlowRegime
+from lightning_video.methods.flow.experts import only
 from lightning_video.methods.flow.recycling import Banks, Errors, Recycling, errors_of
 
 
@@ -28,6 +33,9 @@ class HistoryRegime(FlowRegime):
         caption_dropout: The share of samples whose caption is replaced by `text.dropped`, which guidance needs.
         bare: The share of steps with no history tokens at all, which is how a self-rollout calls its teacher.
         history: Without it this is plain Wan fine-tuning: a chunk is a whole video, and the export a `WanPipeline`.
+        experts: Which of a model's two experts train. Each step gives each of them the batch, at its own noise levels.
+        image_encoder: The CLIP model of Wan 2.1's I2V and FLF2V; by default the one beside the codec.
+        text_only: For a model that starts from a picture or from text, the share of samples with text alone; 0.3.
     """
 
     @described
@@ -48,10 +56,16 @@ class HistoryRegime(FlowRegime):
         caption_dropout: Probability = 0.0,
         bare: Probability = 0.0,
         history: bool = True,
+        experts: Literal["both", "high", "low"] = "both",
+        image_encoder: ImageEncoder | None = None,
+        text_only: Probability | None = None,
         accumulate: Count = 1,
     ) -> None:
-        roles = {"transformer": transformer}
-        super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
+        roles = {"transformer": transformer if experts == "both" else only(transformer, experts)}
+        super().__init__(
+            roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate, image_encoder, text_only
+        )
+        self.experts = experts
         self.schedule, self.caption_dropout, self.bare = schedule, caption_dropout, bare
         self.input_corruption, self.recycling = input_corruption, recycling
         self.banks: Banks = {}
@@ -63,19 +77,45 @@ class HistoryRegime(FlowRegime):
         if not history:
             self.leave_history_out(bare=bare)
 
-    def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: History | None) -> Tensor:
+    def check(self, data: ClipData) -> None:
+        if self.experts != "both" and not backbone_of(self.main_config()).experts:
+            raise UserError(f"regime.experts={self.experts} is for a model with two experts; remove it")
+        super().check(data)
+        if self.recycling and (self.trained_experts() or self.pictures):
+            raise UserError("regime.recycling is for a text-to-video model with one transformer; remove it")
+
+    def trained_experts(self) -> dict[str, Expert]:
+        experts = backbone_of(self.main_config()).experts
+        return {name: expert for name, expert in experts.items() if self.experts in (name, "both")}
+
+    def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: Lead | None) -> Tensor:
         return self.denoiser("transformer")(add_noise(seen, noise, sigma).noisy, sigma, text, history)
 
-    def flow_loss(self, clean: Tensor, noise: Tensor, u: Tensor, text: Text, history: History | None) -> Tensor:
-        sigma = self.schedule.sigma(u, clean.shape)
-        return self.schedule.loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma)
+    def _loss(self, prediction: Tensor, target: Tensor, sigma: Tensor, history: Lead | None) -> Tensor:
+        """Each sample's, over the frames that are generated."""
+        if not (isinstance(history, Picture) and backbone_of(self.main_config()).picture_is_first_frame):
+            return self.schedule.loss(prediction, target, sigma)
+        generated = ~history.covers(target)
+        return self.schedule.loss(prediction * generated, target * generated, sigma) / sample_mean(generated.float())
 
-    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses:
+    def flow_loss(self, clean: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: Lead | None) -> Tensor:
+        return self._loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma, history)
+
+    def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses | Iterator[Losses]:
+        if not (experts := self.trained_experts()):
+            return {"flow": self._training_loss(batch, None, draws)}
+        return ({f"flow_{name}": self._training_loss(batch, own, draws.branch(name))} for name, own in experts.items())
+
+    def _training_loss(self, batch: LatentBatch, expert: Expert | None, draws: Draws) -> Tensor:
         clean, (text, kept) = batch.chunks[0].latents, self.conditions(batch, draws)
-        history = None if draws.shared.random() < self.bare else kept
-        noise, sigma = draws.like(clean), self.schedule.sigma(self.schedule.draw(draws), clean.shape)
+        history, noise = None if draws.shared.random() < self.bare else kept, draws.like(clean)
+        if expert is None:
+            sigma = self.schedule.sigma(self.schedule.draw(draws), clean.shape)
+        else:
+            sigma = self.schedule.between(draws.uniform(), clean.shape, expert.lowest, expert.below)
         seen = clean if self.input_corruption is None else self.input_corruption(clean, draws)
         if self.recycling is not None:
+            assert not isinstance(history, Picture)
             bins = self.recycling.bin_of(sigma, shift_factor(self.schedule.shift, token_count(clean.shape)))
             seen, noise, history, spared = self.recycling.inject(
                 self.banks, clean, noise, history, bins, self.window, draws
@@ -85,7 +125,7 @@ class HistoryRegime(FlowRegime):
             self._errors.append(
                 Errors(*errors_of(prediction, noise - clean, sigma), bins, spared.long(), batch.sample_index)
             )
-        return {"flow": self.schedule.loss(prediction, noise - clean, sigma).mean()}
+        return self._loss(prediction, noise - clean, sigma, history).mean()
 
     def training_step(self, batch: LatentBatch, batch_idx: int) -> None:
         """Every rank stores the errors of all, so that the banks are alike and a checkpoint holds them once."""
@@ -106,4 +146,11 @@ class HistoryRegime(FlowRegime):
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
         clean, history = batch.chunks[0]
-        return self.flow_loss(clean, noise, u, batch.text, history)
+        if not (experts := self.trained_experts()):
+            return self.flow_loss(clean, noise, self.schedule.sigma(u, clean.shape), batch.text, history)
+        losses = []
+        for name, expert in experts.items():
+            sigma = self.schedule.between(u, clean.shape, expert.lowest, expert.below)
+            losses.append(self.flow_loss(clean, noise, sigma, batch.text, history))
+            self.scores.mean(f"loss_{name}", losses[-1])
+        return torch.stack(losses).mean(0)

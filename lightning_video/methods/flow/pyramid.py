@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import History, LatentBatch, Text
+from lightning_video.core.batches import History, LatentBatch, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, Whole, described
@@ -66,7 +66,7 @@ class PyramidRegime(FlowRegime):
         if schedule.shift is not None:
             raise UserError("schedule.shift does not apply to pyramid training; use sampler.pyramid.shift")
 
-    def item_loss(self, items: Sequence[Item], text: Text, history: History) -> Tensor:
+    def item_loss(self, items: Sequence[Item], text: Text, history: Lead) -> Tensor:
         """Items of one stage, in one call. The result has a row for each item, and a column for each sample."""
         item = Item(*map(torch.cat, zip(*items, strict=True)))
         if len(items) > 1:

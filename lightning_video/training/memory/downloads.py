@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_video.backbones.architecture import Stock, build_on_meta
+from lightning_video.backbones.base import backbone_of, kind_of
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import files_of, read_config, record_of
@@ -23,14 +24,18 @@ def _parts(regime: Regime) -> Iterator[tuple[str, str]]:
     for source in (role.weights for role in regime.roles.values() if role.weights):
         while (record := record_of(source)) is not None and record["lora_scale"] is not None:
             source = RunDir.open(source).pinned(regime_of(source)[record["product"]]["weights"])
-        yield source, regime.part
+        experts = kind_of(read_config(source, regime.part)).experts.values()
+        yield from [(source, expert.folder) for expert in experts] or [(source, regime.part)]
     for value in regime.arguments.values():
         if isinstance(value, Codec | TextEncoder):
             yield value.weights, "vae" if isinstance(value, Codec) else "text_encoder"
 
 
 def _in_float32(source: str, part: str) -> int:
-    config = read_config(source, part)
+    if part.startswith("transformer"):
+        config, part = backbone_of(read_config(source, "transformer")).one_expert().config, "transformer"
+    else:
+        config = read_config(source, part)
     kind = "still_vae" if config.get("_class_name") == "AutoencoderKL" else part
     network: Any = encoder_on_meta(config) if part == "text_encoder" else build_on_meta(Stock(config, kind))
     return int(4 * sum(parameter.numel() for parameter in network.parameters()))

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
+from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.codec import pixel_frames
-from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Text, Window
+from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Picture, Text, Window
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData, Splits
@@ -56,7 +57,7 @@ def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
     latents, history = window.cut(
         torch.ones(1, channels, (window.reach + 1) * window.chunk, height, width), window.reach
     )
-    return Chunk(latents[0], History(history.frames[0], history.present[0]))
+    return Chunk(latents[0], History(*(part[0] for part in history)))
 
 
 def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,6 +99,8 @@ def _clips(data: ClipData, regime: Regime) -> Examples:
     if needs.encoding is not None:
         codec, text, window, picks, *_ = needs.encoding
         chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
+        if picture := backbone_of(regime.config_of(regime.main_role)).example_picture(chunk.latents[None]):
+            chunk = chunk._replace(history=Picture(*(part[0] for part in picture)))
         rows = Text(torch.ones(text.length, text.width), text.length)  # as long as a caption may be
         sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
     return _batches(data, regime, sample, sample)

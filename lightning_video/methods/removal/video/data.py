@@ -180,7 +180,7 @@ class TrainingSet(Dataset[RemovalBatch]):
         wanted = dict.fromkeys([0, *range(max(index - self.window.reach, 0), index + 1)])  # 0 holds the anchor
         joined = torch.cat([item.targets.read(chunk) for chunk in wanted], 1)
         latents, history = self.window.cut(joined[None], len(wanted) - 1)
-        chunk = Chunk(latents[0], History(history.frames[0], history.present[0]))
+        chunk = Chunk(latents[0], History(*(part[0] for part in history)))
         flags = map(torch.tensor, (item.kind == "foreground", sample_index, True))
         return RemovalBatch(chunk, item.conditions.read(index), *flags)
 

@@ -18,7 +18,7 @@ from lightning_video.backbones.codec import Codec, FrozenCodec, pixel_frames
 from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.provenance import check_encoders, warn_of_changes
 from lightning_video.backbones.stored import Stored
-from lightning_video.core.batches import History
+from lightning_video.core.batches import History, Lead
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
@@ -136,6 +136,9 @@ class RemovalRegime(RemovingRegime):
             raise UserError(f"data.size: {height}x{width} does not divide into patches; use multiples of {unit}")
         for name in self.roles:
             config, stored = self.config_of(name), self._stored(name)
+            if (backbone := backbone_of(config)).experts or "picture" in backbone.takes:
+                raise UserError(f"regime.{name}: removal needs a Wan 2.1 T2V or a Helios model; give one")
+            backbone.sampler(self.sampler)
             if config["in_channels"] != channels:
                 raise UserError(
                     f"regime.{name} takes {config['in_channels']} channels, but codec.weights gives {channels}; "
@@ -214,7 +217,8 @@ class RemovalRegime(RemovingRegime):
             velocity, taps = denoiser.tapped(noisy, sigma, tokens, history, order)
         return velocity, [taps[order.index(block)] for block in blocks]
 
-    def _history(self, history: History, draws: Draws) -> History | None:
+    def _history(self, history: Lead, draws: Draws) -> History | None:
+        assert isinstance(history, History)
         for change in (self.dropout, self.corruption):
             history = history if change is None else change(history, self.window, draws)
         return history if self.overlap is None else None

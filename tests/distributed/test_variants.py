@@ -1,0 +1,42 @@
+"""Each published layout trains on two FSDP ranks to the weights of one process, and so does its student."""
+
+import pytest
+
+from tests import variants
+from tests.distributed.launching import STRATEGIES, run_cases
+from tests.tiny import assert_same_weights, command, state
+
+pytestmark = [pytest.mark.slow, pytest.mark.multiprocess, pytest.mark.timeout(1800)]
+
+
+def _settings(*roles):
+    """In fp32, and with an eps under which a gradient of the wrong size shows."""
+    optim = [f"++regime.{role}.optim.{key}" for role in roles for key in ("eps=1e-3", "lr=1e-2", "warmup=0")]
+    frozen = [f"regime.{role}.frozen_dtype=float32" for role in (*roles, *["teacher"] * ("student" in roles))]
+    return [*optim, *frozen, "trainer.limit_val_batches=1"]
+
+
+def test_two_ranks_equal_one_process(tmp_path):
+    lines = {}
+    for name in variants.LAYOUTS:
+        (folder := tmp_path / name).mkdir()
+        lines[name, "fsdp"] = variants.tuning(name, folder, *_settings("transformer"))
+    for name in ("wan22_i2v", "wan22_ti2v"):
+        student = variants.distilling(name, tmp_path / name / "base", *_settings("student", "critic"))
+        lines[f"{name}_student", "fsdp"] = student
+    lines |= {
+        (name, other): lines[name, "fsdp"] for name in ("wan22_i2v", "wan22_i2v_student") for other in ("ddp", "zero3")
+    }
+
+    def line(name, folder, *extra):
+        own = [each for each in lines[name, "fsdp"] if not each.startswith("output_dir=")]
+        return [*own, *extra, f"output_dir={tmp_path / 'runs' / name / folder}"]
+
+    two = ["trainer.devices=2", "data.batch_size=1", "strategy.timeout=120"]
+    cases = {f"{name} {each}": {"arguments": line(name, each, *STRATEGIES[each], *two)} for name, each in lines}
+    assert not {name: case for rank in run_cases(tmp_path, cases) for name, case in rank.items() if case["status"]}
+    for name, strategy in lines:
+        if not (one := tmp_path / "runs" / name / "one").exists():
+            command("run", *line(name, "one", "data.batch_size=2"))
+        assert any(value.abs().max() > 1e-4 for key, value in state(one).items() if "lora_B" in key)
+        assert_same_weights(one.with_name(strategy), one, atol=1e-5)
