@@ -16,10 +16,14 @@ from torch import Tensor
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 from transformers.utils import logging as transformers_logging
 
+from lightning_video.backbones.architecture import check_names
 from lightning_video.backbones.stored import files_of, open_weights, read_config, root_of
+from lightning_video.backbones.wan.single_file import single_files
 from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Location, option
+
+_TIED = "encoder.embed_tokens.weight"  # to shared.weight
 
 
 def clean_caption(caption: str) -> str:
@@ -42,7 +46,7 @@ def encoder_on_meta(config: Mapping[str, Any]) -> Any:
 
 @option
 class TextEncoder:
-    """A folder or Hub id with `text_encoder` and `tokenizer` in it, and how it is used."""
+    """A folder or Hub id with `text_encoder` and `tokenizer` in it, or a single UMT5 file, and how it is used."""
 
     weights: Location = "starter:text"
     # Tokens kept. The transformer has no text mask, so a model must be sampled at the length that it trained at.
@@ -83,6 +87,8 @@ class FrozenText:
         return int(config["d_model"])
 
     def folder(self, part: str) -> Path:
+        if files := single_files(self.source):
+            return files.folder(part)
         folder = root_of(self.source, [f"{part}/*"] if part == "tokenizer" else files_of(self.source, part)) / part
         if not folder.is_dir():
             raise UserError(f"'{self.source}' has no {part} folder; give a Wan or Helios model, or starter:text")
@@ -93,8 +99,21 @@ class FrozenText:
         with _whole(folder := self.folder("tokenizer")):
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
+    def _from_single_file(self) -> Any:
+        """Each tensor is cast as it is read, so that no wider copy of the model is ever in memory."""
+        stored = open_weights(self.source, "text_encoder")
+        model = encoder_on_meta(stored.config)
+        with about(f"text.weights: {self.source}"):
+            check_names(model, {**stored.tensors, _TIED: None})
+        dtype = self.dtype(self.place.type != "cpu") or model.config.dtype
+        state = {name: torch.nn.Parameter(read().to(dtype), False) for name, read in stored.tensors.items()}
+        model.load_state_dict(state | {_TIED: state["shared.weight"]}, assign=True)
+        return model.requires_grad_(False)
+
     @cached_property
     def model(self) -> Any:
+        if single_files(self.source):
+            return self._from_single_file()
         folder, dtype = self.folder("text_encoder"), self.dtype(self.place.type != "cpu") or "auto"
         shows_bars = transformers_logging.is_progress_bar_enabled()
         transformers_logging.disable_progress_bar()

@@ -13,6 +13,7 @@ from lightning_video.core.errors import UserError
 
 SOURCES = "a run directory, a diffusers folder, a Hub id or starter:<name>"
 _ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w[\w.-]*))?(@(?P<revision>[\w./-]+))?")
+WEIGHT_FILES = (".safetensors", ".sft", ".pth", ".gguf")  # a mistyped path to one is not looked for on the Hub
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -106,4 +107,5 @@ class HubId(NamedTuple):
 
 def is_hub_id(source: str) -> bool:
     """Whether `source` has the form `owner/name`, and `owner` is not a local folder."""
-    return bool(_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists()
+    named = _ID.fullmatch(source) and not source.endswith(WEIGHT_FILES)
+    return bool(named) and not Path(source.partition("/")[0]).exists()

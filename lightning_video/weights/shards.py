@@ -35,7 +35,7 @@ def wanted(folder: Path) -> list[str]:
     return ["*.safetensors"] if index is None else sorted({*weight_map(index).values(), "model.safetensors"})
 
 
-def _opened(path: Path) -> dict[str, InFile]:
+def read_file(path: Path) -> dict[str, InFile]:
     try:
         file = TensorFile(path)
     except FileNotFoundError as error:
@@ -47,7 +47,7 @@ def _opened(path: Path) -> dict[str, InFile]:
 
 def _indexed(index: Path) -> dict[str, InFile]:
     homes = weight_map(index)
-    files = {name: _opened(index.with_name(name)) for name in sorted(set(homes.values()))}
+    files = {name: read_file(index.with_name(name)) for name in sorted(set(homes.values()))}
     for tensor, name in homes.items():
         if tensor not in files[name]:
             raise UserError(f"{index.with_name(name)} lacks {tensor}, which its index lists; copy or download it again")
@@ -57,11 +57,11 @@ def _indexed(index: Path) -> dict[str, InFile]:
 def read_folder(folder: Path) -> dict[str, InFile]:
     """Readers of the tensors that the stock loaders would take. Where no file has a usual name, all are read."""
     if usual := next((folder / name for name in _USUAL if (folder / name).is_file()), None):
-        return _indexed(usual) if usual.suffix == ".json" else _opened(usual)
+        return _indexed(usual) if usual.suffix == ".json" else read_file(usual)
     readers: dict[str, InFile] = {}
     # Files with a further dot, like model.fp16.safetensors, are variants of the same tensors.
     for path in sorted(path for path in folder.glob("*.safetensors") if "." not in path.stem):
-        for name, read in _opened(path).items():
+        for name, read in read_file(path).items():
             if (first := readers.setdefault(name, read)) is not read:
                 raise UserError(f"{first.file.path} and {path.name} both hold {name}; remove the one that is stale")
     return readers

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -35,8 +36,20 @@ class InFile:
         return torch.as_tensor(safe_open(self.file.path, "pt").get_tensor(self.name))
 
 
+class Decoded(NamedTuple):
+    """Reads a tensor, and changes each of its values without regard to the others."""
+
+    stored: Callable[[], Tensor]
+    decode: Callable[[Tensor], Tensor]
+
+    def __call__(self) -> Tensor:
+        return self.decode(self.stored())
+
+
 def spaced_values(read: Callable[[], Tensor]) -> Tensor:
     """Those in a file are read singly: through its memory map, read-ahead would fetch a quarter of a large model."""
+    if isinstance(read, Decoded):
+        return read.decode(spaced_values(read.stored))
     flat = read().flatten()
     step, size = max(len(flat) // VALUES, 1), flat.element_size()
     if not isinstance(read, InFile) or step == 1:
