@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from lightning_video.core.errors import UserError
 
 if TYPE_CHECKING:
-    from lightning_video.api import fit, load, score
+    from lightning_video.api import convert, fit, load, score
 
-__all__ = ["UserError", "fit", "load", "score"]
+__all__ = ["UserError", "convert", "fit", "load", "score"]
 
 
 def __getattr__(name: str) -> Any:

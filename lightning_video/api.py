@@ -10,6 +10,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_video import config
+from lightning_video.backbones.export.converted import convert as convert
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir

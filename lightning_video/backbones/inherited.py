@@ -17,6 +17,8 @@ from lightning_video.backbones.stored import (
     read_json,
     root_of,
 )
+from lightning_video.backbones.wan.single_file import ENCODERS, single_files
+from lightning_video.core.building import TARGET
 from lightning_video.core.checkpoint_file import check_format
 from lightning_video.core.errors import UserError
 from lightning_video.core.hub import is_hub_id
@@ -60,6 +62,10 @@ def _of_token_export(source: str, root: Path, key: str) -> Any:
 
 
 def _of_pipeline(given: str, key: str) -> Any:
+    if key == "image_encoder" and (weights := _of_pipeline(given, "image_encoder.weights")):
+        return {TARGET: "lightning_video.options.ImageEncoder", "weights": weights}
+    if key in ENCODERS and (single := single_files(given)):
+        return single.source_of(ENCODERS[key])
     if (source := pipeline_of(given)) is None:
         root = root_of(given, [TOKEN_TEXT, "token_transformer/config.json"])
         return _of_token_export(given, root, key) if (root / "token_transformer").is_dir() else None

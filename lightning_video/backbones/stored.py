@@ -17,6 +17,8 @@ from torch import Tensor
 from lightning_video.backbones import unet_files
 from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.published import published_config
+from lightning_video.backbones.wan.single_file import single_files
+from lightning_video.backbones.wan.single_source import parsed
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
@@ -78,13 +80,15 @@ class Stored(NamedTuple):
 
 def canonical(source: str) -> str:
     """`source` in a form that means the same from any working directory."""
-    return source if source.startswith(STARTER) or is_hub_id(source) else str(absolute(source))
+    return source if source.startswith(STARTER) or is_hub_id(source) else str(parsed(source) or absolute(source))
 
 
 def root_of(source: str, files: Sequence[str] = ()) -> Path:
     """The local folder of `source`. From the Hub, only the files that match these patterns are fetched."""
     if is_hub_id(source):
         return HubId.of(source).fetch(files)
+    if single := single_files(source):
+        return single.root
     root = locate(source)
     if not root.is_dir() and not (root.exists() and (RunDir(root).chosen or root.suffix == ".bin")):
         raise UserError(f"'{source}' {'is not a folder' if root.exists() else 'does not exist'}; give {SOURCES}")
@@ -127,6 +131,8 @@ def pipeline_of(source: str) -> str | None:
 
 
 def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:
+    if single := single_files(source):
+        return single.folder(part)
     root = root_of(source, [*files, f"{part}/config.json", "config.json"])
     for folder in (root / part, root):
         if (folder / "config.json").is_file():
@@ -154,7 +160,10 @@ def read_config(source: str, part: str) -> dict[str, Any]:
         return dict(unet_files.BARE_CONFIG)
     config = stored_config(source, part)
     if config.get("_class_name") == "WanModel":
-        raise UserError(f"'{source}' is in Wan's original layout; give the same model's Diffusers version")
+        raise UserError(
+            f"'{source}' is in Wan's original layout; give the local folder that holds its config.json and shards, "
+            "or the same model's Diffusers version"
+        )
     if part != "transformer":
         return config
     index = read_json(pipeline_of(source) or source, MODEL_INDEX)
@@ -185,6 +194,8 @@ def stored_config(source: str, part: str) -> dict[str, Any]:
 
 
 def _from_folder(source: str, part: str) -> Readers:
+    if single := single_files(source):
+        return {name: entry.read for name, entry in single.part(part).entries.items()}
     if readers := shards.read_folder(_folder(source, part, files_of(source, part))):
         return readers
     folder = _folder(source, part, [f"{part}/{unet_files.STATE_DICT}"])

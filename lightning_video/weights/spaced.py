@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -36,11 +35,11 @@ class InFile:
         return torch.as_tensor(safe_open(self.file.path, "pt").get_tensor(self.name))
 
 
-class Decoded(NamedTuple):
+class Decoded:
     """Reads a tensor, and changes each of its values without regard to the others."""
 
-    stored: Callable[[], Tensor]
-    decode: Callable[[Tensor], Tensor]
+    def __init__(self, stored: Callable[[], Tensor], decode: Callable[[Tensor], Tensor]) -> None:
+        self.stored, self.decode = stored, decode
 
     def __call__(self) -> Tensor:
         return self.decode(self.stored())

@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from lightning_video.backbones.wan.single_source import parsed
 from lightning_video.core.files import write_json
 from lightning_video.core.hub import HubId, is_hub_id
 from lightning_video.core.run_dir import LIVE, STARTER, RunDir
@@ -18,6 +19,8 @@ def public_name(source: str | None) -> str | None:
     """A card may be published, so it names no local folder but the last."""
     if source is None or source.startswith(STARTER) or is_hub_id(source):
         return source
+    if single := parsed(source):
+        return str(single._replace(paths=tuple(Path(path.name) for path in single.paths)))
     return RunDir(Path(source.removesuffix(LIVE))).path.name  # of a checkpoint, that of its run
 
 

@@ -16,6 +16,7 @@ from lightning_video.backbones.helios.architecture import HELIOS
 from lightning_video.backbones.pictures import FirstFrame
 from lightning_video.backbones.stored import Stored, root_of
 from lightning_video.backbones.text import FrozenText
+from lightning_video.backbones.wan.single_source import parsed
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.hub import HubId, is_hub_id
 from lightning_video.core.run_dir import STARTER
@@ -33,7 +34,7 @@ from pathlib import Path
 
 import av
 import diffusers
-{% if from_run %}
+{% if from_run or sources.single %}
 import lightning_video
 {% endif %}
 import torch
@@ -58,6 +59,11 @@ base = {{ value | literal }}
 {% else %}
 {{ name }} = Path({{ value | literal }}).resolve(strict=True)
 {% endif %}
+{% endfor %}
+{% for name, value in sources.single.items() %}
+{{ name }} = folder / "converted_{{ name }}"
+if not {{ name }}.exists():
+    lightning_video.convert({{ value | literal }}, {{ name }})
 {% endfor %}
 {% for name, arguments in sources.hub.items() %}
 {{ name }} = snapshot_download(
@@ -164,6 +170,7 @@ class _Sources:
         self.names: dict[tuple[str, str], str] = {}  # by repository and revision, or by local source
         self.hub: dict[str, dict[str, Any]] = {}  # the arguments of `snapshot_download`
         self.local: dict[str, str] = {}
+        self.single: dict[str, str] = {}  # single files and Wan's original folders, which are converted first
 
     def on_disk(self, name: str, source: str) -> str:
         name = self.names.setdefault((source, ""), name)
@@ -181,6 +188,9 @@ class _Sources:
             download: dict[str, Any] = {"repo_id": repository, "revision": revision, "allow_patterns": []}
             files = ["/".join([*inside, "*"])] if inside else ["config.json", "diffusion_pytorch_model*"]
             self.hub.setdefault(name, download)["allow_patterns"] += files
+        elif parsed(source):
+            name = self.names.setdefault((source, ""), name)
+            self.single[name] = str(public_name(source))
         else:
             name = self.on_disk(name, source)
         return f"Path({', '.join([name, *map(_literal, inside)])})"
@@ -247,12 +257,16 @@ def code_notes(
     packages = (
         "lightning_video, which exports the base,"
         if from_run
+        else "lightning_video, which converts the base's files to diffusers' layout,"
+        if sources.single
         else '`pip install "diffusers>=0.43" transformers accelerate peft ftfy av`,'
     )
     needs = [f"This program needs {packages} and runs in this folder."]
     for name, path in sources.local.items():
         if not path.startswith(STARTER):
             needs.append(f"Set `{name}` to the path of {code(path[2:])}, or link that here under its name.")
+    for source in sources.single.values():
+        needs.append(f"Put the whole path in {code(source)}, or link what it names here.")
     if stock.levels is not None:
         needs.append("No scheduler's config holds this model's noise levels, so the program sets them.")
     if needed:

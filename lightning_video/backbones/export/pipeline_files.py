@@ -13,9 +13,11 @@ import diffusers
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.base import StockSampler
 from lightning_video.backbones.codec import FrozenCodec
+from lightning_video.backbones.export.converted import save_part
 from lightning_video.backbones.pipelines import SCHEDULER
 from lightning_video.backbones.stored import MODEL_INDEX, open_weights, pipeline_of, read_json, record_of, root_of
 from lightning_video.backbones.text import FrozenText
+from lightning_video.backbones.wan.single_file import single_files
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import STARTER, RunDir
@@ -92,6 +94,9 @@ def _save_vae(folder: Path, codec: FrozenCodec) -> None:
 
 def _copy_text(folder: Path, text: FrozenText) -> None:
     """Byte for byte: saving them again would need the encoder in memory, and write what transformers 4 cannot read."""
+    if single := single_files(text.source):
+        save_part(single, "text_encoder", folder)
+        return
     for part in ("tokenizer", "text_encoder"):
         source = text.folder(part)
         for file in filter(Path.is_file, source.rglob("*")):

@@ -5,7 +5,9 @@ it. The tensors stay in the user's files.
 """
 
 import json
+import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +30,7 @@ _WAN_TOKENIZER = "google/umt5-xxl"
 _ADVICE = {
     "vae": "set codec.weights to Wan's VAE file, and text.weights to its UMT5 file",
     "text_encoder": "set text.weights to Wan's UMT5 file, and codec.weights to its VAE file",
-    "image_encoder": "set regime.image_encoder.weights to the CLIP vision file",
+    "image_encoder": "give the CLIP vision file as +regime.image_encoder.weights=FILE",
 }
 
 
@@ -59,7 +61,7 @@ def _weight_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _write_tokenizer(file: Path, entries: Entries, folder: Path) -> None:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
     from transformers import T5Tokenizer
     from transformers.convert_slow_tokenizer import import_protobuf
 
@@ -77,10 +79,11 @@ class SingleFiles:
     """`root` has the layout of a diffusers pipeline. An encoder's config is written when it is first asked for."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._scratch = source, tempfile.TemporaryDirectory(prefix="lightning_video-")
-        self.root, self.parts = Path(self._scratch.name), dict[str, Part]()
+        self.source, self.parts = source, dict[str, Part]()
+        self.root = Path(tempfile.mkdtemp(prefix="lightning_video-"))
+        weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
         first, paths = source.paths[0], source.paths
-        self.files = {part: found[0] for part, name in _IN_WAN.items() if (found := _weight_files(first, name))}
+        self.files = {part: file for part, name in _IN_WAN.items() for file in _weight_files(first, name)[:1]}
         if len(paths) == 1 and (first / EXPERT_FOLDERS[0]).is_dir():
             paths = tuple(first / name for name in EXPERT_FOLDERS)
         for path in (path for path in paths if not path.exists()):
@@ -172,12 +175,15 @@ class SingleFiles:
                 if (kind, part.config.get(key, 16)) == (name, wanted) and (name != "vae" or "wan" in file.name.lower()):
                     yield file
 
-    def source_of(self, name: str) -> str:
+    def source_of(self, name: str) -> str | None:
         """The default source of an encoder. Without one it is this source, which then says what to set."""
-        if name not in self.files and "transformer" in self.parts:
-            if len(found := {file.resolve(): file for file in self._siblings(name)}) == 1:
-                return str(*found.values())
-        return str(self.source)
+        if name == "image_encoder" and not (
+            "transformer" in self.parts and self.parts["transformer"].config["image_dim"]
+        ):
+            return None
+        lacks = name not in self.files and "transformer" in self.parts
+        found = {file.resolve(): file for file in self._siblings(name)} if lacks else {}
+        return str(*found.values()) if len(found) == 1 else str(self.source)
 
 
 _opened: dict[tuple[Any, ...], SingleFiles] = {}
@@ -190,9 +196,9 @@ def _stamps(source: Source) -> Iterator[tuple[Path, int, int]]:
 
 
 def single_files(source: str) -> SingleFiles | None:
-    """None for any other kind of source. Files that have changed are opened anew."""
+    """None for any other kind of source. It is opened anew if its files change, or its configs are cleared away."""
     if (found := parsed(source)) is None:
         return None
-    if (key := (found, *_stamps(found))) not in _opened:
+    if (key := (found, *_stamps(found))) not in _opened or not (_opened[key].root / "model_index.json").exists():
         _opened[key] = SingleFiles(found)
     return _opened[key]
