@@ -47,6 +47,8 @@ starters: $(READY)
 	$(STARTER) history runs/starters/history
 	$(RUN) +experiment=pyramid_starter output_dir=runs/starters/pyramid
 	$(STARTER) pyramid runs/starters/pyramid
+	$(RUN) +experiment=wan_starter output_dir=runs/starters/wan
+	$(STARTER) wan runs/starters/wan
 	$(RUN) +experiment=removal output_dir=runs/starters/removal
 	$(STARTER) removal runs/starters/removal
 	$(RUN) +experiment=removal_image output_dir=runs/starters/removal_image

@@ -91,7 +91,10 @@ def _of_pipeline(given: str, key: str) -> Any:
 
 def _of_model(source: str, is_run: bool, name: str) -> Any:
     """The size, rate and sampling that a model is used at: a run's own, or else its maker's."""
-    found = backbone_of(read_config(source, "transformer")).defaults()
+    # Hydra also asks about an experiment's default weights before it applies the user's, so those are not fetched.
+    known = published_config(source, "transformer") if is_hub_id(source) else None
+    config = backbone_of(known).in_pipeline({}, set()) if known else read_config(source, "transformer")
+    found = backbone_of(config).defaults()
     if "size" in found:
         found["one_size"] = found["size"][0]
     if is_run:

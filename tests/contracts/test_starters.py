@@ -17,10 +17,13 @@ def pixels_of(video):
     return video.frames.permute(3, 0, 1, 2)[None] / 127.5 - 1
 
 
-@pytest.mark.parametrize("starter", ["history", "pyramid"])
+@pytest.mark.parametrize("starter", ["history", "pyramid", "wan"])
 def test_starters_follow_prompts(starter):
     regime, prompts = lv.load(f"starter:{starter}"), [BallClip("test", n, 1).caption for n in (0, 4, 8, 9, 1, 5)]
-    clips = [pixels_of(regime.generate(prompt, frames=18, seed=seed)) for seed, prompt in enumerate(prompts)]
+    clips = [
+        pixels_of(regime.generate(prompt, frames=9 if starter == "wan" else 18, seed=seed))
+        for seed, prompt in enumerate(prompts)
+    ]
     assert judge(torch.cat(clips), prompts).follows.sum() >= 5
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanPipeline, WanTransformer3DModel
+from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
 from torch import Tensor, nn
 
 from lightning_video.backbones.base import Backbone, Conditions, Expert, StockSampler
@@ -149,7 +150,8 @@ class WanBackbone(Backbone):
     def stock_sampler(self, sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
         """Wan's pipelines take only the number of steps, so a step list needs a scheduler that spaces them so."""
         sampler, arguments = self.sampler(sampler), step_arguments(sampler)
-        pipeline = WanImageToVideoPipeline if self._has_picture_channels else WanPipeline
+        # Imported late, as it prints a note about torchvision.
+        pipeline = diffusers.WanImageToVideoPipeline if self._has_picture_channels else WanPipeline
         flags = {"boundary_ratio": None, **self.extra_config()}
         if isinstance(sampler, WanSampler):
             arguments |= {"guidance_scale_2": sampler.guidance_low} if sampler.guidance_low else {}

@@ -148,3 +148,13 @@ def test_one_expert_alone_is_refused(tmp_path, refusal):
     )
     shutil.rmtree(base / "transformer_2")
     assert "two experts" in refusal("run", *variants.tuning("", tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", variants.LAYOUTS)
+def test_float8_offloading_and_the_memory_estimate_work(name, tmp_path, caplog):
+    small = ["regime.transformer.frozen_dtype=float8", "regime.transformer.offload=true"]
+    command("run", *variants.tuning(name, tmp_path, *small, "dry_run=true"))
+    assert all(phase in caplog.text.lower() for phase in ("encoding", "training", "validation", "generate"))
+    run = variants.tuned(name, tmp_path, *small)
+    assert len(lv.load(run).generate("a cat", **variants.pictures(name, tmp_path)).frames) == 5
