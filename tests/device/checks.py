@@ -18,6 +18,7 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.engine import strategy_hooks
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
+from lightning_video.media.video_out import write_video
 from lightning_video.methods.opening import described_by
 from tests import layouts, second_device, variants
 from tests.profiles import FOOTAGE
@@ -125,7 +126,13 @@ def test_each_small_experiment_works_from_its_starter_and_from_a_folder(experime
     used(tmp_path / "second", profile.request)
 
 
-def _made_small(experiment, wan):
+def _distinct_pictures(folder):
+    """Copies of one picture would leave nothing to hold out."""
+    write_video(folder / "pictures", torch.randint(256, (4, 64, 64, 3), dtype=torch.uint8), 16)
+    return folder / "pictures"
+
+
+def _made_small(experiment, wan, folder):
     """Overrides, and the small experiment that takes the same request."""
     clips = [f"data.path={FOOTAGE / 'captions'}", "data.validation=0.3"]
     if experiment.startswith("ldr"):
@@ -144,11 +151,16 @@ def _made_small(experiment, wan):
         return [*clips, *small, "regime.durations=[0.25]", "data.workers=0"], "tokens"
     if experiment == "removal_image_226m":
         small = ["model=moebius_tiny", *SMALL_UNET, "codec.weights=starter:autoencoder", "data.size=64"]
-        return [*small, PROFILES[experiment].dry_run[1], "regime.sampler.steps=2", "data.workers=0"], "removal_image"
+        return [
+            *small,
+            f"data.path={_distinct_pictures(folder)}",
+            "regime.sampler.steps=2",
+            "data.workers=0",
+        ], "removal_image"
     small = [f"weights={wan}", "data.size=[64,64]", "regime.window.chunk=2", "lora.rank=2"]
     if experiment == "removal_wan":
         few = ["regime.overlap=1", "regime.sampler.steps=2", "regime.accumulate=1", "data.workers=0"]
-        return [*small, *clips, *few], "removal"
+        return [*small, f"data.path={variants.clips(folder)}", "data.validation=0.3", *few], "removal"
     small += ["text.length=16"]
     if experiment.startswith("dmd"):
         small += [f"teacher={wan}", "regime.teacher_sampler.steps=1", "regime.critic.lora.rank=2"]
@@ -164,9 +176,9 @@ def _made_small(experiment, wan):
 @pytest.mark.slow
 @pytest.mark.parametrize("experiment", [n for n in EXPERIMENTS if PROFILES[n].tiny is None and not n.startswith("wan")])
 def test_each_published_experiment_works_in_bf16_as_it_is_but_for_its_size(experiment, wan, tmp_path):
-    small, like = _made_small(experiment, wan)
-    command("run", f"+experiment={experiment}", *small, "steps=2", f"output_dir={tmp_path}")
-    used(tmp_path, PROFILES[like].request)
+    small, like = _made_small(experiment, wan, tmp_path)
+    command("run", f"+experiment={experiment}", *small, "steps=2", f"output_dir={tmp_path / 'run'}")
+    used(tmp_path / "run", PROFILES[like].request)
 
 
 @pytest.mark.slow
