@@ -8,6 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from lightning_video.cli import sweep
+from lightning_video.cli.command import CONF
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.sweep_dir import Job, SweepDir
@@ -49,6 +50,11 @@ def test_a_sweep_of_dmd_leaves_four_runs_and_the_table(micro, tmp_path, capsys, 
     assert (tmp_path / "report.html").read_text().count("<video") == 4
     assert "not an empty folder" in refusal("run", "-m", *line)
     assert table(tmp_path) == rows
+
+
+def test_no_shipped_config_turns_a_run_into_a_sweep():
+    """`tests.tiny.command` relies on this, and does not ask Hydra."""
+    assert not [path for path in CONF.rglob("*.yaml") if "MULTIRUN" in path.read_text(encoding="utf-8").upper()]
 
 
 def test_a_failed_job_is_listed_and_the_others_run(micro, tmp_path, refusal):
