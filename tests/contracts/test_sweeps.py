@@ -13,7 +13,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.core.sweep_dir import Job, SweepDir
 from lightning_video.reports.sweep import write_sweep_report
-from tests.tiny import command, overrides, summary
+from tests.tiny import SCORED_AT_THE_END, command, overrides, summary
 
 
 def table(folder):
@@ -36,7 +36,7 @@ def no_login(tmp_path_factory, monkeypatch):
 
 def test_a_sweep_of_dmd_leaves_four_runs_and_the_table(micro, tmp_path, capsys, refusal):
     line = overrides("dmd", f"weights={micro}", f"teacher={micro}", "steps=1", "regime.gan.blocks=[0]")
-    line += ["seed=0,1", "regime.student.optim.lr=1e-3,1e-2", f"output_dir={tmp_path}"]
+    line += [SCORED_AT_THE_END, "seed=0,1", "regime.student.optim.lr=1e-3,1e-2", f"output_dir={tmp_path}"]
     command("run", "-m", *line)
     rows = table(tmp_path)
     assert [(row["seed"], row["regime.student.optim.lr"], row["status"]) for row in rows] == [

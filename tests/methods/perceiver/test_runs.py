@@ -21,7 +21,7 @@ from lightning_video.media.video_out import to_frames, write_video
 from tests.distributed.launching import logged
 from tests.methods.perceiver.test_data import file_tasks
 from tests.profiles.perceiver import SMALL, only
-from tests.tiny import command, overrides, state, summary, train
+from tests.tiny import SCORED_AT_THE_END, command, overrides, state, summary, train
 
 SIZES = {"layers": 1, "width": 8, "heads": 2, "size": 16, "patch": 8, "frames": 2, "text_positions": 32}
 OPPOSITE = {"left": "right", "right": "left", "up": "down", "down": "up"}
@@ -89,7 +89,7 @@ def test_the_reward_is_the_standardised_cosine(starter):
 
 
 def test_the_reward_changes_the_generator_s_gradient(tmp_path, refusal):
-    line = ("steps=1", "data.batch_size=1", "regime.gan=null", "+trainer.num_sanity_val_steps=0")
+    line = ("steps=1", "data.batch_size=1", "regime.gan=null", SCORED_AT_THE_END)
     plain = logged(train("dmd", tmp_path / "plain", *line))[0]
     rewarded = logged(train("dmd", tmp_path / "rewarded", *line, "regime/reward=text_alignment"))[0]
     assert (weight := rewarded["train/reward_weight"]) != pytest.approx(1, abs=0.01)
