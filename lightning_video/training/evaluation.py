@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+from PIL import Image
 from pydantic import Field
 
 from lightning_video import config
@@ -16,16 +17,18 @@ from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, discard, drafting, is_taken, unused, write_json
 from lightning_video.core.option import Count, Location, Whole, option
+from lightning_video.core.request import Request
 from lightning_video.core.run_dir import STARTERS, RunDir
 from lightning_video.core.tables import aligned, write_csv
 from lightning_video.data import DemoWorld, VideoFolder
-from lightning_video.datasets.clips import ClipData
+from lightning_video.datasets.clips import ClipData, Item
 from lightning_video.datasets.file_clip import printable
 from lightning_video.datasets.listing import Sample, Scan, Skipped
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.ranks import progress
 from lightning_video.datasets.run_split import RecordedClip
 from lightning_video.engine.callbacks.report import score_table, write_comparison
+from lightning_video.media.video_out import to_frames
 from lightning_video.methods.latent import LatentRegime
 from lightning_video.methods.opening import open_run
 from lightning_video.metrics import VideoFeatures
@@ -123,6 +126,7 @@ class Evaluator:
         self.videos, self.references = self._listed("videos"), self._listed("reference")
         self.skipped: list[Skipped] = [*self.videos.skipped, *self.references.skipped]
         self.prompts, self.chunk = list[str](), settings.chunk
+        self.pictures: dict[str, dict[str, Path]] = {}  # the settings of `generate` that go with a prompt
         self.data: Any = None
         self.record: dict[str, Any] = {}
         if settings.prompts is not None:
@@ -142,6 +146,8 @@ class Evaluator:
     def _check_run(self, regime: Regime, run: RunDir) -> None:
         settings = self.settings
         self.record = {"step": run.checkpoint()["global_step"]}
+        if settings.prompts and isinstance(regime, LatentRegime) and regime.pictures and regime.pictures.required:
+            raise UserError("prompts: this model needs a picture for each; remove it, to use the held-out clips")
         try:
             if settings.held_out is not False:
                 self.data = config.build(run.read_config()["data"], "data", trust=settings.trust)
@@ -169,8 +175,10 @@ class Evaluator:
         if regime.scores.values:
             log.info("\n%s", score_table(regime))
         if _takes_prompts(regime) and not self.prompts and isinstance(self.data, ClipData):
-            captions = dict.fromkeys(item.clip.caption for item in self.data.splits.validation)
-            self.prompts = list(captions)[:HELD_OUT_PROMPTS]
+            items = {item.clip.caption: item for item in self.data.splits.validation}
+            self.prompts = list(items)[:HELD_OUT_PROMPTS]
+            for number, prompt in enumerate(self.prompts, 1):
+                self.pictures[prompt] = _write_pictures(regime, self.data, items[prompt], draft / VIDEOS / f"{number}")
         if not (regime.scores.values or self.prompts):
             raise UserError("this run holds no data out" + "; add prompts=<file>" * _takes_prompts(regime))
         return regime.scores.values
@@ -178,11 +186,15 @@ class Evaluator:
     def _generate(self, regime: Regime, folder: Path) -> dict[Sample, int]:
         """New videos, each with the seed from which `generate` makes it again."""
         settings, made = self.settings, {}
+
+        def request(prompt: str, **more: Any) -> Request:
+            return regime.request(prompt=prompt, **self.pictures.get(prompt, {}), **more)
+
         prompts = [prompt for prompt in self.prompts for _ in range(settings.seeds or SEEDS)]
-        regime.result.encode_requests(regime.request(prompt=prompt) for prompt in self.prompts)
+        regime.result.encode_requests(request(prompt) for prompt in self.prompts)
         for index, prompt in enumerate(progress(prompts, "Generating")):
             path, seed = folder / f"{index + 1:04d}.mp4", (settings.seed or 0) + index
-            regime.result.write(regime.request(prompt=prompt, seed=seed, frames=settings.frames), path)
+            regime.result.write(request(prompt, seed=seed, frames=settings.frames), path)
             path.with_suffix(".txt").write_text(prompt + "\n", encoding="utf-8")
             made[Sample(path, prompt)] = seed
         return made
@@ -277,6 +289,19 @@ class Evaluator:
             log.info("Videos:  %s (%d scored, %d skipped)", self.folder / TABLE, self.record["videos"], len(skipped))
         log.info("Scores:  %s", self.folder / SCORES)
         return self.folder
+
+
+def _write_pictures(regime: Regime, data: ClipData, item: Item, stem: Path) -> dict[str, Path]:
+    """The ends of a held-out clip, for a model that cannot do without them."""
+    if not (isinstance(regime, LatentRegime) and (pictures := regime.pictures) and pictures.required):
+        return {}
+    chunk = next(itertools.islice(item.clip.chunks(data.needs.frames), item.chunks.start, None))
+    ends = {"input": 0, "last": -1} if pictures.last == "required" else {"input": 0}
+    files = {name: stem.with_name(f"prompt_{stem.name}_{name}.png") for name in ends}
+    stem.parent.mkdir(exist_ok=True)
+    for name, index in ends.items():
+        Image.fromarray(to_frames(chunk)[index].numpy()).save(files[name])
+    return files
 
 
 def _takes_prompts(regime: Regime) -> bool:
