@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from lightning_video.backbones.base import BACKBONES, kind_of
+from lightning_video.backbones.base import BACKBONES, VAES, kind_of
 from lightning_video.core.errors import UserError
 
 # The classes that each part of a diffusers folder may be. Ours are diffusers models too: ModelMixin with ConfigMixin.
@@ -16,7 +16,7 @@ _CLASSES = {
     "transformer": [f"diffusers.{name}" for name in BACKBONES],
     "predictor": ["lightning_video.methods.ldr.network.LDRModel"],
     "token_transformer": ["lightning_video.methods.tokens.transformer.TokenTransformerModel"],
-    "vae": ["diffusers.AutoencoderKLWan", "diffusers.VQModel"],
+    "vae": [f"diffusers.{name}" for name in VAES],
     "perceiver": ["lightning_video.methods.perceiver.encoder.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": [

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_video.core.batches import Picture, Text
 from lightning_video.core.errors import UserError
+from lightning_video.diffusion.flow import PATCH, DynamicShift
 from lightning_video.diffusion.history import HistoryWindow, TieredHistory
 from lightning_video.diffusion.samplers import Sampler
 
@@ -18,13 +19,19 @@ if TYPE_CHECKING:
     from lightning_video.backbones.image_encoder import FrozenImageEncoder
     from lightning_video.backbones.pictures import FirstFrame
     from lightning_video.backbones.stored import Readers, Stored
+    from lightning_video.weights.lora import Lora
 
 # By the name of the network's class, which is `_class_name` in its config. A new backbone adds its line here.
 BACKBONES = {
     "HeliosTransformer3DModel": "lightning_video.backbones.helios.backbone.HeliosBackbone",
     "WanTransformer3DModel": "lightning_video.backbones.wan.backbone.WanBackbone",
 }
-_KINDS = BACKBONES | dict.fromkeys(["AutoencoderKLWan", "VQModel"], "lightning_video.backbones.codec.VaeKind")
+# And here, if it has a VAE of its own.
+VAES = {
+    "AutoencoderKLWan": "lightning_video.backbones.codec.VaeKind",
+    "VQModel": "lightning_video.backbones.codec.VaeKind",
+}
+_KINDS = BACKBONES | VAES
 
 
 class Conditions(NamedTuple):
@@ -33,6 +40,7 @@ class Conditions(NamedTuple):
     text: Text
     history: TieredHistory | None = None
     picture: Picture | None = None
+    fps: float | None = None  # of the video, for a model whose positions are in seconds
 
 
 class Expert(NamedTuple):
@@ -52,6 +60,9 @@ class StockSampler(NamedTuple):
     arguments: dict[str, Any]  # arguments of its call
     # Arguments of the scheduler's `set_timesteps` that the pipeline does not pass, and that no folder can hold.
     levels: dict[str, list[float]] | None = None
+    components: tuple[str, ...] = ()  # further ones that we never run, which come from the codec's pipeline
+    setup: str = ""  # lines that the card's program runs on `pipeline` before it samples
+    notes: tuple[str, ...] = ()  # paragraphs for the card
 
 
 class NetworkKind:
@@ -86,6 +97,14 @@ class NetworkKind:
     def prepare(self, network: nn.Module, lean: bool) -> None:
         """Change how the network runs, but none of its modules or weights."""
 
+    def trains(self, name: str) -> bool:
+        """Whether this tensor or layer may change at all, in full or through a LoRA."""
+        return True
+
+    def adapted(self, lora: "Lora", network: nn.Module) -> list[str]:
+        """The layers that get this LoRA."""
+        return lora.layers(network, self.trains)
+
     def trainer_checkpoint(self, path: str) -> tuple["Readers", float, dict[str, Any]]:
         """Read a checkpoint of the model's own trainer: its adapter, that one's scale, and its changes of config."""
         raise UserError("checkpoint_path is for Helios transformers; remove it")
@@ -96,7 +115,9 @@ class Backbone(NetworkKind, ABC):
 
     network_class: ClassVar[Any]
     lora_loader: ClassVar[Any]  # a stock pipeline class whose `load_lora_weights` suits the network
-    patch: ClassVar[int] = 2  # latent positions along each side of a token
+    patch: ClassVar[int] = PATCH  # latent positions along each side of a token
+    blocks: ClassVar[str] = "blocks"  # the list of them in the network; each returns the video's tokens, or those first
+    comfyui_shifts: ClassVar[bool] = True  # whether ComfyUI's `ModelSamplingSD3` is how its shift is set there
 
     @property
     def takes(self) -> frozenset[str]:
@@ -133,7 +154,14 @@ class Backbone(NetworkKind, ABC):
         return min((expert.below for expert in self.experts.values()), default=None)
 
     def defaults(self) -> dict[str, Any]:
-        """The settings that suit this model, which configs read as `${from_weights:model.<name>,<otherwise>}`."""
+        """The settings that suit this model, which configs read as `${from_weights:model.<name>,<otherwise>}`.
+
+        `negative_prompt`, `max_sequence_length` and `num_latent_frames_per_chunk` take the place of Wan's.
+        """
+        return {}
+
+    def scheduler_settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """A `FlowSampler`'s settings for a scheduler's config, if this family's pipeline uses it in its own way."""
         return {}
 
     def one_expert(self) -> "Backbone":
@@ -162,13 +190,15 @@ class Backbone(NetworkKind, ABC):
         """The same settings on the noise levels of this family's scheduler. Validation and exports both use it."""
         if getattr(sampler, "guidance_low", None) and not self.experts:
             raise UserError("sampler.guidance_low is for a model with two experts; remove it")
+        if isinstance(shift := getattr(sampler, "shift", None), DynamicShift) and shift.patch != self.patch:
+            raise UserError(f"sampler.shift would miscount this model's tokens; set its patch={self.patch}")
         return sampler
 
     @abstractmethod
     def stock_sampler(self, sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
         """How stock diffusers reproduces `sampler` on latents of this shape, or a `UserError`."""
 
-    def stock_arguments(self, window: HistoryWindow) -> dict[str, Any]:
+    def stock_arguments(self, window: HistoryWindow, fps: float) -> dict[str, Any]:
         """Further arguments of the pipeline's call, which do not depend on the sampler."""
         return {}
 

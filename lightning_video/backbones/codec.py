@@ -1,4 +1,4 @@
-"""diffusers' Wan VAE and VQ model: their sizes, and the first as a frozen codec between pixels and latents."""
+"""The sizes of diffusers' Wan VAE and VQ model, and any video VAE as a frozen codec between pixels and latents."""
 
 import dataclasses
 import hashlib
@@ -12,22 +12,22 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import Stock
-from lightning_video.backbones.base import NetworkKind
+from lightning_video.backbones.base import NetworkKind, kind_of
 from lightning_video.backbones.stored import open_weights, read_config
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, option
 
-VQ = "VQModel"
-TIME_STRIDE = 4
+VQ, WAN_VAE = "VQModel", "AutoencoderKLWan"
+TIME_STRIDE = 4  # of Wan's VAE
 PIXELS_AT_ONCE = 2**21  # chunks are batched up to this many pixels
 # The largest frame that is not tiled, in tiles' areas. Encoding takes about half the memory of decoding.
 DECODED_WHOLE, ENCODED_WHOLE = 2, 4
 
 
-def pixel_frames(latent_frames: int) -> int:
-    """A chunk's first latent frame is one image, and each later one is four."""
-    return TIME_STRIDE * (latent_frames - 1) + 1
+def pixel_frames(latent_frames: int, time_stride: int = TIME_STRIDE) -> int:
+    """A chunk's first latent frame is one image, and each later one is `time_stride`."""
+    return time_stride * (latent_frames - 1) + 1
 
 
 @option
@@ -48,7 +48,7 @@ class WanVae:
     def config(self) -> dict[str, Any]:
         halvings = len(self.dim_mult) - 1
         derived = {
-            "_class_name": "AutoencoderKLWan",
+            "_class_name": WAN_VAE,
             "temperal_downsample": [False] * (halvings - 2) + [True, True],
             "in_channels": 3 * self.patch_size**2,
             "out_channels": 3 * self.patch_size**2,
@@ -99,7 +99,7 @@ def stride_of(config: Mapping[str, Any]) -> int:
     """The side of the square of pixels that one latent or code stands for."""
     if config["_class_name"] == VQ:
         return int(2 ** (len(config["block_out_channels"]) - 1))
-    return int(config["scale_factor_spatial"])
+    return VaeKind(config).stride
 
 
 def _encode_or_quantise(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None, share: float = 1) -> Any:
@@ -116,6 +116,36 @@ def _encode_or_decode(vae: Any, pixels: Tensor | None = None, latents: Tensor | 
 
 
 class VaeKind(NetworkKind):
+    """How a video VAE's latents relate to pixels. These are Wan's conventions; another VAE overrides its own."""
+
+    @property
+    def stride(self) -> int:
+        return int(self.config["scale_factor_spatial"])
+
+    @property
+    def time_stride(self) -> int:
+        return TIME_STRIDE
+
+    @property
+    def channels(self) -> int:
+        return int(self.config["z_dim"])
+
+    @property
+    def normalisation(self) -> tuple[Any, ...]:
+        """The values in the config that the latents depend on."""
+        return self.config["latents_mean"], self.config["latents_std"]
+
+    def statistics(self, vae: Any) -> tuple[Tensor, Tensor]:
+        """The mean and the spread of each channel. A transformer sees (latents - mean) / spread."""
+        return torch.tensor(self.config["latents_mean"]), torch.tensor(self.config["latents_std"])
+
+    def tiling(self, tile: int, height: int, width: int) -> tuple[int | None, ...]:
+        """The arguments of its `enable_tiling` for a frame of this size."""
+        return tile, tile, tile * 3 // 4, tile * 3 // 4
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        return torch.as_tensor(vae.decode(latents).sample)
+
     def prepare(self, network: nn.Module, lean: bool) -> None:
         """Make `vae(pixels=...)` encode and `vae(latents=...)` decode: sharded weights are gathered only for a call."""
         forward = _encode_or_quantise if hasattr(network, "quantize") else _encode_or_decode
@@ -124,7 +154,7 @@ class VaeKind(NetworkKind):
 
 @option
 class Codec:
-    """The frozen Wan VAE that a transformer's latents belong to."""
+    """The frozen VAE that a transformer's latents belong to."""
 
     weights: Location = "starter:autoencoder"
     # A frame of more than twice this side squared is decoded in tiles of this side; null never tiles.
@@ -145,41 +175,51 @@ class FrozenCodec:
             raise UserError(f"'{self.source}' is a frame tokenizer, but a Wan VAE is needed; give other weights")
         return config
 
+    @cached_property
+    def kind(self) -> VaeKind:
+        return cast(VaeKind, kind_of(self.config))
+
     @property
     def stride(self) -> int:
-        return int(self.config["scale_factor_spatial"])
+        return self.kind.stride
+
+    @property
+    def time_stride(self) -> int:
+        return self.kind.time_stride
 
     @property
     def channels(self) -> int:
-        return int(self.config["z_dim"])
+        return self.kind.channels
+
+    def pixel_frames(self, latent_frames: int) -> int:
+        return pixel_frames(latent_frames, self.time_stride)
 
     @cached_property
     def fingerprint(self) -> str:
         weights = open_weights(self.source, "vae").fingerprint()
-        statistics = (self.config["latents_mean"], self.config["latents_std"])
-        return hashlib.sha256(repr((weights, statistics)).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((weights, self.kind.normalisation)).encode()).hexdigest()[:16]
 
     @cached_property
     def vae(self) -> Any:
         return Stock(self.config, "vae").filled(open_weights(self.source, "vae").tensors)
 
-    def tiling(self, height: int, width: int, most: int = DECODED_WHOLE) -> tuple[int, ...] | None:
+    def tiling(self, height: int, width: int, most: int = DECODED_WHOLE) -> tuple[int | None, ...] | None:
         """The arguments of diffusers' `enable_tiling` for a frame of more than `most` tiles' area."""
         if self.tile is None or height * width <= most * self.tile**2:
             return None
-        return self.tile, self.tile, self.tile * 3 // 4, self.tile * 3 // 4
+        return self.kind.tiling(self.tile, height, width)
 
-    def _placed(self, tiling: tuple[int, ...] | None) -> Any:
+    def _placed(self, tiling: tuple[int | None, ...] | None) -> Any:
         self.vae.enable_tiling(*tiling) if tiling else self.vae.disable_tiling()
         return self.vae.to(self.device)
 
     def _statistics(self) -> tuple[Tensor, Tensor]:
-        mean, std = (torch.tensor(self.config[f"latents_{name}"], device=self.device) for name in ("mean", "std"))
+        mean, std = (each.to(self.device) for each in self.kind.statistics(self.vae))
         return mean.view(-1, 1, 1, 1), std.view(-1, 1, 1, 1)
 
     @torch.no_grad()
     def encode(self, pixels: Tensor, draws: Draws | None) -> Tensor:
-        """A sample of the posterior, or without draws its mode, for chunks of 4n + 1 frames."""
+        """A sample of the posterior, or without draws its mode, for chunks of `pixel_frames`."""
         vae, (mean, std) = (
             self._placed(self.tiling(pixels.shape[3], pixels.shape[4], ENCODED_WHOLE)),
             self._statistics(),
@@ -193,9 +233,9 @@ class FrozenCodec:
     def decode(self, latents: Tensor) -> Tensor:
         height, width = (side * self.stride for side in latents.shape[-2:])
         vae, (mean, std) = self._placed(self.tiling(height, width)), self._statistics()
-        pixels = latents[0, 0].numel() * TIME_STRIDE * self.stride**2
+        pixels = latents[0, 0].numel() * self.time_stride * self.stride**2
         with torch.autocast(self.device.type, enabled=False):
-            return torch.cat([vae.decode(part.to(std) * std + mean).sample for part in _batches(latents, pixels)])
+            return torch.cat([self.kind.decode(vae, part.to(std) * std + mean) for part in _batches(latents, pixels)])
 
 
 def _batches(x: Tensor, pixels_each: int) -> Sequence[Tensor]:

@@ -28,6 +28,7 @@ class Denoiser:
     call: Callable[..., Any]  # runs `network`, with the role's adapter and precision
     network: nn.Module
     window: HistoryWindow | None  # None for a model that is not shown its history
+    fps: float | None = None  # for a model that takes it
     on_any_rank: Callable[[Tensor], list[Any]] = Tensor.tolist  # ranks that share weights must call the same experts
 
     def __call__(self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: Lead | None) -> Tensor:
@@ -46,6 +47,7 @@ class Denoiser:
             text if isinstance(text, Text) else Text(text, text.shape[1]),
             self.window.tiered(history) if self.window and isinstance(history, History) else None,
             history if isinstance(history, Picture) else None,
+            self.fps,
         )
         for name, value in given._asdict().items():
             if value is not None and name not in self.backbone.takes:
@@ -90,10 +92,11 @@ class Denoiser:
         grid = (noisy.shape[2], *(side // self.backbone.patch for side in noisy.shape[3:]))
         features: list[Tensor] = []
 
-        def keep(module: nn.Module, inputs: Any, tokens: Tensor) -> None:
-            features.append(tokens)
+        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+            features.append(output[0] if isinstance(output, tuple) else output)
 
-        hooks = [self.network.get_submodule(f"blocks.{index}").register_forward_hook(keep) for index in blocks]
+        tapped = (self.network.get_submodule(f"{self.backbone.blocks}.{index}") for index in blocks)
+        hooks = [block.register_forward_hook(keep) for block in tapped]
         try:
             velocity = self(noisy, sigma, text, history)
         finally:

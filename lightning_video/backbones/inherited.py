@@ -1,13 +1,14 @@
 """Defaults that follow from `weights`: a model brings its codec, text encoder, window and scheduler with it."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_video.backbones.as_trained import as_trained
-from lightning_video.backbones.base import backbone_of
+from lightning_video.backbones.base import Backbone, backbone_of, kind_of
 from lightning_video.backbones.codec import TIME_STRIDE
-from lightning_video.backbones.pipelines import sampler_of
+from lightning_video.backbones.pipelines import SCHEDULER, sampler_of
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.published import NEGATIVE_PROMPT, published_config
 from lightning_video.backbones.stored import (
@@ -16,6 +17,7 @@ from lightning_video.backbones.stored import (
     read_config,
     read_json,
     root_of,
+    stored_config,
 )
 from lightning_video.backbones.wan.single_file import ENCODERS, single_files
 from lightning_video.core.building import TARGET
@@ -61,6 +63,18 @@ def _of_token_export(source: str, root: Path, key: str) -> Any:
     return (own | {"codec.weights": source, "text.weights": source}).get(key)
 
 
+def _backbone(source: str) -> Backbone | None:
+    """None for a pipeline that is given only for its encoders. The Hub is not asked about a published model."""
+    with suppress(UserError):
+        known = published_config(source, "transformer") if is_hub_id(source) else None
+        return backbone_of(known or stored_config(source, "transformer"))
+    return None
+
+
+def _chunk(source: str, frames: int) -> int:
+    return frames // int(getattr(kind_of(read_json(source, "vae/config.json")), "time_stride", TIME_STRIDE)) + 1
+
+
 def _of_pipeline(given: str, key: str) -> Any:
     if key == "image_encoder" and (weights := _of_pipeline(given, "image_encoder.weights")):
         return {TARGET: "lightning_video.options.ImageEncoder", "weights": weights}
@@ -69,13 +83,17 @@ def _of_pipeline(given: str, key: str) -> Any:
     if (source := pipeline_of(given)) is None:
         root = root_of(given, [TOKEN_TEXT, "token_transformer/config.json"])
         return _of_token_export(given, root, key) if (root / "token_transformer").is_dir() else None
+    backbone = _backbone(given)
     if key.startswith("scheduler."):
-        return sampler_of(source).get(key.partition(".")[2])
-    sampling, is_ours = dict(_PUBLISHED), not (is_hub_id(source) and published_config(source, "vae"))
+        special = backbone.scheduler_settings(read_json(source, SCHEDULER)) if backbone else {}
+        return (special or sampler_of(source)).get(key.partition(".")[2])
+    usual = backbone.defaults() if backbone else {}
+    sampling = {name: usual.get(name, value) for name, value in _PUBLISHED.items()}
+    is_ours = not (is_hub_id(source) and published_config(source, "vae"))
     if key == "data.fps":
         return read_json(source, "export.json").get("fps") if is_ours else None
     if is_ours and (own := read_json(source, "sampling.json")):
-        sampling |= {"num_latent_frames_per_chunk": own.get("num_frames", 33) // TIME_STRIDE + 1} | own
+        sampling |= {"num_latent_frames_per_chunk": _chunk(source, own.get("num_frames", 33))} | own
     return {
         "codec.weights": source,
         "text.weights": source,

@@ -47,6 +47,10 @@ _TI2V_VAE = {
     "latents_mean": [0.0] * 48,
     "latents_std": [1.0] * 48,
 }
+# The components of a model that are not Wan 2.1's.
+_OWN: dict[str, dict[str, dict[str, Any]]] = {
+    _TI2V: {"vae": _OTHERS["vae"] | _TI2V_VAE},
+}
 # That of diffusers' examples for Wan and Helios.
 NEGATIVE_PROMPT = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, overall "
@@ -60,5 +64,5 @@ def published_config(source: str, part: str) -> dict[str, Any] | None:
     """`source` is a Hub id, in any letter case."""
     repository = HubId.of(source).repository.casefold()
     transformer = next((config for name, config in _TRANSFORMERS.items() if name.casefold() == repository), None)
-    vae = _OTHERS["vae"] | (_TI2V_VAE if repository == _TI2V.casefold() else {})
-    return transformer and {"transformer": transformer, **_OTHERS, "vae": vae}.get(part)
+    own = next((parts for name, parts in _OWN.items() if name.casefold() == repository), {})
+    return transformer and {"transformer": transformer, **_OTHERS, **own}.get(part)

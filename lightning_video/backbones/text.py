@@ -1,23 +1,22 @@
-"""The frozen UMT5 text encoder with its tokenizer."""
+"""The frozen text encoder with its tokenizer."""
 
 import hashlib
-import html
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import ftfy
 import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from lightning_video.backbones.architecture import check_names
-from lightning_video.backbones.stored import files_of, open_weights, read_config, root_of
+from lightning_video.backbones.stored import files_of, open_weights, root_of
+from lightning_video.backbones.text_kinds import TextKind, text_kind_of
 from lightning_video.backbones.wan.single_file import single_files
 from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
@@ -26,22 +25,12 @@ from lightning_video.core.option import Location, option
 _TIED = "encoder.embed_tokens.weight"  # to shared.weight
 
 
-def clean_caption(caption: str) -> str:
-    return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
-
-
 @contextmanager
 def _whole(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"text.weights: {folder} is incomplete or damaged; download it again. {error}") from error
-
-
-def encoder_on_meta(config: Mapping[str, Any]) -> Any:
-    """Its parameters take no memory."""
-    with torch.device("meta"):
-        return UMT5EncoderModel(UMT5Config.from_dict(dict(config))).eval()
 
 
 @option
@@ -80,18 +69,19 @@ class FrozenText:
         return self.dtype(self.place.type != "cpu") == torch.bfloat16
 
     @cached_property
+    def kind(self) -> TextKind:
+        return text_kind_of(self.source)
+
+    @cached_property
     def width(self) -> int:
-        config = read_config(self.source, "text_encoder")
-        if config.get("model_type") != "umt5":
-            raise UserError(f"'{self.source}' holds no UMT5 text encoder; give a Wan or Helios model, or starter:text")
-        return int(config["d_model"])
+        return self.kind.width
 
     def folder(self, part: str) -> Path:
         if files := single_files(self.source):
             return files.folder(part)
         folder = root_of(self.source, [f"{part}/*"] if part == "tokenizer" else files_of(self.source, part)) / part
         if not folder.is_dir():
-            raise UserError(f"'{self.source}' has no {part} folder; give a Wan or Helios model, or starter:text")
+            raise UserError(f"'{self.source}' has no {part} folder; give the model's whole pipeline, or starter:text")
         return folder
 
     @cached_property
@@ -102,7 +92,7 @@ class FrozenText:
     def _from_single_file(self) -> Any:
         """Each tensor is cast as it is read, so that no wider copy of the model is ever in memory."""
         stored = open_weights(self.source, "text_encoder")
-        model = encoder_on_meta(stored.config)
+        model = self.kind.on_meta()
         with about(f"text.weights: {self.source}"):
             check_names(model, {**stored.tensors, _TIED: None})
         dtype = self.dtype(self.place.type != "cpu") or model.config.dtype
@@ -118,25 +108,25 @@ class FrozenText:
         shows_bars = transformers_logging.is_progress_bar_enabled()
         transformers_logging.disable_progress_bar()
         with _whole(folder):
-            model, report = UMT5EncoderModel.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+            model, report = self.kind.network_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
         if shows_bars:
             transformers_logging.enable_progress_bar()
         if report["missing_keys"]:
             raise UserError(f"{folder} lacks {sorted(report['missing_keys'])[0]}; give a complete text encoder")
-        return model.requires_grad_(False).eval()
+        return self.kind.completed(model).requires_grad_(False).eval()
 
     @cached_property
     def fingerprint(self) -> str:
-        weights = open_weights(self.source, "text_encoder").fingerprint()
+        weights = "".join(open_weights(self.source, part).fingerprint() for part in self.kind.parts)
         return hashlib.sha256(repr((weights, sorted(self.tokenizer.get_vocab().items()))).encode()).hexdigest()[:16]
 
     @torch.no_grad()
     def encode(self, caption: str) -> tuple[Tensor, int]:
-        """A row for each token that is kept, and the number of tokens that the whole caption has."""
-        caption = clean_caption(caption)
+        """The rows of the tokens that are kept, and the number of tokens that the whole caption has."""
+        caption = self.kind.cleaned(caption)
         kept = self.tokenizer(caption, truncation=True, max_length=self.length, return_tensors="pt").input_ids
         with torch.autocast((device := self.place).type, enabled=False):
-            rows = self.model.to(device)(kept.to(device)).last_hidden_state[0]
+            rows = self.kind.rows(self.model.to(device), kept.to(device), self.length)
         return rows.float().cpu(), len(self.tokenizer(caption, verbose=False).input_ids)
 
     def unload(self) -> None:

@@ -195,9 +195,10 @@ class DataSpec(NamedTuple):
 
     frames: int  # pixel frames in a chunk
     encoding: Encoding | None = None  # None asks for a `ClipBatch`
-    shorter: bool = False  # whether a clip too short for a chunk may come as one of 4n + 1 frames, or a target smaller
+    shorter: bool = False  # whether a clip too short for a chunk may come as a shorter one, or a target smaller
     builder: BatchBuilder | None = None  # in place of `encoding`
     history: bool = True  # whether a sample reaches over several chunks, which must then follow one another
+    time_stride: int = 4  # a shorter chunk has a multiple of this many frames, and one more
 
     @property
     def pictures(self) -> PictureEncoder | None:

@@ -8,7 +8,6 @@ from lightning_video.core.errors import UserError
 Size = tuple[int, int]  # height and width
 MAX_ASPECT = 3  # the largest aspect ratio of a bucket
 STEPS = 8  # the short side shrinks by about 1 / STEPS of the square's from one bucket to the next
-FRAME_GROUP = 4  # a chunk has 4n + 1 frames
 
 
 def ladder(side: int, unit: int | None) -> list[Size]:
@@ -37,13 +36,13 @@ def length_bucket(frames: int, lengths: Sequence[int]) -> int:
     return max((length for length in lengths if length <= frames), default=frames)
 
 
-def chunking(frames: int, chunk: int, shorter: bool, fps: float | None) -> tuple[int, int]:
+def chunking(frames: int, chunk: int, shorter: bool, fps: float | None, time_stride: int) -> tuple[int, int]:
     """How many chunks a clip of so many frames gives, and their length. `fps` is None for a still."""
     if frames >= chunk:
         return frames // chunk, chunk
-    least = chunk if not shorter else 1 if fps is None else min(FRAME_GROUP + 1, chunk)
+    least = chunk if not shorter else 1 if fps is None else min(time_stride + 1, chunk)
     if frames >= least:
-        return 1, frames - (frames - 1) % FRAME_GROUP
+        return 1, frames - (frames - 1) % time_stride
     has = "is a still" if fps is None else f"has {frames} frames at {fps:g} fps"
     raise UserError(f"it is too short: it {has}, and this experiment needs at least {least} frames")
 

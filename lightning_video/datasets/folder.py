@@ -240,7 +240,8 @@ class VideoFolder(ClipData):
         if part.fps is not None:
             frames = list(resampled(zip(part.times.tolist(), frames, strict=True), fps))
         usable = length_bucket(len(frames), self.lengths)
-        count, length = chunking(usable, needs.frames, needs.shorter, fps if len(part.times) > 1 else None)
+        rate = fps if len(part.times) > 1 else None
+        count, length = chunking(usable, needs.frames, needs.shorter, rate, needs.time_stride)
         if length == 1 and needs.pictures and needs.pictures.required:
             raise UserError("it is a still, from which an image-to-video model learns nothing")
         starts = chunk_starts(usable, count, length, to_end=self.uses_ends and not needs.history)

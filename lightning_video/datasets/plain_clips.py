@@ -111,9 +111,9 @@ class PlainClips(Plain, ClipData):
             encoder.ready(self.regime.trainer.strategy.root_device)
 
     def _items(self, rows: list[Row], places: list[int], training: bool) -> Iterator[Item]:
-        """Where the regime allows, a batch with a short clip is cut to as many frames, 4n + 1, as that one has."""
+        """Where the regime allows, a batch with a short clip is cut to as many frames as the codec takes of that."""
         needs, shortest = self.needs, min(len(row["video"]) for row in rows)
-        cut = (shortest - 1) // 4 * 4 + 1 if needs.shorter and shortest < needs.frames else None
+        cut = shortest - (shortest - 1) % needs.time_stride if needs.shorter and shortest < needs.frames else None
         for row, place in zip(rows, places, strict=True):
             if needs.codec is not None and "caption" not in row:
                 raise UserError(f"this regime needs captions; give {self.form}")

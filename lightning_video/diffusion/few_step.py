@@ -19,10 +19,9 @@ from lightning_video.diffusion.flow import (
     Shift,
     add_noise,
     sample_mean,
-    shift_factor,
+    shift_at,
     shifted,
     to_clean,
-    token_count,
 )
 from lightning_video.diffusion.history import Velocity
 from lightning_video.diffusion.pyramid import local_level
@@ -197,7 +196,7 @@ class StepListSampler:
         return self
 
     def factor(self, shape: Sequence[int]) -> float:
-        return shift_factor(self.shift, token_count((self.frames or shape[-3], *shape[-2:])))
+        return shift_at(self.shift, (self.frames or shape[-3], *shape[-2:]))
 
     def grid(self, shape: Sequence[int]) -> list[Step]:
         factor = self.factor(shape)

@@ -1,5 +1,6 @@
 """Rectified flow. Sigma lies in [0, 1], 1 being pure noise, and networks predict velocity = noise - clean."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ from lightning_video.core.option import Count, NonNegative, Positive, option
 
 LEVELS = 1000  # noise levels in every training table
 EXPONENTIAL_CAP = 7.0
+PATCH = 2  # latent positions along each side of a token, in most models
 _QUANTILES = 20 * LEVELS
 
 Level = TypeVar("Level", Tensor, float)
@@ -60,9 +62,9 @@ def shifted(sigma: Level, factor: float) -> Level:
     return factor * sigma / (1 + (factor - 1) * sigma)
 
 
-def token_count(shape: Sequence[int]) -> int:
+def token_count(shape: Sequence[int], patch: int = PATCH) -> int:
     """Transformer tokens in latents whose shape ends in (T, h, w)."""
-    return math.prod(shape[-3:]) // 4
+    return math.prod(shape[-3:]) // patch**2
 
 
 @option
@@ -74,10 +76,20 @@ class DynamicShift:
     max_tokens: Count = 4096  # the second's
     base_shift: Positive = 0.5  # the line's value at the first
     max_shift: Positive = 1.15  # and at the second
+    cap: Positive | None = EXPONENTIAL_CAP  # the largest exponential shift
+    patch: Count = PATCH  # latent positions along each side of the model's tokens
 
     def __post_init__(self) -> None:
         if self.max_tokens <= self.base_tokens:
             raise UserError(f"max_tokens={self.max_tokens} must exceed base_tokens={self.base_tokens}")
+        if self.kind == "linear" and self.cap != EXPONENTIAL_CAP:
+            raise UserError("cap needs kind=exponential; remove it")
+
+    def __repr__(self) -> str:
+        """It is part of the cache's key for ODE pairs, which names `cap` and `patch` only where they are changed."""
+        usual = (("cap", EXPONENTIAL_CAP), ("patch", PATCH))
+        shown = (f"{name}={value!r}" for name, value in dataclasses.asdict(self).items() if (name, value) not in usual)
+        return f"DynamicShift({', '.join(shown)})"
 
     def uncapped(self, tokens: int) -> float:
         slope = (self.max_shift - self.base_shift) / (self.max_tokens - self.base_tokens)
@@ -87,7 +99,7 @@ class DynamicShift:
         return mu if self.kind == "linear" else math.exp(mu)
 
     def factor(self, tokens: int) -> float:
-        return self.uncapped(tokens) if self.kind == "linear" else min(self.uncapped(tokens), EXPONENTIAL_CAP)
+        return self.uncapped(tokens) if self.kind == "linear" else min(self.uncapped(tokens), self.cap or math.inf)
 
 
 Shift = Positive | DynamicShift | None
@@ -95,6 +107,11 @@ Shift = Positive | DynamicShift | None
 
 def shift_factor(shift: Shift, tokens: int) -> float:
     return shift.factor(tokens) if isinstance(shift, DynamicShift) else shift or 1.0
+
+
+def shift_at(shift: Shift, shape: Sequence[int], halvings: int = 0) -> float:
+    """The factor for latents whose shape ends in (T, h, w), once their sides have been halved so many times."""
+    return shift_factor(shift, token_count(shape, getattr(shift, "patch", PATCH)) // 4**halvings)
 
 
 def level_index(u: Tensor) -> Tensor:
@@ -140,7 +157,7 @@ class FlowSchedule:
         return inside.to(v.device, non_blocking=True)[(v * len(inside)).long()]
 
     def sigma(self, u: Tensor, shape: Sequence[int]) -> Tensor:
-        return shifted(1 - level_index(u).double() / LEVELS, shift_factor(self.shift, token_count(shape)))
+        return shifted(1 - level_index(u).double() / LEVELS, shift_at(self.shift, shape))
 
     def loss(self, prediction: Tensor, target: Tensor, sigma: Tensor) -> Tensor:
         """The weighted squared error of each sample."""

@@ -21,6 +21,7 @@ from lightning_video.diffusion.flow import (
     DynamicShift,
     Shift,
     per_sample,
+    shift_at,
     shift_factor,
     shifted,
     token_count,
@@ -129,9 +130,7 @@ class FlowSampler:
             HeliosScheduler, self.solver_settings, stages=1, stage_range=[0, 1], scheduler_type=self.solver
         )
         sigmas = torch.from_numpy(np.linspace(TOP, 0, self.steps + 1)[:-1])
-        scheduler.set_timesteps(
-            self.steps, sigmas=shifted(sigmas, shift_factor(self.shift, token_count(shape))).numpy()
-        )
+        scheduler.set_timesteps(self.steps, sigmas=shifted(sigmas, shift_at(self.shift, shape)).numpy())
         return integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
 
 
@@ -144,15 +143,18 @@ class WanSampler(FlowSampler):
         return cls(**{field.name: getattr(sampler, field.name) for field in dataclasses.fields(sampler)})
 
     def scheduler(self, shape: Sequence[int]) -> Any:
-        shift = shift_factor(self.shift, token_count(shape))
+        shift = shift_at(self.shift, shape)
         if self.solver == "euler":
             return scheduler_of(FlowMatchEulerDiscreteScheduler, self.solver_settings, shift=shift)
         flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
         return scheduler_of(UniPCMultistepScheduler, self.solver_settings, **flow)
 
-    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
-        scheduler = self.scheduler(shape)
+    def set_timesteps(self, scheduler: Any, shape: Sequence[int]) -> None:
+        """As the stock pipeline does it. A family whose pipeline differs overrides this and `scheduler`."""
         scheduler.set_timesteps(self.steps)
+
+    def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
+        self.set_timesteps(scheduler := self.scheduler(shape), shape)
         scheduler.set_begin_index(0)
         return integrate(velocity, draws.normal(*shape), scheduler, lambda timestep: timestep / LEVELS)
 

@@ -93,9 +93,8 @@ class Networks(nn.Module):
         for name, role in roles.items():
             if role.optim is not None:
                 own = dict(self.heads[name].named_parameters("heads")) if name in heads else {}
-                stepped = {
-                    key: parameter for key, parameter in self.trained_parameters(name).items() if role.trains(key)
-                }
+                kind, parameters = kind_of(self.configs[name]), self.trained_parameters(name)
+                stepped = {key: each for key, each in parameters.items() if role.trains(key) and kind.trains(key)}
                 self._trainees.append(Trainee(name, role.optim, stepped, own, heads[name].start if own else 0))
             if role.ema is not None:
                 self.averages[name] = nn.Module()
@@ -117,18 +116,19 @@ class Networks(nn.Module):
 
         self.bases[base] = network = build_on_meta(architecture)
         check_names(network, tensors)
-        adapted = {name: (user.lora, user.lora.layers(network)) for name, user in users.items() if user.lora}
+        kind = kind_of(architecture.config())
+        adapted = {name: (user.lora, kind.adapted(user.lora, network)) for name, user in users.items() if user.lora}
         for name, (lora, layers) in adapted.items():
             lora.inject(network, name, layers)
         precise = getattr(network, "_keep_in_fp32_modules", None) or []
         for name, parameter in network.named_parameters():
             adapts = bool(_ADAPTER.fullmatch(name)) or belongs(name, role.full)
-            parameter.requires_grad = adapts if role.shares_base else role.trains(name)
+            parameter.requires_grad = kind.trains(name) and (adapts if role.shares_base else role.trains(name))
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
         if role.frozen_dtype == "float8":
             cast_to_float8(network)
-        (kind := kind_of(architecture.config())).prepare(network, role.lean)
+        kind.prepare(network, role.lean)
         if kind.has_lean_pass and role.lean:
             self.plans |= {name: user.plan() for name, user in users.items()}
         if role.attention_backend is not None:
@@ -213,8 +213,9 @@ class Networks(nn.Module):
         if self.roles[role].shares_base:
             matches = {name: _ADAPTER.fullmatch(name) for name in parameters}
             own = {f"{m['layer']}.weight": parameters[name] for name, m in matches.items() if m and m["role"] == role}
+            full = (name for name in parameters if belongs(name, self.roles[role].full))
             return own | {
-                _stock_name(name): p for name, p in parameters.items() if belongs(name, self.roles[role].full)
+                _stock_name(name): parameters[name] for name in filter(kind_of(self.configs[role]).trains, full)
             }
         return parameters
 

@@ -57,11 +57,12 @@ def _taken(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
     return frozen
 
 
-def _fetch(frozen: Frozen, block: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+def _fetch(frozen: Frozen, block: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
     """As buffers, which the casting hook widens. A CPU copies them too, so that it runs what a GPU does."""
+    device = next(each for each in (*inputs, *named.values()) if isinstance(each, Tensor)).device
     for module, name, value in frozen:
         delattr(module, name)
-        module.register_buffer(name, value.to(inputs[0].device, non_blocking=True, copy=True))
+        module.register_buffer(name, value.to(device, non_blocking=True, copy=True))
 
 
 def _release(frozen: Frozen, *_: Any) -> None:
@@ -80,7 +81,7 @@ def offload_frozen(network: nn.Module, offload: bool) -> None:
     for block in blocks_of(network).values():
         if offload:
             _release(frozen := _taken(block))
-            block.register_forward_pre_hook(partial(_fetch, frozen))
+            block.register_forward_pre_hook(partial(_fetch, frozen), with_kwargs=True)
             block.register_forward_hook(partial(_release, frozen), always_call=True)
         for module, name, value in _taken(block, FLOAT8):
             module.register_buffer(name, value)

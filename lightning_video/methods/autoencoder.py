@@ -10,7 +10,7 @@ import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
-from lightning_video.backbones.codec import TIME_STRIDE, VQ, stride_of
+from lightning_video.backbones.codec import TIME_STRIDE, VQ, WAN_VAE, stride_of
 from lightning_video.core.batches import ClipBatch, DataSpec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
@@ -98,6 +98,8 @@ class AutoencoderRegime(Regime):
         return DataSpec(self.length, history=False)
 
     def check(self, data: ClipData) -> None:
+        if (name := self.config_of("vae")["_class_name"]) not in (VQ, WAN_VAE):
+            raise UserError(f"regime.vae: this experiment cannot train a {name}; give a Wan VAE or a VQ model")
         data.unit = stride = stride_of(self.config_of("vae"))
         if self.quantised and self.kl_weight != KL_WEIGHT:
             raise UserError("regime.kl_weight has no effect on a VQ model; remove it, or set regime.commit_weight")

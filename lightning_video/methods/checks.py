@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_video.backbones.architecture import build_on_meta
+from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.pipelines import check_trainable
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
@@ -37,11 +38,11 @@ def check_roles(regime: "Regime") -> None:
     if regime.part == "transformer":
         regime.roles = in_one_class(regime.roles, regime.uses_history)
     for name, role in regime.roles.items():
-        regime.config_of(name)
+        config = regime.config_of(name)
         if role.lora is not None or role.offload or role.frozen_dtype == "float8":
             check_blocks(name, role, network := build_on_meta(role.architecture(regime.part)))
         if role.lora is not None:
-            role.lora.layers(network)
+            kind_of(config).adapted(role.lora, network)
 
 
 def check_bases(regime: "Regime") -> None:

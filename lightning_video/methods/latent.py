@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_video.backbones.base import Backbone, backbone_of
-from lightning_video.backbones.codec import TIME_STRIDE, Codec, FrozenCodec, pixel_frames
+from lightning_video.backbones.codec import Codec, FrozenCodec
 from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES
 from lightning_video.backbones.image_encoder import FrozenImageEncoder, ImageEncoder
@@ -95,7 +95,7 @@ class LatentRegime(Regime):
         return {name: value for name, value in found.items() if name in takes}
 
     def leave_history_out(self, **unused: Any) -> None:
-        """Be a plain Wan model. `unused` are the subclass's settings that only act on history."""
+        """Make whole videos. `unused` are the subclass's settings that only act on history."""
         self.history = False
         unused |= {"dropout": self.dropout, "corruption": self.corruption, "saturation": self.saturation}
         if names := [name for name, value in unused.items() if value]:
@@ -114,7 +114,8 @@ class LatentRegime(Regime):
         encoding = Encoding(
             self.codec, self.text, self.window, self.picks, self._ready_encoders, pictures=self.pictures
         )
-        return DataSpec(pixel_frames(self.window.chunk), encoding, self.shorter, history=self.history)
+        frames = self.codec.pixel_frames(self.window.chunk)
+        return DataSpec(frames, encoding, self.shorter, history=self.history, time_stride=self.codec.time_stride)
 
     def _ready_encoders(self, device: torch.device) -> None:
         for name, role in self.roles.items():
@@ -141,6 +142,8 @@ class LatentRegime(Regime):
             data.unit = unit = self.codec.stride * patch * 2 ** (stages - 1)
         with about("text.weights"):
             _ = self.text.width
+        if self.text.length % (rows := self.text.kind.length_unit):
+            raise UserError(f"text.length={self.text.length} does not suit this text encoder; use a multiple of {rows}")
         data.model_rate = inherited(self.roles[self.main_role].weights, "data.fps")
         self.sizes = data.sizes()
         for height, width in self.sizes:
@@ -237,7 +240,7 @@ class LatentRegime(Regime):
 
     def latent_frames(self, frames: int | None) -> int:
         """How many a model without history needs for a video of so many frames."""
-        return self.window.chunk if frames is None else 1 + math.ceil((frames - 1) / TIME_STRIDE)
+        return self.window.chunk if frames is None else 1 + math.ceil((frames - 1) / self.codec.time_stride)
 
     def backbone(self, config: Mapping[str, Any]) -> Backbone:
         """The family that a transformer with this config is sampled and exported as."""
@@ -245,7 +248,8 @@ class LatentRegime(Regime):
 
     def denoiser(self, role: str) -> Denoiser:
         backbone, call = backbone_of(self.networks.configs[role]), partial(self.networks.call, role)
-        denoiser = Denoiser(backbone, call, self.networks.network(role), self.window if self.history else None)
+        fps = self.clip_format.fps if "fps" in backbone.takes else None
+        denoiser = Denoiser(backbone, call, self.networks.network(role), self.window if self.history else None, fps)
         return dataclasses.replace(denoiser, on_any_rank=self.on_any_rank) if self.networks.hooks.shards else denoiser
 
     def corrupted(self, history: L, draws: Draws) -> L:

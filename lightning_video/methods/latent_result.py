@@ -13,7 +13,6 @@ from pydantic import Field
 from torch import Tensor
 
 from lightning_video.backbones.base import Backbone, StockSampler
-from lightning_video.backbones.codec import pixel_frames
 from lightning_video.backbones.export.card_code import code_notes
 from lightning_video.backbones.export.lora_files import file_name
 from lightning_video.backbones.export.pipeline_files import (
@@ -112,9 +111,13 @@ class LatentResult(Result):
     def _placed(self, rows: Tensor) -> Text:
         return Text.padded(rows[None], self.regime.text.length).on(self.regime.device)
 
+    def _whole(self, frames: int | None = None) -> int:
+        """The frames of a chunk, or of the shortest video with at least so many."""
+        return self.regime.codec.pixel_frames(self.regime.latent_frames(frames))
+
     def _given(self, path: Path, draws: Draws) -> History:
         """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
-        (height, width, fps), size = self.regime.clip_format, pixel_frames(self.regime.window.chunk)
+        (height, width, fps), size = self.regime.clip_format, self._whole()
         frames = (fitted(pixels, height, width) for pixels in frames_at(path, fps))
         first = next(frames)
         recent = list(deque(itertools.chain([first], frames), maxlen=size * self.regime.window.reach))
@@ -157,7 +160,7 @@ class LatentResult(Result):
         self.regime.codec.device, rows = self.regime.device, self._rows
         history: Lead = self.regime.window.empty(torch.empty(1, *self.regime.shape, device=self.regime.device))
         if input is not None and (pictures := self.regime.pictures):
-            history = self._picture(pictures, input, last, pixel_frames(self.regime.latent_frames(frames)))
+            history = self._picture(pictures, input, last, self._whole(frames))
         elif input is not None:
             with about("input"):
                 history = self._given(input, draws)
@@ -183,10 +186,9 @@ class LatentResult(Result):
             raise UserError("last: this model cannot end on a given picture; remove it")
         if request.input and pictures and request.frames == 1:
             raise UserError("frames=1 would be the picture itself; ask for more")
-        if request.last and pixel_frames(self.regime.latent_frames(request.frames)) != (request.frames or 0) > 0:
-            whole = pixel_frames(self.regime.latent_frames(request.frames))
+        if request.last and (whole := self._whole(request.frames)) != (request.frames or 0) > 0:
             raise UserError(f"frames={request.frames} would end before the last picture; give frames={whole}")
-        needed = (len(request.prompts()) - 1) * pixel_frames(self.regime.window.chunk) + 1
+        needed = (len(request.prompts()) - 1) * self._whole() + 1
         if (request.frames or needed) < needed:
             raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
         return cast(Request, request)
@@ -202,14 +204,17 @@ class LatentResult(Result):
             absolute(request.last) if request.last else None,
         )
         pixels = (frame for chunk in chunks for frame in to_frames(self.regime.codec.decode(chunk))[0])
-        return itertools.islice(pixels, request.frames or count * pixel_frames(self.regime.window.chunk))
+        return itertools.islice(pixels, request.frames or count * self._whole())
 
     @property
     def _backbone(self) -> Backbone:
         return self.regime.backbone(self.regime.main_config())
 
     def _sampling_record(self) -> dict[str, Any]:
-        record = sampling_record(self._backbone.sampler(self.regime.sampler), self.regime.shape, self.regime.history)
+        regime, backbone = self.regime, self._backbone
+        record = sampling_record(
+            backbone.sampler(regime.sampler), regime.shape, regime.history, backbone.comfyui_shifts
+        )
         return record | ({"boundary": boundary} if (boundary := self._backbone.boundary) else {})
 
     def _exports(self, trained: Stored) -> dict[str, TransformerExport]:
@@ -222,9 +227,9 @@ class LatentResult(Result):
             "negative_prompt": self.regime.text.negative,
             "height": self.regime.clip_format.height,
             "width": self.regime.clip_format.width,
-            "num_frames": (DEFAULT_CHUNKS if self.regime.history else 1) * pixel_frames(window.chunk),
+            "num_frames": (DEFAULT_CHUNKS if self.regime.history else 1) * self._whole(),
             "max_sequence_length": self.regime.text.length,
-            **self._backbone.stock_arguments(window),
+            **self._backbone.stock_arguments(window, self.regime.clip_format.fps),
         }
 
     def stock_class(self) -> str:

@@ -13,7 +13,6 @@ from PIL import Image
 from pydantic import Field
 
 from lightning_video import config
-from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, discard, drafting, is_taken, unused, write_json
 from lightning_video.core.option import Count, Location, Whole, option
@@ -164,7 +163,7 @@ class Evaluator:
         elif settings.backbone and not settings.reference and not isinstance(self.data, _WITH_PIXELS):
             raise UserError("backbone measures the distance to real videos, and the data has none; add reference=")
         if isinstance(regime, LatentRegime) and regime.history and regime.window.chunk > 1:
-            self.chunk = pixel_frames(regime.window.chunk)
+            self.chunk = regime.codec.pixel_frames(regime.window.chunk)
 
     def _held_out(self, regime: Regime, draft: Path) -> dict[str, float]:
         if self.data is None:

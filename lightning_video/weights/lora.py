@@ -72,12 +72,13 @@ class Lora:
     def scale(self) -> float:
         return (self.alpha or self.rank) / self.rank
 
-    def layers(self, network: nn.Module) -> list[str]:
-        """The layers to adapt, in a network that has no adapter yet."""
+    def layers(self, network: nn.Module, trains: Callable[[str], bool] = lambda name: True) -> list[str]:
+        """The layers to adapt, in a network that has no adapter yet. Those that `trains` refuses count as absent."""
         kinds = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv3d)}
-        kinds = {name: m for name, m in kinds.items() if "_loras." not in name}
+        kinds = {name: m for name, m in kinds.items() if "_loras." not in name and trains(name)}
         usual = [name for name, m in kinds.items() if isinstance(m, nn.Linear)] or list(kinds)
-        targets, weighted = self.targets or (ALL_LINEAR,), [name for name, _ in network.named_parameters()]
+        targets = self.targets or (ALL_LINEAR,)
+        weighted = [name for name, _ in network.named_parameters() if trains(name)]
         for field, endings, names in (
             ("targets", targets, kinds),
             ("exclude", self.exclude, kinds),

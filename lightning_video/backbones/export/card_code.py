@@ -1,16 +1,18 @@
 """The program on a model card, which samples the export in stock diffusers."""
 
+import inspect
 import json
 from fractions import Fraction
 from typing import Any
 
+import diffusers
 import jinja2
 
 from lightning_video.backbones.architecture import Stock, build_on_meta
 from lightning_video.backbones.base import StockSampler, backbone_of
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.export.card import code, public_name
-from lightning_video.backbones.export.pipeline_files import is_ours, part_folder
+from lightning_video.backbones.export.pipeline_files import further_components, is_ours, part_folder
 from lightning_video.backbones.export.transformer import CONVERSION, NEW_LAYERS, transformer_class
 from lightning_video.backbones.helios.architecture import HELIOS
 from lightning_video.backbones.pictures import FirstFrame
@@ -101,11 +103,14 @@ del weights
 {% endif %}
 pipeline = diffusers.{{ pipeline }}(
     tokenizer=transformers.AutoTokenizer.from_pretrained({{ at.tokenizer }}),
-    text_encoder=transformers.UMT5EncoderModel.from_pretrained({{ at.text_encoder }}, dtype=dtype),
-    vae=diffusers.AutoencoderKLWan.from_pretrained({{ at.vae }}, dtype=torch.float32),
+    text_encoder=transformers.{{ text_class }}.from_pretrained({{ at.text_encoder }}, dtype=dtype),
+    vae=diffusers.{{ vae_class }}.from_pretrained({{ at.vae }}, dtype=torch.float32),
     scheduler=diffusers.{{ scheduler }}.from_pretrained(folder / "scheduler"),
 {% for part in parts %}
     {{ part }}={{ part }}.eval(),
+{% endfor %}
+{% for name, kind in further.items() %}
+    {{ name }}={{ kind }}.from_pretrained({{ at[name] }}, dtype=dtype),
 {% endfor %}
 {% if "image_encoder" in at %}
     image_encoder=transformers.CLIPVisionModel.from_pretrained({{ at.image_encoder }}),
@@ -126,6 +131,9 @@ pipeline.load_lora_weights(str(folder), weight_name="{{ file }}", load_into_{{ p
 {% if levels %}
 levels = {{ levels | literal }}
 pipeline.scheduler.set_timesteps = partial(pipeline.scheduler.set_timesteps, **levels)
+{% endif %}
+{% if setup %}
+{{ setup }}
 {% endif %}
 {% if tiling %}
 pipeline.vae.enable_tiling{{ tiling }}
@@ -211,6 +219,13 @@ def _components(
     return at, sources
 
 
+def _class_path(library: str, name: str) -> str:
+    """Of an entry in `model_index.json`, whose library may be one of diffusers' pipeline modules."""
+    if library == "transformers":
+        return f"{library}.{name}"
+    return f"diffusers.{name}" if hasattr(diffusers, name) else f"diffusers.pipelines.{library}.{name}"
+
+
 def code_notes(
     adapters: dict[str, str],
     own_class: str,
@@ -227,6 +242,10 @@ def code_notes(
     encoders = {"codec": (codec.source, ["vae"]), "text": (text.source, ["tokenizer", "text_encoder"])}
     if pictures and pictures.image_encoder:
         encoders["clip"] = pictures.image_encoder.source, ["image_encoder", "image_processor"]
+    further, takes = {}, inspect.signature(stock.pipeline).parameters
+    for name, (source, entry) in further_components(stock, codec, text).items():
+        if takes[name].default is not None:
+            further[name], encoders[name] = _class_path(*entry), (source, [name])
     needed = {"image": "first.png"} if pictures and pictures.required else {}
     needed |= {"last_image": "last.png"} if pictures and pictures.last == "required" else {}
     at, sources = ({}, _Sources()) if base is None else _components(base, parts, encoders)
@@ -238,6 +257,10 @@ def code_notes(
         from_run=(from_run := base is not None and is_ours(base)),
         base_class=own_class if base is None else transformer_class(base),
         own_class=own_class,
+        text_class=text.kind.network_class.__name__,
+        vae_class=codec.config["_class_name"],
+        further=further,
+        setup=stock.setup,
         helios=HELIOS,
         conversion=CONVERSION,
         new_layers=NEW_LAYERS,
@@ -275,4 +298,4 @@ def code_notes(
         needs.append("To start from a picture, give the same components to the model's image-to-video pipeline.")
     if adapters:
         needs.append("Alpha is folded into the LoRA, so strength 1 is the trained strength.")
-    return [" ".join(needs), f"```python\n{program}```"]
+    return [" ".join(needs), f"```python\n{program}```", *stock.notes]

@@ -92,16 +92,35 @@ def _save_vae(folder: Path, codec: FrozenCodec) -> None:
     vae.save_pretrained(folder / "vae")
 
 
+def _copy(source: Path, target: Path) -> None:
+    for file in filter(Path.is_file, source.rglob("*")):
+        (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def further_components(stock: StockSampler, codec: FrozenCodec, text: FrozenText) -> dict[str, tuple[str, list[str]]]:
+    """Those beyond the usual five: for each, the pipeline that holds it and its entry in `model_index.json`."""
+    found, takes = {}, inspect.signature(stock.pipeline).parameters
+    sources = dict.fromkeys(text.kind.parts[1:], text.source) | dict.fromkeys(stock.components, codec.source)
+    for name, source in sources.items():
+        entry = base_pipeline(source).model_index.get(name)
+        if entry and all(entry):
+            found[name] = pipeline_of(source) or source, entry
+        elif takes[name].default is not None:
+            raise UserError(
+                f"a {stock.pipeline.__name__} needs the {name}, which no model_index.json in '{source}' lists; "
+                "restore the model's whole pipeline there"
+            )
+    return found
+
+
 def _copy_text(folder: Path, text: FrozenText) -> None:
     """Byte for byte: saving them again would need the encoder in memory, and write what transformers 4 cannot read."""
     if single := single_files(text.source):
         save_part(single, "text_encoder", folder)
         return
     for part in ("tokenizer", "text_encoder"):
-        source = text.folder(part)
-        for file in filter(Path.is_file, source.rglob("*")):
-            (copy := folder / part / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+        _copy(text.folder(part), folder / part)
 
 
 def save_pipeline(
@@ -115,13 +134,18 @@ def save_pipeline(
     """All but the components that are written already, whose `entries` in `model_index.json` are given."""
     _save_vae(folder, codec)
     _copy_text(folder, text)
+    for name, (source, entry) in further_components(stock, codec, text).items():
+        if not (part := root_of(source, [f"{name}/*"]) / name).is_dir():
+            raise UserError(f"{part} is missing; copy or download it again")
+        _copy(part, folder / name)
+        entries = entries | {name: entry}
     base.save_scheduler(folder, stock.scheduler)
     tokenizer = base_pipeline(text.source).model_index.get("tokenizer")
     index = {
         "_class_name": stock.pipeline.__name__,
         "_diffusers_version": diffusers.__version__,
         "scheduler": ["diffusers", type(stock.scheduler).__name__],
-        "text_encoder": ["transformers", "UMT5EncoderModel"],
+        "text_encoder": ["transformers", text.kind.network_class.__name__],
         "tokenizer": tokenizer or ["transformers", type(text.tokenizer).__name__],
         "vae": ["diffusers", codec.config["_class_name"]],
     }

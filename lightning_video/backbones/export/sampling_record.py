@@ -7,7 +7,7 @@ from lightning_video.backbones.export.card import code, table
 from lightning_video.backbones.export.step_scheduler import ROUNDING
 from lightning_video.backbones.text import FrozenText
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
-from lightning_video.diffusion.flow import LEVELS, shift_factor, shifted, token_count
+from lightning_video.diffusion.flow import LEVELS, shift_at, shifted
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, Sampler, WanSampler
 
 
@@ -23,25 +23,28 @@ def _comfyui_scheduler(sigmas: Sequence[float], shift: float, tolerance: float) 
     return nearest if errors[nearest := min(errors, key=errors.__getitem__)] <= tolerance else None
 
 
-def _comfyui(sampler: Sampler, shape: Sequence[int], shift: float) -> dict[str, Any]:
+def _comfyui(sampler: Sampler, shape: Sequence[int], shift: float | None) -> dict[str, Any]:
+    """Without a `shift` only the noise levels themselves are given."""
     if isinstance(sampler, StepListSampler):
         name, sigmas, tolerance = "lcm", [step.sigma for step in sampler.grid(shape)], ROUNDING
     else:
         assert isinstance(sampler, WanSampler)
-        (scheduler := sampler.scheduler(shape)).set_timesteps(sampler.steps)
+        sampler.set_timesteps(scheduler := sampler.scheduler(shape), shape)
         name, sigmas = "euler" if sampler.solver == "euler" else "uni_pc_bh2", scheduler.sigmas[:-1].tolist()
         tolerance = 2 / LEVELS  # "simple" keeps to whole timesteps
     return {
         "steps": len(sigmas),
         "cfg": sampler.guidance,
         "sampler_name": name,
-        "scheduler": _comfyui_scheduler(sigmas, shift, tolerance),
+        "scheduler": shift and _comfyui_scheduler(sigmas, shift, tolerance),
         "shift": shift,
         "sigmas": [*(round(sigma, 6) for sigma in sigmas), 0.0],
     }
 
 
-def sampling_record(sampler: Sampler, shape: Sequence[int], history: bool) -> dict[str, Any]:
+def sampling_record(
+    sampler: Sampler, shape: Sequence[int], history: bool, comfyui_shifts: bool = True
+) -> dict[str, Any]:
     """A dynamic shift is given as its value at this shape. With a pyramid, steps and shift are by stage."""
     record: dict[str, Any]
     if isinstance(sampler, FewStepSampler | PyramidSampler):
@@ -51,12 +54,12 @@ def sampling_record(sampler: Sampler, shape: Sequence[int], history: bool) -> di
         record = {"steps": sampler.calls, "shift": sampler.factor(shape), "timesteps": list(sampler.timesteps)}
     else:
         assert isinstance(sampler, FlowSampler)
-        record = {"steps": sampler.steps, "shift": shift_factor(sampler.shift, token_count(shape))}
+        record = {"steps": sampler.steps, "shift": shift_at(sampler.shift, shape)}
     if isinstance(sampler, FlowSampler | PyramidSampler):
         record["solver"] = sampler.solver
     if low := getattr(sampler, "guidance_low", None):
         record["guidance_low"] = low
-    comfyui = None if history else _comfyui(sampler, shape, record["shift"])
+    comfyui = None if history else _comfyui(sampler, shape, record["shift"] if comfyui_shifts else None)
     return record | {"guidance": sampler.guidance, "comfyui": comfyui}
 
 

@@ -81,7 +81,8 @@ class TransformerExport:
         window, draws = self.window, Draws(("export",), [0])
         noisy = draws.normal(backbone.channels, min(window.chunk, 2), 8, 8)
         history = window.advance(window.empty(noisy), draws.normal(len(noisy[0]), window.length, 8, 8), noisy[:, :, :1])
-        denoise = Denoiser(backbone, network.eval(), network, window if self.history else None)
+        fps = 24.0 if "fps" in backbone.takes else None
+        denoise = Denoiser(backbone, network.eval(), network, window if self.history else None, fps)
         text = draws.normal(backbone.text_length or 8, backbone.text_width)
         return denoise(noisy, torch.tensor([0.6]), text, backbone.example_picture(noisy.flip(3)) or history)
 

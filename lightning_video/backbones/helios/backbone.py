@@ -65,7 +65,7 @@ class HeliosBackbone(Backbone):
     def stock_sampler(self, sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
         return stock_sampler(sampler, shape)
 
-    def stock_arguments(self, window: HistoryWindow) -> dict[str, Any]:
+    def stock_arguments(self, window: HistoryWindow, fps: float) -> dict[str, Any]:
         return {"history_sizes": [window.long, window.mid, window.short], "num_latent_frames_per_chunk": window.chunk}
 
     def comfyui_name(self, layer: str) -> str:

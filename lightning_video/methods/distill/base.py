@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.batches import LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.samplers import Sampler
@@ -77,7 +76,7 @@ class DistillationRegime(LatentRegime):
         trait("motion", partial(MotionMagnitude, self.clip_format.fps)).update(pixels)
         trait("saturation", ColourSaturation).update(pixels)
         trait("sharpness", Sharpness).update(pixels)
-        trait("diversity", Diversity).update(pixels[:, :, : pixel_frames(self.window.chunk)], places)
+        trait("diversity", Diversity).update(pixels[:, :, : self.codec.pixel_frames(self.window.chunk)], places)
 
     def conclude_validation(self) -> None:
         self.scores.add_comparison(ratios)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_video.backbones.codec import Codec, pixel_frames
+from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.image_encoder import ImageEncoder
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
@@ -21,7 +21,7 @@ from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.corruption import Corruption, Saturation
 from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution_matching, score_sigma
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
-from lightning_video.diffusion.flow import Shift, add_noise, sample_mean, shift_factor, to_clean, token_count
+from lightning_video.diffusion.flow import Shift, add_noise, sample_mean, shift_at, to_clean
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, text_guided
 from lightning_video.engine.networks import Heads
@@ -199,7 +199,7 @@ class DMDRegime(DistillationRegime):
             yield from ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
 
     def _factor(self, x: Tensor) -> float:
-        return shift_factor(self.score_shift, token_count(x.shape))
+        return shift_at(self.score_shift, x.shape)
 
     @torch.no_grad()
     def _estimate(
@@ -250,7 +250,7 @@ class DMDRegime(DistillationRegime):
         losses |= {name: term(shown) for name, term in self.regularizers.items()}
         if self.reward is None or self.global_step < self.reward.start:
             return {name: loss.mean() for name, loss in losses.items()}
-        pixels = self.simulator.decoded(x)[:, :, : pixel_frames(x.shape[2])] if pixels is None else pixels
+        pixels = self.simulator.decoded(x)[:, :, : self.codec.pixel_frames(x.shape[2])] if pixels is None else pixels
         with torch.no_grad():
             weight = self.reward(to_frames(pixels).movedim(-1, 2).to(x.device), batch.captions).to(x.device)
         return {

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_video.backbones.codec import pixel_frames
 from lightning_video.core.batches import Chunk, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.few_step import FewStepSampler, Simulated, StageOutput, StepListSampler
-from lightning_video.diffusion.flow import Shift, shift_factor, token_count
+from lightning_video.diffusion.flow import Shift, shift_at
 from lightning_video.methods.distill.self_rollout import SelfRollout
 from lightning_video.methods.latent import LatentRegime
 
@@ -50,9 +49,9 @@ class Simulator:
         pyramid = self.sampler.pyramid
         if (stage := draws.shared.randrange(pyramid.stages)) == pyramid.stages - 1:
             return None
-        tokens = token_count((self.scored_frames, *like.shape[-2:])) // 4 ** (pyramid.stages - 1 - stage)
+        factor = shift_at(self.score_shift, (self.scored_frames, *like.shape[-2:]), pyramid.stages - 1 - stage)
         time = torch.tensor([pyramid.stage(stage).last_time], dtype=torch.float64)
-        return StageOutput(stage, float(score_sigma(time, shift_factor(self.score_shift, tokens))))
+        return StageOutput(stage, float(score_sigma(time, factor)))
 
     def simulate(self, real: Chunk, text: Text, draws: Draws) -> Sample:
         usual, opening = self.sampler, self.sampler.opening()
@@ -107,8 +106,11 @@ class Simulator:
         if not sample.reencode:
             return sample.latents, None
         pixels, frames = self.decoded(sample.latents), self.scored_frames
-        spare, last = pixels.shape[2] - pixel_frames(frames), role == "student" and draws.shared.randrange(2)
+        spare, last = (
+            pixels.shape[2] - self.regime.codec.pixel_frames(frames),
+            role == "student" and draws.shared.randrange(2),
+        )
         first = spare * last if role == "student" else draws.shared.randrange(spare + 1)
-        pixels = pixels[:, :, first : first + pixel_frames(frames)]
+        pixels = pixels[:, :, first : first + self.regime.codec.pixel_frames(frames)]
         x = sample.latents[:, :, -frames:] if last else sample.latents[:, :, :frames]
         return x + (self.regime.codec.encode(pixels, draws) - x).detach(), pixels

@@ -16,7 +16,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, described
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.corruption import Corruption, InputCorruption, Saturation
-from lightning_video.diffusion.flow import FlowSchedule, add_noise, sample_mean, shift_factor, token_count
+from lightning_video.diffusion.flow import FlowSchedule, add_noise, sample_mean, shift_at
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.samplers import FlowSampler
 from lightning_video.engine.role import Role
@@ -116,7 +116,7 @@ class HistoryRegime(FlowRegime):
         seen = clean if self.input_corruption is None else self.input_corruption(clean, draws)
         if self.recycling is not None:
             assert not isinstance(history, Picture)
-            bins = self.recycling.bin_of(sigma, shift_factor(self.schedule.shift, token_count(clean.shape)))
+            bins = self.recycling.bin_of(sigma, shift_at(self.schedule.shift, clean.shape))
             seen, noise, history, spared = self.recycling.inject(
                 self.banks, clean, noise, history, bins, self.window, draws
             )

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from lightning_video.backbones.stored import root_of
-from lightning_video.backbones.text import clean_caption
+from lightning_video.backbones.text_kinds import clean_caption
 from lightning_video.core.errors import UserError
 from lightning_video.methods.perceiver.batches import ANSWER
 

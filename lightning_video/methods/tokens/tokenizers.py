@@ -14,7 +14,7 @@ from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.codec import VQ, stride_of
 from lightning_video.backbones.provenance import check_encoders
 from lightning_video.backbones.stored import open_weights, read_config, record_of, root_of
-from lightning_video.backbones.text import clean_caption
+from lightning_video.backbones.text_kinds import clean_caption
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.hub import is_hub_id

@@ -8,7 +8,8 @@ from lightning_video.backbones.base import backbone_of, kind_of
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import files_of, read_config, record_of
-from lightning_video.backbones.text import TextEncoder, encoder_on_meta
+from lightning_video.backbones.text import TextEncoder
+from lightning_video.backbones.text_kinds import text_kind_of
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir
 from lightning_video.regimes import Regime
@@ -37,7 +38,7 @@ def _in_float32(source: str, part: str) -> int:
     else:
         config = read_config(source, part)
     kind = "still_vae" if config.get("_class_name") == "AutoencoderKL" else part
-    network: Any = encoder_on_meta(config) if part == "text_encoder" else build_on_meta(Stock(config, kind))
+    network: Any = text_kind_of(source).on_meta() if part == "text_encoder" else build_on_meta(Stock(config, kind))
     return int(4 * sum(parameter.numel() for parameter in network.parameters()))
 
 
@@ -48,7 +49,10 @@ def download_of(regime: Regime) -> Download | None:
     files: dict[str, int] = {}
     try:
         for source, part in parts:
-            files |= HubId.of(source).missing([*files_of(source, part), *["tokenizer/*"] * (part == "text_encoder")])
+            is_text = part == "text_encoder"
+            folders = text_kind_of(source).parts if is_text else [part]
+            patterns = [pattern for folder in folders for pattern in files_of(source, folder)]
+            files |= HubId.of(source).missing([*patterns, *["tokenizer/*"] * is_text])
     except UnreachableError:
         return Download(sum(_in_float32(*each) for each in parts), estimated=True)
     return Download(sum(files.values()), estimated=False)

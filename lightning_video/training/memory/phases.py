@@ -4,9 +4,8 @@ import torch
 from torch import nn
 
 from lightning_video.backbones.architecture import build_on_meta
-from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec, pixel_frames
-from lightning_video.backbones.stored import read_config
-from lightning_video.backbones.text import FrozenText, encoder_on_meta
+from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec
+from lightning_video.backbones.text import FrozenText
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.history import HistoryWindow
@@ -22,12 +21,12 @@ def _text_encoder(plan: Plan, on_gpu: bool) -> float:
     text = getattr(plan.regime, "text", None)
     if not isinstance(text, FrozenText) or (on_gpu and text.option.device == "cpu"):
         return 0.0
-    model, tracker = encoder_on_meta(read_config(text.source, "text_encoder")), AllocationTracker({})
+    model, tracker = text.kind.on_meta(), AllocationTracker({})
     dtype = text.dtype(on_gpu) or model.config.dtype or torch.float32
     fakes = {id(like): nn.Parameter(tracker.fake(like.to(dtype)), False) for like in model.parameters()}
     model.load_state_dict({key: fakes[id(like)] for key, like in model.state_dict(keep_vars=True).items()}, assign=True)
     with tracker, torch.no_grad():
-        model(torch.zeros(1, text.length, dtype=torch.long))
+        text.kind.rows(model, torch.zeros(1, text.length, dtype=torch.long), text.length)
     return tracker.peak
 
 
@@ -41,7 +40,9 @@ def _codec(plan: Plan) -> tuple[float, float]:
         return 0.0, 0.0
     sizes = data.sizes() if isinstance(data, ClipData) else [plan.regime.clip_format[:2]]
     height, width = max(sizes, key=lambda size: size[0] * size[1])
-    frames = pixel_frames(window.chunk) if isinstance(window, HistoryWindow) else 1
+    frames = (
+        codec.pixel_frames(window.chunk) if isinstance(codec, FrozenCodec) and isinstance(window, HistoryWindow) else 1
+    )
     count = min(max(PIXELS_AT_ONCE // (frames * height * width), 1), CHUNKS_AT_ONCE)
     with estimating(tracker, Extremes()), tracker:
         codec.encode(tracker.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
