@@ -33,4 +33,4 @@ regime:
     optim: {lr: 1e-4, decay: null}
     recompute: true
     frozen_dtype: ${first_set:${if_set:${lora},bfloat16},float32}
-    offload: ${offloads:}
+    offload: ${offloads:}  # true for two experts, unless a strategy shards them

@@ -11,6 +11,7 @@ from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.options import TextEncoder
 from lightning_video.scoring.ball import judge
+from tests.tiny import FOOTAGE, command
 
 
 def pixels_of(video):
@@ -25,6 +26,16 @@ def test_starters_follow_prompts(starter):
         for seed, prompt in enumerate(prompts)
     ]
     assert judge(torch.cat(clips), prompts).follows.sum() >= 5
+
+
+def test_the_wan_experiments_need_no_other_setting_on_the_starter(tmp_path):
+    for experiment, path in (("wan", FOOTAGE / "captions"), ("wan_dmd", FOOTAGE / "captions" / "crlf.txt")):
+        line = [f"+experiment={experiment}", "weights=starter:wan", f"data.path={path}", "steps=1"]
+        command("run", *line, "trainer.limit_val_batches=0", f"output_dir={tmp_path / experiment}")
+        regime = lv.load(tmp_path / experiment)
+        assert (*regime.clip_format, regime.window.chunk, regime.text.negative) == (64, 64, 16, 3, "")
+    video = lv.load(tmp_path / "wan").generate(prompt := "a red ball moves left")
+    assert judge(pixels_of(video), [prompt]).follows.all()
 
 
 @pytest.mark.parametrize("given", [1, 13])
