@@ -55,7 +55,7 @@ class Denoiser:
         return given
 
     def _run(self, noisy: Tensor, sigma: Tensor, given: Conditions, reused: Reused | None) -> Tensor:
-        """Where a picture is the first frame, that frame's velocity leads to the picture, whatever the network says."""
+        """Where a picture is the first frame, replace that frame's velocity with the one that denoises to it."""
         if given.picture is None or not self.backbone.picture_is_first_frame:
             return self._of_experts(noisy, sigma, given, reused)
         shown = given.picture.placed(noisy)

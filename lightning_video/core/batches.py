@@ -73,7 +73,7 @@ class Picture(NamedTuple):
         return torch.where(covered.flatten(1), 0, timestep[:, None])
 
 
-Lead = History | Picture  # what a chunk follows on from
+Lead = History | Picture  # what a chunk continues: earlier frames, or an image-to-video model's picture
 
 
 class Chunk(NamedTuple):

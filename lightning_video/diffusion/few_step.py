@@ -136,21 +136,21 @@ class FewStepSampler(StagedSampler):
         shape: Sequence[int],
         draws: Draws,
         exits: Sequence[int],
-        every_graph: bool = False,
+        keep_all_graphs: bool = False,
         output: StageOutput | None = None,
     ) -> Simulated:
         """Only exit steps carry gradient.
 
-        It reaches a stage through later stages that exit at their first step, so no other builds a graph unless
-        `every_graph` asks for it.
+        Gradient flows back into a stage only if every later stage exits at its first step, so the other stages run
+        without a graph, unless `keep_all_graphs` is set.
         """
         scored = len(exits) - 1 if output is None else output.stage
-        first_graph = max((k for k in range(scored + 1) if exits[k] > 0 and not every_graph), default=0)
+        first_graph = max((k for k in range(scored + 1) if exits[k] > 0 and not keep_all_graphs), default=0)
         stages, results = [], list[Tensor]()
         for k, last in enumerate(exits):
             start = self.pyramid.start(k, results[-1] if results else None, shape, draws)
             grid = self.grid(k, shape, training=True)[: last + 1]
-            stages.append(_run(velocity, start, grid, every_graph or first_graph <= k <= scored, None))
+            stages.append(_run(velocity, start, grid, keep_all_graphs or first_graph <= k <= scored, None))
             results.append(stages[-1][-1])
             if output is not None and k == scored:
                 results[k] = (results[k] - output.sigma * draws.like(start)) / (1 - output.sigma)
@@ -212,7 +212,7 @@ class StepListSampler:
         shape: Sequence[int],
         draws: Draws,
         exits: Sequence[int],
-        every_graph: bool = False,
+        keep_all_graphs: bool = False,
         output: StageOutput | None = None,
     ) -> Simulated:
         """With a single stage, the last two arguments have nothing to choose."""

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torchmetrics.functional.image import peak_signal_noise_ratio
 
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
@@ -24,6 +25,10 @@ class Path(NamedTuple):
     noisy: Tensor
     velocity: Tensor
 
+    def error(self, prediction: Tensor) -> Tensor:
+        """The flow matching loss of a predicted velocity."""
+        return ((prediction - self.velocity) ** 2).mean()
+
 
 def per_sample(value: Tensor) -> Tensor:
     """`[B]` as `[B, 1, 1, 1, 1]`."""
@@ -36,8 +41,9 @@ def sample_mean(x: Tensor) -> Tensor:
 
 
 def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
-    """Of each clip, in dB, for pixels in [-1, 1]."""
-    return -10 * torch.log10(sample_mean(((pixels - truth) / 2) ** 2).clamp(min=1e-10))
+    """The PSNR of each clip in dB, at most 100, for pixels in [-1, 1]."""
+    ratios = peak_signal_noise_ratio(pixels.flatten(1), truth.flatten(1), data_range=2.0, reduction="none", dim=1)
+    return ratios.clamp(max=100)
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Path:

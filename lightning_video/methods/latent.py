@@ -51,7 +51,6 @@ class LatentRegime(Regime):
     result_kind = LatentResult
     result: LatentResult
     baselines = ("teacher",)
-    history = True  # whether the network sees any
     picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
     shorter: ClassVar[bool] = False  # whether it can train on chunks of fewer frames, with no history
 
@@ -62,23 +61,26 @@ class LatentRegime(Regime):
         codec: Codec,
         text: TextEncoder,
         window: HistoryWindow,
-        dropout: HistoryDropout | None,
-        corruption: Corruption | None,
-        saturation: Saturation | None,
-        accumulate: int,
+        *,
+        history: bool,
+        dropout: HistoryDropout | None = None,
+        corruption: Corruption | None = None,
+        saturation: Saturation | None = None,
         image_encoder: ImageEncoder | None = None,
         text_only: float | None = None,
+        accumulate: int = 1,
     ) -> None:
         super().__init__(roles, accumulate)
         self.sampler, self.window, self.codec, self.text = sampler, window, FrozenCodec(codec), FrozenText(text)
         self.dropout, self.corruption, self.saturation = dropout, corruption, saturation
         self.image_encoder, self.text_only = image_encoder, text_only
-        self._clip = FrozenImageEncoder((image_encoder or codec).weights)
-        self.judged = False
+        self._image_encoder = FrozenImageEncoder((image_encoder or codec).weights)
+        self.history, self.is_demo_world = history, False
+        self.refuse_without_history(dropout=dropout, corruption=corruption, saturation=saturation)
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
-        """Without dropout a model forgets how to start from text alone; without dropped captions, guidance."""
+        """Turn on history dropout, which keeps text-to-video working, and caption dropout, which keeps guidance."""
         model = settings_of(main_role.weights or "", "model", ("history", "shift", "steps", "guidance", "guidance_low"))
         takes, history = inspect.signature(cls).parameters, given.get("history", model.pop("history", True))
         found: dict[str, Any] = {"caption_dropout": 0.1, "dropout": HistoryDropout() if history else None}
@@ -94,11 +96,11 @@ class LatentRegime(Regime):
             found["schedule"] = FlowSchedule(shift=model.get("shift", scheduler["shift"]))
         return {name: value for name, value in found.items() if name in takes}
 
-    def leave_history_out(self, **unused: Any) -> None:
-        """Make whole videos. `unused` are the subclass's settings that only act on history."""
-        self.history = False
-        unused |= {"dropout": self.dropout, "corruption": self.corruption, "saturation": self.saturation}
-        if names := [name for name, value in unused.items() if value]:
+    def refuse_without_history(self, **settings: Any) -> None:
+        """Refuse the given settings, and those of the roles, if they need a history that this regime lacks."""
+        if self.history:
+            return
+        if names := [name for name, value in settings.items() if value]:
             raise UserError(f"history=false leaves {', '.join(names)} unused; turn them off, as +experiment=wan does")
         for role in self.roles.values():
             if role.attention is not None:
@@ -126,11 +128,11 @@ class LatentRegime(Regime):
         """The data has been encoded by now, and the transformer is still to be placed."""
         super().setup(stage)
         self.text.unload()
-        self._clip.unload()
+        self._image_encoder.unload()
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """Of one latent chunk."""
+        """The shape of one latent chunk."""
         height, width, _ = self.clip_format
         return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
 
@@ -156,7 +158,7 @@ class LatentRegime(Regime):
     def check(self, data: ClipData) -> None:
         self.check_data(data)
         super().check(data)
-        self.judged = data.is_demo_world
+        self.is_demo_world = data.is_demo_world
         for name in self.roles:
             self._check_inputs(name, backbone_of(self.config_of(name)))
         with about("regime.history=false"):
@@ -191,7 +193,7 @@ class LatentRegime(Regime):
             )
         if self.history and "history" not in backbone.takes:
             raise UserError(f"regime.{name} cannot be given history; set regime.history=false")
-        kinds = (each.pictures(self.codec, self._clip) for each in (backbone, backbone_of(self.main_config())))
+        kinds = (each.pictures(self.codec, self._image_encoder) for each in (backbone, backbone_of(self.main_config())))
         if len({pictures and (type(pictures), pictures.last) for pictures in kinds}) > 1:
             raise UserError(
                 f"regime.{name} and regime.{self.main_role} take different pictures; give models of one kind"
@@ -212,7 +214,9 @@ class LatentRegime(Regime):
         return {"codec": self.codec.fingerprint, "text": self.text.fingerprint}
 
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | self._encoder_fingerprints()
+        reads_clip = (pictures := self.pictures) and pictures.image_encoder
+        clip = {"image_encoder": self._image_encoder.fingerprint} if reads_clip else {}
+        return super().fingerprints() | self._encoder_fingerprints() | clip
 
     def check_encoders_of(self, run: RunDir) -> None:
         check_encoders(self.main_role, run.source, self._encoder_fingerprints())
@@ -228,7 +232,7 @@ class LatentRegime(Regime):
         self.result.save(folder)
 
     def main_config(self) -> dict[str, Any]:
-        """That of the main transformer. A run that was opened has its own, and may have outlived its base."""
+        """The main transformer's config. A run that was opened has its own, and may have outlived its base."""
         if hasattr(self, "networks"):
             return self.networks.configs[self.main_role]
         return read_config(self.restored.source, self.part) if self.restored else self.config_of(self.main_role)
@@ -236,10 +240,10 @@ class LatentRegime(Regime):
     @property
     def pictures(self) -> FirstFrame | None:
         """What encodes the picture of an image-to-video model."""
-        return backbone_of(self.main_config()).pictures(self.codec, self._clip)
+        return backbone_of(self.main_config()).pictures(self.codec, self._image_encoder)
 
     def latent_frames(self, frames: int | None) -> int:
-        """How many a model without history needs for a video of so many frames."""
+        """The number of latent frames that a model without history needs for so many frames."""
         return self.window.chunk if frames is None else 1 + math.ceil((frames - 1) / self.codec.time_stride)
 
     def backbone(self, config: Mapping[str, Any]) -> Backbone:
@@ -290,18 +294,14 @@ class LatentRegime(Regime):
         picture, like = history if isinstance(history, Picture) else None, history[0]
         # Further input channels have the length of the video already.
         count = like.shape[2] if picture and not backbone.picture_is_first_frame else self.latent_frames(frames)
-        shape, prompt = (
-            (backbone.channels, count, *like.shape[3:]),
-            text if isinstance(text, Text) else next(iter(text)),
-        )
+        shape = (backbone.channels, count, *like.shape[3:])
+        prompt = text if isinstance(text, Text) else next(iter(text))
         video = whole_video(bind, sampler, shape, picture, (prompt, negative), draws, backbone.boundary)
         yield picture.placed(video) if picture and backbone.picture_is_first_frame else video
 
     def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
-        draws, (latents, lead) = (
-            Draws((self.seed, "samples", *key), batch.sample_index.tolist(), self.device),
-            batch.chunks[0],
-        )
+        draws = Draws((self.seed, "samples", *key), batch.sample_index.tolist(), self.device)
+        latents, lead = batch.chunks[0]
         lead = lead if isinstance(lead, Picture) else self.window.empty(latents)
         chunks = self.chunks(role, sampler, lead, batch.text, batch.negative, draws)
         return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
@@ -311,11 +311,11 @@ class LatentRegime(Regime):
     ) -> Tensor | None:
         """Sample from the batch's prompts alone, if the samples are shown, judged or `needed` by the caller."""
         self.scores.mean("calls", sampler.calls, subject)
-        if not (self.judged or self.scores.wants_clips or needed):
+        if not (self.is_demo_world or self.scores.wants_clips or needed):
             return None
         pixels = self._sampled(role, sampler, batch, SCORED_CHUNKS)
         self.scores.show(pixels, batch.captions, subject)
-        if self.judged:
+        if self.is_demo_world:
             captions = list(itertools.compress(batch.captions, batch.valid))
             self.scores.metric("follows_prompt", FollowsPrompt, subject).update(pixels[batch.valid], captions)
             self.scores.metric("start_spread", StartSpread, subject).update(pixels[batch.valid])

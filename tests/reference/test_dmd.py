@@ -10,7 +10,7 @@ from lightning_video.diffusion.distill import score_sigma
 from lightning_video.diffusion.flow import add_noise, shift_factor, to_clean, token_count
 from lightning_video.methods.distill.discriminator import Discriminator
 from lightning_video.methods.distill.gan_heads import head
-from lightning_video.methods.distill.regression import Leg
+from lightning_video.methods.distill.regression import StageTrajectory
 from lightning_video.methods.distill.simulation import Sample
 from lightning_video.regimes import DMDRegime
 from tests import stand_ins
@@ -39,19 +39,22 @@ class StandInDMD(DMDRegime):
 
 
 class StandInDiscriminator(Discriminator):
-    def judge(self, noisy, time, text, history, heads_only=False):
+    def velocity_and_logits(self, noisy, time, text, history, heads_only=False):
         velocity = self.regime.denoiser("critic")(noisy, time, text, history)
         v = velocity.detach() if heads_only else velocity
         logits = [(a * mean(v * noisy) + b * mean(v) + c).view(-1, 1) for a, b, c in self.regime.head_weights]
         return velocity, torch.cat(logits, 1)
 
     def logits(self, *arguments, **named):
-        return self.judge(*arguments, **named)[1]
+        return self.velocity_and_logits(*arguments, **named)[1]
 
 
 class StandInCodec:
     def __init__(self, latents_mean, latents_std):
         self.mean, self.std = (torch.tensor(each).double().view(-1, 1, 1, 1) for each in (latents_mean, latents_std))
+
+    def pixel_frames(self, latent_frames):
+        return 4 * latent_frames - 3
 
     def decode(self, latents):
         return (latents.detach() * self.std + self.mean).tanh().repeat_interleave(4, 2)[:, :, 3:]
@@ -323,7 +326,7 @@ def test_ode_loss(values, make, case):
     given = case["in"]
     sampler = o.FewStepSampler(shift=dynamic_shift(values["common"], given["time_shift_type"]), count="stage")
     trajectory = [
-        [Leg(torch.tensor(leg["timesteps"]).double() / 1000, tensor(leg["latents"])[:, 0]) for leg in chunk]
+        [StageTrajectory(torch.tensor(leg["timesteps"]).double() / 1000, tensor(leg["latents"])[:, 0]) for leg in chunk]
         for chunk in given["ode_latents"]
     ]
     order = [given["selected"].index(n) if n in given["selected"] else 99 for n in range(len(trajectory))]

@@ -62,7 +62,7 @@ class WanBackbone(Backbone):
 
     @property
     def text_length(self) -> int | None:
-        """Stock takes all but the last 512 rows of its context for the picture's."""
+        """diffusers treats the last 512 context rows as text and the rest as the image, so the text must be 512."""
         return 512 if self.config.get("image_dim") else None
 
     def defaults(self) -> dict[str, Any]:

@@ -16,14 +16,14 @@ from lightning_video.methods.distill.collapse import GAP, collapses, ratios
 from lightning_video.methods.latent import LatentRegime
 from lightning_video.scoring.clips import ColourSaturation, Diversity, MotionMagnitude, Sharpness
 
-COMPARED = 24  # so many of the first held-out prompts give the samples that are compared with a teacher's
-LEAST_COMPARED = 6  # samples; a few prompts are each given more seeds
+MAX_COMPARED_PROMPTS = 24  # the first held-out prompts, on which the student is compared with its teacher
+MIN_COMPARED_SAMPLES = 6  # where there are few prompts, each gets more seeds
 
 log = logging.getLogger(__name__)
 
 
 class DistillationRegime(LatentRegime):
-    """A student that learns to sample in few steps. A subclass supplies `losses` and `teacher`.
+    """A student that learns to sample in few steps. A subclass supplies `losses` and `compared_with`.
 
     Validation samples from the student and the teacher on the same prompts and noise, logs their ratios and
     `val/teacher_gap`, and warns of a collapse.
@@ -31,12 +31,13 @@ class DistillationRegime(LatentRegime):
     Args:
         roles: The networks, by name. The first is the student.
         sampler: The student's steps, in training and afterwards.
-        text_only: For a model that starts from a picture or from text, the share of samples with text alone; 0.3.
+        history: Whether the networks continue earlier chunks, as Helios's do. False for Wan and LTX-2 as they are.
+        text_only: The share of samples trained without their picture, if the model allows that. By default 0.3.
     """
 
     optional_scores: ClassVar[dict[str, str]] = {GAP: "held-out samples and a teacher"}
 
-    def teacher(self) -> tuple[str, Sampler] | None:
+    def compared_with(self) -> tuple[str, Sampler] | None:
         """The role that the student is compared with, and its sampler. None if there is no such network."""
         raise NotImplementedError
 
@@ -45,17 +46,17 @@ class DistillationRegime(LatentRegime):
         return {"": f"a lower regime.{self.main_role}.optim.lr"}
 
     def run_defaults(self) -> dict[str, Any]:
-        return {"validate_every": 200, "keep_best": KeepBest(metric=GAP)} if self.teacher() else {}
+        return {"validate_every": 200, "keep_best": KeepBest(metric=GAP)} if self.compared_with() else {}
 
     def validate(self, batch: LatentBatch, draws: Draws) -> None:
         self.score(self.main_role, self.sampler, batch, draws, "")
-        if (teacher := self.teacher()) and self.scores.wants_teacher:
+        if (teacher := self.compared_with()) and self.scores.wants_teacher:
             self.score(*teacher, batch, draws, "teacher")
 
     def score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:
         """Score the student's samples, or under the subject "teacher" the teacher's."""
-        rows = batch.valid & (batch.sample_index < COMPARED)
-        compared = self.teacher() is not None and self.on_any_rank(rows.any()[None])[0]
+        rows = batch.valid & (batch.sample_index < MAX_COMPARED_PROMPTS)
+        compared = self.compared_with() is not None and self.on_any_rank(rows.any()[None])[0]
         pixels = self.score_samples(role, sampler, batch, subject, needed=compared)
         if compared:
             assert pixels is not None
@@ -65,11 +66,11 @@ class DistillationRegime(LatentRegime):
                 self._measure(self._sampled(role, sampler, batch, 1, seed)[rows], places, subject)
 
     def _seeds(self) -> int:
-        """For each compared prompt. Only a second seed shows that a student has come to ignore its noise."""
-        held_out = len(splits.validation) if (splits := getattr(self.data, "splits", None)) else COMPARED
+        """How many seeds each prompt gets. Only a second seed shows that a student has come to ignore its noise."""
+        held_out = len(splits.validation) if (splits := getattr(self.data, "splits", None)) else MAX_COMPARED_PROMPTS
         if isinstance(batches := self.trainer.limit_val_batches, int) and self.data is not None:
             held_out = min(held_out, batches * self.data.validation_batch_size * self.trainer.world_size)
-        return max(math.ceil(LEAST_COMPARED / held_out), 2)
+        return max(math.ceil(MIN_COMPARED_SAMPLES / held_out), 2)
 
     def _measure(self, pixels: Tensor, places: list[str], subject: str) -> None:
         trait = partial(self.scores.trait, subject=subject)
@@ -83,7 +84,7 @@ class DistillationRegime(LatentRegime):
         if self.trainer.sanity_checking:
             if math.isfinite(self.trainer.num_sanity_val_steps):  # the teacher may have seen only some prompts
                 self.scores.teacher = {}
-        elif self.teacher() and self.trainer.is_global_zero:
+        elif self.compared_with() and self.trainer.is_global_zero:
             when = f"At step {self.global_step}" if self.trainer.state.fn == "fit" else "On this data"
             for collapse in collapses(self.scores.values, self.remedies()):
                 with tqdm.external_write_mode():  # on a line of its own, clear of the progress bar

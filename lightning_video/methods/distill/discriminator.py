@@ -1,5 +1,6 @@
 """DMD's discriminator: heads on the critic's output and features, which tell real chunks from the student's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from lightning_video.backbones.base import backbone_of
 from lightning_video.core.batches import Lead, Text
+from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
+from lightning_video.diffusion.flow import Path
 from lightning_video.engine.networks import Heads
+from lightning_video.engine.stepping import Losses
 from lightning_video.methods.distill.gan import Gan
 from lightning_video.methods.distill.gan_heads import GanHeads
 from lightning_video.methods.latent import LatentRegime
@@ -25,7 +29,7 @@ class Discriminator:
         return self.regime.global_step >= self.gan.start
 
     def heads(self) -> Heads:
-        """Sized for the smallest bucket."""
+        """Describe the heads, sized for the smallest bucket."""
         regime, gan = self.regime, self.gan
         config, (channels, frames, *_) = regime.config_of("critic"), regime.shape
         height, width = (min(sides) // regime.codec.stride for sides in zip(*regime.sizes, strict=True))
@@ -40,12 +44,30 @@ class Discriminator:
             inputs.append((backbone.width, frames, height // backbone.patch, width // backbone.patch))
         return Heads(partial(GanHeads, inputs, gan.width), gan.start)
 
+    def student_loss(self, fake: Tensor, time: Tensor, text: Text, history: Lead | None, draws: Draws) -> Tensor:
+        return self.gan.generator_loss(
+            partial(self.logits, time=time, text=text, history=history, heads_only=False), fake, draws
+        )
+
+    def critic_losses(
+        self, fake: Path, real: Tensor, time: Tensor, text: Text, history: Lead | None, draws: Draws
+    ) -> Iterator[Losses]:
+        """The critic's flow loss and the GAN's losses. They share the pass over `fake`, unless the GAN crops it."""
+        gan, losses, logits = self.gan, {}, None
+        if gan.crop:  # this graph is freed before the heads build their own
+            yield {"flow": fake.error(self.regime.denoiser("critic")(fake.noisy, time, text, history))}
+        else:
+            velocity, logits = self.velocity_and_logits(fake.noisy, time, text, history, gan.heads_only)
+            losses["flow"] = fake.error(velocity)
+        logits_of = partial(self.logits, time=time, text=text, history=history, heads_only=gan.heads_only)
+        yield losses | gan.critic_losses(logits_of, fake.noisy, real, draws, logits)
+
     def _features(self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None) -> tuple[Tensor, list[Tensor]]:
         """The critic's velocity, and what its heads read."""
         velocity, features = self.regime.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
         return velocity, [each.float() for each in [velocity] * self.gan.final + features]
 
-    def judge(
+    def velocity_and_logits(
         self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None, heads_only: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The critic's velocity, and its heads' logits."""
@@ -55,9 +77,9 @@ class Discriminator:
         return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
 
     def logits(self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None, heads_only: bool) -> Tensor:
-        """`judge` without the velocity, so that with `heads_only` the critic needs no graph."""
+        """`velocity_and_logits` without the velocity, so that with `heads_only` the critic needs no graph."""
         if not heads_only:
-            return self.judge(noisy, time, text, history)[1]
+            return self.velocity_and_logits(noisy, time, text, history)[1]
         with torch.no_grad():
             features = self._features(noisy, time, text, history)[1]
         return torch.as_tensor(self.regime.networks.heads["critic"](features))

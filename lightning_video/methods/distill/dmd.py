@@ -39,24 +39,13 @@ from lightning_video.methods.distill.self_rollout import SelfRollout
 from lightning_video.methods.distill.simulation import Sample, Simulator
 from lightning_video.methods.distill.trajectories import Trajectories, teacher_role
 
-_OWN_NAMES = {
-    "adversarial",
-    "dmd",
-    "flow",
-    "gan",
-    "guidance",
-    "loss",
-    "ode",
-    "r1",
-    "r2",
-    "reward_weight",
-}  # logged losses
+_LOGGED = {"adversarial", "dmd", "flow", "gan", "guidance", "loss", "ode", "r1", "r2", "reward_weight"}
 
 log = logging.getLogger(__name__)
 
 
 class DMDRegime(DistillationRegime):
-    """The critic learns the student's distribution, and the student moves from the critic's towards the teacher's.
+    """DMD: the critic learns the score of the student's samples, and the student follows the teacher's score minus it.
 
     Args:
         sampler: The student's steps, in training and afterwards.
@@ -72,10 +61,10 @@ class DMDRegime(DistillationRegime):
         ode: Adds ODE regression to each student update, with pairs from `ode_teacher`.
         history: Without it the networks are plain Wan models, and a chunk is a whole video.
         image_encoder: The CLIP model of Wan 2.1's I2V and FLF2V; by default the one beside the codec.
-        text_only: For a model that starts from a picture or from text, the share of samples with text alone; 0.3.
+        text_only: The share of samples trained without their picture, if the model allows that. By default 0.3.
     """
 
-    picks = 2  # one for each update
+    picks = 2  # chunk 0 trains the student, and chunk 1 the critic
 
     @described
     def __init__(
@@ -114,15 +103,28 @@ class DMDRegime(DistillationRegime):
     ) -> None:
         roles = {"student": student, "critic": critic, "teacher": teacher, **teacher_role(ode, ode_teacher)}
         super().__init__(
-            roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate, image_encoder, text_only
+            roles,
+            sampler,
+            codec,
+            text,
+            window,
+            history=history,
+            dropout=dropout,
+            corruption=corruption,
+            saturation=saturation,
+            image_encoder=image_encoder,
+            text_only=text_only,
+            accumulate=accumulate,
         )
         self.teacher_sampler, self.ratio, self.score_shift = teacher_sampler, ratio, score_shift
         self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
         self.times = {"student": student_time, "critic": critic_time}
         self.decoupled, self.reward = decoupled, reward
         self.regularizers = {name: term for name, term in (regularizers or {}).items() if term is not None}
-        every_graph = any(isinstance(term, Consistency) for term in self.regularizers.values())
-        self.simulator = Simulator(self, sampler, self_rollout, score_shift, last_step_only, stage_output, every_graph)
+        keep_all_graphs = any(isinstance(term, Consistency) for term in self.regularizers.values())
+        self.simulator = Simulator(
+            self, sampler, self_rollout, score_shift, last_step_only, stage_output, keep_all_graphs
+        )
         self.discriminator = None if gan is None else Discriminator(self, gan)
         if critic.optim is None or teacher.optim is not None:
             raise UserError("the critic must train and the teacher must not; give an optim to the critic alone")
@@ -132,15 +134,14 @@ class DMDRegime(DistillationRegime):
             raise UserError(f"score_shift={score_shift} has no effect below 1; raise it, or set it to null")
         if self_rollout is not None:
             self_rollout.check(window)
-        if not history:
-            self.leave_history_out(self_rollout=self_rollout)
+        self.refuse_without_history(self_rollout=self_rollout)
         self.trajectories = None if ode is None else Trajectories(self, ode, last_step_only)
         self._check_combination(gan)
 
     def _check_combination(self, gan: Gan | None) -> None:
-        own, chunk, staged = self.simulator.self_rollout, self.window.chunk, isinstance(self.sampler, FewStepSampler)
+        chunk, staged = self.window.chunk, isinstance(self.sampler, FewStepSampler)
         kinds = {type(term) for term in self.regularizers.values()}
-        several = own is not None and own.probability == 1 and self.simulator.scored_frames >= 2 * chunk
+        several = self.simulator.always_rolls_out and self.simulator.scored_frames >= 2 * chunk
         for refused, reason in (
             (
                 gan and self.simulator.scored_frames != chunk,
@@ -169,8 +170,8 @@ class DMDRegime(DistillationRegime):
                 "Consistency compares the steps of a stage; give a stage two or more steps, or remove it",
             ),
             (
-                set(self.regularizers) & _OWN_NAMES,
-                f"regularizers may not be named {', '.join(sorted(_OWN_NAMES))}; rename it",
+                set(self.regularizers) & _LOGGED,
+                f"regularizers may not be named {', '.join(sorted(_LOGGED))}; rename it",
             ),
         ):
             if refused:
@@ -188,6 +189,8 @@ class DMDRegime(DistillationRegime):
     def period(self, role: str) -> int:
         return self.ratio if role == "student" else 1
 
+    # One step. The critic is updated at every step, and the student at every `ratio`-th.
+
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
         if role == "critic":
             with torch.no_grad():
@@ -198,90 +201,92 @@ class DMDRegime(DistillationRegime):
         if self.trajectories is not None:
             yield from ({"ode": part.mean()} for part in self.trajectories.losses(batch, draws, self.global_step))
 
-    def _factor(self, x: Tensor) -> float:
+    def student_losses(self, sample: Sample, batch: LatentBatch, draws: Draws) -> Losses:
+        """Noise the student's sample, and move it along the teacher's prediction minus the critic's."""
+        x, pixels = self.simulator.window_of(sample, "student", draws)
+        time = self.times["student"].draw(draws, self.global_step, self._shift(x))
+        noisy = self._noised(x.detach(), time, draws)
+        teacher_x0 = self._predict_x0("teacher", noisy, time, sample.history, batch)
+        critic_x0 = self._predict_x0("critic", noisy, time, sample.history, batch)
+        losses = {"dmd": distribution_matching(x, teacher_x0, critic_x0 - teacher_x0)}
+        if self.decoupled is not None:
+            losses["guidance"] = self._decoupled_guidance(self.decoupled, x, sample, batch, draws)
+        if self.discriminator and self.discriminator.has_started:
+            fake = self._noised(x, time, draws)
+            losses["adversarial"] = self.discriminator.student_loss(fake, time, batch.text, sample.history, draws)
+        return self._reward_weighted(losses | self._regularized(x, sample, draws), x, pixels, batch)
+
+    def critic_losses(self, sample: Sample, real: Tensor, text: Text, draws: Draws) -> Iterator[Losses]:
+        """Flow matching on the student's sample."""
+        x, history = self.simulator.window_of(sample, "critic", draws)[0], sample.history
+        time = self.times["critic"].draw(draws, self.global_step, self._shift(x))
+        noise, sigma = draws.like(x), score_sigma(time, self._shift(x))
+        fake = add_noise(x, noise, sigma)
+        if self.discriminator and self.discriminator.has_started:
+            real = add_noise(real, noise, sigma).noisy
+            yield from self.discriminator.critic_losses(fake, real, time, text, history, draws)
+        else:
+            yield {"flow": fake.error(self.denoiser("critic")(fake.noisy, time, text, history))}
+
+    # Its parts.
+
+    def _shift(self, x: Tensor) -> float:
         return shift_at(self.score_shift, x.shape)
 
-    @torch.no_grad()
-    def _estimate(
-        self, role: str, noisy: Tensor, time: Tensor, history: Lead | None, batch: LatentBatch, w: float
-    ) -> Tensor:
-        """The clean sample, by a score network under guidance `w`."""
-        bind = partial(self.denoiser(role).bind, reuse=False)
-        return self._clean(noisy, text_guided(bind, batch.text, batch.negative, history, 1 + w)(noisy, time), time)
-
-    def _clean(self, noisy: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
-        return to_clean(noisy, velocity, score_sigma(time, self._factor(noisy)))
-
     def _noised(self, x: Tensor, time: Tensor, draws: Draws) -> Tensor:
-        return add_noise(x, draws.like(x), score_sigma(time, self._factor(x))).noisy
+        return add_noise(x, draws.like(x), score_sigma(time, self._shift(x))).noisy
 
-    def _matching(self, x: Tensor, sample: Sample, batch: LatentBatch, time: Tensor, draws: Draws) -> dict[str, Tensor]:
-        noisy, history = self._noised(x.detach(), time, draws), sample.history
-        teacher, critic = (
-            self._estimate(role, noisy, time, history, batch, 0 if self.decoupled else w)
-            for role, w in self.guidance.items()
-        )
-        losses = {"dmd": distribution_matching(x, teacher, critic - teacher)}
-        if self.decoupled is not None:
-            factor = self._factor(x) if isinstance(self.sampler, StepListSampler) else 1.0
-            highest = self.decoupled.highest(self.global_step, sample.exit_time)
-            time = self.times["student"].draw(draws, self.global_step, factor, highest)
-            noisy = self._noised(x.detach(), time, draws)
-            with torch.no_grad():
-                velocities = self.denoiser("teacher")(noisy, time, Text.cat([batch.text, batch.negative]), history)
-            prompted, negative = (self._clean(noisy, velocity, time) for velocity in velocities.chunk(2))
-            losses["guidance"] = distribution_matching(x, prompted, self.guidance["teacher"] * (negative - prompted))
-        return losses
+    def _x0(self, noisy: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
+        return to_clean(noisy, velocity, score_sigma(time, self._shift(noisy)))
 
-    def student_losses(self, sample: Sample, batch: LatentBatch, draws: Draws) -> Losses:
-        x, pixels = self.simulator.window_of(sample, "student", draws)
-        time = self.times["student"].draw(draws, self.global_step, self._factor(x))
-        losses = self._matching(x, sample, batch, time, draws)
-        if (judge := self.discriminator) and judge.has_started:
-            logits_of = partial(judge.logits, time=time, text=batch.text, history=sample.history, heads_only=False)
-            losses["adversarial"] = judge.gan.generator_loss(logits_of, self._noised(x, time, draws), draws)
-        shown = Rollout(
-            x,
-            sample.latents,
-            self.window.chunk,
-            sample.consistency,
-            lambda z: self.codec.encode(self.codec.decode(z)[:, :, -1:], draws),
-        )
-        losses |= {name: term(shown) for name, term in self.regularizers.items()}
+    @torch.no_grad()
+    def _predict_x0(self, role: str, noisy: Tensor, time: Tensor, history: Lead | None, batch: LatentBatch) -> Tensor:
+        """The clean sample as the teacher or the critic predicts it, under that role's guidance."""
+        bind, scale = partial(self.denoiser(role).bind, reuse=False), 1 if self.decoupled else 1 + self.guidance[role]
+        return self._x0(noisy, text_guided(bind, batch.text, batch.negative, history, scale)(noisy, time), time)
+
+    def _decoupled_guidance(
+        self, decoupled: Decoupled, x: Tensor, sample: Sample, batch: LatentBatch, draws: Draws
+    ) -> Tensor:
+        """The teacher's guidance as a loss term of its own, at a noise level of its own."""
+        shift = self._shift(x) if isinstance(self.sampler, StepListSampler) else 1.0
+        highest = decoupled.highest(self.global_step, sample.exit_time)
+        time = self.times["student"].draw(draws, self.global_step, shift, highest)
+        noisy = self._noised(x.detach(), time, draws)
+        with torch.no_grad():
+            velocities = self.denoiser("teacher")(noisy, time, Text.cat([batch.text, batch.negative]), sample.history)
+        prompted, negative = (self._x0(noisy, velocity, time) for velocity in velocities.chunk(2))
+        return distribution_matching(x, prompted, self.guidance["teacher"] * (negative - prompted))
+
+    def _regularized(self, x: Tensor, sample: Sample, draws: Draws) -> dict[str, Tensor]:
+        def encode_last_frame(latents: Tensor) -> Tensor:
+            return self.codec.encode(self.codec.decode(latents)[:, :, -1:], draws)
+
+        rollout = Rollout(x, sample.latents, self.window.chunk, sample.consistency, encode_last_frame)
+        return {name: term(rollout) for name, term in self.regularizers.items()}
+
+    def _reward_weighted(
+        self, losses: dict[str, Tensor], x: Tensor, pixels: Tensor | None, batch: LatentBatch
+    ) -> Losses:
+        """Average each loss over the samples, weighted by their reward if there is one."""
         if self.reward is None or self.global_step < self.reward.start:
             return {name: loss.mean() for name, loss in losses.items()}
         pixels = self.simulator.decoded(x)[:, :, : self.codec.pixel_frames(x.shape[2])] if pixels is None else pixels
         with torch.no_grad():
             weight = self.reward(to_frames(pixels).movedim(-1, 2).to(x.device), batch.captions).to(x.device)
-        return {
-            "reward_weight": Figure(weight.mean()),
-            **{name: (weight * loss).mean() for name, loss in losses.items()},
+        return {"reward_weight": Figure(weight.mean())} | {
+            name: (weight * loss).mean() for name, loss in losses.items()
         }
 
-    def critic_losses(self, sample: Sample, real: Tensor, text: Text, draws: Draws) -> Iterator[Losses]:
-        x, history = self.simulator.window_of(sample, "critic", draws)[0], sample.history
-        time = self.times["critic"].draw(draws, self.global_step, self._factor(x))
-        noise, sigma = draws.like(x), score_sigma(time, self._factor(x))
-        fake = add_noise(x, noise, sigma)
-        judge = self.discriminator if self.discriminator and self.discriminator.has_started else None
-        losses, logits = {}, None
-        if judge is None or judge.gan.crop:  # this graph is freed before the discriminator builds its own
-            yield {"flow": ((self.denoiser("critic")(fake.noisy, time, text, history) - fake.velocity) ** 2).mean()}
-        else:
-            velocity, logits = judge.judge(fake.noisy, time, text, history, judge.gan.heads_only)
-            losses["flow"] = ((velocity - fake.velocity) ** 2).mean()
-        if judge is not None:
-            logits_of = partial(judge.logits, time=time, text=text, history=history, heads_only=judge.gan.heads_only)
-            real = add_noise(real, noise, sigma).noisy
-            yield losses | judge.gan.critic_losses(logits_of, fake.noisy, real, draws, logits)
+    # Checks and validation.
 
     def heads(self) -> dict[str, Heads]:
         return {} if self.discriminator is None else {"critic": self.discriminator.heads()}
 
     def check(self, data: ClipData) -> None:
         super().check(data)
-        self.has_clips, own = data.has_clips, self.simulator.self_rollout
-        if not data.has_clips and (self.discriminator or (self.history and not (own and own.probability == 1))):
+        self.has_clips = data.has_clips
+        if not data.has_clips and (self.discriminator or (self.history and not self.simulator.always_rolls_out)):
             raise UserError(
                 "data: prompts alone give no real history or chunks; set regime.self_rollout={chunks:1} regime.gan=null"
             )
@@ -303,7 +308,7 @@ class DMDRegime(DistillationRegime):
         for term in self.regularizers.values():
             if isinstance(term, torch.nn.Module):
                 term.to(self.device)
-        if self.dropout is not None and (own := self.simulator.self_rollout) and own.probability == 1:
+        if self.dropout is not None and self.simulator.always_rolls_out:
             log.warning("regime.dropout acts on real history, which this self-rollout never uses.")
         if self.discriminator and 0 <= self.trainer.max_steps <= (start := self.discriminator.gan.start):
             log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", start)
@@ -318,7 +323,7 @@ class DMDRegime(DistillationRegime):
             "blur": f"more regime.sampler.steps, the GAN (regime/gan=heads), {calmer}",
         }
 
-    def teacher(self) -> tuple[str, Sampler]:
+    def compared_with(self) -> tuple[str, Sampler]:
         return "teacher", self.teacher_sampler
 
     def score(self, role: str, sampler: Sampler, batch: LatentBatch, draws: Draws, subject: str) -> None:

@@ -43,7 +43,7 @@ class OdeRegime(DistillationRegime):
         accumulate: Count = 1,
     ) -> None:
         roles = {"student": student, **teacher_role(ode, ode_teacher)}
-        super().__init__(roles, sampler, codec, text, window, None, None, None, accumulate)
+        super().__init__(roles, sampler, codec, text, window, history=True, accumulate=accumulate)
         self.trajectories = Trajectories(self, ode, last_step_only)
 
     def check(self, data: ClipData) -> None:
@@ -60,7 +60,7 @@ class OdeRegime(DistillationRegime):
             "mode collapse": "more regime.ode.pairs.variants, or a lower regime.student.optim.lr",
         }
 
-    def teacher(self) -> tuple[str, Sampler] | None:
+    def compared_with(self) -> tuple[str, Sampler] | None:
         if TEACHER not in self.roles:
             return None
         pairs, own = self.trajectories.ode.pairs or Pairs(), self.trajectories.sampler

@@ -18,14 +18,14 @@ from lightning_video.diffusion.samplers import Guidance, each, text_guided
 from lightning_video.methods.distill.self_rollout import ChunkRange
 
 
-class Leg(NamedTuple):
-    """One sample's way through one stage."""
+class StageTrajectory(NamedTuple):
+    """The points of one sample's trajectory within one pyramid stage."""
 
     times: Tensor  # [N], in [0, 1]
     latents: Tensor  # [N + 1, C, T, h, w]: the solver's input at each of those, then the stage's end
 
 
-Trajectory = list[list[Leg]]  # by chunk, then by stage
+Trajectory = list[list[StageTrajectory]]  # by chunk, then by stage
 
 
 @option
@@ -39,7 +39,7 @@ class Pairs:
 
     def _stage(
         self, velocity: Velocity, x: Tensor, sampler: FewStepSampler, k: int, shape: Sequence[int]
-    ) -> tuple[Tensor, list[Leg]]:
+    ) -> tuple[Tensor, list[StageTrajectory]]:
         visited, own = sampler.indices(k), torch.linspace(0, LEVELS - 1, self.steps, dtype=torch.float64)
         apart = (own[:, None] - visited).abs().amin(1) >= 1  # a step of no length would divide by zero
         indices = torch.cat([own[apart], visited]).sort().values
@@ -54,7 +54,7 @@ class Pairs:
                 x = scheduler.step(v, timestep, x, return_dict=False)[0]
         kept = torch.isin(indices, visited)
         latents = torch.stack([*(point for point, keep in zip(inputs, kept, strict=True) if keep), x], 1)
-        return x, [Leg(times[kept], one.cpu()) for one in latents]
+        return x, [StageTrajectory(times[kept], one.cpu()) for one in latents]
 
     @torch.no_grad()
     def sample(

@@ -36,7 +36,12 @@ class Simulator:
     score_shift: Shift
     last_step_only: bool
     stage_output: bool
-    every_graph: bool  # whether a loss looks at the exit steps that the sample does not depend on
+    keep_all_graphs: bool  # the consistency loss needs gradients at every stage's exit step
+
+    @property
+    def always_rolls_out(self) -> bool:
+        """Whether no sample ever continues real history."""
+        return self.self_rollout is not None and self.self_rollout.probability == 1
 
     @property
     def scored_frames(self) -> int:
@@ -54,36 +59,37 @@ class Simulator:
         return StageOutput(stage, float(score_sigma(time, factor)))
 
     def simulate(self, real: Chunk, text: Text, draws: Draws) -> Sample:
-        usual, opening = self.sampler, self.sampler.opening()
+        later_chunks, first_chunk = self.sampler, self.sampler.opening()
         exits = {
             sampler: [count - 1 if self.last_step_only else draws.shared.randrange(count) for count in sampler.counts]
-            for sampler in dict.fromkeys([usual, opening])
+            for sampler in dict.fromkeys([later_chunks, first_chunk])
         }
-        output, own = self._output(real.latents, draws), self.self_rollout
+        output, self_rollout = self._output(real.latents, draws), self.self_rollout
         # With several chunks, a stage's later steps reach the sample through the history of the next chunk.
-        every_graph = self.every_graph or (output is not None and self.scored_frames > self.regime.window.chunk)
+        keep_all_graphs = self.keep_all_graphs or (output is not None and self.scored_frames > self.regime.window.chunk)
 
-        student = self.regime.denoiser("student")
+        student = self.regime.denoiser(self.regime.main_role)
 
-        def chunk(history: Lead, opens: bool, draws: Draws = draws) -> Simulated:
+        def chunk(history: Lead, is_first: bool, draws: Draws = draws) -> Simulated:
             velocity = student.bind(text, self.regime.saturated(history, draws))
-            sampler = opening if opens else usual
-            return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], every_graph, output)
+            sampler = first_chunk if is_first else later_chunks
+            return sampler.simulate(velocity, real.latents.shape[1:], draws, exits[sampler], keep_all_graphs, output)
 
-        both_updates = Draws((self.regime.seed, self.regime.global_step), ()).shared
-        if own is not None and both_updates.random() < own.probability:
-            count = own.count(both_updates, self.regime.global_step)
-            chunks = own(
+        # No role is in the key, so that the student's and the critic's update choose alike.
+        step_rng = Draws((self.regime.seed, self.regime.global_step), ()).shared
+        if self_rollout is not None and step_rng.random() < self_rollout.probability:
+            count = self_rollout.count(step_rng, self.regime.global_step)
+            chunks = self_rollout(
                 lambda h, k: chunk(self.regime.corrupted(h, draws), k == 0), self.regime.window, real.latents, count
             )
-            return self._joined(chunks, None, own.reencode)
+            return self._joined(chunks, None, self_rollout.reencode)
         history = self.regime.corrupted(self.regime.dropped(real.history, draws), draws)
-        if opening is usual:
+        if first_chunk is later_chunks:
             return self._joined([chunk(history, False)], history)
         # All ranks make the same calls, and a sample's draws do not depend on which others share its batch.
         empty = ~history.present.any(1)
         needed = self.regime.on_any_rank(torch.stack([~empty.all(), empty.any()]))
-        kinds = [chunk(history, opens, draws.branch(opens)) for opens in (False, True) if needed[opens]]
+        kinds = [chunk(history, is_first, draws.branch(is_first)) for is_first in (False, True) if needed[is_first]]
         return self._joined([kinds[-1].where(empty, kinds[0])], history)
 
     def _joined(self, chunks: Sequence[Simulated], history: Lead | None, reencode: bool = False) -> Sample:

@@ -18,7 +18,7 @@ from lightning_video.datasets.helios_cache import pickles_in
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import LEVELS
 from lightning_video.engine.role import Role
-from lightning_video.methods.distill.regression import Leg, OdeRegression, Pairs, Trajectory
+from lightning_video.methods.distill.regression import OdeRegression, Pairs, StageTrajectory, Trajectory
 from lightning_video.methods.latent import LatentRegime
 
 TEACHER = "ode_teacher"
@@ -41,7 +41,7 @@ def _flat(trajectory: Trajectory) -> tuple[Tensor, list[list[list[list[float]]]]
 def _unflat(values: Tensor, layout: list[list[list[list[int]]]]) -> Trajectory:
     parts = iter(values.split([torch.Size(shape).numel() for chunk in layout for _, shape in chunk]))
     return [
-        [Leg(torch.tensor(times, dtype=torch.float64), next(parts).view(shape)) for times, shape in chunk]
+        [StageTrajectory(torch.tensor(times, dtype=torch.float64), next(parts).view(shape)) for times, shape in chunk]
         for chunk in layout
     ]
 
@@ -68,7 +68,10 @@ class Trajectories:
         """Refuses pairs that were made for another size, or for other times than the student's."""
         file, sampler, shape = read_pickle(path, "ode_latents", "prompt_embed"), self.sampler, self.regime.shape
         trajectory = [
-            [Leg(torch.as_tensor(leg["timesteps"]).double() / LEVELS, leg["latents"][:, 0].float()) for leg in chunk]
+            [
+                StageTrajectory(torch.as_tensor(leg["timesteps"]).double() / LEVELS, leg["latents"][:, 0].float())
+                for leg in chunk
+            ]
             for chunk in file["ode_latents"]
         ]
         found = len(trajectory[0]), *trajectory[0][-1].latents.shape[1:]

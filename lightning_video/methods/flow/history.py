@@ -35,7 +35,7 @@ class HistoryRegime(FlowRegime):
         history: Without it this is plain Wan fine-tuning: a chunk is a whole video, and the export a `WanPipeline`.
         experts: Which of a model's two experts train. Each step gives each of them the batch, at its own noise levels.
         image_encoder: The CLIP model of Wan 2.1's I2V and FLF2V; by default the one beside the codec.
-        text_only: For a model that starts from a picture or from text, the share of samples with text alone; 0.3.
+        text_only: The share of samples trained without their picture, if the model allows that. By default 0.3.
     """
 
     @described
@@ -63,7 +63,18 @@ class HistoryRegime(FlowRegime):
     ) -> None:
         roles = {"transformer": transformer if experts == "both" else only(transformer, experts)}
         super().__init__(
-            roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate, image_encoder, text_only
+            roles,
+            sampler,
+            codec,
+            text,
+            window,
+            history=history,
+            dropout=dropout,
+            corruption=corruption,
+            saturation=saturation,
+            image_encoder=image_encoder,
+            text_only=text_only,
+            accumulate=accumulate,
         )
         self.experts = experts
         self.schedule, self.caption_dropout, self.bare = schedule, caption_dropout, bare
@@ -74,8 +85,7 @@ class HistoryRegime(FlowRegime):
             raise UserError(
                 "recycling takes the place of both corruptions; set corruption and input_corruption to null"
             )
-        if not history:
-            self.leave_history_out(bare=bare)
+        self.refuse_without_history(bare=bare)
 
     def check(self, data: ClipData) -> None:
         if self.experts != "both" and not backbone_of(self.main_config()).experts:

@@ -55,7 +55,18 @@ class PyramidRegime(FlowRegime):
         accumulate: Count = 1,
     ) -> None:
         roles = {"transformer": transformer}
-        super().__init__(roles, sampler, codec, text, window, dropout, corruption, saturation, accumulate)
+        super().__init__(
+            roles,
+            sampler,
+            codec,
+            text,
+            window,
+            history=True,
+            dropout=dropout,
+            corruption=corruption,
+            saturation=saturation,
+            accumulate=accumulate,
+        )
         self.pyramid, self.schedule, self.caption_dropout = sampler.pyramid, schedule, caption_dropout
         self.stages = [k for k, count in enumerate(items) for _ in range(count)]
         self.packed, self.one_item, self.input_corruption = packed, one_item, input_corruption

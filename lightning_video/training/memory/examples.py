@@ -15,7 +15,7 @@ from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch,
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData, Splits
-from lightning_video.methods.distill.base import LEAST_COMPARED
+from lightning_video.methods.distill.base import MIN_COMPARED_SAMPLES
 from lightning_video.methods.ldr.data import PhysicsData
 from lightning_video.methods.ldr.phyworld import PhysicsBatch, truth_of
 from lightning_video.methods.perceiver.data.mix import Batches, TaskData
@@ -91,7 +91,7 @@ def _tasks(data: TaskData, regime: Regime) -> Examples:
 @examples.register
 def _clips(data: ClipData, regime: Regime) -> Examples:
     needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
-    data.splits = Splits([], [cast(Any, None)] * LEAST_COMPARED)  # a regime may ask how many are held out
+    data.splits = Splits([], [cast(Any, None)] * MIN_COMPARED_SAMPLES)  # a regime may ask how many are held out
     if needs.builder is not None:
         return _rows(data, cast(TokenStage, regime))
     caption: Any = "a caption"
