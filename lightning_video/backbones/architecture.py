@@ -17,6 +17,7 @@ _CLASSES = {
     "predictor": ["lightning_video.methods.ldr.network.LDRModel"],
     "token_transformer": ["lightning_video.methods.tokens.transformer.TokenTransformerModel"],
     "vae": [f"diffusers.{name}" for name in VAES],
+    "connectors": ["diffusers.LTX2TextConnectors"],
     "perceiver": ["lightning_video.methods.perceiver.encoder.PerceiverModel"],
     "still_vae": ["diffusers.AutoencoderKL", "diffusers.AutoencoderKLWan"],
     "unet": [

@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 # By the name of the network's class, which is `_class_name` in its config. A new backbone adds its line here.
 BACKBONES = {
     "HeliosTransformer3DModel": "lightning_video.backbones.helios.backbone.HeliosBackbone",
+    "LTX2VideoTransformer3DModel": "lightning_video.backbones.ltx2.backbone.Ltx2Backbone",
     "WanTransformer3DModel": "lightning_video.backbones.wan.backbone.WanBackbone",
 }
 # And here, if it has a VAE of its own.
 VAES = {
+    "AutoencoderKLLTX2Video": "lightning_video.backbones.ltx2.vae.Ltx2Vae",
     "AutoencoderKLWan": "lightning_video.backbones.codec.VaeKind",
     "VQModel": "lightning_video.backbones.codec.VaeKind",
 }

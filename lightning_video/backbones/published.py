@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_video.backbones.ltx2 import published as ltx2
 from lightning_video.core.hub import HubId
 
 _WAN, _HELIOS = "WanTransformer3DModel", "HeliosTransformer3DModel"  # both default to 14B
@@ -28,6 +29,7 @@ _TRANSFORMERS: dict[str, dict[str, Any]] = {
     "Wan-AI/Wan2.2-T2V-A14B-Diffusers": {"_class_name": _WAN, "boundary_ratio": 0.875},
     "Wan-AI/Wan2.2-I2V-A14B-Diffusers": {"_class_name": _WAN, "in_channels": 36, "boundary_ratio": 0.9},
     **{f"BestWishYsh/Helios-{name}": {"_class_name": _HELIOS} for name in ("Base", "Mid", "Distilled")},
+    ltx2.LTX2: ltx2.TRANSFORMER,
 }
 _UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 _OTHERS: dict[str, dict[str, Any]] = {
@@ -50,6 +52,7 @@ _TI2V_VAE = {
 # The components of a model that are not Wan 2.1's.
 _OWN: dict[str, dict[str, dict[str, Any]]] = {
     _TI2V: {"vae": _OTHERS["vae"] | _TI2V_VAE},
+    ltx2.LTX2: ltx2.PARTS,
 }
 # That of diffusers' examples for Wan and Helios.
 NEGATIVE_PROMPT = (

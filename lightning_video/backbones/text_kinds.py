@@ -15,6 +15,7 @@ from lightning_video.core.errors import UserError
 
 # By the `model_type` in its config. A backbone with another text encoder adds its line here.
 TEXT_KINDS = {
+    **dict.fromkeys(["gemma3", "gemma4", "gemma4_unified"], "lightning_video.backbones.ltx2.text.Gemma"),
     "umt5": "lightning_video.backbones.text_kinds.Umt5",
 }
 

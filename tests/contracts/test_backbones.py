@@ -1,5 +1,6 @@
 """What every backbone must do: its velocity, its sampling and its exports equal those of the stock pipeline."""
 
+import dataclasses
 import json
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ from tests import layouts
 from tests.lean import assert_close
 from tests.reference.loading import Replay
 
-PROMPT, CHUNK, FRAMES = "a ball", 2, 5
+PROMPT, CHUNK = "a ball", 2
+LTX2 = "LTX2VideoTransformer3DModel"
+_VIDEO = ("hidden_states", "encoder_hidden_states", "timestep", "sigma")
 
 
 class Model(NamedTuple):
@@ -28,7 +31,7 @@ class Model(NamedTuple):
     network_class: str = "WanTransformer3DModel"
     pictures: tuple[str, ...] = ()  # the arguments of the stock pipeline's call that it is given
     pipeline: str | None = None  # the stock class for those, if the model's folder names another
-    sampler: o.FlowSampler = o.FlowSampler(steps=3)
+    sampler: o.FlowSampler | None = o.FlowSampler(steps=3)  # None is the model's own, in three steps
 
 
 MODELS = {
@@ -39,12 +42,30 @@ MODELS = {
     "wan22_ti2v": Model(layouts.wan22_ti2v, pictures=("image",), pipeline="WanImageToVideoPipeline"),
     "wan22_t2v": Model(layouts.wan22_t2v, sampler=o.FlowSampler(steps=4, guidance=4, guidance_low=3)),
     "wan22_i2v": Model(layouts.wan22_i2v, pictures=("image",), sampler=o.FlowSampler(steps=4)),
+    "ltx2": Model(layouts.ltx2, LTX2, sampler=None),
+    "ltx2_picture": Model(layouts.ltx2, LTX2, ("image",), "LTX2ImageToVideoPipeline", None),
+    "ltx23_picture": Model(layouts.ltx23, LTX2, ("image",), "LTX2ImageToVideoPipeline", None),
+    "ltx25": Model(layouts.ltx25, LTX2, sampler=None),
 }
+SLOW = {"ltx23_picture", "ltx25"}
 
 
 class Call(NamedTuple):
     inputs: dict
     velocity: torch.Tensor
+
+
+def _of_video(inputs, tokens):
+    """LTX-2's pipelines put the negative prompt first in one batch. Their sound, masks and positions are left out."""
+    inputs = {name: inputs[name] for name in (*_VIDEO, "num_frames", "height", "width", "fps")}
+    inputs = {name: value[1:] if name in _VIDEO else value for name, value in inputs.items()}
+    return Call(inputs, _as_latents(tokens[1:], inputs))
+
+
+def _as_latents(tokens, inputs):
+    if tokens.ndim == 5:
+        return tokens
+    return tokens.transpose(1, 2).unflatten(2, [inputs[name] for name in ("num_frames", "height", "width")])
 
 
 class Trained:
@@ -56,11 +77,13 @@ class Trained:
         self.data = data.DemoWorld(clips=1, chunks=1, validation_clips=1, batch_size=2)
         self.data.training = [clip._replace(varied=True) for clip in self.data.training]
         lv.fit(self.regime, self.data, steps=2, output_dir=folder / "run", accelerator="cpu", limit_val_batches=0)
-        frames = to_frames(self.data.training[0].render(FRAMES)[None])[0]
-        for name, frame in zip(model.pictures, frames[:: FRAMES - 1], strict=False):
+        count = self.regime.codec.pixel_frames(CHUNK)
+        frames = to_frames(self.data.training[0].render(count)[None])[0]
+        for name, frame in zip(model.pictures, frames[:: count - 1], strict=False):
             Image.fromarray(frame.numpy()).save(folder / f"{name}.png")
         self.export = self.regime.export(folder / "export")
-        self.settings = json.loads((self.export / "sampling.json").read_text()) | {"num_frames": FRAMES}
+        self.settings = json.loads((self.export / "sampling.json").read_text()) | {"num_frames": count}
+        self.settings |= {"image_crf": 0} if model.pictures and model.network_class == LTX2 else {}
         self.calls, self.latents = self.sampled(self.pipeline(self.export))
 
     def new_regime(self, **role):
@@ -70,13 +93,19 @@ class Trained:
             lora=o.Lora(rank=2, alpha=5),
             text=o.TextEncoder(weights=self.base, length=length, negative="blurred"),
             window=o.HistoryWindow(chunk=CHUNK, long=4),
-            sampler=self.model.sampler,
+            sampler=self.model.sampler or dataclasses.replace(self.own_sampler(), steps=3),
             history=self.model.network_class.startswith("Helios"),
             **role,
         )
 
+    def own_sampler(self):
+        return regimes.HistoryRegime.from_pretrained(self.base).sampler
+
     def pipeline(self, folder):
-        return getattr(diffusers, self.model.pipeline or "DiffusionPipeline").from_pretrained(folder)
+        """With the lines that its card adds."""
+        pipeline = getattr(diffusers, self.model.pipeline or "DiffusionPipeline").from_pretrained(folder)
+        exec(self.regime.result._stock_sampler().setup, {"pipeline": pipeline})
+        return pipeline
 
     @torch.no_grad()
     def sampled(self, pipeline):
@@ -84,29 +113,34 @@ class Trained:
         calls, decoded, decode = {}, [], pipeline.vae.decode
 
         def note(network, _, inputs, output):
-            calls.setdefault(network, Call(inputs, output[0]))
+            calls.setdefault(network, _of_video(inputs, output[0]) if "fps" in inputs else Call(inputs, output[0]))
 
         for name in ("transformer", "transformer_2"):
             if network := getattr(pipeline, name, None):
                 network.register_forward_hook(note, with_kwargs=True)
-        pipeline.vae.decode = lambda latents, **rest: decoded.append(latents) or decode(latents, **rest)
+        pipeline.vae.decode = lambda latents, *more, **rest: decoded.append(latents) or decode(latents, *more, **rest)
         pictures = {name: Image.open(self.folder / f"{name}.png") for name in self.model.pictures}
         pipeline(prompt=PROMPT, **self.settings, **pictures, generator=torch.Generator().manual_seed(0))
-        mean, std = (torch.tensor(pipeline.vae.config[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
+        held = {**pipeline.vae.config, **dict(pipeline.vae.named_buffers())}
+        mean, std = (torch.as_tensor(held[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
         return list(calls.values()), (decoded[0] - mean) / std
 
     def lead(self):
         """What training has for the clip whose ends are the pictures: no history, or the cached picture."""
         samples = self.data.datasets(self.regime)[0]
-        return torch.utils.data.default_collate([samples[0]]).chunks[0].history
+        lead = torch.utils.data.default_collate([samples[0]]).chunks[0].history
+        return lead if self.model.pictures else lead._replace(present=torch.zeros_like(lead.present))
 
     @property
     def generated(self):
         """The frames whose velocity counts."""
-        return slice(int(backbone_of(self.regime.main_config()).picture_is_first_frame), None)
+        is_given = self.model.pictures and backbone_of(self.regime.main_config()).picture_is_first_frame
+        return slice(int(bool(is_given)), None)
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS]
+)
 def trained(request, tmp_path_factory):
     """Clips have 8 bits, as the pictures that the stock pipeline is given do."""
     kind = type(data.DemoWorld().training[0])
@@ -127,15 +161,20 @@ def test_it_trains_as_its_own_stock_class(trained):
 
 @pytest.mark.parametrize("lean", [True, False])
 def test_training_feeds_it_what_stock_does_and_gets_stock_s_velocity(trained, lean):
+    has_lean_pass = backbone_of(trained.regime.main_config()).has_lean_pass
+    if not (lean or has_lean_pass):
+        pytest.skip("it always runs diffusers' own pass")
     regime, twin, lead, fed = trained.regime, trained.new_regime(lean=lean), trained.lead(), []
+    twin.clip_format = regime.clip_format
     twin.configure_model()
     twin.networks.load(regime.networks.saved())
     network = twin.networks.network("transformer")
     network.register_forward_pre_hook(lambda _, __, inputs: fed.append(inputs), with_kwargs=True)
-    assert is_lean(network) == lean and len(trained.calls) == max(len(regime.trained_experts()), 1)
+    assert is_lean(network) == (lean and has_lean_pass)
+    assert len(trained.calls) == max(len(regime.trained_experts()), 1)
 
     def results(model, inputs):
-        noisy = inputs["hidden_states"][:, : regime.shape[0]].clone()
+        noisy = _as_latents(inputs["hidden_states"], inputs)[:, : regime.shape[0]].clone()
         noisy[:, :, : trained.generated.start] = 7  # a picture must take its place
         given = noisy, inputs["timestep"].amax(-1).view(1).double() / 1000, regime.result.embedded(PROMPT), lead
         velocity = model.denoiser("transformer")(*given)[:, :, trained.generated]
@@ -147,7 +186,10 @@ def test_training_feeds_it_what_stock_does_and_gets_stock_s_velocity(trained, le
         found, gradients = results(twin, inputs)
         for name, value in inputs.items():
             if isinstance(value, torch.Tensor):
+                value = value.expand_as(fed[-1][name]) if name == "timestep" else value  # one for each token, or all
                 torch.testing.assert_close(fed[-1][name].float(), value.float(), atol=1e-5, rtol=1e-5, msg=name)
+            elif isinstance(value, int | float):
+                assert fed[-1][name] == value, name
         assert_close(found, velocity[:, :, trained.generated])
         assert_close(gradients, results(regime, inputs)[1], tolerance=1e-4)
 

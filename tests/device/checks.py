@@ -174,7 +174,9 @@ def _made_small(experiment, wan, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("experiment", [n for n in EXPERIMENTS if PROFILES[n].tiny is None and not n.startswith("wan")])
+@pytest.mark.parametrize(
+    "experiment", [n for n in EXPERIMENTS if PROFILES[n].tiny is None and not n.startswith(("wan", "ltx"))]
+)
 def test_each_published_experiment_works_in_bf16_as_it_is_but_for_its_size(experiment, wan, tmp_path):
     small, like = _made_small(experiment, wan, tmp_path)
     command("run", f"+experiment={experiment}", *small, "steps=2", f"output_dir={tmp_path / 'run'}")

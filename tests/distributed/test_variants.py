@@ -16,17 +16,29 @@ def _settings(*roles):
     return [*optim, *frozen, "trainer.limit_val_batches=1"]
 
 
-def test_two_ranks_equal_one_process(tmp_path):
+def _wan(tmp_path):
     lines = {}
-    for name in variants.LAYOUTS:
+    for name in (name for name in variants.LAYOUTS if name.startswith("wan")):
         (folder := tmp_path / name).mkdir()
         lines[name, "fsdp"] = variants.tuning(name, folder, *_settings("transformer"))
     for name in ("wan22_i2v", "wan22_ti2v"):
         student = variants.distilling(name, tmp_path / name / "base", *_settings("student", "critic"))
         lines[f"{name}_student", "fsdp"] = student
-    lines |= {
+    return lines | {
         (name, other): lines[name, "fsdp"] for name in ("wan22_i2v", "wan22_i2v_student") for other in ("ddp", "zero3")
     }
+
+
+def _ltx2(tmp_path):
+    """In full, each block also holds frozen layers, and some that are never called."""
+    kinds = {"ltx2": [], "ltx2_full": ["lora=null"]}
+    lines = {name: variants.tuning("ltx2", tmp_path, *_settings("transformer"), *own) for name, own in kinds.items()}
+    return {(name, strategy): line for name, line in lines.items() for strategy in ("fsdp", "ddp", "zero3")}
+
+
+@pytest.mark.parametrize("family", [_wan, _ltx2])
+def test_two_ranks_equal_one_process(family, tmp_path):
+    lines = family(tmp_path)
 
     def line(name, folder, *extra):
         own = [each for each in lines[name, "fsdp"] if not each.startswith("output_dir=")]
@@ -38,5 +50,6 @@ def test_two_ranks_equal_one_process(tmp_path):
     for name, strategy in lines:
         if not (one := tmp_path / "runs" / name / "one").exists():
             command("run", *line(name, "one", "data.batch_size=2"))
-        assert any(value.abs().max() > 1e-4 for key, value in state(one).items() if "lora_B" in key)
+        moved = (value.abs().max() > 1e-4 for key, value in state(one).items() if "lora_B" in key)
+        assert name.endswith("_full") or any(moved)
         assert_same_weights(one.with_name(strategy), one, atol=1e-5)

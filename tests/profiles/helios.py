@@ -2,7 +2,7 @@ from tests.profiles import FOOTAGE, Profile
 
 DEMO_DATA = ["data.clips=5", "data.chunks=3", "data.validation_clips=2"]
 _ON_CLIPS = "wan history_1_3b history_14b history_post_14b pyramid_14b pyramid_post_14b dmd_14b dmd_gan_14b"
-_ON_CLIPS += " wan_5b wan_14b wan_a14b history_14b_24gb dmd_14b_80gb"
+_ON_CLIPS += " wan_5b wan_14b wan_a14b ltx2 history_14b_24gb dmd_14b_80gb"
 _PROMPT = {"prompt": "a ball", "frames": 11}
 _HISTORY, _PYRAMID = [*DEMO_DATA, "regime.sampler.steps=3"], [*DEMO_DATA, "regime.sampler.steps=[2,2,2]"]
 

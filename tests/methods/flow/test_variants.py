@@ -39,13 +39,13 @@ def test_one_command_trains_it_and_its_student_and_their_cards_run(name, tmp_pat
             *map("{0[0]}={0[1]}".format, pictures.items()),
             f"output={run}/a.mp4",
         )
-        assert data.read_video(run / "a.mp4").frames.shape == (5, 32, 64, 3)
+        assert data.read_video(run / "a.mp4").frames.shape == (variants.frames(name), 32, 64, 3)
     command("evaluate", f"run={tuned}", "seeds=1")
     assert (tuned / "eval" / "videos" / "0001.mp4").exists()
     folder = lv.load(tuned).export(tmp_path / "lora", "lora")
     (folder / "base").symlink_to(tmp_path / "base")
     variants.pictures(name, folder)
-    assert run_card(folder)["pixels"].shape == (5, 32, 64, 3)
+    assert run_card(folder)["pixels"].shape == (variants.frames(name), 32, 64, 3)
     assert json.loads((lv.load(run).export(tmp_path / "whole") / "export.json").read_text())["step"] == 2
 
 
