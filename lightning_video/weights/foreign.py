@@ -1,4 +1,4 @@
-"""The tensors in other programs' weight files: safetensors, plain or in fp8 with scales, and `torch.save` files."""
+"""Reading other programs' weight files: safetensors, plain or in fp8 with scales, and `torch.save` files."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _TYPE_NAMES = {dtype: name for name, dtype in (_FLOATS | _FP8).items()}
 _SCALES = ("scale_weight", "weight_scale")
-# The scales of inputs matter only to a product that is computed in fp8.
+# Keys that are not weights. Input scales matter only to a matmul that is computed in fp8.
 _NOTES = ("scaled_fp8", "comfy_quant", "scale_input", "input_scale")
 _OF_LORA = (".lora_A.", ".lora_down.", ".lora.down.", ".lokr_", ".hada_")
 
@@ -37,7 +37,7 @@ def _in_file(read: InFile) -> Entry:
 
 
 def _mapped(value: Tensor) -> Entry:
-    """All readers share one map of the file, so each hands out a copy that training may change."""
+    """Wrap a memory-mapped tensor. Readers share the map, so each returns a copy that training may change."""
     copy = partial(torch.clone, memory_format=torch.contiguous_format)
     return Entry(tuple(value.shape), _TYPE_NAMES.get(value.dtype, str(value.dtype)), Decoded(value.detach, copy))
 
@@ -52,7 +52,7 @@ def _stored(path: Path) -> dict[str, Entry]:
 
 
 def _format(layer: str, entries: Mapping[str, Entry]) -> str | None:
-    """What the file itself calls the quantisation of a layer."""
+    """Return the name that the file gives to a layer's quantisation format, if any."""
     if any(name.startswith(f"{layer}.weight.quant_state.bitsandbytes") for name in entries):
         return "bitsandbytes"
     with suppress(KeyError, ValueError, TypeError):
@@ -68,7 +68,7 @@ def _scaled(scale: Entry | None, dtype: torch.dtype, value: Tensor) -> Tensor:
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
-    """The tensors of a file, or of a folder of shards. Those in fp8 are read as bf16, with their scales applied."""
+    """List the tensors of a file or a folder of shards. Those in fp8 are read as bf16, with scales applied."""
     entries = _stored(path)
     if any(mark in name for name in entries for mark in _OF_LORA):
         raise UserError(f"{path} is a LoRA, not a whole model; give the model that it adapts")

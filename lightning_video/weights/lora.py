@@ -32,12 +32,12 @@ def _delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
 
 
 class _CausalConv(lora.Conv3d):
-    """Wan's causal convolution pads and caches its own input, so the adapter's first half is one too."""
+    """LoRA for Wan's causal convolution, which pads and caches its input, so `lora_A` must be causal too."""
 
     base_layer: Any
 
     def update_layer(self, adapter_name: str, r: int, *args: Any, **kwargs: Any) -> None:
-        """peft builds the adapter from the base layer's class, so it is shown a plain convolution."""
+        """Add an adapter. peft builds it from the base layer's class, so a plain convolution stands in."""
         base = self.base_layer
         self.base_layer = nn.Conv3d(base.in_channels, base.out_channels, base.kernel_size, device="meta")
         super().update_layer(adapter_name, r, *args, **kwargs)
@@ -59,21 +59,21 @@ class _CausalConv(lora.Conv3d):
 class Lora:
     """Train a low-rank adapter and leave the weights themselves frozen."""
 
-    rank: Count = 8  # of each adapter
+    rank: Count = 8  # the rank of each adapter
     alpha: Positive | None = None  # the adapter is scaled by alpha / rank; equal to the rank by default
     # Endings of layer names, such as "attn1.to_q". "all-linear" is the default: every linear layer, or a VAE's every
     # convolution.
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     exclude: tuple[str, ...] = ()  # endings of layer names that get no adapter after all
     full: tuple[str, ...] = ()  # endings of layer names, such as "norm_q" or "patch_mid", that are trained in full
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the adapter's input
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # dropout on the adapter's input
 
     @property
     def scale(self) -> float:
         return (self.alpha or self.rank) / self.rank
 
     def layers(self, network: nn.Module, trains: Callable[[str], bool] = lambda name: True) -> list[str]:
-        """The layers to adapt, in a network that has no adapter yet. Those that `trains` refuses count as absent."""
+        """List the layers to adapt in a network without adapters, ignoring those for which `trains` is false."""
         kinds = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv3d)}
         kinds = {name: m for name, m in kinds.items() if "_loras." not in name and trains(name)}
         usual = [name for name, m in kinds.items() if isinstance(m, nn.Linear)] or list(kinds)
@@ -105,12 +105,12 @@ class Lora:
 
 
 def _added(up: Any, low: Tensor, onto: Tensor | None = None, scale: float = 1.0) -> Tensor:
-    """An adapter's second half. It adds its product to `onto` as it computes it."""
+    """Run `lora_B`, adding the scaled result to `onto` in the same matmul."""
     return F.linear(low, up.weight) if onto is None else torch.addmm(onto, low, up.weight.T, alpha=scale)
 
 
 def _adapted(layer: Any, x: Tensor) -> Tensor:
-    """peft's result for a linear layer. It names no adapter, so that compiled code serves every role."""
+    """Replace peft's forward for a linear layer. It names no adapter, so one compiled graph serves every role."""
     if layer.chosen is None:
         return torch.as_tensor(layer.base_layer(x))
     (dropout, down, up, scale), rows = layer.chosen, x.flatten(0, -2)
@@ -143,7 +143,7 @@ class Adapters:
         self._set([])
 
     def _set(self, names: list[str]) -> None:
-        """`names` holds one adapter, or none."""
+        """Activate the one adapter in `names`, or none if it is empty."""
         if names != self.active:
             self.active, (name,) = names, names or [""]
             for layer, chosen in zip(self.layers, self._choices[name], strict=True):
@@ -159,7 +159,7 @@ class Adapters:
             self._set(before)
 
     def checkpointed(self, block: nn.Module, *args: Any) -> Any:
-        """Gradient checkpointing that recomputes a block with the adapter that it first ran with."""
+        """Run a block with gradient checkpointing, so that it is recomputed with the adapter that is active now."""
         names = self.active
 
         def run(*inputs: Any) -> Any:
@@ -172,7 +172,7 @@ class Adapters:
 def merged(
     base: Mapping[str, Callable[[], Tensor]], adapter: Mapping[str, Callable[[], Tensor]], scale: float
 ) -> dict[str, Callable[[], Tensor]]:
-    """Readers of `base` with an adapter, given as `<layer>.lora_A.weight` and `<layer>.lora_B.weight`, added in.
+    """Return readers of `base` with an adapter's `<layer>.lora_A.weight` and `<layer>.lora_B.weight` merged in.
 
     Its other tensors were trained in full, and replace the base's.
     """
@@ -187,7 +187,7 @@ def merged(
 
 
 def folded(adapters: Sequence[tuple[Mapping[str, Callable[[], Tensor]], float]]) -> dict[str, Tensor]:
-    """One adapter of scale 1 that equals the sum of these, each with its scale. Zeros give all layers one rank."""
+    """Combine (adapter, scale) pairs into one adapter of scale 1. Zero padding gives all layers one rank."""
     result, ranks = {}, [len(next(read for name, read in each.items() if ".lora_A." in name)()) for each, _ in adapters]
     for index, (tensors, scale) in enumerate(adapters):
         for name, read in tensors.items():

@@ -1,4 +1,4 @@
-"""Which safetensors files of a model's folder hold its weights. Older saves often leave others beside them."""
+"""Finding the safetensors files that hold a model's weights. Older saves often leave stale ones beside them."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ INDEX = "*.safetensors.index.json"
 
 
 def weight_map(index: Path) -> dict[str, str]:
-    """The file that holds each tensor."""
+    """Read a shard index: the name of the file that holds each tensor."""
     try:
         files = dict(json.loads(index.read_bytes())["weight_map"])
         if all(Path(name).name == name for name in files.values()):
@@ -30,7 +30,7 @@ def weight_map(index: Path) -> dict[str, str]:
 
 
 def wanted(folder: Path) -> list[str]:
-    """The names, or else a pattern, of the files to fetch into a folder that has its index if there is one."""
+    """List the weight files to download: those in the folder's index, or a glob pattern if it has none."""
     index = next(folder.glob(INDEX), None)
     return ["*.safetensors"] if index is None else sorted({*weight_map(index).values(), "model.safetensors"})
 
@@ -55,7 +55,7 @@ def _indexed(index: Path) -> dict[str, InFile]:
 
 
 def read_folder(folder: Path) -> dict[str, InFile]:
-    """Readers of the tensors that the stock loaders would take. Where no file has a usual name, all are read."""
+    """Return readers of the tensors that stock loaders would take, or of all files if none has a usual name."""
     if usual := next((folder / name for name in _USUAL if (folder / name).is_file()), None):
         return _indexed(usual) if usual.suffix == ".json" else read_file(usual)
     readers: dict[str, InFile] = {}

@@ -1,4 +1,4 @@
-"""The few values of a tensor that a fingerprint is made from."""
+"""Lazy tensor readers, and the evenly spaced values of a tensor that its fingerprint is made from."""
 
 import json
 import os
@@ -31,12 +31,12 @@ class InFile:
         self.file, self.name = file, name
 
     def __call__(self) -> Tensor:
-        """Through a map of its own. One map for all tensors would stay resident, beside their copies."""
+        """Read through a fresh memory map. A shared map would keep every tensor resident beside its copy."""
         return torch.as_tensor(safe_open(self.file.path, "pt").get_tensor(self.name))
 
 
 class Decoded:
-    """Reads a tensor, and changes each of its values without regard to the others."""
+    """Reads a tensor, and applies an elementwise `decode` to it."""
 
     def __init__(self, stored: Callable[[], Tensor], decode: Callable[[Tensor], Tensor]) -> None:
         self.stored, self.decode = stored, decode
@@ -46,7 +46,7 @@ class Decoded:
 
 
 def spaced_values(read: Callable[[], Tensor]) -> Tensor:
-    """Those in a file are read singly: through its memory map, read-ahead would fetch a quarter of a large model."""
+    """Read about 64 evenly spaced values. Files are read by seeking, as mmap's read-ahead would fetch far more."""
     if isinstance(read, Decoded):
         return read.decode(spaced_values(read.stored))
     flat = read().flatten()
