@@ -1,4 +1,4 @@
-"""Which checkpoint of another run a run was trained with, where its config names only that run's directory."""
+"""Finding which checkpoint of a base run was trained on, when the config names only that run's directory."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -23,7 +23,7 @@ def _fingerprint(name: str, source: str, record: dict[str, Any], section: dict[s
 
 
 def as_trained(run: RunDir, only: Collection[str] | None = None) -> dict[str, Any]:
-    """The regime's part of config.yaml, in which frozen weights are named by the checkpoint with their fingerprint.
+    """Return the run's regime config, with each base run replaced by its checkpoint of the recorded fingerprint.
 
     Args:
         only: The roles or encoders to look for; by default all.
@@ -33,7 +33,7 @@ def as_trained(run: RunDir, only: Collection[str] | None = None) -> dict[str, An
         source = section.get("weights") if isinstance(section, dict) and (only is None or name in only) else None
         if not (isinstance(source, str) and (meanings := run.meanings(source)[1:]) and run.checkpoints()):
             continue
-        with suppress(UserError):  # whoever loads the run says what is wrong with it
+        with suppress(UserError):  # loading the run reports any fault in it
             record = run.record()
             if wanted := record["fingerprints"].get(name):
                 found = (each for each in meanings if _fingerprint(name, each, record, section) == wanted)

@@ -26,7 +26,7 @@ DECODED_WHOLE, ENCODED_WHOLE = 2, 4
 
 
 def pixel_frames(latent_frames: int, time_stride: int = TIME_STRIDE) -> int:
-    """A chunk's first latent frame is one image, and each later one is `time_stride`."""
+    """Count the pixel frames of a chunk: one for the first latent frame, and `time_stride` for each later one."""
     return time_stride * (latent_frames - 1) + 1
 
 
@@ -70,7 +70,7 @@ class VqVae:
     layers_per_block: Count = 2  # residual blocks in a level
     latent_channels: Count = 4  # the width of a code's vector
     num_vq_embeddings: Count = 16384  # the number of codes
-    norm_num_groups: Count = 32  # of each group norm; it divides every width
+    norm_num_groups: Count = 32  # groups in each group norm; it must divide every width
     mid_block_add_attention: bool = True  # attention over the whole grid, at the narrowest level
 
     def __post_init__(self) -> None:
@@ -96,14 +96,14 @@ class VqVae:
 
 
 def stride_of(config: Mapping[str, Any]) -> int:
-    """The side of the square of pixels that one latent or code stands for."""
+    """Return the VAE's spatial compression: pixels along each side of one latent or code."""
     if config["_class_name"] == VQ:
         return int(2 ** (len(config["block_out_channels"]) - 1))
     return VaeKind(config).stride
 
 
 def _encode_or_quantise(vae: Any, pixels: Tensor | None = None, latents: Tensor | None = None, share: float = 1) -> Any:
-    """Decoding gives the frames and the commitment loss. The latents go this `share` of the way to their codes."""
+    """Encode `pixels`, or decode `latents`, moved `share` of the way to their codes, to (frames, commitment loss)."""
     if latents is None:
         return vae.encode(pixels).latents
     quantised, commitment, _ = vae.quantize(latents)
@@ -136,11 +136,11 @@ class VaeKind(NetworkKind):
         return self.config["latents_mean"], self.config["latents_std"]
 
     def statistics(self, vae: Any) -> tuple[Tensor, Tensor]:
-        """The mean and the spread of each channel. A transformer sees (latents - mean) / spread."""
+        """Return each channel's mean and standard deviation. A transformer sees (latents - mean) / std."""
         return torch.tensor(self.config["latents_mean"]), torch.tensor(self.config["latents_std"])
 
     def tiling(self, tile: int, height: int, width: int) -> tuple[int | None, ...]:
-        """The arguments of its `enable_tiling` for a frame of this size."""
+        """Return the arguments of the VAE's `enable_tiling` for a frame of this size."""
         return tile, tile, tile * 3 // 4, tile * 3 // 4
 
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ class Codec:
 
 
 class FrozenCodec:
-    """A `Codec` at work. Its weights load on first use. Every chunk is encoded and decoded on its own, in fp32."""
+    """Runs a `Codec`, loading its weights on first use. Each chunk is encoded and decoded separately, in fp32."""
 
     def __init__(self, codec: Codec) -> None:
         self.source, self.tile = codec.weights, codec.tile
@@ -204,7 +204,7 @@ class FrozenCodec:
         return Stock(self.config, "vae").filled(open_weights(self.source, "vae").tensors)
 
     def tiling(self, height: int, width: int, most: int = DECODED_WHOLE) -> tuple[int | None, ...] | None:
-        """The arguments of diffusers' `enable_tiling` for a frame of more than `most` tiles' area."""
+        """Return the arguments of `enable_tiling`, or None if the frame's area is at most that of `most` tiles."""
         if self.tile is None or height * width <= most * self.tile**2:
             return None
         return self.kind.tiling(self.tile, height, width)
@@ -219,11 +219,9 @@ class FrozenCodec:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor, draws: Draws | None) -> Tensor:
-        """A sample of the posterior, or without draws its mode, for chunks of `pixel_frames`."""
-        vae, (mean, std) = (
-            self._placed(self.tiling(pixels.shape[3], pixels.shape[4], ENCODED_WHOLE)),
-            self._statistics(),
-        )
+        """Encode chunks to normalised latents: a sample of the posterior, or its mode if `draws` is None."""
+        vae = self._placed(self.tiling(pixels.shape[3], pixels.shape[4], ENCODED_WHOLE))
+        mean, std = self._statistics()
         with torch.autocast(self.device.type, enabled=False):
             parts = [vae.encode(part.to(self.device)).latent_dist for part in _batches(pixels, pixels[0, 0].numel())]
         centre, spread = torch.cat([p.mean for p in parts]), torch.cat([p.std for p in parts])

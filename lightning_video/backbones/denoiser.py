@@ -64,7 +64,7 @@ class Denoiser:
         return torch.where(given.picture.covers(noisy), exact, velocities).flatten(0, 1)
 
     def _of_experts(self, noisy: Tensor, sigma: Tensor, given: Conditions, reused: Reused | None) -> Tensor:
-        """Each sample gets the velocity of the expert for its noise level."""
+        """Give each sample the velocity of the expert for its noise level."""
         if not (experts := self.backbone.experts):
             return self._velocity(self.call, noisy, sigma, given, reused)
         chosen = {name: is_between(sigma, expert.lowest, expert.below) for name, expert in experts.items()}
@@ -85,10 +85,10 @@ class Denoiser:
         texts = (given._replace(text=given.text._replace(rows=rows)) for rows in given.text.rows.split(len(noisy)))
         return torch.cat([self.backbone.velocity(call, noisy, sigma, each) for each in texts]).to(noisy.dtype)
 
-    def tapped(
+    def with_features(
         self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: Lead | None, blocks: Sequence[int]
     ) -> tuple[Tensor, list[Tensor]]:
-        """The velocity, and the target's tokens after `blocks`, in block order, each `[B, width, T, rows, columns]`."""
+        """Return the velocity, and the target tokens after each of `blocks` as `[B, width, T, rows, columns]`."""
         grid = (noisy.shape[2], *(side // self.backbone.patch for side in noisy.shape[3:]))
         features: list[Tensor] = []
 

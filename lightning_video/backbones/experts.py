@@ -1,4 +1,4 @@
-"""Several transformers that share out the noise levels, as one network."""
+"""Several transformers, each for a range of noise levels, held as one network."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from torch import nn
 
 
 class Experts(nn.ModuleDict):
-    """The engine adapts, shards, offloads and saves it like any transformer. A call names the expert to run."""
+    """Experts that the engine adapts, shards and saves as one transformer. A call names the expert to run."""
 
     def __init__(self, experts: Mapping[str, Any]) -> None:
         super().__init__(experts)

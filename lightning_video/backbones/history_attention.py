@@ -22,11 +22,11 @@ def _down(name: str, rank: int, width: int) -> Tensor:
 
 @option
 class HistoryAttention:
-    """A setting that is absent stays as the weights have it. The tensors that one adds are trained."""
+    """Changes to attention over history. Unset fields follow the weights, and added tensors are trained."""
 
     amplify: Literal["per_head", "scalar"] | None = None  # scale history keys by a learnt factor, at first 7.58
     restrict: bool | None = None  # history tokens attend to history alone, so sampling can cache them
-    lora_rank: Count | None = None  # of an adapter on the restricted history's queries, keys and values
+    lora_rank: Count | None = None  # the rank of a LoRA on the restricted history's queries, keys and values
     zero_timestep: bool | None = None  # history tokens are modulated as clean
     target_only_text: bool | None = None  # history tokens do not attend to the text
 
@@ -54,7 +54,7 @@ class HistoryAttention:
         return result
 
     def starts(self, config: Mapping[str, Any]) -> Readers:
-        """The first values of the tensors that it adds."""
+        """Return the initial values of the tensors that these settings add."""
         heads, tensors = config["num_attention_heads"], dict[str, Any]()
         width = heads * config["attention_head_dim"]
         for layer in (f"blocks.{block}.attn1" for block in range(config["num_layers"])):

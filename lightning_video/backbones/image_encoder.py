@@ -28,7 +28,7 @@ class ImageEncoder:
 
 
 class FrozenImageEncoder:
-    """Its weights load on first use. It runs on the CPU, since a clip has only one or two pictures."""
+    """Runs an `ImageEncoder`, loaded on first use. It stays on the CPU, as a clip has at most two pictures."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -42,7 +42,7 @@ class FrozenImageEncoder:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """How a picture is resized and normalised."""
+        """The image processor's config, which says how a picture is resized and normalised."""
         if not (settings := read_json(self.source, f"{PROCESSOR}/preprocessor_config.json")):
             raise UserError(f"'{self.source}' has no {PROCESSOR}/preprocessor_config.json; give a whole I2V pipeline")
         return settings
@@ -67,7 +67,7 @@ class FrozenImageEncoder:
 
     @torch.no_grad()
     def encode(self, pictures: Tensor) -> Tensor:
-        """The second last hidden state of each of `[N, 3, H, W]` pictures in [-1, 1]."""
+        """Return CLIP's penultimate hidden state for pictures `[N, 3, H, W]` in [-1, 1]."""
         pixels = ((pictures.cpu() + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).numpy()
         processor = transformers.CLIPImageProcessorPil.from_dict(dict(self.settings))
         inputs = processor(images=list(map(Image.fromarray, pixels)), return_tensors="pt")

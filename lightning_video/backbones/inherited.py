@@ -37,7 +37,7 @@ _PUBLISHED: dict[str, Any] = {
 
 def _of_run(source: str, key: str) -> Any:
     run, regime = RunDir.open(source), regime_of(source)
-    if key.startswith("scheduler."):  # of the many-step sampler; a student's own has other settings
+    if key.startswith("scheduler."):  # read the many-step sampler, since a student's has other settings
         sampler = regime.get("teacher_sampler") or regime.get("sampler") or {}
         return sampler.get(key.partition(".")[2]) if "solver" in sampler and "pyramid" not in sampler else None
     if key.startswith("data."):  # the starters' size and rate say nothing of what suits your footage
@@ -64,7 +64,7 @@ def _of_token_export(source: str, root: Path, key: str) -> Any:
 
 
 def _backbone(source: str) -> Backbone | None:
-    """None for a pipeline that is given only for its encoders. The Hub is not asked about a published model."""
+    """Return the backbone of `source`, or None if it has only encoders. A published model needs no Hub request."""
     with suppress(UserError):
         known = published_config(source, "transformer") if is_hub_id(source) else None
         return backbone_of(known or stored_config(source, "transformer"))
@@ -108,7 +108,7 @@ def _of_pipeline(given: str, key: str) -> Any:
 
 
 def _of_model(source: str, is_run: bool, name: str) -> Any:
-    """The size, rate and sampling that a model is used at: a run's own, or else its maker's."""
+    """Return a model's size, rate or sampling setting: the run's own, or else the publisher's default."""
     # Hydra also asks about an experiment's default weights before it applies the user's, so those are not fetched.
     known = published_config(source, "transformer") if is_hub_id(source) else None
     config = backbone_of(known).in_pipeline({}, set()) if known else read_config(source, "transformer")
@@ -128,7 +128,7 @@ def _of_model(source: str, is_run: bool, name: str) -> Any:
 
 
 def inherited(source: Any, key: str) -> Any:
-    """The setting that `source` was trained with, or None if it does not say."""
+    """Return the setting `key` that `source` was trained with, or None if it is not recorded."""
     if not isinstance(source, str):
         return None
     try:

@@ -29,26 +29,26 @@ def _check(module: nn.Module) -> None:
 
 
 class OwnNetwork:
-    """The `Architecture` of a module, which also supplies the starting weights. The module itself never changes."""
+    """The `Architecture` of a user's module, which supplies the starting weights and is never changed."""
 
     def __init__(self, module: nn.Module) -> None:
         _check(module)
         self.module = module
 
     def config(self) -> dict[str, Any]:
-        """Its full name, so that it is never taken for a class that a backbone runs in its own way."""
+        """Name the class by its full path, so that no backbone mistakes it for one of its own."""
         return {"_class_name": f"{type(self.module).__module__}.{type(self.module).__qualname__}"}
 
     def build(self) -> nn.Module:
-        """A copy whose parameters take no memory."""
-        hollow = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in self.module.parameters()}
-        return copy.deepcopy(self.module, hollow)
+        """Return a copy of the module with its parameters on the meta device."""
+        on_meta = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in self.module.parameters()}
+        return copy.deepcopy(self.module, on_meta)
 
     def state(self) -> dict[str, Tensor]:
         return {name: tensor.cpu() for name, tensor in self.module.state_dict().items()}
 
     def save(self, folder: Path, state: dict[str, Tensor]) -> None:
-        """With its own `save_pretrained` if it has one, and else as its state dict."""
+        """Save `state` with the module's `save_pretrained` if it has one, and otherwise as safetensors."""
         network: Any = self.build()
         network.load_state_dict(state, assign=True)
         if hasattr(network, "save_pretrained"):

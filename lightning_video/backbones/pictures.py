@@ -1,4 +1,4 @@
-"""How an image-to-video model is shown its picture. Pictures are `[B, 3, H, W]` in [-1, 1]."""
+"""Encoding the conditioning picture of an image-to-video model. Pictures are `[B, 3, H, W]` in [-1, 1]."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ from lightning_video.core.draws import Draws
 
 
 class _Part(NamedTuple):
-    """One field of a `Picture`, as the cache makes it from a clip's chunks."""
+    """The encoder of one field of a `Picture`, which the cache applies to a clip's chunks."""
 
     fingerprint: str
     of_chunks: Callable[[Tensor], Tensor]
@@ -23,7 +23,7 @@ class _Part(NamedTuple):
 
 
 class FirstFrame:
-    """The picture's own latent frame, which takes the place of a video's first."""
+    """Encodes a picture as one latent frame, which replaces the video's first."""
 
     required = False
     last: Literal["refused", "optional", "required"] = "refused"
@@ -42,18 +42,18 @@ class FirstFrame:
         return self.image_encoder.encode(pictures.flatten(0, 1)).unflatten(0, pictures.shape[:2])
 
     def encode(self, first: Tensor, last: Tensor | None, frames: int) -> Picture:
-        """For a video of so many frames."""
+        """Encode the first and any last picture, for a video of `frames` frames."""
         latents = self.latents(first, last, frames)
         present = torch.full((len(first),), frames > 1, device=latents.device)
         return Picture(latents, self.rows(first, last).to(latents), present)
 
     def ends(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The pictures that training takes from chunks `[B, 3, T, H, W]`."""
+        """Return the first frame of chunks `[B, 3, T, H, W]`, and the last if the model requires it."""
         return pixels[:, :, 0], pixels[:, :, -1] if self.last == "required" else None
 
     @property
     def parts(self) -> list[_Part]:
-        """The latents, and then any rows."""
+        """The encoders of the latents and, with an image encoder, of its rows."""
         kind = f"{type(self).__name__} {self.last == 'required'}"
         parts = [_Part(f"{kind} {self.codec.fingerprint}", lambda x: self.latents(*self.ends(x), x.shape[2]))]
         if self.image_encoder is not None:

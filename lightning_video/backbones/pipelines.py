@@ -1,4 +1,4 @@
-"""What the pipeline around a transformer says of it: its scheduler, and whether it can be trained here."""
+"""Reading a transformer's pipeline: its scheduler's settings, and whether it can be trained here."""
 
 import inspect
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _SCHEDULERS = ("UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler", "He
 
 
 def sampler_of(pipeline: str) -> dict[str, Any]:
-    """The settings with which a `FlowSampler` samples as the pipeline's scheduler does."""
+    """Return the `FlowSampler` settings that match the pipeline's scheduler."""
     config = read_json(pipeline, SCHEDULER)
     if (name := config.get("_class_name")) not in _SCHEDULERS:
         return _levels(config)
@@ -32,7 +32,7 @@ def sampler_of(pipeline: str) -> dict[str, Any]:
 
 
 def _levels(config: dict[str, Any]) -> dict[str, Any]:
-    """The shift and solver, if the scheduler takes many steps at one size."""
+    """Return the shift and solver of a many-step, single-stage scheduler, and nothing for any other."""
     kind = config.get("_class_name")
     if kind == "HeliosScheduler" and config.get("stages") == 1:
         names = {"kind": "time_shift_type", "base_tokens": "base_image_seq_len", "max_tokens": "max_image_seq_len"}
@@ -50,7 +50,7 @@ def _levels(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _exists(source: str) -> bool:
-    """A run that trained in full no longer needs its base."""
+    """Whether `source` can still be opened. The base of a fully trained run may have been deleted."""
     with suppress(UserError):
         return bool(source and (record_of(source) or stored_config(source, "transformer")))
     return False

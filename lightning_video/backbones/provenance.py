@@ -1,4 +1,4 @@
-"""What stored weights were trained with. Other latents or text would have the right shape, and no meaning."""
+"""Checking what stored weights were trained with, since a wrong encoder can give the right shapes."""
 
 import logging
 from collections.abc import Mapping
@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 
 def regime_of(source: str | None) -> dict[str, Any]:
-    """The regime's part of config.yaml if `source` is a run, and else nothing."""
+    """Return the regime's config if `source` is a run, and otherwise an empty dict."""
     if source is None or is_hub_id(source) or not (run := RunDir(root_of(source))).exists():
         return {}
     return dict(run.read_config()["regime"])
 
 
 def warn_of_changes(role: str, source: str | None, settings: Mapping[str, Any]) -> None:
-    """`settings` are by dotted key under the regime. A change is allowed, since training can adapt to it."""
+    """Warn where `settings`, by dotted key under the regime, differ from those that `source` trained with."""
     regime = regime_of(source)
     for key, now in settings.items():
         then: Any = regime

@@ -9,7 +9,7 @@ from lightning_video.core.option import Positive, option
 class Recompute:
     """Recompute only the blocks whose activations do not fit a budget."""
 
-    keep_gb: Positive  # of activations that the role's blocks may hold on each device, over all calls of one loss
+    keep_gb: Positive  # GB of activations that the blocks may keep on each device, over all calls of one loss
 
 
 class Budget:
@@ -20,7 +20,7 @@ class Budget:
         self.held = 0
 
     def take(self, blocks: int, each: int) -> int:
-        """How many of `blocks` may keep their activations."""
+        """Reserve `each` bytes for as many of `blocks` blocks as fit, and return their number."""
         count = int(min(blocks, (self.limit - self.held) / each))
         self.held += count * each
         return count

@@ -19,14 +19,14 @@ _PART = "still_vae"
 
 
 def _on_first_frame(layer: Any, x: Tensor, cache_x: None = None) -> Tensor:
-    """Only zeros come before a first frame, so the last slice of a causal kernel does all the work."""
+    """Run a causal convolution on one frame in 2D. Only zeros precede it, so the kernel's last slice suffices."""
     side = layer.kernel_size[1:]
     padding = side[0] // 2, side[1] // 2
     return F.conv2d(x.squeeze(2), layer.weight[:, :, -1], layer.bias, layer.stride[1:], padding)[:, :, None]
 
 
 class StillCodec:
-    """Between pictures `[B, 3, H, W]` and normalised latents `[B, C, h, w]`, in fp32. Weights load on first use."""
+    """Maps pictures `[B, 3, H, W]` to normalised latents `[B, C, h, w]` and back, in fp32. It loads on first use."""
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -81,7 +81,7 @@ class StillCodec:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor, draws: Draws) -> Tensor:
-        """A sample of the posterior."""
+        """Encode pictures to a normalised sample of the posterior."""
         vae = self._vae.to(pixels.device)
         with torch.autocast(pixels.device.type, enabled=False):
             parts = [vae.encode(part).latent_dist for part in self._parts(pixels, pixels[0, 0].numel())]

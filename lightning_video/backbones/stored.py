@@ -1,4 +1,4 @@
-"""Weights where they are kept: a run directory, a starter, a diffusers folder or a Hub id.
+"""Opening weights from a run directory, a starter, a diffusers folder or a Hub id.
 
 They are read one tensor at a time, so that nothing has to hold a whole model.
 """
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Adapted(NamedTuple):
-    """Weights as a base that has no adapter, and the adapters of one run after another, each with its scale."""
+    """A base model, and the adapters that successive runs trained on it, each with its scale."""
 
     base: str
     adapters: tuple[tuple[Readers, float], ...]
@@ -48,7 +48,7 @@ class Stored(NamedTuple):
     adapted: Adapted | None = None
 
     def fingerprint(self) -> str:
-        """Tells these weights from others, from evenly spaced values of every tensor.
+        """Hash evenly spaced values of every tensor, to identify these weights.
 
         It uses no computed value, whose last bit could differ on another machine.
         """
@@ -58,11 +58,11 @@ class Stored(NamedTuple):
         return digest.hexdigest()[:16]
 
     def renamed(self, tensors: Readers) -> "Stored":
-        """The same weights in another layout. The fingerprint stays."""
+        """Return the same weights under other names, with the same fingerprint."""
         return self._replace(tensors=tensors, unmerged=self.unmerged or self.tensors)
 
     def of_expert(self, name: str, config: Mapping[str, Any]) -> "Stored":
-        """One expert's weights and adapters, as a model of its own."""
+        """Extract one expert's weights and adapters as a model of its own."""
 
         def own(tensors: Readers) -> Readers:
             return {key.removeprefix(f"{name}."): read for key, read in tensors.items() if key.startswith(f"{name}.")}
@@ -71,7 +71,7 @@ class Stored(NamedTuple):
         return Stored(dict(config), own(self.tensors), None, adapted)
 
     def with_adapter(self, source: str, adapter: Readers, scale: float) -> "Stored":
-        """`source` names these weights."""
+        """Return these weights, which were opened from `source`, with an adapter merged in."""
         below, (base, earlier) = self.unmerged or self.tensors, self.adapted or (source, ())
         unmerged = {**below, **{f"{len(below)}.{scale}.{name}": read for name, read in adapter.items()}}
         adapted = Adapted(base, (*earlier, (adapter, scale)))
@@ -79,12 +79,12 @@ class Stored(NamedTuple):
 
 
 def canonical(source: str) -> str:
-    """`source` in a form that means the same from any working directory."""
+    """Return `source` in a form that means the same from any working directory."""
     return source if source.startswith(STARTER) or is_hub_id(source) else str(parsed(source) or absolute(source))
 
 
 def root_of(source: str, files: Sequence[str] = ()) -> Path:
-    """The local folder of `source`. From the Hub, only the files that match these patterns are fetched."""
+    """Return the local folder of `source`. From the Hub, fetch only the files that match the patterns `files`."""
     if is_hub_id(source):
         return HubId.of(source).fetch(files)
     if single := single_files(source):
@@ -96,18 +96,18 @@ def root_of(source: str, files: Sequence[str] = ()) -> Path:
 
 
 def record_of(source: str) -> dict[str, Any] | None:
-    """What the newest checkpoint says of itself, if `source` is a run."""
+    """Return the checkpoint's metadata record if `source` is a run, and otherwise None."""
     if is_hub_id(source) or not (run := RunDir(root_of(source))).exists():
         return None
     return run.record()
 
 
 class DamagedSettingsError(UserError):
-    """Going on without them would train with other settings than the model's."""
+    """A model's settings file is unreadable. Ignoring it would silently train with other settings."""
 
 
 def read_json(source: str, name: str) -> dict[str, Any]:
-    """A file of a diffusers folder. Empty if it is absent, or is of a published model that is out of reach."""
+    """Read a JSON file of a diffusers folder. It is empty if absent, or if a published model is unreachable."""
     try:
         path = root_of(source, [name, MODEL_INDEX, "config.json"]) / name
     except UnreachableError:
@@ -121,7 +121,7 @@ def read_json(source: str, name: str) -> dict[str, Any]:
 
 
 def pipeline_of(source: str) -> str | None:
-    """`source` if it is a diffusers pipeline, or else the pipeline that it is a subfolder of."""
+    """Return `source` if it is a diffusers pipeline, or the pipeline that it is a subfolder of, or None."""
     if is_hub_id(source) and published_config(source, "vae") is not None:
         return str(HubId.of(source).whole)
     around = str(HubId.of(source).whole if is_hub_id(source) else root_of(source).parent)
@@ -141,7 +141,7 @@ def _folder(source: str, part: str, files: Sequence[str] = ()) -> Path:
 
 
 def files_of(source: str, part: str) -> list[str]:
-    """Patterns for `root_of` that match a component's config and weights, and no stale shard."""
+    """List patterns for `root_of` that match a component's config and weights, and no stale shard."""
     names = shards.wanted(_folder(source, part, [f"{part}/{shards.INDEX}"]))
     return [f"{part}/{name}" for name in ("config.json", shards.INDEX, *names)]
 
@@ -151,7 +151,7 @@ def _bare_file(source: str, part: str) -> Path | None:
 
 
 def read_config(source: str, part: str) -> dict[str, Any]:
-    """The architecture of one component, such as `transformer` or `vae`. No weights are read or fetched."""
+    """Read the config of one component, such as `transformer` or `vae`, without reading or fetching weights."""
     if (record := record_of(source)) is not None:
         if record["part"] != part:
             raise UserError(f"'{source}' trained a {record['part']}, but a {part} is needed here; give another run")
@@ -205,7 +205,7 @@ def _from_folder(source: str, part: str) -> Readers:
 
 
 def _from_run(run: RunDir) -> Stored:
-    """The run's main network: its average where it keeps one, and any adapter merged into the base."""
+    """Open a run's main network, with its EMA weights if it has any, and any adapter merged into the base."""
     checkpoint = run.checkpoint()
     record, state = checkpoint[RECORD], checkpoint["state_dict"]
     keys = record.get("live_tensors", record["tensors"]) if run.live else record["tensors"]
@@ -248,7 +248,7 @@ def open_weights(source: str, part: str) -> Stored:
 
 
 def open_start(source: str, part: str, checkpoint_path: str | None, config: Mapping[str, Any] | None = None) -> Stored:
-    """A role's starting weights, as the class of `config`, with any checkpoint of the model's own trainer merged in."""
+    """Open a role's starting weights as the class of `config`, merging any checkpoint of the original trainer."""
     base = open_weights(source, part)
     if config is not None and config.get("_class_name") != base.config.get("_class_name"):
         base = kind_of(config).adopt(base)

@@ -22,11 +22,11 @@ from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Location, option
 
-_TIED = "encoder.embed_tokens.weight"  # to shared.weight
+_TIED = "encoder.embed_tokens.weight"  # tied to shared.weight
 
 
 @contextmanager
-def _whole(folder: Path) -> Iterator[None]:
+def _reporting_damage(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -48,12 +48,12 @@ class TextEncoder:
 
 
 class FrozenText:
-    """A `TextEncoder` at work. Its weights load on first use."""
+    """Runs a `TextEncoder`, loading its weights on first use."""
 
     def __init__(self, text: TextEncoder) -> None:
         self.source, self.length, self.negative = text.weights, text.length, text.negative
         self.prefix, self.dropped = text.prefix, text.negative if text.dropped is None else text.dropped
-        self.option, self.device = text, HOST  # the regime's, which the option's own device overrules
+        self.option, self.device = text, HOST  # the regime sets `device`; `option.device` overrides it
 
     @property
     def place(self) -> torch.device:
@@ -61,7 +61,7 @@ class FrozenText:
             return self.device if self.option.device is None else device_named(self.option.device)
 
     def dtype(self, on_gpu: bool) -> torch.dtype | None:
-        """None is as stored."""
+        """Return the dtype to load the model in, or None to keep the stored one."""
         return getattr(torch, self.option.dtype) if self.option.dtype else torch.bfloat16 if on_gpu else None
 
     @property
@@ -86,11 +86,11 @@ class FrozenText:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with _whole(folder := self.folder("tokenizer")):
+        with _reporting_damage(folder := self.folder("tokenizer")):
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def _from_single_file(self) -> Any:
-        """Each tensor is cast as it is read, so that no wider copy of the model is ever in memory."""
+        """Load the model, casting each tensor as it is read so that no full-precision copy is ever in memory."""
         stored = open_weights(self.source, "text_encoder")
         model = self.kind.on_meta()
         with about(f"text.weights: {self.source}"):
@@ -107,7 +107,7 @@ class FrozenText:
         folder, dtype = self.folder("text_encoder"), self.dtype(self.place.type != "cpu") or "auto"
         shows_bars = transformers_logging.is_progress_bar_enabled()
         transformers_logging.disable_progress_bar()
-        with _whole(folder):
+        with _reporting_damage(folder):
             model, report = self.kind.network_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
         if shows_bars:
             transformers_logging.enable_progress_bar()
@@ -122,7 +122,7 @@ class FrozenText:
 
     @torch.no_grad()
     def encode(self, caption: str) -> tuple[Tensor, int]:
-        """The rows of the tokens that are kept, and the number of tokens that the whole caption has."""
+        """Return the embeddings of the truncated caption, and the token count of the whole caption."""
         caption = self.kind.cleaned(caption)
         kept = self.tokenizer(caption, truncation=True, max_length=self.length, return_tensors="pt").input_ids
         with torch.autocast((device := self.place).type, enabled=False):
@@ -130,6 +130,6 @@ class FrozenText:
         return rows.float().cpu(), len(self.tokenizer(caption, verbose=False).input_ids)
 
     def unload(self) -> None:
-        """Free its memory. It loads again for the next caption."""
+        """Free the model's memory. It loads again for the next caption."""
         if (model := vars(self).pop("model", None)) is not None:
-            model.to("meta")  # at once, whatever still refers to it
+            model.to("meta")  # frees the weights even if something still refers to the model

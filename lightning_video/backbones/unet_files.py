@@ -24,7 +24,7 @@ Readers = Mapping[str, Callable[[], Tensor]]
 
 
 def bare_file(path: Path) -> Path | None:
-    """The state dict that `path` is or holds, unless a config stands beside it."""
+    """Return the state dict file that `path` is or holds, or None if a diffusers config lies beside it."""
     file = path if path.suffix == ".bin" else path / STATE_DICT
     config = file.with_name("config.json")
     described = file != path and config.is_file() and b'"_class_name"' in config.read_bytes()
@@ -32,7 +32,7 @@ def bare_file(path: Path) -> Path | None:
 
 
 def read_state_dict(path: Path) -> Readers:
-    """Nothing in the file is executed."""
+    """Read a `torch.save` state dict without executing anything in it."""
     try:
         with path.open("rb") as file:
             is_archive = file.read(2) == b"PK"  # the older format cannot be mapped into memory
@@ -47,7 +47,7 @@ def read_state_dict(path: Path) -> Readers:
 
 
 def with_tokens(stock: Mapping[str, Any], num_embeddings: int = TOKENS) -> dict[str, Any]:
-    """The config of a `TokenUNetModel` around a stock U-Net. Dropout is left out, since no run could repeat it."""
+    """Return the config of a `TokenUNetModel` around a stock U-Net, without dropout, which is not reproducible."""
     parameters = inspect.signature(pkgutil.resolve_name(f"diffusers.{STOCK}")).parameters
     unet = json.loads(json.dumps({name: stock.get(name, p.default) for name, p in parameters.items()}))
     del unet["dropout"]
@@ -61,14 +61,14 @@ def with_tokens(stock: Mapping[str, Any], num_embeddings: int = TOKENS) -> dict[
 
 
 def adopted_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A stock U-Net's config gains the tokens."""
+    """Convert a stock U-Net's config to a `TokenUNetModel`'s. Any other config is returned unchanged."""
     if config.get("_class_name") != STOCK:
         return config
     return with_tokens(config) | {"untrained_tokens": True}
 
 
 def adopted_tensors(config: Mapping[str, Any], tensors: Readers) -> Readers:
-    """A stock U-Net's weights gain a table of random tokens, which is the same on every machine."""
+    """Add a table of random tokens, the same on every machine, to a stock U-Net's weights."""
     if not config.get("untrained_tokens"):
         return tensors
     shape = config["num_embeddings"], config["embedding_dim"]

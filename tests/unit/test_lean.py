@@ -124,7 +124,7 @@ def test_a_call_with_gradient_takes_nothing_from_the_cache():
 
 
 def test_taps_match_stock_at_the_last_block_too():
-    found, expected = (denoiser_for(each).tapped(*inputs(), [0, 2])[1] for each in reversed(pair()))
+    found, expected = (denoiser_for(each).with_features(*inputs(), [0, 2])[1] for each in reversed(pair()))
     assert_close(dict(enumerate(found)), dict(enumerate(expected)))
 
 

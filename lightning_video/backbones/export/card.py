@@ -1,4 +1,4 @@
-"""What an export says of itself: `export.json` for programs, and a model card for people."""
+"""Writing an export's description: `export.json` for programs, and a model card for people."""
 
 import re
 from collections.abc import Mapping
@@ -16,16 +16,16 @@ EXPORT_FORMAT = 1
 
 
 def public_name(source: str | None) -> str | None:
-    """A card may be published, so it names no local folder but the last."""
+    """Return `source` without its local parent folders, since a card may be published."""
     if source is None or source.startswith(STARTER) or is_hub_id(source):
         return source
     if single := parsed(source):
         return str(single._replace(paths=tuple(Path(path.name) for path in single.paths)))
-    return RunDir(Path(source.removesuffix(LIVE))).path.name  # of a checkpoint, that of its run
+    return RunDir(Path(source.removesuffix(LIVE))).path.name  # a checkpoint is named after its run
 
 
 def code(text: str) -> str:
-    """Any text as a Markdown code span on one line."""
+    """Format any text as a one-line Markdown code span."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " * ("`" in text)
     return fence + pad + re.sub(r"\s", " ", text) + pad + fence

@@ -23,8 +23,7 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.hub import HubId, is_hub_id
 from lightning_video.core.run_dir import STARTER
 
-# What a 24 GB card takes.
-WHOLE_PARAMETERS = 8e9  # of a transformer in bf16, beside its activations
+WHOLE_PARAMETERS = 8e9  # the largest bf16 transformer that fits a 24 GB GPU beside its activations
 
 _PROGRAM = """\
 import json
@@ -161,7 +160,7 @@ with av.open("video.mp4", "w") as video:
 
 
 def _literal(value: Any) -> str:
-    """As Python, on one line, with nothing in it that could end the card's code block."""
+    """Format a value as a one-line Python literal that cannot close the card's code block."""
     return (json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else repr(value)).replace(
         "`", r"\x60"
     )
@@ -186,7 +185,7 @@ class _Sources:
         return name
 
     def folder(self, name: str, source: str, part: str) -> str:
-        """The component's, as an expression."""
+        """Return a Python expression for the folder of a component."""
         alone = part in ("transformer", "vae") and part_folder(source, part) == root_of(source, ["config.json"])
         inside = [] if alone else [part]
         if is_hub_id(source):
@@ -207,7 +206,7 @@ class _Sources:
 def _components(
     base: str, parts: list[str], encoders: dict[str, tuple[str, list[str]]]
 ) -> tuple[dict[str, str], _Sources]:
-    """A base that is a run is exported first. An encoder that only we can open is in the adapter's folder."""
+    """Return each component's folder, as an expression, and the variables that those expressions use."""
     sources = _Sources()
     if is_ours(base):
         sources.on_disk("base", base)
@@ -220,7 +219,7 @@ def _components(
 
 
 def _class_path(library: str, name: str) -> str:
-    """Of an entry in `model_index.json`, whose library may be one of diffusers' pipeline modules."""
+    """Return the class path of a `model_index.json` entry, whose library may be a diffusers pipeline module."""
     if library == "transformers":
         return f"{library}.{name}"
     return f"diffusers.{name}" if hasattr(diffusers, name) else f"diffusers.pipelines.{library}.{name}"
@@ -236,7 +235,7 @@ def code_notes(
     pictures: FirstFrame | None,
     clip: ClipFormat,
 ) -> list[str]:
-    """The program, after what it needs. `adapters` are the LoRA files by transformer, and none for a whole model."""
+    """Return the card's requirements and sampling program. `adapters` names each transformer's LoRA file, if any."""
     base = product.adapted.base if product.adapted and adapters else None
     parts = [expert.folder for expert in backbone_of(product.config).experts.values()] or ["transformer"]
     encoders = {"codec": (codec.source, ["vae"]), "text": (text.source, ["tokenizer", "text_encoder"])}
@@ -271,7 +270,7 @@ def code_notes(
         scheduler=type(stock.scheduler).__name__,
         flags=stock.flags,
         levels=stock.levels,
-        # Without one, the pyramid's noise ignores the seed.
+        # Without a generator, the pyramid's noise ignores the seed.
         generator=", generator=torch.default_generator" * ("is_distilled" in stock.flags),
         large=sum(each.numel() for each in parameters) > WHOLE_PARAMETERS,
         tiling=codec.tiling(clip.height, clip.width),

@@ -12,12 +12,12 @@ from lightning_video.backbones.wan.single_file import SingleFiles, single_files
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute, is_taken, publishing, write_json
 
-SHARD_VALUES = 10**9  # about as many are in memory at a time
+SHARD_VALUES = 10**9  # the most elements in a shard, and so about the most in memory at a time
 _BESIDE = {"text_encoder": "tokenizer", "image_encoder": "image_processor"}
 
 
 def save_part(files: SingleFiles, name: str, folder: Path) -> None:
-    """One network with its tokenizer or processor, in shards of the type that it is read as."""
+    """Write one network as safetensors shards, with its tokenizer or image processor."""
     (config, entries), shards, filled = files.part(name), list[list[str]](), math.inf
     for key, entry in entries.items():
         if filled + math.prod(entry.shape) > SHARD_VALUES:
@@ -25,10 +25,8 @@ def save_part(files: SingleFiles, name: str, folder: Path) -> None:
         shards[-1].append(key)
         filled += math.prod(entry.shape)
     write_json(folder / name / "config.json", config)
-    stem, dtype = (
-        "model" if name in _BESIDE else "diffusion_pytorch_model",
-        getattr(torch, config.get("dtype", ""), None),
-    )
+    stem = "model" if name in _BESIDE else "diffusion_pytorch_model"
+    dtype = getattr(torch, config.get("dtype", ""), None)
     homes, size = dict[str, str](), 0
     for number, keys in enumerate(shards, 1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"

@@ -1,4 +1,4 @@
-"""An adapter as a file: for diffusers' `load_lora_weights`, or under the model's original names for ComfyUI."""
+"""Writing a LoRA file for diffusers' `load_lora_weights`, or under the model's original names for ComfyUI."""
 
 import json
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ FILE_NAMES = {"lora": "pytorch_lora_weights.safetensors", "comfyui": "lora_comfy
 
 
 def file_name(format: str, expert: str) -> str:
-    """An expert's file has its name in it."""
+    """Return the LoRA file's name for a format, with the expert's name in it if there is one."""
     return FILE_NAMES[format].replace(".", f"_{expert}.") if expert else FILE_NAMES[format]
 
 
 def save_adapter(file: Path, tensors: Mapping[str, Tensor], format: str, backbone: Backbone) -> None:
-    """`tensors` have their scale folded in and share one rank, so that a loader which ignores alpha is right too."""
+    """Write a LoRA file. `tensors` must share one rank and include their scale, as some loaders ignore alpha."""
     parts = {name: name.rsplit(".", 2) for name in tensors}
     layers, metadata = sorted({layer for layer, _, _ in parts.values()}), {"format": "pt"}
     if format == "comfyui":
@@ -39,7 +39,7 @@ def save_adapter(file: Path, tensors: Mapping[str, Tensor], format: str, backbon
 
 
 def load_in_stock(transformer: Any, file: Path, backbone: Backbone) -> None:
-    """The two steps of a stock pipeline's `load_lora_weights`, which need no other component."""
+    """Load a LoRA as a stock pipeline's `load_lora_weights` does, without building the other components."""
     pipeline = backbone.lora_loader
     tensors, metadata = pipeline.lora_state_dict(str(file.parent), weight_name=file.name, return_lora_metadata=True)
     pipeline.load_lora_into_transformer(tensors, transformer, metadata=metadata, low_cpu_mem_usage=True)

@@ -1,4 +1,4 @@
-"""The files of a diffusers pipeline around its transformer. They are the base's, but for what our sampler changes."""
+"""Writing the rest of a diffusers pipeline. The files follow the base's, except where the run's sampler differs."""
 
 import inspect
 import json
@@ -40,13 +40,13 @@ class BasePipeline(NamedTuple):
     scheduler: dict[str, Any]
 
     def flags(self, stock: StockSampler) -> dict[str, Any]:
-        """The arguments of the pipeline's constructor that are no components."""
+        """Return the pipeline constructor's arguments that are not components."""
         takes = inspect.signature(stock.pipeline).parameters
         own = {name: value for name, value in self.model_index.items() if name in takes and not isinstance(value, list)}
         return own | stock.flags
 
     def save_scheduler(self, folder: Path, scheduler: Any) -> None:
-        """A setting that changes sampling is always the run's own, so that an export samples as it was validated."""
+        """Write the scheduler's config. Settings that affect sampling are the run's, and the rest are the base's."""
         config = json.loads(scheduler.to_json_string())
         if self.scheduler.get("_class_name") == config["_class_name"]:
             unset = set(scheduler.config.get("_use_default_values", ())) | self.scheduler.keys() - config.keys()
@@ -64,7 +64,7 @@ class BasePipeline(NamedTuple):
 
 
 def base_pipeline(*sources: str | None) -> BasePipeline:
-    """Of the first source that is a pipeline, or lies in one. The base of a run that trained in full may be gone."""
+    """Read the configs of the first source that is in a pipeline, skipping any that no longer exist."""
     for source in filter(None, sources):
         pipeline = None
         with suppress(UserError):
@@ -75,7 +75,7 @@ def base_pipeline(*sources: str | None) -> BasePipeline:
 
 
 def part_folder(source: str, part: str) -> Path:
-    """Where the config of a component is, in a pipeline or on its own."""
+    """Return the folder that holds a component's config, in a pipeline or on its own."""
     root = root_of(source, [f"{part}/config.json", "config.json"])
     return root / part if (root / part / "config.json").is_file() else root
 
@@ -99,7 +99,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def further_components(stock: StockSampler, codec: FrozenCodec, text: FrozenText) -> dict[str, tuple[str, list[str]]]:
-    """Those beyond the usual five: for each, the pipeline that holds it and its entry in `model_index.json`."""
+    """Return the source and `model_index.json` entry of each component beyond the usual five."""
     found, takes = {}, inspect.signature(stock.pipeline).parameters
     sources = dict.fromkeys(text.kind.parts[1:], text.source) | dict.fromkeys(stock.components, codec.source)
     for name, source in sources.items():
@@ -115,7 +115,7 @@ def further_components(stock: StockSampler, codec: FrozenCodec, text: FrozenText
 
 
 def _copy_text(folder: Path, text: FrozenText) -> None:
-    """Byte for byte: saving them again would need the encoder in memory, and write what transformers 4 cannot read."""
+    """Copy the text encoder's files. Saving anew would load it, and write what transformers 4 cannot read."""
     if single := single_files(text.source):
         save_part(single, "text_encoder", folder)
         return
@@ -131,7 +131,7 @@ def save_pipeline(
     codec: FrozenCodec,
     text: FrozenText,
 ) -> None:
-    """All but the components that are written already, whose `entries` in `model_index.json` are given."""
+    """Write the rest of the pipeline. `entries` lists, for `model_index.json`, the components already written."""
     _save_vae(folder, codec)
     _copy_text(folder, text)
     for name, (source, entry) in further_components(stock, codec, text).items():
@@ -157,7 +157,7 @@ def save_pipeline(
 def save_beside_adapter(
     folder: Path, stock: StockSampler, base: BasePipeline, codec: FrozenCodec, text: FrozenText
 ) -> None:
-    """The scheduler, and the encoders that stock could not load from where they are."""
+    """Write the scheduler beside a LoRA, with any encoder that diffusers could not load from its source."""
     base.save_scheduler(folder, stock.scheduler)
     if is_ours(codec.source):
         _save_vae(folder, codec)

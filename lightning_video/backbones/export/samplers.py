@@ -9,7 +9,7 @@ from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampl
 
 
 def step_arguments(sampler: Sampler) -> dict[str, Any]:
-    """The steps and the guidance, under the stock pipelines' names."""
+    """Return the steps and the guidance as arguments of a stock pipeline's call."""
     if isinstance(sampler, StagedSampler):
         return {"guidance_scale": sampler.guidance, "pyramid_num_inference_steps_list": list(sampler.steps)}
     steps = sampler.steps if isinstance(sampler, FlowSampler) else sampler.calls
@@ -17,5 +17,5 @@ def step_arguments(sampler: Sampler) -> dict[str, Any]:
 
 
 def listed_levels(grid: Sequence[Step]) -> dict[str, list[float]]:
-    """The arguments of a scheduler's `set_timesteps` that give these steps."""
+    """Return the arguments of a scheduler's `set_timesteps` that give these steps."""
     return {"sigmas": [step.sigma for step in grid], "timesteps": [LEVELS * step.time for step in grid]}

@@ -12,7 +12,7 @@ from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, Samp
 
 
 def _comfyui_scheduler(sigmas: Sequence[float], shift: float, tolerance: float) -> str | None:
-    """The one that spaces these levels, if any. They are compared before the shift."""
+    """Name the ComfyUI scheduler that gives these sigmas, if any. They are compared before the shift."""
     count, least = len(sigmas), shifted(1 / LEVELS, shift)
     spacings = {
         "simple": [1 - j * LEVELS // count / LEVELS for j in range(count)],
@@ -24,7 +24,7 @@ def _comfyui_scheduler(sigmas: Sequence[float], shift: float, tolerance: float) 
 
 
 def _comfyui(sampler: Sampler, shape: Sequence[int], shift: float | None) -> dict[str, Any]:
-    """Without a `shift` only the noise levels themselves are given."""
+    """Return the sampler's settings under ComfyUI's names. Without a `shift`, no scheduler is named."""
     if isinstance(sampler, StepListSampler):
         name, sigmas, tolerance = "lcm", [step.sigma for step in sampler.grid(shape)], ROUNDING
     else:
@@ -45,7 +45,7 @@ def _comfyui(sampler: Sampler, shape: Sequence[int], shift: float | None) -> dic
 def sampling_record(
     sampler: Sampler, shape: Sequence[int], history: bool, comfyui_shifts: bool = True
 ) -> dict[str, Any]:
-    """A dynamic shift is given as its value at this shape. With a pyramid, steps and shift are by stage."""
+    """Describe a sampler at `shape`, resolving any dynamic shift. A pyramid has steps and a shift for each stage."""
     record: dict[str, Any]
     if isinstance(sampler, FewStepSampler | PyramidSampler):
         shifts = [sampler.factor(k, shape) for k in range(len(sampler.steps))]
@@ -64,7 +64,7 @@ def sampling_record(
 
 
 def as_argument(record: Mapping[str, Any]) -> dict[str, Any]:
-    """`sampling.json` is unpacked into a pipeline's call, which has no `shift`. It passes over what it finds here."""
+    """Nest the record under an argument that pipelines ignore, as `sampling.json` is unpacked into their call."""
     return {"attention_kwargs": {"sampler": record}}
 
 
@@ -96,7 +96,7 @@ def _comfyui_notes(settings: Mapping[str, Any] | None, format: str, files: Seque
 
 
 def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str, files: Sequence[str]) -> list[str]:
-    """The card's sections on settings."""
+    """Return the model card's sections on sampling settings."""
     names = [
         name
         for name in ("steps", "guidance", "guidance_low", "shift", "pyramid_shift", "solver", "timesteps")

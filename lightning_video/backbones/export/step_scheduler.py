@@ -1,4 +1,4 @@
-"""The config with which a stock scheduler, given only their number, visits the noise levels of a step list."""
+"""Finding a stock scheduler config that reproduces a step list's noise levels from the number of steps alone."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,16 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from lightning_video.diffusion.few_step import Step
 from lightning_video.diffusion.flow import LEVELS
 
-ROUNDING = 2e-6  # of a noise level, which stock computes in fp32
+ROUNDING = 2e-6  # the tolerance on a noise level, which diffusers computes in fp32
 
 
-def told_apart(grid: Sequence[Step]) -> bool:
-    """Whether the network is told another time than the noise level, as it is under a shift below 1."""
+def time_differs_from_sigma(grid: Sequence[Step]) -> bool:
+    """Whether any step's time differs from its sigma, as happens under a shift below 1."""
     return any(abs(step.time - step.sigma) > ROUNDING for step in grid)
 
 
 def _shift_through(sigmas: Sequence[float]) -> float | None:
-    """The shift that gives the second level, once `shift_terminal` has fixed the last.
+    """Solve for the shift that gives the second level, once `shift_terminal` has fixed the last.
 
     At a share x of the steps, stock has gone r = x(1 - c) / (1 - cx) of the way from 1 to its last level. There
     c = (s - 1)(1 - e) / (s(1 + (s - 1)e)), for the shift s and the least level e of its table.
@@ -31,7 +31,7 @@ def _shift_through(sigmas: Sequence[float]) -> float | None:
 
 
 def _configs(sigmas: Sequence[float]) -> Iterator[dict[str, Any]]:
-    """One for each of the scheduler's ways to space levels."""
+    """Yield a candidate config for each way in which the scheduler can space its levels."""
     end = {"shift_terminal": sigmas[-1]} if len(sigmas) > 1 else {}
     yield end
     if 2 < len(sigmas) == len(set(sigmas)) and (shift := _shift_through(sigmas)):
@@ -41,9 +41,9 @@ def _configs(sigmas: Sequence[float]) -> Iterator[dict[str, Any]]:
 
 
 def scheduler_for(grid: Sequence[Step]) -> Any | None:
-    """Any list of up to three steps has one, unless it is very lopsided, and so has any evenly spaced list."""
+    """Return a scheduler with these levels, or None. Even spacings have one, as do most lists of up to 3 steps."""
     sigmas = [step.sigma for step in grid]
-    for config in () if told_apart(grid) else _configs(sigmas):
+    for config in () if time_differs_from_sigma(grid) else _configs(sigmas):
         scheduler = FlowMatchEulerDiscreteScheduler(**config, stochastic_sampling=True)
         scheduler.set_timesteps(len(grid))
         if all(abs(found - own) <= ROUNDING for found, own in zip(scheduler.sigmas[:-1].tolist(), sigmas, strict=True)):

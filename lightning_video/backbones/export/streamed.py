@@ -13,7 +13,7 @@ _NAN = torch.full((), torch.nan, device="cpu")  # a weight that is used outside 
 
 
 def _absent(like: torch.Tensor) -> torch.Tensor:
-    """Takes no memory. It is not on the meta device, where peft would move an adapter too."""
+    """Return a NaN placeholder that takes no memory. On the meta device, peft would move its adapter there too."""
     return _NAN.expand(like.shape)
 
 
@@ -28,7 +28,7 @@ def _release(own: dict[str, nn.Parameter], *_: Any) -> None:
 
 
 def streamed(architecture: Architecture, tensors: Readers) -> nn.Module:
-    """The frozen network on the CPU. Each layer reads its weights, in fp32, for its own call."""
+    """Build a frozen CPU network whose layers load their fp32 weights only for the length of their own call."""
     network = build_on_meta(architecture).requires_grad_(False)
     check_names(network, tensors)
     network.load_state_dict({name: _absent(like) for name, like in network.state_dict().items()}, assign=True)

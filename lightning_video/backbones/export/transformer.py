@@ -1,4 +1,4 @@
-"""A video transformer in each export format. What is written is read back by stock diffusers and compared."""
+"""Exporting a video transformer. Each export is reloaded in stock diffusers, and its output is compared."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def transformer_class(source: str) -> str:
-    """The stock class that loads these weights, or for a run its export."""
+    """Name the stock class that loads these weights, or for a run its export."""
     if regime := regime_of(source):
         backbone = backbone_of(read_config(source, "transformer"))
         return str((backbone if regime.get("history", True) else backbone.without_history()).network_class.__name__)
@@ -45,7 +45,7 @@ def _adapted(name: str) -> str:
 
 
 def _save_conversion(folder: Path, stock: Stock, layers: Readers) -> Readers:
-    """The config of the class that the adapter needs, and the layers that the base lacks. Returns those, read back."""
+    """Write the config of the adapter's class, and the layers that the base lacks. Return those, read back."""
     write_json(folder / CONVERSION / "config.json", stock.config())
     if not layers:
         return {}
@@ -54,7 +54,7 @@ def _save_conversion(folder: Path, stock: Stock, layers: Readers) -> Readers:
 
 
 class TransformerExport:
-    """A Helios model that was trained without `history` is written as a Wan model."""
+    """Writes one transformer. A Helios model that was trained without `history` is written as a Wan model."""
 
     def __init__(self, product: Stored, window: HistoryWindow, history: bool, expert: str = "") -> None:
         self.product, self.window, self.history, self.expert = product, window, history, expert
@@ -69,7 +69,7 @@ class TransformerExport:
 
     @property
     def has_adapter(self) -> bool:
-        """An expert that was never trained has none."""
+        """Whether there is a LoRA to write. An expert that was never trained has none."""
         return self.product.adapted is not None and any(tensors for tensors, _ in self.product.adapted.adapters)
 
     def _named(self, tensors: Readers) -> Readers:
@@ -77,7 +77,7 @@ class TransformerExport:
 
     @torch.no_grad()
     def _output(self, backbone: Backbone, network: Any) -> Tensor:
-        """For a small input that passes through every layer."""
+        """Run the network on a small, fixed input that passes through every layer."""
         window, draws = self.window, Draws(("export",), [0])
         noisy = draws.normal(backbone.channels, min(window.chunk, 2), 8, 8)
         history = window.advance(window.empty(noisy), draws.normal(len(noisy[0]), window.length, 8, 8), noisy[:, :, :1])
@@ -99,14 +99,14 @@ class TransformerExport:
         log.info("Reloaded in stock diffusers: the outputs differ by %.1e.", error)
 
     def save_merged(self, folder: Path) -> None:
-        """One copy of the weights is in memory at a time, in fp32."""
+        """Write the merged model and verify it, with only one fp32 copy of the weights in memory at a time."""
         network: Any = self.stock.filled(self._named(self.product.tensors))
         network.save_pretrained(folder)
         del network
         self._compare(self.stock.kind.from_pretrained(folder))
 
     def save_adapter(self, folder: Path, format: str) -> None:
-        """One layer of the base is in memory at a time. A base of the other class also gets `CONVERSION`."""
+        """Write the LoRA and verify it layer by layer. If the base is of another class, also write `CONVERSION`."""
         adapted = self.product.adapted
         assert adapted is not None
         converts = transformer_class(adapted.base) != self.stock.kind.__name__
@@ -136,7 +136,7 @@ class TransformerExport:
 
 
 def exports_of(product: Stored, window: HistoryWindow, history: bool) -> dict[str, TransformerExport]:
-    """One for each transformer folder of the pipeline."""
+    """Return an export for each transformer folder of the pipeline."""
     backbone = backbone_of(product.config)
     return {
         expert.folder: TransformerExport(product.of_expert(name, backbone.one_expert().config), window, history, name)

@@ -20,9 +20,9 @@ class Helios:
     num_attention_heads: Count = 40  # heads in a block
     attention_head_dim: Count = 128  # a head's width
     ffn_dim: Count = 13824  # the feed-forward width
-    in_channels: Count = 16  # of the latents
+    in_channels: Count = 16  # the latents' channels
     text_dim: Count = 4096  # the text encoder's width
-    freq_dim: Count = 256  # of the timestep's embedding
+    freq_dim: Count = 256  # the width of the timestep's embedding
     rope_dim: tuple[Count, Count, Count] = (44, 42, 42)  # a head's width, split over time, height and width
     rope_theta: Positive = 10000.0  # the base of the rotary frequencies
     zero_history_timestep: bool = True  # history tokens are modulated as clean

@@ -42,7 +42,7 @@ class HeliosBackbone(Backbone):
         return network
 
     def adopt(self, stored: Stored) -> Stored:
-        """Wan's weights become the Helios model that equals them when it is called without history."""
+        """Convert Wan's weights to an equivalent Helios model, or update the tensor names of an early Helios one."""
         if stored.config["_class_name"] == WAN:
             return stored.renamed(helios_tensors(stored.tensors))._replace(config=helios_config(stored.config))
         return stored._replace(tensors={modern_name(name): read for name, read in stored.tensors.items()})

@@ -1,4 +1,4 @@
-"""Between Wan and Helios. A Wan model equals a Helios one that is called without history."""
+"""Converting between Wan and Helios. A Wan model equals a Helios one that is called without history."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,7 +17,7 @@ _TABLE = "scale_shift_table"
 
 
 def _fixed(head_width: int) -> dict[str, Any]:
-    """Helios's settings that Wan does not have, at the values that it is built with."""
+    """Return the Helios settings that Wan's class hard-codes."""
     space = 2 * (head_width // 6)
     return {"rope_dim": [head_width - 2 * space, space, space], "rope_theta": 10000.0, "is_amplify_history": False}
 
@@ -34,7 +34,7 @@ def helios_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def wan_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `helios_config`, or a refusal."""
+    """Invert `helios_config`. Refuse a model that Wan's class cannot represent."""
     for name, value in _fixed(config["attention_head_dim"]).items():
         if config[name] != value:
             raise UserError(
@@ -45,7 +45,7 @@ def wan_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _spread(read: Callable[[], Tensor], size: int) -> Tensor:
-    """The convolution that averages `size` cubed cells, and embeds the result as `read`'s would."""
+    """Inflate a patch embedding's kernel by `size` on each axis, so that it embeds the mean of those cells."""
     weight = read()
     for dim in (2, 3, 4):
         weight = weight.repeat_interleave(size, dim)
@@ -53,12 +53,12 @@ def _spread(read: Callable[[], Tensor], size: int) -> Tensor:
 
 
 def modern_name(name: str) -> str:
-    """The Helios class's name for a tensor of Wan, or of an early Helios export."""
+    """Map a tensor name of Wan, or of an early Helios export, to the Helios class's name."""
     return f"norm_out.{name}" if name == _TABLE else name.removeprefix("multi_term_memory_patch.")
 
 
 def helios_tensors(wan: Readers) -> Readers:
-    """The history convolutions start from the target's."""
+    """Rename Wan's tensors for Helios, and initialise the history convolutions from the patch embedding."""
     tensors = {modern_name(k): read for k, read in wan.items()}
     if "patch_embedding.weight" in wan and "patch_embedding.bias" in wan:
         for name, size in HISTORY_PATCHES.items():
@@ -68,6 +68,6 @@ def helios_tensors(wan: Readers) -> Readers:
 
 
 def without_history(tensors: Readers) -> Readers:
-    """Wan's names, also for the tensors of an adapter."""
+    """Drop the history convolutions and restore Wan's names. This also works on an adapter's tensors."""
     kept = {name: read for name, read in tensors.items() if name.partition(".")[0] not in HISTORY_PATCHES}
     return {name.removeprefix("norm_out."): read for name, read in kept.items()}

@@ -16,7 +16,7 @@ _SPANS = {"long": 4, "mid": 2, "short": 1}  # how many of the short tier's patch
 
 
 def _patches(network: Any, target: Tensor, history: dict[str, Tensor | None]) -> dict[str, Tensor]:
-    """`[B, width, T, h, w]` for each tier that is given, and for the target."""
+    """Embed each given history tier, and the target, as patches `[B, width, T, h, w]`."""
     patches = {}
     for tier, latents in history.items():
         if latents is not None:
@@ -54,7 +54,7 @@ def forward(
     reused: Reused | None = None,
     plan: Plan | None = None,
 ) -> Any:
-    """Takes the stock arguments, and those of `trimmed` and `run_blocks`."""
+    """Replace the stock `forward`. It takes the stock arguments, and those of `trimmed` and `run_blocks`."""
     plan = plan or default_plan(network)
     history = {"long": latents_history_long, "mid": latents_history_mid, "short": latents_history_short}  # token order
     indices = indices_latents_history_long, indices_latents_history_mid, indices_latents_history_short

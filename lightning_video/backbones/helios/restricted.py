@@ -10,7 +10,7 @@ from lightning_video.backbones.lean.attention import SelfAttention
 
 
 def restriction(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a config, under Helios's names, that the stock class does not know. Empty if it is unrestricted."""
+    """Return the config's restricted-attention keys, which the stock class lacks, or nothing if it is off."""
     if not config.get("restrict_self_attn"):
         return {}
     lora = {"restrict_lora": True, "restrict_lora_rank": config.get("restrict_lora_rank", 128)}

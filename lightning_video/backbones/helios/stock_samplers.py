@@ -12,7 +12,7 @@ from diffusers import (
 
 from lightning_video.backbones.base import StockSampler
 from lightning_video.backbones.export.samplers import listed_levels, step_arguments
-from lightning_video.backbones.export.step_scheduler import told_apart
+from lightning_video.backbones.export.step_scheduler import time_differs_from_sigma
 from lightning_video.core.errors import UserError
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import DynamicShift, Shift, token_count
@@ -23,7 +23,7 @@ STOCK_GAMMA = 0.333333
 
 
 def _shift_config(shift: Shift, tokens: int) -> dict[str, Any]:
-    """Stock reads these from the scheduler's config. A constant shift is a dynamic one with a level line."""
+    """Express a shift as a stock scheduler's config. A constant shift becomes a dynamic one with zero slope."""
     if shift is None:
         return {"use_dynamic_shifting": False}
     if not isinstance(shift, DynamicShift):
@@ -64,13 +64,13 @@ def _helios_scheduler(sampler: Sampler, config: dict[str, Any]) -> Any:
 
 
 def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
-    """How stock diffusers reproduces `sampler`, or a refusal."""
+    """Return the stock pipeline, scheduler and arguments that reproduce `sampler`, or raise if none do."""
     arguments = step_arguments(sampler)
     if isinstance(sampler, StepListSampler):
         levels = listed_levels(grid := sampler.grid(shape))
         scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
         arguments["sigmas"] = levels["sigmas"]
-        return StockSampler(HeliosPipeline, {}, scheduler, arguments, levels if told_apart(grid) else None)
+        return StockSampler(HeliosPipeline, {}, scheduler, arguments, levels if time_differs_from_sigma(grid) else None)
     if isinstance(sampler, FlowSampler):
         config = {"stages": 1, "stage_range": [0, 1], **_shift_config(sampler.shift, token_count(shape))}
         return StockSampler(HeliosPipeline, {}, _helios_scheduler(sampler, config), arguments)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class HeliosCheckpoint(NamedTuple):
     tensors: Readers  # an adapter, and whole tensors that replace the base's
     scale: float
-    config: dict[str, Any]  # what those imply
+    config: dict[str, Any]  # the config changes that those tensors imply
 
 
 def _scale(path: Path, metadata: dict[str, str]) -> float:

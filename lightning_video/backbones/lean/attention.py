@@ -27,7 +27,7 @@ class _Processor:
 
 
 class SelfAttention(_Processor):
-    """If `restricted`, history does not see the target, and may have adapters of its own."""
+    """Self-attention. If `restricted`, history does not attend to the target, and may have its own adapters."""
 
     def __init__(self, restricted: bool = False) -> None:
         self.restricted = restricted
@@ -46,7 +46,7 @@ class SelfAttention(_Processor):
         target_only: bool = False,
         cache: KeyCache | None = None,
     ) -> Tensor:
-        """With `target_only` history gives keys and values, and gets no result.
+        """Attend over history and target. With `target_only`, history supplies keys and values but no queries.
 
         A call with history fills a `cache`. Later ones leave the history out, and attend to what the cache holds.
         """
@@ -85,7 +85,7 @@ def text_keys(attn: Any, text: Tensor, picture: Tensor | None) -> Keys:
 
 class TextAttention(_Processor):
     def __call__(self, attn: Any, x: Tensor, keys: Keys, bias: Tensor | None, *_: None) -> Tensor:
-        """`bias` is added to the logits. Few of diffusers' backends take one, so torch's own attention does that."""
+        """Attend to the text. A logit `bias` goes through torch's SDPA, as few diffusers backends take one."""
         query = _heads(attn, attn.norm_q(attn.to_q(x)))
         if bias is None:
             result = dispatch_attention_fn(query, *keys[:2], backend=self._attention_backend)

@@ -24,7 +24,7 @@ _MOST_GRAPHS = 64  # torch's own limit is 8
 
 
 class Reused:
-    """What calls without gradient hand on to each other, while the conditions and the weights stay the same."""
+    """A cache shared by no-grad calls, valid while the conditions and the weights stay the same."""
 
     def __init__(self) -> None:
         self.text: KeyCache = {}
@@ -72,7 +72,7 @@ def _update(
 
 @cache
 def _compiled_update() -> Callable[..., Tensor]:
-    """One function for all blocks of all networks, for any number of samples, tokens and text rows."""
+    """Compile one function for the blocks of all networks, with dynamic batch, token and text sizes."""
     compiled = torch.compile(_update, dynamic=True, fullgraph=True)
 
     def update(*arguments: Any) -> Tensor:
@@ -118,7 +118,7 @@ def default_plan(network: Any) -> Plan:
 
 
 def trimmed(network: nn.Module, text: Tensor, text_rows: int | None, plan: Plan) -> Context:
-    """Keep one of the zero rows, which begin at `text_rows`.
+    """Cut the text's zero padding, which begins at `text_rows`, to one row with an attention bias.
 
     A logit raised by ln(n) weighs as much as n equal ones; masking them would not.
     """

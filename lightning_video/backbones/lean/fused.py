@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 
 def _parts(past: int, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
-    """For the history if there is any, and for the target: the index of its row, and its tokens in each tensor."""
+    """Yield the modulation row and each tensor's tokens, first for any history and then for the target."""
     if past:
         yield slice(0, 1), *(x[:, :past] for x in tensors)
     yield slice(1, 2), *(x[:, past:] for x in tensors)
@@ -120,14 +120,14 @@ class _RmsNormed(torch.autograd.Function):
 
 
 def rms_normed(layer: nn.RMSNorm, x: Tensor) -> Tensor:
-    """The layer's own result. torch has a fused kernel for it on GPUs alone."""
+    """Apply an RMSNorm, with a leaner version on the CPU, for which torch has no fused kernel."""
     if torch.compiler.is_compiling() or x.device.type != "cpu":
         return nn.RMSNorm.forward(layer, x).to(x.dtype)  # a GPU's autocast gives fp32, which attention would round
     return torch.as_tensor(_RmsNormed.apply(x, layer.weight, layer.eps))
 
 
 def rotated(x: Tensor, table: Tensor) -> Tensor:
-    """Turn the adjacent pairs of `[B, N, heads, d]` by diffusers' `[B or 1, N, 2d]` table of cosines, then sines."""
+    """Apply RoPE to adjacent pairs of `[B, N, heads, d]`, from diffusers' `[B or 1, N, 2d]` cosines and sines."""
     pairs, width = x.float().unflatten(-1, (-1, 2)), x.shape[-1]
     cos, sin = table[:, :, None, :width:2], table[:, :, None, width::2]
     if torch.compiler.is_compiling():

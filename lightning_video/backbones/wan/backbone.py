@@ -66,7 +66,7 @@ class WanBackbone(Backbone):
         return 512 if self.config.get("image_dim") else None
 
     def defaults(self) -> dict[str, Any]:
-        """The maker's, where they differ from those of Wan 2.1 T2V."""
+        """Return the publisher's settings, where they differ from those of Wan 2.1 T2V."""
         found: dict[str, Any] = {"history": False} if self.experts or "picture" in self.takes else {}
         if self.picture_is_first_frame:
             found |= {"fps": 24, "size": [[704, 1280], [1280, 704], [960, 960]]}
@@ -103,7 +103,7 @@ class WanBackbone(Backbone):
         return WanBackbone({**self.config, "boundary_ratio": None})
 
     def adopt(self, stored: Stored) -> Stored:
-        """Some published files hold a norm that the class does not use."""
+        """Drop `norm_added_q`, which some published files hold and the class does not use."""
         return stored.renamed({name: read for name, read in stored.tensors.items() if "norm_added_q" not in name})
 
     def prepare(self, network: nn.Module, lean: bool) -> None:
@@ -148,7 +148,7 @@ class WanBackbone(Backbone):
         return WanSampler.of(sampler) if isinstance(sampler, FlowSampler) else sampler
 
     def stock_sampler(self, sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
-        """Wan's pipelines take only the number of steps, so a step list needs a scheduler that spaces them so."""
+        """Choose the pipeline and scheduler. Wan's pipelines take only a step count, so the scheduler sets levels."""
         sampler, arguments = self.sampler(sampler), step_arguments(sampler)
         # Imported late, as it prints a note about torchvision.
         pipeline = diffusers.WanImageToVideoPipeline if self._has_picture_channels else WanPipeline

@@ -22,7 +22,7 @@ def forward(
     reused: Reused | None = None,
     plan: Plan | None = None,
 ) -> Any:
-    """Takes the stock arguments, and those of `trimmed` and `run_blocks`.
+    """Replace the stock `forward`. It takes the stock arguments, and those of `trimmed` and `run_blocks`.
 
     A timestep for each token may have two values in a sample: one for the first frame, and one for the rest.
     """

@@ -11,7 +11,7 @@ MASK_CHANNELS = 4  # one for each pixel frame of a latent frame
 
 
 class MaskedClip(FirstFrame):
-    """A mask of the given frames, and the encoding of a whole clip that is grey but for those."""
+    """Encodes pictures as a mask of the given frames, and the latents of a clip that is grey in all others."""
 
     required = True
 

@@ -35,7 +35,7 @@ _ADVICE = {
 
 
 def _read(path: Path, heads: int | None = None) -> tuple[str, Part]:
-    """Which part a file holds, and that part."""
+    """Read a file, and return which component it holds and that component."""
     entries = unwrapped(read_entries(path))
     if (part := part_in(entries)) is None:
         raise UserError(
@@ -76,7 +76,7 @@ def _write_tokenizer(file: Path, entries: Entries, folder: Path) -> None:
 
 
 class SingleFiles:
-    """`root` has the layout of a diffusers pipeline. An encoder's config is written when it is first asked for."""
+    """Presents single files as a diffusers pipeline under `root`. An encoder's config is written on first use."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.parts = source, dict[str, Part]()
@@ -105,7 +105,7 @@ class SingleFiles:
             self._add(kind, part)
         write_json(self.root / "model_index.json", index)
         for name in self.files.keys() - {"text_encoder"}:
-            with suppress(UserError):  # it is said when the part is needed
+            with suppress(UserError):  # the error is raised again when the part is needed
                 self.part(name)
 
     def _pipeline(self, model: Model) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class SingleFiles:
         return self.parts[name]
 
     def folder(self, name: str) -> Path:
-        """Where the config of a part is, or the tokenizer."""
+        """Return the folder that holds a part's config, or the tokenizer."""
         self.part("text_encoder" if name == "tokenizer" else name)
         if name == "tokenizer" and not (self.root / name).is_dir():
             file = self.files["text_encoder"]
@@ -160,7 +160,7 @@ class SingleFiles:
         return self.root / name
 
     def _siblings(self, name: str) -> Iterator[Path]:
-        """The files in ComfyUI's folder for this part that fit the transformer."""
+        """Yield the files in ComfyUI's folder for this part that fit the transformer."""
         config, parents = self.parts["transformer"].config, self.source.paths[0].parents
         key, wanted = {
             "vae": ("z_dim", config["out_channels"]),
@@ -176,7 +176,7 @@ class SingleFiles:
                     yield file
 
     def source_of(self, name: str) -> str | None:
-        """The default source of an encoder. Without one it is this source, which then says what to set."""
+        """Return an encoder's default source: the one fitting ComfyUI file, or else this source."""
         if name == "image_encoder" and not (
             "transformer" in self.parts and self.parts["transformer"].config["image_dim"]
         ):
@@ -196,7 +196,7 @@ def _stamps(source: Source) -> Iterator[tuple[Path, int, int]]:
 
 
 def single_files(source: str) -> SingleFiles | None:
-    """None for any other kind of source. It is opened anew if its files change, or its configs are cleared away."""
+    """Open `source` as single files, or return None if it is of another kind. It is cached until files change."""
     if (found := parsed(source)) is None:
         return None
     if (key := (found, *_stamps(found))) not in _opened or not (_opened[key].root / "model_index.json").exists():

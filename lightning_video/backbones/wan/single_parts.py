@@ -1,4 +1,4 @@
-"""Wan's networks under their original or ComfyUI names: what each is in diffusers, and the config of its shapes."""
+"""Converting Wan's networks from their original or ComfyUI names to diffusers', with configs inferred from shapes."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -84,7 +84,7 @@ class Part(NamedTuple):
 
 
 def unwrapped(entries: Entries) -> Entries:
-    """Without the prefix that ComfyUI may put before a transformer's names."""
+    """Strip the prefix that ComfyUI may put before a transformer's tensor names."""
     prefix = next((each for each in _PREFIXES if f"{each}head.modulation" in entries), "")
     return {name.removeprefix(prefix): entry for name, entry in entries.items() if name.startswith(prefix)}
 
@@ -100,7 +100,7 @@ def _replaced(name: str, patterns: Mapping[str, str]) -> str:
 
 
 def _count(entries: Entries, pattern: str) -> int:
-    """How many values the pattern's group takes."""
+    """Count the distinct values that the pattern's group takes in the tensor names."""
     return len({found[1] for name in entries if (found := re.match(pattern, name))})
 
 
@@ -134,7 +134,7 @@ def transformer(entries: Entries, heads: int | None) -> Part:
 
 
 def _in_level(name: str, blocks: int) -> str:
-    """diffusers' converter knows neither the nested levels of Wan 2.2's VAE, nor a decoder of another depth."""
+    """Rename what diffusers' converter cannot: Wan 2.2's nested VAE levels, and decoders of other depths."""
     if found := re.fullmatch(r"(\w+)\.(down|up)samples\.(\d+)\.\2samples\.(\d+)\.(.*)", name):
         side, way, level, index, rest = found.groups()
         sampler = f"{way}sampler"
@@ -199,7 +199,7 @@ def _third(index: int, value: Tensor) -> Tensor:
 
 
 def _original_clip(entries: Entries) -> dict[str, Entry]:
-    """Wan's file also holds a text model, and keeps queries, keys and values in one layer."""
+    """Convert Wan's CLIP file: drop its text model, and split its fused query, key and value layers."""
     named = {}
     for original, entry in entries.items():
         name, shape = _replaced(original, _CLIP), entry.shape

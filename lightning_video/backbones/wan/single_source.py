@@ -15,11 +15,11 @@ _SMALL_WIDTH = 1536  # of the 1.3B, which is the size of no expert
 
 
 class Model(NamedTuple):
-    """What tells a model from the others, and what its files do not say."""
+    """A published Wan model: the shapes that identify it, and the settings that its files lack."""
 
     channels: tuple[int, int]  # in and out
-    shift: float  # the maker's
-    pictures: int = 0  # that CLIP encodes
+    shift: float  # the publisher's shift
+    pictures: int = 0  # the number of pictures that CLIP encodes
     boundary: float | None = None  # between two experts
 
 
@@ -48,7 +48,7 @@ class Source(NamedTuple):
 
 
 def _paths(text: str) -> tuple[Path, ...]:
-    """A plus sign may also be part of a name, so it divides where a whole file or folder comes before it."""
+    """Split `HIGH+LOW` into paths. A name may contain a plus, so split only after a weight file or model folder."""
     for at in (at for at, letter in enumerate(text) if letter == "+" and not absolute(text).exists()):
         first = absolute(text[:at])
         if first.suffix in WEIGHT_FILES or (first / "config.json").is_file():
@@ -62,7 +62,7 @@ def _is_original_folder(path: Path) -> bool:
 
 
 def parsed(source: str) -> Source | None:
-    """None for any other kind of source."""
+    """Parse a single-file or original-layout source. Return None for any other kind."""
     found = _SOURCE.fullmatch(source)
     assert found is not None
     if (found["model"] or found["heads"]) and not Path(source).exists():
@@ -79,7 +79,7 @@ def _spelt(name: str, source: Source, experts: int, lacks_heads: bool) -> str:
 
 
 def model_of(source: Source, config: Mapping[str, Any], experts: int, is_whole: bool) -> Model:
-    """The model that the user named, or the only one with these shapes. `is_whole` says that no expert is missing."""
+    """Return the named model, or the only one with these shapes. `is_whole` says that no expert is missing."""
     if source.model is not None and source.model not in MODELS:
         raise UserError(f"there is no model '{source.model}'; {suggestion(source.model, MODELS)}")
     channels, heads = (config["in_channels"], config["out_channels"]), config["num_attention_heads"]
@@ -110,7 +110,7 @@ def model_of(source: Source, config: Mapping[str, Any], experts: int, is_whole: 
 
 
 def check_order(high: Path, low: Path) -> None:
-    """Nothing in an expert's tensors says which one it is, but its name usually does."""
+    """Refuse experts whose file names suggest the wrong order. Their tensors cannot tell them apart."""
     if high.samefile(low):
         raise UserError(f"{high} is given for both experts; give HIGH+LOW, the files for high and low noise")
     says = [

@@ -52,7 +52,7 @@ class Discriminator:
     def critic_losses(
         self, fake: Path, real: Tensor, time: Tensor, text: Text, history: Lead | None, draws: Draws
     ) -> Iterator[Losses]:
-        """The critic's flow loss and the GAN's losses. They share the pass over `fake`, unless the GAN crops it."""
+        """Yield the critic's flow loss and the GAN losses. They share one pass over `fake`, unless the GAN crops."""
         gan, losses, logits = self.gan, {}, None
         if gan.crop:  # this graph is freed before the heads build their own
             yield {"flow": fake.error(self.regime.denoiser("critic")(fake.noisy, time, text, history))}
@@ -63,21 +63,20 @@ class Discriminator:
         yield losses | gan.critic_losses(logits_of, fake.noisy, real, draws, logits)
 
     def _features(self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None) -> tuple[Tensor, list[Tensor]]:
-        """The critic's velocity, and what its heads read."""
-        velocity, features = self.regime.denoiser("critic").tapped(noisy, time, text, history, self.gan.blocks)
+        """Return the critic's velocity, and the features that its heads take."""
+        velocity, features = self.regime.denoiser("critic").with_features(noisy, time, text, history, self.gan.blocks)
         return velocity, [each.float() for each in [velocity] * self.gan.final + features]
 
     def velocity_and_logits(
         self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None, heads_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The critic's velocity, and its heads' logits."""
         velocity, features = self._features(noisy, time, text, history)
         logits = self.regime.networks.heads["critic"]([each.detach() if heads_only else each for each in features])
         # Sharded weights are gathered for a backward pass only if it passes through the network's output.
         return velocity, logits if self.gan.final or heads_only else logits + 0 * velocity.mean()
 
     def logits(self, noisy: Tensor, time: Tensor, text: Text, history: Lead | None, heads_only: bool) -> Tensor:
-        """`velocity_and_logits` without the velocity, so that with `heads_only` the critic needs no graph."""
+        """Return only the logits, so that with `heads_only` the critic runs without gradients."""
         if not heads_only:
             return self.velocity_and_logits(noisy, time, text, history)[1]
         with torch.no_grad():

@@ -214,7 +214,7 @@ class RemovalRegime(RemovingRegime):
         backbone, order = backbone_of(self.networks.configs[role]), sorted(set(blocks))
         denoiser = Denoiser(backbone, partial(self.networks.call, role), network, self.window)
         with conditions.added_to_patches(network, patches):
-            velocity, taps = denoiser.tapped(noisy, sigma, tokens, history, order)
+            velocity, taps = denoiser.with_features(noisy, sigma, tokens, history, order)
         return velocity, [taps[order.index(block)] for block in blocks]
 
     def _history(self, history: Lead, draws: Draws) -> History | None:
