@@ -1,4 +1,4 @@
-"""What data hands a regime, and what a regime asks of its data. Video is `[B, C, T, H, W]`."""
+"""The batch types, and the `DataSpec` with which a regime asks for them. Video is `[B, C, T, H, W]`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,18 +20,18 @@ class Text(NamedTuple):
 
     @classmethod
     def padded(cls, rows: Tensor, length: int) -> "Text":
-        """From rows `[..., tokens, width]` on the host, which may end in some padding already."""
+        """Pad CPU rows `[..., tokens, width]` to `length`. They may already end in some padding."""
         rows = F.pad(rows, (0, 0, 0, length - rows.shape[-2]))
         filled = rows.any(-1).view(-1, length).any(0)
         return cls(rows, int((filled * torch.arange(1, length + 1)).max()))
 
     @classmethod
     def cat(cls, texts: Sequence["Text"]) -> "Text":
-        """One batch after another."""
+        """Concatenate along the batch axis."""
         return cls(torch.cat([text.rows for text in texts]), max(text.used for text in texts))
 
     def where(self, chosen: Tensor, other: "Text") -> "Text":
-        """This text for the `chosen` samples, and `other` for the rest."""
+        """Take this text for the `chosen` samples, and `other` for the rest."""
         return Text(torch.where(chosen.view(-1, 1, 1), self.rows, other.rows), max(self.used, other.used))
 
     def on(self, device: torch.device | str) -> "Text":
@@ -57,10 +57,10 @@ class Picture(NamedTuple):
 
     latents: Tensor  # [B, C, T, h, w]: the first latent frame, or further input channels for every frame
     rows: Tensor  # [B, pictures, tokens, width] from an image encoder, or [B, 0]
-    present: Tensor  # [B], bool: false where a model that also starts from text alone is to do so
+    present: Tensor  # [B], bool: false for samples that are generated from text alone
 
     def covers(self, video: Tensor) -> Tensor:
-        """Where it takes the place of the first latent frame, as `[B, 1, T, 1, 1]`."""
+        """Return a mask `[B, 1, T, 1, 1]` of where the picture replaces the first latent frame."""
         is_first = torch.arange(video.shape[2], device=video.device) == 0
         return (self.present[:, None] & is_first)[:, None, :, None, None]
 
@@ -68,7 +68,7 @@ class Picture(NamedTuple):
         return torch.where(self.covers(video), self.latents.to(video), video)
 
     def timestep_of_tokens(self, timestep: Tensor, tokens: Tensor) -> Tensor:
-        """`[B, N]`, with 0 where it covers the first frame. `tokens` has the shape `[B, T, rows, columns]`."""
+        """Return per-token timesteps `[B, N]`, 0 on the picture's frame. `tokens` is `[B, T, rows, columns]`."""
         covered = self.covers(tokens[:, None])[:, 0].expand_as(tokens)
         return torch.where(covered.flatten(1), 0, timestep[:, None])
 
@@ -77,19 +77,19 @@ Lead = History | Picture  # what a chunk continues: earlier frames, or an image-
 
 
 class Chunk(NamedTuple):
-    latents: Tensor  # [B, C, W, h, w], normalised; fewer frames where `DataSpec.shorter` allows
+    latents: Tensor  # [B, C, W, h, w], normalised; fewer frames with `DataSpec.allows_short_clips`
     history: Lead
 
 
 class ClipBatch(NamedTuple):
     pixels: Tensor  # in [-1, 1]
-    sample_index: Tensor  # [B]: each sample's place in the global batch, or in the validation set
+    sample_index: Tensor  # [B]: each sample's index in the global batch, or in the validation set
     valid: Tensor  # [B], bool: false for the padding that gives every rank as many validation batches
     captions: Sequence[str] = ()
 
 
 class LatentBatch(NamedTuple):
-    chunks: Sequence[Chunk]  # independent picks from each sample's clip
+    chunks: Sequence[Chunk]  # chunks drawn independently from each sample's clip
     text: Text
     negative: Text  # the negative prompt
     captions: Sequence[str]
@@ -98,7 +98,7 @@ class LatentBatch(NamedTuple):
 
 
 def slice_batch(batch: Any, index: slice) -> Any:
-    """Some of a batch's samples."""
+    """Slice every field of a batch along the batch axis."""
     if isinstance(batch, Tensor):
         return batch[index]
     if hasattr(batch, "sliced"):
@@ -118,7 +118,7 @@ class ClipFormat(NamedTuple):
 
 
 class Encoder(Protocol):
-    """Turns chunks of pixels into what is cached of them."""
+    """Encodes chunks of pixels into tensors for the cache."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -138,7 +138,7 @@ class PictureEncoder(Protocol):
 
     @property
     def parts(self) -> Sequence[Encoder]:
-        """Those that make a `Picture`'s latents, and any rows."""
+        """The encoders of a `Picture`'s latents and, if it has any, of its rows."""
 
 
 class CaptionEncoder(Protocol):
@@ -165,14 +165,14 @@ class Window(Protocol):
 
 
 class Encoding(NamedTuple):
-    """How clips become a `LatentBatch`."""
+    """The encoders and settings that turn clips into a `LatentBatch`."""
 
     codec: ChunkEncoder
     text: CaptionEncoder
     window: Window
-    picks: int
+    chunks_per_sample: int
     ready: Callable[[torch.device], None] = lambda device: None  # checks and places the encoders, before their use
-    dropped: str | None = None  # what training batches have as their `negative`, if not the negative prompt
+    dropped: str | None = None  # the `negative` of training batches, if it is not the negative prompt
     pictures: PictureEncoder | None = None  # for an image-to-video model
 
 
@@ -195,7 +195,7 @@ class DataSpec(NamedTuple):
 
     frames: int  # pixel frames in a chunk
     encoding: Encoding | None = None  # None asks for a `ClipBatch`
-    shorter: bool = False  # whether a clip too short for a chunk may come as a shorter one, or a target smaller
+    allows_short_clips: bool = False  # whether a chunk may have fewer frames, or a smaller size, than asked for
     builder: BatchBuilder | None = None  # in place of `encoding`
     history: bool = True  # whether a sample reaches over several chunks, which must then follow one another
     time_stride: int = 4  # a shorter chunk has a multiple of this many frames, and one more

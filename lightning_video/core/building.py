@@ -12,7 +12,7 @@ from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.option import explained, joined
 
 TARGET = "_target_"
-UNRECORDED = "_unrecorded_"  # the target was built in Python, from arguments that it did not keep
+UNRECORDED = "_unrecorded_"  # marks a target that was built in Python and did not keep its arguments
 PARTIAL = "_partial_"  # the target is a function to be called later
 PUBLIC = [f"lightning_video.{name}" for name in ("options", "regimes", "data", "engine")]
 _HOOKS = [f"trainer.{name}" for name in ("callbacks", "plugins", "profiler", "model_registry")]
@@ -23,7 +23,7 @@ def _untrusted(key: str, cause: str) -> UserError:
 
 
 def check_trusted(node: Any, key: str) -> None:
-    """The gate for all that a stored run says. Without trust, it may only describe this package's public classes."""
+    """Refuse a stored config that would run any code but this package's public classes."""
     if key in _HOOKS and node:
         raise _untrusted(key, "a run records no such setting, and this one would hand training to other code")
     if isinstance(node, list | tuple):
@@ -55,13 +55,13 @@ def _locate(target: str) -> Any:
 
 
 def _option_class(annotation: Any) -> Any:
-    """The first option class that an annotation admits, so that a mapping need not name it."""
+    """Return the first option class that an annotation admits, so that a mapping need not name it."""
     kinds = (annotation, *typing.get_args(annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None)
 
 
 def _member_class(annotation: Any) -> Any:
-    """The same for the values of a mapping."""
+    """Return the option class of a `dict` annotation's values."""
     return _option_class(typing.get_args(annotation)[1]) if typing.get_origin(annotation) is dict else None
 
 
@@ -75,7 +75,7 @@ def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> 
 
 
 def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
-    """The object that `node` describes. `key` is its dotted name, for errors; `kind` its class if it names none."""
+    """Instantiate `node`. `key` is its dotted name, for errors, and `kind` its class if it has no `_target_`."""
     if not trust:
         check_trusted(node, key)
     if not isinstance(node, Mapping):

@@ -45,14 +45,14 @@ def whole(value: Tensor | Sharded) -> Tensor:
 
 
 def converted(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    """Nested dicts and lists with `convert` applied to everything else, and to markers."""
+    """Apply `convert` to the leaves of nested dicts and lists. A shard marker counts as a leaf."""
     if isinstance(tree, dict) and _MARK not in tree:
         return {key: converted(value, convert) for key, value in tree.items()}
     return [converted(value, convert) for value in tree] if isinstance(tree, list) else convert(tree)
 
 
 def split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
-    """What goes into `main.pt`, and into this rank's shard."""
+    """Split a checkpoint into the contents of `main.pt` and this rank's shard."""
     pieces: list[Tensor] = []
 
     def mark(value: Any) -> Any:
@@ -69,7 +69,7 @@ def shard_name(rank: int) -> str:
 
 
 def write_file(value: Any, path: Path) -> None:
-    """Returns only once the bytes are on disk."""
+    """Save `value` with `torch.save`, and wait until the bytes are on disk."""
     with path.open("wb") as file:
         try:
             torch.save(value, file)
@@ -99,7 +99,7 @@ def _version(path: Path) -> tuple[int, ...]:
 
 @functools.cache
 def _is_intact(path: Path, *version: int) -> bool:
-    """Reads the whole file, and so only once for each `version` of it."""
+    """Verify the archive's checksums. This reads the whole file, so it is cached for each `version`."""
     with zipfile.ZipFile(path) as archive:
         return archive.testzip() is None
 
@@ -137,9 +137,9 @@ def _record(path: Path, *versions: tuple[int, ...]) -> Any:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A checkpoint's record, without its sample clips. A run asks for it dozens of times, so it is parsed once."""
+    """Return a checkpoint's record, without its sample clips. It is cached, as a run reads it dozens of times."""
     try:
         versions = [_version(file) for file in (path.iterdir() if path.is_dir() else [path])]
     except OSError:
-        return dict(_record.__wrapped__(path))  # which says what is wrong
+        return dict(_record.__wrapped__(path))  # the uncached read raises a clearer error
     return dict(copy.deepcopy(_record(path, *versions)))

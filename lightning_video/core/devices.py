@@ -1,4 +1,4 @@
-"""Devices as users name them."""
+"""Parsing device names."""
 
 import torch
 

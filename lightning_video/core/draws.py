@@ -13,7 +13,7 @@ Key = tuple[int | str, ...]
 
 
 def seed_of(*key: int | str) -> int:
-    """A 63-bit seed that depends on every part of the key."""
+    """Hash a key into a 63-bit seed."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
@@ -32,11 +32,11 @@ class Draws:
         return random.Random(seed_of(*self.key))
 
     def branch(self, name: int | str) -> "Draws":
-        """Streams of their own, which leave these where they are."""
+        """Return independent streams, without advancing these."""
         return Draws((*self.key, "branch", name), self.samples, self.device)
 
     def on_host(self) -> "Draws":
-        """The same streams, for values that Python reads: from a GPU, that would wait for all its queued work."""
+        """Return the same streams with CPU output, so that reading a value does not synchronise the GPU."""
         if torch.device(self.device).type == "cpu":
             return self
         host = Draws(self.key, self.samples)
@@ -52,31 +52,31 @@ class Draws:
         return torch.stack(rows).to(self.device, non_blocking=True)
 
     def normal(self, *shape: int) -> Tensor:
-        """Standard noise, `[B, *shape]`."""
+        """Draw standard normal noise `[B, *shape]`."""
         return self._each(torch.randn, shape)
 
     def like(self, x: Tensor) -> Tensor:
-        """Standard noise in the shape of a batch."""
+        """Draw standard normal noise in the shape of the batch `x`."""
         return self.normal(*x.shape[1:])
 
     def uniform(self, *shape: int) -> Tensor:
-        """U[0, 1), `[B, *shape]`."""
+        """Draw `[B, *shape]` values uniformly from [0, 1)."""
         return self._each(torch.rand, shape)
 
     def chance(self, probability: float, *shape: int) -> Tensor:
         return self.uniform(*shape) < probability
 
     def integers(self, count: int) -> Tensor:
-        """Uniform on 0..count-1, `[B]`."""
+        """Draw an integer from 0 to `count` - 1 for each sample."""
         return (self.uniform() * count).long().clamp(max=count - 1)
 
     def beta(self, a: float, b: float) -> Tensor:
-        """Beta(a, b), `[B]`."""
+        """Draw a value from Beta(a, b) for each sample."""
         values = [random.Random(u).betavariate(a, b) for u in self.on_host().uniform().tolist()]
         return torch.tensor(values).to(self.device, non_blocking=True)
 
     def blocks(self, x: Tensor, gamma: float) -> Tensor:
-        """Unit noise like `x`, with covariance -gamma inside each 2x2 block and none between blocks.
+        """Draw unit noise like `x`, with covariance -gamma inside each 2x2 block and none between blocks.
 
         The closed form also holds at gamma = 1/3, where the covariance is singular and has no Cholesky factor.
         """

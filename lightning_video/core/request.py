@@ -15,8 +15,8 @@ class Request:
     """What `generate` takes. A regime of your own may subclass it, as its `request_kind`."""
 
     input: Location | None = None  # a picture, a clip or a frame folder
-    frames: Count | None = None  # how many to make
-    seed: Whole = 0  # of the noise
+    frames: Count | None = None  # the number of frames to generate
+    seed: Whole = 0  # the seed of the noise
 
     @property
     def source(self) -> Path | None:

@@ -27,7 +27,7 @@ _parsed = functools.lru_cache(32)(yaml.safe_load)  # each inherited setting read
 
 
 def locate(source: str | Path) -> Path:
-    """The place that a path or `starter:<name>` stands for."""
+    """Resolve a path or `starter:<name>`, with any `@best` or `@live`, to a file or folder."""
     source = str(source).removesuffix(LIVE)
     if source.endswith(BEST) and not absolute(source).exists():
         return RunDir.open(source.removesuffix(BEST)).best_checkpoint()
@@ -41,13 +41,13 @@ def locate(source: str | Path) -> Path:
 
 
 def by_step(folder: Path, suffix: str) -> dict[int, Path]:
-    """What a run has written in `folder`, oldest first. A copy under any other name is the user's."""
+    """Return the `step_<n>` files in `folder` by step, oldest first. Files with other names are ignored."""
     named = (re.fullmatch(r"step_([0-9]{8}|[1-9][0-9]{8,})", path.stem) for path in folder.glob(f"step_*{suffix}"))
     return dict(sorted((int(name[1]), folder / f"{name[0]}{suffix}") for name in named if name))
 
 
 def _is_in_run(checkpoint: Path) -> bool:
-    """Lightning also writes into a folder named checkpoints, and a project may have a config.yaml of its own."""
+    """Whether a checkpoint lies in a run directory, not just in a Lightning project with a config.yaml."""
     if checkpoint.parent.name != "checkpoints" or not (checkpoint.parents[1] / "config.yaml").is_file():
         return False
     return (
@@ -89,7 +89,7 @@ class RunDir:
 
     @property
     def source(self) -> str:
-        """What opens it again."""
+        """The string from which `open` gives this run again."""
         return f"{self.chosen or self.path}{LIVE * self.live}"
 
     def exists(self) -> bool:
@@ -114,7 +114,7 @@ class RunDir:
         return config
 
     def export_dir(self, format: str) -> Path:
-        """The default place, which for a starter is not in the installed package."""
+        """Return the default export folder. A starter's is outside the installed package."""
         suffix = "" if format == "diffusers" else f"_{format}"
         if self.alone:
             return self.path.with_name(f"{self.path.stem}_export{suffix}")
@@ -125,11 +125,11 @@ class RunDir:
         return self.checkpoint_dir / f"step_{step:08d}.ckpt"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """List the run's checkpoints, oldest first."""
         return [self.path] if self.alone else list(by_step(self.checkpoint_dir, ".ckpt").values())
 
     def keep(self, checkpoint: Path, reason: str) -> None:
-        """Take a checkpoint out of the reach of `keep_last`. Several runs may do so at once."""
+        """Protect a checkpoint from deletion by `keep_last`. Several runs may do so at once."""
         note, line = checkpoint.with_suffix(KEEP), reason.encode(errors="replace") + b"\n"
         with writing(note):
             if not (note.exists() and line in note.read_bytes()):
@@ -140,7 +140,7 @@ class RunDir:
         return checkpoint.with_suffix(KEEP).exists() or checkpoint.name == self.best().get("checkpoint")
 
     def best(self) -> dict[str, Any]:
-        """What `keep_best` has noted, or nothing."""
+        """Return the record that `keep_best` wrote, or an empty dict."""
         try:
             best = dict(json.loads(self.best_file.read_bytes())) if self.best_file.exists() else {}
         except (TypeError, ValueError) as error:
@@ -155,11 +155,11 @@ class RunDir:
         return self.checkpoint_dir / str(name)
 
     def checkpoint(self, verify: bool = True) -> dict[str, Any]:
-        """`verify=False` is for those who read no tensor."""
+        """Read the chosen or newest checkpoint. Pass `verify=False` to skip the checksums if no tensor is needed."""
         return self._read(lambda path: read_checkpoint(path, verify))
 
     def record(self) -> dict[str, Any]:
-        """What the checkpoint says of itself, unverified and without its sample clips."""
+        """Read the checkpoint's metadata record, unverified and without its sample clips."""
         return dict(self._read(lambda path: {RECORD: read_record(path)})[RECORD])
 
     def _read(self, read: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
@@ -174,7 +174,7 @@ class RunDir:
         return checkpoint
 
     def meanings(self, source: str) -> list[str]:
-        """What `source` in this run's config may stand for: itself, or any checkpoint of a run that has gone on."""
+        """List the weights that `source` may have meant: itself, or any checkpoint of a run that has trained on."""
         named = source.removesuffix(LIVE)
         base = RunDir(Path(named.removesuffix(BEST)))
         earlier = base.checkpoints() if base.path.is_absolute() and base.exists() and not base.chosen else []
@@ -188,12 +188,12 @@ class RunDir:
                 shutil.copytree(locate(source), draft, copy_function=shutil.copyfile)
 
     def pinned(self, source: str) -> str:
-        """`source` as this run knows it: its own copy, for a starter."""
+        """Return this run's copy of `source` if it is a pinned starter, and otherwise `source`."""
         kept = self.path / "starters" / source.removeprefix(STARTER)
         return str(kept) if source.startswith(STARTER) and kept.exists() else source
 
     def needed(self, source: str) -> str:
-        """`source` for a run that builds on this one: its copy of a starter, only if the installed one differs."""
+        """Return this run's copy of a starter if the installed one differs, and otherwise `source`."""
         kept, installed = Path(self.pinned(source)), STARTERS / source.removeprefix(STARTER)
         if str(kept) == source:
             return source

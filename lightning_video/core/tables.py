@@ -20,7 +20,7 @@ def _as_text(value: Any) -> Any:
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Columns come in order of first use. The byte-order mark tells Excel that the file is UTF-8."""
+    """Write rows, with columns in order of first use. The byte-order mark tells Excel that the file is UTF-8."""
     listed = list(rows)
     columns = list(dict.fromkeys(name for row in listed for name in row))
     with publishing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig", errors="replace") as file:

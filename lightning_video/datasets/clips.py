@@ -83,7 +83,7 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         self.items, self.texts, self.order = items, texts, order
         self.encoded = encoding is not None
         if encoding is not None:  # the encoders themselves stay out of loader workers
-            self.window, self.picks = encoding.window, encoding.picks
+            self.window, self.chunks_per_sample = encoding.window, encoding.chunks_per_sample
             self.length, self.negative = encoding.text.length, encoding.text.negative
             if order is not None and encoding.dropped is not None:
                 self.negative = encoding.dropped
@@ -114,7 +114,7 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         where = torch.tensor(place), torch.tensor(self.order is not None or place < count)
         if not self.encoded:
             return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where, cast(Any, item.clip.caption))
-        chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.picks)]
+        chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.chunks_per_sample)]
         return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
 
 

@@ -241,7 +241,7 @@ class VideoFolder(ClipData):
             frames = list(resampled(zip(part.times.tolist(), frames, strict=True), fps))
         usable = length_bucket(len(frames), self.lengths)
         rate = fps if len(part.times) > 1 else None
-        count, length = chunking(usable, needs.frames, needs.shorter, rate, needs.time_stride)
+        count, length = chunking(usable, needs.frames, needs.allows_short_clips, rate, needs.time_stride)
         if length == 1 and needs.pictures and needs.pictures.required:
             raise UserError("it is a still, from which an image-to-video model learns nothing")
         starts = chunk_starts(usable, count, length, to_end=self.uses_ends and not needs.history)
@@ -255,7 +255,7 @@ class VideoFolder(ClipData):
         )
 
     def survey(self, needs: DataSpec, ranks: Ranks) -> None:
-        if self.reductions and (needs.pictures or not needs.shorter):
+        if self.reductions and (needs.pictures or not needs.allows_short_clips):
             raise UserError("data.reductions is for the history and pyramid experiments; remove it")
         fps, clips = self.check().fps, list[FileClip]()
         self.skipped, self.notes = [], []

@@ -179,7 +179,7 @@ class HeliosCache(ClipData):
             raise UserError("data: Helios's cache holds no pictures for an image-to-video model; use data=folder")
         if (encoding := needs.encoding) is None:
             raise UserError("data: these files hold latents, and this experiment trains on pixels; use data=folder")
-        if self.smaller and not needs.shorter:
+        if self.smaller and not needs.allows_short_clips:
             raise UserError("data.smaller is for the history and pyramid experiments; remove it")
         encoding.ready(ranks.device)
         self.needs = needs

@@ -113,7 +113,11 @@ class PlainClips(Plain, ClipData):
     def _items(self, rows: list[Row], places: list[int], training: bool) -> Iterator[Item]:
         """Where the regime allows, a batch with a short clip is cut to as many frames as the codec takes of that."""
         needs, shortest = self.needs, min(len(row["video"]) for row in rows)
-        cut = shortest - (shortest - 1) % needs.time_stride if needs.shorter and shortest < needs.frames else None
+        cut = (
+            shortest - (shortest - 1) % needs.time_stride
+            if needs.allows_short_clips and shortest < needs.frames
+            else None
+        )
         for row, place in zip(rows, places, strict=True):
             if needs.codec is not None and "caption" not in row:
                 raise UserError(f"this regime needs captions; give {self.form}")

@@ -1,4 +1,4 @@
-"""Damage done to history in training, so that a model does not amplify its own errors in a long rollout."""
+"""Corrupting history in training, so that a model does not amplify its own errors in a long rollout."""
 
 from typing import Annotated, Literal
 
@@ -36,24 +36,24 @@ def saturate(frames: Tensor, factor: Tensor) -> Tensor:
 
 
 def _replace(history: History, changed: Tensor, where: Tensor) -> History:
-    """Absent frames stay exactly zero, as they are in sampling."""
+    """Take the `changed` frames where `where` is true. Absent frames stay zero, as they are in sampling."""
     return history._replace(frames=torch.where(over_frames(where & history.present), changed, history.frames))
 
 
 @option
 class Blur:
-    """Downsampling, in place of noise for some of the corrupted samples."""
+    """Blurs some of the corrupted samples by downsampling, instead of adding noise to them."""
 
     probability: Probability = 0.1  # share of the corrupted samples that are blurred
-    min_ratio: Ratio = 0.9  # the least share of a side that is kept
-    max_ratio: Ratio = 1.0  # the largest
+    min_ratio: Ratio = 0.9  # the smallest resize ratio
+    max_ratio: Ratio = 1.0  # the largest resize ratio
 
     def __post_init__(self) -> None:
         if self.min_ratio > self.max_ratio:
             raise UserError(f"min_ratio={self.min_ratio} must not exceed max_ratio={self.max_ratio}")
 
     def __call__(self, frames: Tensor, sizes: list[int], draws: Draws) -> Tensor:
-        """`sizes` are the lengths of the runs of frames that share a ratio."""
+        """Blur `frames` in runs of the lengths in `sizes`, with one random ratio for each run."""
         ratios = self.min_ratio + (self.max_ratio - self.min_ratio) * draws.on_host().uniform(len(sizes))
         samples = [
             torch.cat([blur(part, ratio) for part, ratio in zip(sample.split(sizes, 1), row, strict=True)], 1)
@@ -64,12 +64,12 @@ class Blur:
 
 @option
 class Corruption:
-    """Noise in history. The model is not told how much."""
+    """Adds noise to the history frames. The model is not told how much."""
 
     probability: Probability = 0.9  # share of samples that are corrupted
     short: Probability = 1 / 3  # the largest share of noise in each tier; the anchor counts as short
-    mid: Probability = 1 / 3  # likewise
-    long: Probability = 1 / 3  # likewise
+    mid: Probability = 1 / 3  # the same for the mid tier
+    long: Probability = 1 / 3  # the same for the long tier
     per: Literal["frame", "segment", "sample"] = "frame"  # what each draw of the strength applies to
     blur: Blur | None = None
 
@@ -108,7 +108,7 @@ class Saturation:
 
 @option
 class InputCorruption:
-    """The same damage to the chunk that is being denoised. Its target stays clean."""
+    """Adds noise or blur to the chunk that is being denoised. The training target stays clean."""
 
     probability: Probability = 0.9  # share of the samples that are not blurred which get noise
     most: Probability = 1 / 3  # the largest share of noise

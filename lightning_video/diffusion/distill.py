@@ -18,8 +18,8 @@ class AnnealedBeta:
     """A Beta distribution that relaxes to the uniform one along a half cosine."""
 
     alpha: Positive = 4.0  # its first shape parameter at step 0
-    beta: Positive = 1.5  # its second
-    steps: Whole = 500  # 0 never relaxes
+    beta: Positive = 1.5  # its second shape parameter at step 0
+    steps: Whole = 500  # steps until it is uniform; 0 keeps it as it is
 
     def parameters(self, step: int) -> tuple[float, float]:
         strength = 0.5 * (1 + math.cos(math.pi * min(step / self.steps, 1))) if self.steps else 1.0
@@ -31,10 +31,10 @@ class ScoreTime:
     """How the noise level of a scored sample is drawn."""
 
     beta: AnnealedBeta | None = None  # uniform if absent
-    highest: Annotated[float, Field(gt=0, le=1)] = 1.0  # before the shift
+    highest: Annotated[float, Field(gt=0, le=1)] = 1.0  # the highest noise level, before the shift
 
     def draw(self, draws: Draws, step: int, factor: float, highest: Tensor | float | None = None) -> Tensor:
-        """A time per sample: a whole number of thousandths from 20 to 980."""
+        """Draw a time for each sample, rounded to a whole timestep from 20 to 980."""
         u = 0.001 + 0.999 * draws.uniform() if self.beta is None else draws.beta(*self.beta.parameters(step))
         time = shifted(u.double() * (self.highest if highest is None else highest), max(factor, 1.0))
         return (time * LEVELS).clamp(20, 980).round() / LEVELS
@@ -59,13 +59,13 @@ class Decoupled:
 
 
 def score_sigma(time: Tensor, factor: float) -> Tensor:
-    """The entry of the shifted table that is nearest to `time`. The time is already shifted, so this is close to it."""
+    """Return the sigma of the shifted schedule that is nearest to `time`, which is already shifted."""
     table = shifted(1 - torch.arange(LEVELS, dtype=time.dtype, device=time.device) / LEVELS, factor)
     return table[(table - time[:, None]).abs().argmin(1)]
 
 
 def distribution_matching(sample: Tensor, teacher_clean: Tensor, difference: Tensor) -> Tensor:
-    """Each sample's loss, whose gradient is `difference` / mean|sample - teacher|, over the sample's element count."""
+    """Return the DMD loss of each sample. Its gradient is `difference` / mean|sample - teacher| / element count."""
     x = sample.double()
     gradient = difference / per_sample(sample_mean((x - teacher_clean).abs()).clamp(min=1e-6))
     return 0.5 * sample_mean((x - (x - gradient).detach()) ** 2)

@@ -25,7 +25,7 @@ from lightning_video.diffusion.flow import (
 )
 from lightning_video.diffusion.history import Velocity
 from lightning_video.diffusion.pyramid import local_level
-from lightning_video.diffusion.samplers import StagedSampler, each, truncated
+from lightning_video.diffusion.samplers import StagedSampler, full_batch, truncated
 
 
 class Step(NamedTuple):
@@ -34,22 +34,20 @@ class Step(NamedTuple):
 
 
 class StageOutput(NamedTuple):
-    """Score this stage's result instead of the last one's."""
+    """An early pyramid stage whose result is scored instead of the last stage's."""
 
     stage: int
-    sigma: float  # of the noise that is taken out of it
+    sigma: float  # the noise level that is removed from that result
 
 
 class Simulated(NamedTuple):
     """One chunk from backward simulation. Each field has a row for each sample."""
 
-    chunk: Tensor  # what later chunks continue
-    scored: Tensor  # the same, or an earlier stage's result
+    chunk: Tensor  # the chunk that later chunks continue
+    scored: Tensor  # the same chunk, or an earlier stage's result
     exit_time: Tensor
-    consistency_sum: (
-        Tensor  # summed over the stages that took several steps: half the squared distance of exit from earlier steps
-    )
-    consistency_count: Tensor  # how many stages those are
+    consistency_sum: Tensor  # half the squared distance of the exit step from earlier ones, summed over stages
+    consistency_count: Tensor  # the stages in that sum: those that took several steps
 
     def where(self, chosen: Tensor, other: "Simulated") -> "Simulated":
         rows = (chosen.view(-1, *[1] * (own.ndim - 1)) for own in self)
@@ -57,25 +55,26 @@ class Simulated(NamedTuple):
 
 
 def _run(velocity: Velocity, start: Tensor, grid: list[Step], graph: bool, draws: Draws | None) -> list[Tensor]:
-    """Each step's clean estimate. Between steps `start` is mixed back in, or with `draws` fresh noise."""
+    """Return each step's x0 estimate. Steps are re-noised with `start`, or with fresh noise if `draws` is given."""
     estimates: list[Tensor] = []
     for j, step in enumerate(grid):
-        noisy, sigma = start, each(step.sigma, start)
+        noisy, sigma = start, full_batch(step.sigma, start)
         if estimates:
             noisy = add_noise(estimates[-1], start.detach() if draws is None else draws.like(start), sigma).noisy
         with torch.set_grad_enabled(torch.is_grad_enabled() and graph and j == len(grid) - 1):
-            estimates.append(to_clean(noisy, velocity(noisy, each(step.time, start)), sigma))
+            estimates.append(to_clean(noisy, velocity(noisy, full_batch(step.time, start)), sigma))
     return estimates
 
 
 def _simulated(stages: Sequence[list[Tensor]], chunk: Tensor, scored: Tensor, exit_time: float) -> Simulated:
     gaps = [0.5 * sample_mean((torch.stack(early, 1) - last[:, None]) ** 2) for *early, last in stages if early]
-    return Simulated(chunk, scored, each(exit_time, chunk), sum(gaps, each(0, chunk)), each(len(gaps), chunk))
+    total, count = sum(gaps, full_batch(0, chunk)), full_batch(len(gaps), chunk)
+    return Simulated(chunk, scored, full_batch(exit_time, chunk), total, count)
 
 
 @option
 class FewStepSampler(StagedSampler):
-    """Climbs the pyramid: estimate the stage's end point, then mix the stage's own start back in."""
+    """A few steps in each pyramid stage. Each predicts the stage's end, and is re-noised with the stage's start."""
 
     amplify: bool = False  # twice the steps for a chunk that has no history
 
@@ -89,34 +88,34 @@ class FewStepSampler(StagedSampler):
 
     @property
     def counts(self) -> Sequence[int]:
-        """Of the steps of each stage."""
+        """The number of steps in each stage."""
         return self.steps
 
     def doubled(self) -> Self:
         return dataclasses.replace(self, steps=tuple(2 * n for n in self.steps), amplify=False)
 
     def opening(self) -> Self:
-        """For a chunk that has no history."""
+        """Return the sampler for a first chunk, which has no history."""
         return self.doubled() if self.amplify else self
 
     def indices(self, k: int) -> Tensor:
-        """Where stage `k`'s steps lie in its table."""
+        """Return the indices of stage `k`'s steps in its table of noise levels."""
         return torch.arange(self.steps[k], dtype=torch.float64) * (LEVELS - 1) / self.steps[k]
 
     def levels(self, k: int, shape: Sequence[int], indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Times and sigmas at these, possibly fractional, entries of stage `k`'s table."""
+        """Return the times and sigmas at `indices`, which may be fractional, in stage `k`'s table."""
         stage, sigmas = self.pyramid.stage(k), shifted(local_level(indices), self.factor(k, shape))
         if self.shift is None:
             return stage.time(indices), sigmas
         return stage.last_time + (stage.first_time - stage.last_time) * sigmas, sigmas
 
     def sigma_at(self, k: int, shape: Sequence[int], times: Tensor) -> Tensor:
-        """From the table entries that are nearest in time, as training takes it."""
+        """Look up the sigmas of the table entries that are nearest to `times`, as training does."""
         table_times, table_sigmas = self.levels(k, shape, torch.arange(LEVELS, dtype=torch.float64))
         return table_sigmas[(table_times - times[:, None]).abs().argmin(1)]
 
     def grid(self, k: int, shape: Sequence[int], training: bool) -> list[Step]:
-        """Stage `k`'s steps. Sampling truncates the time."""
+        """Return stage `k`'s steps. Outside training, times are truncated to whole timesteps."""
         times, sigmas = self.levels(k, shape, self.indices(k))
         if not training:
             return [Step(truncated(t * LEVELS), s) for t, s in zip(times.tolist(), sigmas.tolist(), strict=True)]
@@ -139,7 +138,7 @@ class FewStepSampler(StagedSampler):
         keep_all_graphs: bool = False,
         output: StageOutput | None = None,
     ) -> Simulated:
-        """Only exit steps carry gradient.
+        """Sample, stopping each stage at its step in `exits`. Only those steps carry gradient.
 
         Gradient flows back into a stage only if every later stage exits at its first step, so the other stages run
         without a graph, unless `keep_all_graphs` is set.
@@ -215,6 +214,6 @@ class StepListSampler:
         keep_all_graphs: bool = False,
         output: StageOutput | None = None,
     ) -> Simulated:
-        """With a single stage, the last two arguments have nothing to choose."""
+        """Sample up to step `exits[0]`. There is only one stage, so the last two arguments are ignored."""
         estimates = _run(velocity, draws.normal(*shape), self.grid(shape)[: exits[0] + 1], True, draws)
         return _simulated([estimates], estimates[-1], estimates[-1], self.timesteps[exits[0]] / LEVELS)

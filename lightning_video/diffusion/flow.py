@@ -26,12 +26,12 @@ class Path(NamedTuple):
     velocity: Tensor
 
     def error(self, prediction: Tensor) -> Tensor:
-        """The flow matching loss of a predicted velocity."""
+        """Return the flow matching loss of a predicted velocity."""
         return ((prediction - self.velocity) ** 2).mean()
 
 
 def per_sample(value: Tensor) -> Tensor:
-    """`[B]` as `[B, 1, 1, 1, 1]`."""
+    """Reshape `[B]` to `[B, 1, 1, 1, 1]`, to broadcast over a video."""
     return value.view(-1, 1, 1, 1, 1)
 
 
@@ -58,7 +58,7 @@ def to_clean(noisy: Tensor, velocity: Tensor, sigma: Tensor) -> Tensor:
 
 
 def is_between(sigma: Tensor, lowest: float, below: float) -> Tensor:
-    """Compared as fp32 timesteps, which is how stock pipelines choose an expert."""
+    """Test `lowest <= sigma < below` on fp32 timesteps, as stock pipelines do when they choose an expert."""
     timestep = (sigma * LEVELS).float()
     return (timestep >= lowest * LEVELS) & (timestep < below * LEVELS)
 
@@ -69,7 +69,7 @@ def shifted(sigma: Level, factor: float) -> Level:
 
 
 def token_count(shape: Sequence[int], patch: int = PATCH) -> int:
-    """Transformer tokens in latents whose shape ends in (T, h, w)."""
+    """Count the transformer tokens of latents whose shape ends in (T, h, w)."""
     return math.prod(shape[-3:]) // patch**2
 
 
@@ -79,9 +79,9 @@ class DynamicShift:
 
     kind: Literal["linear", "exponential"] = "linear"  # "exponential" takes e to the power of the line
     base_tokens: Count = 256  # the first point's token count
-    max_tokens: Count = 4096  # the second's
-    base_shift: Positive = 0.5  # the line's value at the first
-    max_shift: Positive = 1.15  # and at the second
+    max_tokens: Count = 4096  # the second point's token count
+    base_shift: Positive = 0.5  # the line's value at the first point
+    max_shift: Positive = 1.15  # the line's value at the second point
     cap: Positive | None = EXPONENTIAL_CAP  # the largest exponential shift
     patch: Count = PATCH  # latent positions along each side of the model's tokens
 
@@ -92,7 +92,7 @@ class DynamicShift:
             raise UserError("cap needs kind=exponential; remove it")
 
     def __repr__(self) -> str:
-        """It is part of the cache's key for ODE pairs, which names `cap` and `patch` only where they are changed."""
+        """Leave out `cap` and `patch` at their defaults, because the cache key of ODE pairs hashes this text."""
         usual = (("cap", EXPONENTIAL_CAP), ("patch", PATCH))
         shown = (f"{name}={value!r}" for name, value in dataclasses.asdict(self).items() if (name, value) not in usual)
         return f"DynamicShift({', '.join(shown)})"
@@ -116,12 +116,12 @@ def shift_factor(shift: Shift, tokens: int) -> float:
 
 
 def shift_at(shift: Shift, shape: Sequence[int], halvings: int = 0) -> float:
-    """The factor for latents whose shape ends in (T, h, w), once their sides have been halved so many times."""
+    """Return the shift factor for latents of `shape` (..., T, h, w), after halving their sides `halvings` times."""
     return shift_factor(shift, token_count(shape, getattr(shift, "patch", PATCH)) // 4**halvings)
 
 
 def level_index(u: Tensor) -> Tensor:
-    """The table entry that u in [0, 1] falls on. Large u means little noise."""
+    """Map u in [0, 1] to an index into the table of noise levels. Large u means little noise."""
     return (u * LEVELS).long().clamp(0, LEVELS - 1)
 
 
@@ -129,11 +129,11 @@ def level_index(u: Tensor) -> Tensor:
 class FlowSchedule:
     """Which noise levels training visits, and how much each counts."""
 
-    # the first three set the draws, and the last two the loss weight
+    # the first three choose how noise levels are drawn, and the last two how the loss is weighted
     weighting: Literal["uniform", "logit_normal", "mode", "sigma_sqrt", "cosmap"] = "uniform"
-    logit_mean: float = 0.0  # these two shape "logit_normal"
-    logit_std: Positive = 1.0  # likewise
-    mode_scale: NonNegative = 1.29  # shapes "mode"
+    logit_mean: float = 0.0  # the mean of "logit_normal"
+    logit_std: Positive = 1.0  # the standard deviation of "logit_normal"
+    mode_scale: NonNegative = 1.29  # the scale of "mode"
     shift: Shift = None
 
     def __post_init__(self) -> None:
@@ -143,7 +143,7 @@ class FlowSchedule:
             raise UserError(f"mode_scale needs weighting=mode, not {self.weighting}")
 
     def draw(self, draws: Draws) -> Tensor:
-        """u for each sample."""
+        """Draw u in [0, 1] for each sample. `sigma` turns it into a noise level."""
         if self.weighting == "logit_normal":
             return torch.sigmoid(self.logit_mean + self.logit_std * draws.normal())
         return self._from_uniform(draws.uniform())
@@ -156,7 +156,7 @@ class FlowSchedule:
         return v
 
     def between(self, v: Tensor, shape: Sequence[int], lowest: float, below: float) -> Tensor:
-        """Sigma for each v in [0, 1), under this distribution cut to a range. The range applies after the shift."""
+        """Map uniform v in [0, 1) to sigmas from this distribution, cut to [lowest, below) after the shift."""
         sigmas = self.sigma(self._from_uniform((torch.arange(_QUANTILES, device="cpu") + 0.5) / _QUANTILES), shape)
         if not len(inside := sigmas[is_between(sigmas, lowest, below)]):
             raise UserError(f"regime.schedule never draws a noise level from {lowest} to {below}; change its shift")
@@ -166,7 +166,7 @@ class FlowSchedule:
         return shifted(1 - level_index(u).double() / LEVELS, shift_at(self.shift, shape))
 
     def loss(self, prediction: Tensor, target: Tensor, sigma: Tensor) -> Tensor:
-        """The weighted squared error of each sample."""
+        """Return the weighted squared error of each sample."""
         error = sample_mean((prediction - target) ** 2)
         sigma = sigma.to(error)
         if self.weighting == "sigma_sqrt":

@@ -1,5 +1,6 @@
-"""The one rule that cuts history from a clip, for training, rollout and sampling alike."""
+"""Cutting history frames from a clip, in the same way for training, rollout and sampling."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Probability, option
 
 Velocity = Callable[[Tensor, Tensor], Tensor]  # (noisy, time per sample in [0, 1]) -> velocity
-# A network under fixed conditions. The text may hold several for each sample; the velocity then has a row for each.
+# Binds a network to its conditions. With several texts for each sample, the velocity has a row for each text.
 Bind = Callable[[Text, Lead | None], Velocity]
 
 
@@ -23,7 +24,7 @@ class Tiers(NamedTuple):
 
 
 class TieredHistory(NamedTuple):
-    """A history as a transformer takes it."""
+    """History split into tiers, with their positions, as the transformer takes it."""
 
     frames: Tiers
     positions: Tiers  # the index in time of each frame
@@ -31,7 +32,7 @@ class TieredHistory(NamedTuple):
 
 
 def over_frames(value: Tensor) -> Tensor:
-    """`[B, T]` as `[B, 1, T, 1, 1]`."""
+    """Reshape `[B, T]` to `[B, 1, T, 1, 1]`, to broadcast over a video."""
     return value[:, None, :, None, None]
 
 
@@ -41,8 +42,8 @@ class HistoryWindow:
 
     chunk: Count = 9  # latent frames that are generated together
     long: Count = 16  # frames in the oldest and most compressed tier
-    mid: Count = 2  # frames in the next
-    short: Count = 1  # frames in the newest, at full detail
+    mid: Count = 2  # frames in the middle tier
+    short: Count = 1  # frames in the newest tier, at full detail
 
     def __post_init__(self) -> None:
         if not self.long >= self.mid >= self.short:
@@ -54,15 +55,15 @@ class HistoryWindow:
 
     @property
     def reach(self) -> int:
-        """How many earlier chunks the history touches, apart from the anchor's."""
-        return -(-self.length // self.chunk)
+        """The number of earlier chunks that the history spans, not counting the anchor's."""
+        return math.ceil(self.length / self.chunk)
 
     def tiers(self, frames: Tensor, dim: int = 2) -> Tiers:
         anchor, long, mid, last = frames.split([1, self.long, self.mid, self.short], dim)
         return Tiers(long, mid, torch.cat([anchor, last], dim))
 
     def positions(self, device: torch.device | None = None) -> tuple[Tiers, Tensor]:
-        """Frame indices of the tiers and of the target. They are the same for every chunk."""
+        """Return the frame indices of the tiers and of the target, which are the same for every chunk."""
         history, target = torch.arange(1 + self.length + self.chunk, device=device).split([1 + self.length, self.chunk])
         return self.tiers(history, dim=0), target
 
@@ -70,7 +71,7 @@ class HistoryWindow:
         return TieredHistory(self.tiers(history.frames), *self.positions(history.frames.device))
 
     def empty(self, like: Tensor) -> History:
-        """No history, for chunks shaped `like` this."""
+        """Return an all-absent history for chunks of the shape of `like`."""
         batch, channels, _, height, width = like.shape
         frames = like.new_zeros(batch, channels, 1 + self.length, height, width)
         return History(frames, like.new_zeros(batch, 1 + self.length, dtype=torch.bool))
@@ -85,7 +86,7 @@ class HistoryWindow:
         return History(torch.cat([anchor, frames], 2), torch.cat([anchored, present], 1))
 
     def cut(self, latents: Tensor, chunk: int) -> Chunk:
-        """Chunk number `chunk` of clips whose chunks are joined in time, with what precedes it."""
+        """Cut chunk number `chunk`, and its history, from clips whose chunks are concatenated in time."""
         start = chunk * self.chunk
         target = latents[:, :, start : start + self.chunk]
         history = self.empty(target)
@@ -94,7 +95,7 @@ class HistoryWindow:
         return Chunk(target, history)
 
     def segments(self) -> Tensor:
-        """A number for each history frame; frames that share one are corrupted alike.
+        """Return the segment index of each history frame. Frames of one segment are corrupted alike.
 
         They are the anchor, the oldest `length % chunk` frames, and each later run of `chunk` frames, the newest
         run being cut after its first `mid` frames.
@@ -108,7 +109,7 @@ class HistoryWindow:
 
 @option
 class HistoryDropout:
-    """Hides history, so that one model learns to start from text, an image or a clip. The first hit wins."""
+    """Hides history, so that one model learns to start from text, an image or a clip. The first case drawn applies."""
 
     t2v: Probability = 0.4  # hide all of it
     i2v: Probability = 0.1  # keep the anchor and the newest frame

@@ -17,17 +17,17 @@ TOP = 0.999  # the highest level in every table
 
 
 def down(x: Tensor) -> Tensor:
-    """The mean of each 2x2 block."""
+    """Halve the height and width by averaging each 2x2 block."""
     return x.unflatten(-1, (-1, 2)).unflatten(-3, (-1, 2)).mean((-3, -1))
 
 
 def up(x: Tensor) -> Tensor:
-    """Nearest-neighbour doubling."""
+    """Double the height and width by nearest-neighbour upsampling."""
     return x.repeat_interleave(2, -2).repeat_interleave(2, -1)
 
 
 def local_level(index: Level) -> Level:
-    """How far entry `index` of a stage lies from the stage's end point towards its start point."""
+    """Return the noise level of table entry `index` within a stage: near 1 at its start, and 0 at its end."""
     return TOP * (1 - index / LEVELS)
 
 
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
     boundary: float  # the share of noise at which the stage before it ends
     start: float  # the share of noise at its own start, after re-noising
     end: float
-    first_time: float  # the times that the network is told: labels in [0, 1], not shares of noise
+    first_time: float  # the network's time input, in [0, 1]; not a share of noise
     last_time: float
 
     def time(self, index: Level) -> Level:
@@ -58,7 +58,7 @@ class Pyramid:
     stages: Annotated[int, Field(ge=2, le=8)] = 3  # each has twice the sides of the one before
     ranges: tuple[Probability, ...] | None = None  # stages + 1 rising values from 0 to 1; equal parts by default
     gamma: Annotated[float, Field(gt=0, le=1 / 3)] = 1 / 3  # negative covariance of the noise added between stages
-    shift: Positive = 1.0  # of the noise levels from which the stages are cut
+    shift: Positive = 1.0  # the shift of the noise schedule that the stages are cut from
 
     def __post_init__(self) -> None:
         edges = self.edges
@@ -86,7 +86,7 @@ class Pyramid:
         return Stage(boundaries[k], starts[k], ends[k], high, high + (low - high) * (LEVELS - 1) / LEVELS)
 
     def shrink(self, x: Tensor, k: int, gain: float = 1.0) -> Tensor:
-        """Full-size `x` at the size of stage `k`. A gain of 2 keeps white noise at unit variance."""
+        """Downsample full-size `x` to the size of stage `k`. A gain of 2 keeps white noise at unit variance."""
         for _ in range(self.stages - 1 - k):
             x = gain * down(x)
         return x
@@ -94,7 +94,7 @@ class Pyramid:
     def item(
         self, clean: Tensor, noise: Tensor, k: int, u: Tensor, corrupt: Callable[[Tensor], Tensor] | None = None
     ) -> Item:
-        """A point on the line between stage `k`'s start and end, from full-size latents and noise."""
+        """Make a training example between stage `k`'s start and end points, from full-size latents and noise."""
         stage, x, noise = self.stage(k), self.shrink(clean, k), self.shrink(noise, k, gain=2)
         start = stage.start * noise + (1 - stage.start) * up(down(x)) if k else noise
         end = stage.end * noise + (1 - stage.end) * x
@@ -104,7 +104,7 @@ class Pyramid:
         return Item(noisy, start - end, level, stage.time(index))
 
     def start(self, k: int, previous: Tensor | None, shape: Sequence[int], draws: Draws) -> Tensor:
-        """Stage `k`'s start point in sampling: noise, or the end of the stage before, doubled and re-noised."""
+        """Return stage `k`'s start point in sampling: noise, or the previous stage's end, upsampled and re-noised."""
         if previous is None:
             return self.shrink(draws.normal(*shape), k, gain=2)
         boundary, doubled = self.stage(k).boundary, up(previous)

@@ -1,4 +1,4 @@
-"""Chunk after chunk, each conditioned on those before it."""
+"""Autoregressive sampling: each chunk is conditioned on those before it."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,7 +60,7 @@ def whole_video(
 
 
 def given_history(window: HistoryWindow, anchor: Tensor, latents: Tensor, draws: Draws) -> History:
-    """History that continues a given image or clip, lightly noised as in training."""
+    """Build the history that continues a given image or clip, lightly noised as in training."""
     frames = torch.cat([anchor, latents], 2)
     low, high = GIVEN_NOISE
     frames = mix_noise(frames, draws.like(frames), low + (high - low) * draws.uniform(frames.shape[2]))

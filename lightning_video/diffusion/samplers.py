@@ -29,7 +29,7 @@ from lightning_video.diffusion.flow import (
 from lightning_video.diffusion.history import Bind, Velocity
 from lightning_video.diffusion.pyramid import TOP, Pyramid
 
-Scale = float | Callable[[Tensor], Tensor]  # of guidance: one value, or one for each sample's time
+Scale = float | Callable[[Tensor], Tensor]  # a guidance scale, or a function from each sample's time to its scale
 Guidance = Annotated[float, Field(ge=1)]
 Solver = Literal["euler", "unipc"]
 
@@ -48,7 +48,7 @@ class SolverSettings(TypedDict, total=False):
 
 
 def scheduler_of(kind: Any, settings: SolverSettings | None, **config: Any) -> Any:
-    """As in diffusers' `from_config`, a scheduler takes those settings that it has."""
+    """Build a diffusers scheduler, ignoring the settings that it does not take, as `from_config` does."""
     takes = inspect.signature(kind).parameters
     return kind(**{name: value for name, value in {**(settings or {}), **config}.items() if name in takes})
 
@@ -71,7 +71,7 @@ def guided(conditional: Velocity, negative: Velocity, scale: float) -> Velocity:
 def text_guided(
     bind: Bind, text: Text, negative: Text, history: Lead | None, scale: Scale, projected: bool = False
 ) -> Velocity:
-    """`guided`, with both branches in one call.
+    """Apply classifier-free guidance, with both branches batched into one network call.
 
     With `projected`, as in CFG-Zero*, the negative velocity is first scaled to fit the conditional one.
     """
@@ -88,22 +88,22 @@ def text_guided(
     return velocity
 
 
-def each(value: float, like: Tensor) -> Tensor:
-    """`value` for each sample of a batch."""
+def full_batch(value: float, like: Tensor) -> Tensor:
+    """Return a float64 tensor that holds `value` once for each sample of `like`."""
     return torch.full((len(like),), value, dtype=torch.float64, device=like.device)
 
 
 def truncated(timestep: float) -> float:
-    """Pyramid sampling tells the network whole timesteps, as the stock pipeline does."""
+    """Truncate to a whole timestep, as the stock pyramid pipeline does, and scale it to [0, 1]."""
     return int(timestep + 1e-9) / LEVELS
 
 
 def integrate(
     velocity: Velocity, x: Tensor, scheduler: Any, to_time: Callable[[float], float], idle: int = 0
 ) -> Tensor:
-    """The first `idle` steps have no velocity."""
+    """Run the scheduler's denoising loop from `x`. The first `idle` steps use zero velocity."""
     for index, timestep in enumerate(scheduler.timesteps):
-        v = torch.zeros_like(x) if index < idle else velocity(x, each(to_time(float(timestep)), x))
+        v = torch.zeros_like(x) if index < idle else velocity(x, full_batch(to_time(float(timestep)), x))
         with torch.autocast(x.device.type, enabled=False):
             x = scheduler.step(v, timestep, x, return_dict=False)[0]
     return x
@@ -111,14 +111,14 @@ def integrate(
 
 @option
 class FlowSampler:
-    """Many steps at full size, for the history model."""
+    """A many-step ODE sampler at full resolution."""
 
     steps: Count = 20  # denoising steps for a chunk
     guidance: Guidance = 5.0  # diffusers' guidance scale; 1 is none
-    solver: Solver = "unipc"  # of the flow's equation
+    solver: Solver = "unipc"  # the ODE solver
     shift: Shift = 3.0
     solver_settings: SolverSettings | None = None  # further arguments of diffusers' scheduler, such as solver_order
-    guidance_low: Guidance | None = None  # that of a low-noise expert, if it differs; unused where guidance is 1
+    guidance_low: Guidance | None = None  # the low-noise expert's scale, if it differs; unused at guidance 1
 
     @property
     def calls(self) -> int:
@@ -150,7 +150,7 @@ class WanSampler(FlowSampler):
         return scheduler_of(UniPCMultistepScheduler, self.solver_settings, **flow)
 
     def set_timesteps(self, scheduler: Any, shape: Sequence[int]) -> None:
-        """As the stock pipeline does it. A family whose pipeline differs overrides this and `scheduler`."""
+        """Set the timesteps as the stock pipeline does. Other families override this and `scheduler`."""
         scheduler.set_timesteps(self.steps)
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
@@ -161,7 +161,7 @@ class WanSampler(FlowSampler):
 
 @option
 class StagedSampler:
-    """What the two samplers that climb the pyramid share."""
+    """The base of the two pyramid samplers, which sample stage by stage from coarse to fine."""
 
     pyramid: Pyramid = Pyramid()
     steps: tuple[Count, ...] = (2, 2, 2)  # for each stage, coarse first
@@ -180,7 +180,7 @@ class StagedSampler:
             raise UserError("shift and pyramid.shift exclude each other; set shift=null or pyramid.shift=1")
 
     def tokens(self, k: int, shape: Sequence[int]) -> int:
-        """The token count that stage `k`'s shift is taken at."""
+        """Return the token count from which stage `k`'s dynamic shift is computed."""
         counted = max(k - 1, 0) if self.count == "stock" else k
         return token_count(shape) // 4 ** (self.pyramid.stages - 1 - counted)
 
@@ -188,7 +188,7 @@ class StagedSampler:
         return shift_factor(self.shift, self.tokens(k, shape))
 
     def stock_schedule(self) -> dict[str, Any]:
-        """The pyramid as arguments of a stock Helios scheduler."""
+        """Return the pyramid's settings as arguments of a stock Helios scheduler."""
         pyramid = self.pyramid
         return {
             "stages": pyramid.stages,
@@ -209,11 +209,11 @@ class ZeroStar:
 
 @option
 class PyramidSampler(StagedSampler):
-    """Many steps, most of them at reduced size."""
+    """A many-step pyramid sampler, which takes most of its steps at reduced resolution."""
 
     steps: tuple[Count, ...] = (20, 20, 20)
     guidance: Guidance = 5.0  # diffusers' guidance scale; 1 is none
-    solver: Solver = "unipc"  # within each stage
+    solver: Solver = "unipc"  # the ODE solver within each stage
     solver_settings: SolverSettings | None = None  # further arguments of diffusers' scheduler, such as solver_order
     zero_star: ZeroStar | None = None
 

@@ -35,7 +35,7 @@ def _from_median(latents: Tensor) -> Tensor:
 
 
 def _rolled(batch: Tensor, shifts: Tensor) -> Tensor:
-    """Each sample moved down and right by its own `shifts`, round the edges."""
+    """Roll each sample down and right by its own `shifts`, wrapping at the edges."""
     return torch.stack([x.roll(shift, (-2, -1)) for x, shift in zip(batch, shifts.tolist(), strict=True)])
 
 
@@ -125,12 +125,12 @@ class AutoencoderRegime(Regime):
         return torch.as_tensor(self.networks.call("vae", latents=latents)).float()
 
     def _frame_latents(self, pixels: Tensor) -> Tensor:
-        """A VQ model's, before they are rounded to codes: `[B, T, C, rows, columns]`."""
+        """Encode each frame with the VQ model, without quantising: `[B, T, C, rows, columns]`."""
         latents: Tensor = self.networks.call("vae", pixels=pixels.transpose(1, 2).flatten(0, 1))
         return latents.float().unflatten(0, (len(pixels), -1))
 
     def _through_codes(self, latents: Tensor, share: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The frames, and the commitment loss."""
+        """Quantise and decode latents. Return the frames and the commitment loss."""
         frames, commitment = self.networks.call("vae", latents=latents.flatten(0, 1), share=share)
         return frames.float().unflatten(0, (len(latents), -1)).transpose(1, 2), commitment.float()
 
@@ -182,11 +182,11 @@ class AutoencoderRegime(Regime):
 
     @torch.no_grad()
     def _measure_latents(self) -> None:
-        """One mean and spread for each channel, from the held-out clips, or without any from a few training batches."""
+        """Store each latent channel's mean and std in the config, from held-out clips or a few training batches."""
         if self.quantised:
             return
         held_out = (self.own_batch(batch, n) for n, batch in enumerate(self.trainer.val_dataloaders or ()))
-        # A loader that is not ours would lose its place if it were read again.
+        # Iterating a user's loader again would lose its position, so its recent batches are used.
         training: Any = self._recent or itertools.islice(self.trainer.train_dataloader or (), MEASURED)
         batches = itertools.chain([first], held_out) if (first := next(held_out, None)) else training
         sums = []

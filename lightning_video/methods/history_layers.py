@@ -1,4 +1,4 @@
-"""How a Wan model comes to train with history: it runs as Helios, whose new history convolutions must train too."""
+"""Training a Wan model with history: it is converted to Helios, whose new history convolutions must train too."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ Checkpoint = Mapping[str, Any]
 
 
 def in_one_class(roles: Mapping[str, Role], history: bool, resumed: Checkpoint | None = None) -> dict[str, Role]:
-    """Wan's weights run as Helios where they get history, or where the main role or its checkpoint is Helios."""
+    """Convert Wan roles to Helios if they get history, or if the main role or its checkpoint is Helios."""
     configs = {}
     for name, role in roles.items():
         with about(f"regime.{name}.weights"):
@@ -37,7 +37,7 @@ def in_one_class(roles: Mapping[str, Role], history: bool, resumed: Checkpoint |
 
 
 def _with_history_layers(name: str, role: Role, resumed: Checkpoint | None) -> Role:
-    """A LoRA also adapts the history convolutions if they are new. A resumed run keeps the layers that it has."""
+    """Add new history convolutions to the role's LoRA targets. A resumed run keeps the targets that it had."""
     if not (role.lora and role.weights and lacks_history(role.weights)):
         return role
     layers = [layer for layer in HISTORY_PATCHES if not belongs(layer, role.lora.full + role.lora.exclude)]
@@ -49,7 +49,7 @@ def _with_history_layers(name: str, role: Role, resumed: Checkpoint | None) -> R
 
 
 def as_built(roles: Mapping[str, Role], history: bool, run_dir: Path | None) -> dict[str, Role]:
-    """The transformers' roles as their networks are built, for a run that is new or already in `run_dir`."""
+    """Return the roles converted and extended as history needs, matching any checkpoint in `run_dir`."""
     resumed = run.checkpoint(verify=False) if run_dir and (run := RunDir(run_dir)).checkpoints() else None
     roles = in_one_class(roles, history, resumed)
     return {name: _with_history_layers(name, role, resumed) if history else role for name, role in roles.items()}

@@ -1,4 +1,4 @@
-"""What the regimes that denoise latent chunks from text and history share in training: checks, rollouts and scores."""
+"""The base of the regimes that denoise latent chunks from text and history, with their checks, sampling and scores."""
 
 import dataclasses
 import inspect
@@ -51,8 +51,8 @@ class LatentRegime(Regime):
     result_kind = LatentResult
     result: LatentResult
     baselines = ("teacher",)
-    picks: ClassVar[int] = 1  # independent chunks from each clip in a batch
-    shorter: ClassVar[bool] = False  # whether it can train on chunks of fewer frames, with no history
+    chunks_per_sample: ClassVar[int] = 1  # independent chunks from each clip in a batch
+    allows_short_clips: ClassVar[bool] = False  # whether it trains on clips shorter than a chunk, without history
 
     def __init__(
         self,
@@ -114,10 +114,12 @@ class LatentRegime(Regime):
 
     def needs(self, data: ClipData) -> DataSpec:
         encoding = Encoding(
-            self.codec, self.text, self.window, self.picks, self._ready_encoders, pictures=self.pictures
+            self.codec, self.text, self.window, self.chunks_per_sample, self._ready_encoders, pictures=self.pictures
         )
         frames = self.codec.pixel_frames(self.window.chunk)
-        return DataSpec(frames, encoding, self.shorter, history=self.history, time_stride=self.codec.time_stride)
+        return DataSpec(
+            frames, encoding, self.allows_short_clips, history=self.history, time_stride=self.codec.time_stride
+        )
 
     def _ready_encoders(self, device: torch.device) -> None:
         for name, role in self.roles.items():
@@ -125,7 +127,7 @@ class LatentRegime(Regime):
         self.codec.device = self.text.device = device
 
     def setup(self, stage: str) -> None:
-        """The data has been encoded by now, and the transformer is still to be placed."""
+        """Unload the text and image encoders, which are done with the data, to make room for the transformer."""
         super().setup(stage)
         self.text.unload()
         self._image_encoder.unload()
@@ -137,7 +139,7 @@ class LatentRegime(Regime):
         return self.codec.channels, self.window.chunk, height // self.codec.stride, width // self.codec.stride
 
     def check_data(self, data: ClipData) -> None:
-        """The part of `check` that preparing the data needs."""
+        """Run the checks that data preparation needs, and tell the data what its sizes must be a multiple of."""
         stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
         patch = backbone_of(self.config_of(self.main_role)).patch
         with about("codec.weights"):
@@ -176,7 +178,7 @@ class LatentRegime(Regime):
             warn_of_changes(name, role.weights, settings)
 
     def _check_inputs(self, name: str, backbone: Backbone) -> None:
-        """Refuse a role that does not take what the encoders and the data give."""
+        """Refuse a role whose network does not fit the encoders or the data."""
         for key, wanted, part, given in (
             ("in_channels", backbone.channels, "codec", self.codec.channels),
             ("text_dim", backbone.text_width, "text", self.text.width),
@@ -232,22 +234,22 @@ class LatentRegime(Regime):
         self.result.save(folder)
 
     def main_config(self) -> dict[str, Any]:
-        """The main transformer's config. A run that was opened has its own, and may have outlived its base."""
+        """Return the main transformer's config. A loaded run uses its stored one, as its base may be gone."""
         if hasattr(self, "networks"):
             return self.networks.configs[self.main_role]
         return read_config(self.restored.source, self.part) if self.restored else self.config_of(self.main_role)
 
     @property
     def pictures(self) -> FirstFrame | None:
-        """What encodes the picture of an image-to-video model."""
+        """The encoder of the conditioning picture, or None if the model is not image-to-video."""
         return backbone_of(self.main_config()).pictures(self.codec, self._image_encoder)
 
     def latent_frames(self, frames: int | None) -> int:
-        """The number of latent frames that a model without history needs for so many frames."""
+        """Count the latent frames that a model without history needs for `frames` pixel frames."""
         return self.window.chunk if frames is None else 1 + math.ceil((frames - 1) / self.codec.time_stride)
 
     def backbone(self, config: Mapping[str, Any]) -> Backbone:
-        """The family that a transformer with this config is sampled and exported as."""
+        """Return the backbone that samples and exports a transformer with this config."""
         return backbone_of(config) if self.history else backbone_of(config).without_history()
 
     def denoiser(self, role: str) -> Denoiser:
@@ -263,7 +265,7 @@ class LatentRegime(Regime):
         return self._changed(history, self.saturation, draws)
 
     def dropped(self, history: L, draws: Draws) -> L:
-        """A model that can do without its picture keeps that skill only if some samples lack theirs."""
+        """Apply history dropout, or hide the picture of some samples, so that text-to-video keeps working."""
         if isinstance(history, Picture) and backbone_of(self.main_config()).picture_is_first_frame:
             hidden = draws.chance(TEXT_ONLY if self.text_only is None else self.text_only)
             return cast(L, history._replace(present=history.present & ~hidden))
@@ -283,7 +285,7 @@ class LatentRegime(Regime):
         fresh: bool = True,
         frames: int | None = None,
     ) -> Iterator[Tensor]:
-        """`fresh` says that `history` is empty. A model without history makes one chunk, of `frames` if given."""
+        """Yield sampled latent chunks; `fresh` means an empty history. Without history, yield one whole video."""
         backbone, bind = self.backbone(self.networks.configs[role]), self.denoiser(role).bind
         sampler = backbone.sampler(sampler)
         if self.history:
@@ -292,7 +294,7 @@ class LatentRegime(Regime):
             yield from rollout(bind, sampler, self.window, history, text, negative, draws, opening)
             return
         picture, like = history if isinstance(history, Picture) else None, history[0]
-        # Further input channels have the length of the video already.
+        # A picture that is given as extra input channels already has the video's length.
         count = like.shape[2] if picture and not backbone.picture_is_first_frame else self.latent_frames(frames)
         shape = (backbone.channels, count, *like.shape[3:])
         prompt = text if isinstance(text, Text) else next(iter(text))

@@ -1,4 +1,4 @@
-"""Using a trained chunk model: generating from prompts, and exporting."""
+"""Generating from prompts with a trained latent model, and exporting it."""
 
 import itertools
 import logging
@@ -57,7 +57,7 @@ class PromptRequest(Request):
     last: Location | None = None  # a picture to end on, for a model that takes one
 
     def prompts(self) -> list[str]:
-        """One for each chunk. The last also serves any further chunks."""
+        """Return a prompt for each chunk. The last one also serves any further chunks."""
         if (self.prompt is None) == (self.script is None):
             raise UserError(f'prompt: give one, such as prompt="{next(iter(CAPTIONS))}", or else script=<file>')
         if isinstance(self.prompt, str):
@@ -72,15 +72,15 @@ class PromptRequest(Request):
 class LatentResult(Result):
     regime: "LatentRegime"
     formats = ("diffusers", "lora", "comfyui")
-    _rows: Mapping[str, Tensor] = {}  # of the texts that were encoded last
+    _rows: Mapping[str, Tensor] = {}  # the embeddings of the most recent texts
 
     def open_for_export(self, run: RunDir) -> None:
-        """An export reads the weights from where they are stored, so no network is built."""
+        """Load only the run's metadata. The export reads the stored weights directly, without a network."""
         self.regime.check_encoders_of(run)
         self.regime.recall(run)
 
     def _encode(self, texts: set[str]) -> None:
-        """Keeps their rows until other texts are asked for. A loaded transformer makes room for the text encoder."""
+        """Encode and cache `texts`. A transformer on the text encoder's device moves to the CPU meanwhile."""
         if texts <= self._rows.keys():
             return
         self.regime.text.device = device = self.regime.device
@@ -111,13 +111,13 @@ class LatentResult(Result):
     def _placed(self, rows: Tensor) -> Text:
         return Text.padded(rows[None], self.regime.text.length).on(self.regime.device)
 
-    def _whole(self, frames: int | None = None) -> int:
-        """The frames of a chunk, or of the shortest video with at least so many."""
+    def _rounded_frames(self, frames: int | None = None) -> int:
+        """Round `frames` up to a length that the codec decodes. None gives the frames of one chunk."""
         return self.regime.codec.pixel_frames(self.regime.latent_frames(frames))
 
-    def _given(self, path: Path, draws: Draws) -> History:
-        """A picture is held still for a chunk. Of a clip, the whole chunks at its end are used."""
-        (height, width, fps), size = self.regime.clip_format, self._whole()
+    def _encode_history(self, path: Path, draws: Draws) -> History:
+        """Encode a file as history: a picture repeated for one chunk, or the last whole chunks of a clip."""
+        (height, width, fps), size = self.regime.clip_format, self._rounded_frames()
         frames = (fitted(pixels, height, width) for pixels in frames_at(path, fps))
         first = next(frames)
         recent = list(deque(itertools.chain([first], frames), maxlen=size * self.regime.window.reach))
@@ -136,7 +136,7 @@ class LatentResult(Result):
         return given_history(self.regime.window, encode([first]), latents, draws)
 
     def _picture(self, pictures: FirstFrame, input: Path, last: Path | None, frames: int) -> Picture:
-        """The video gets the picture's shape, at about the area that the model trained at."""
+        """Encode the conditioning pictures, at the first one's aspect ratio and about the training area."""
         regime, given = self.regime, {"input": input, "last": last}
         pixels: dict[str, Any] = {}
         for name, path in given.items():
@@ -155,15 +155,15 @@ class LatentResult(Result):
         frames: int | None = None,
         last: Path | None = None,
     ) -> Iterator[Tensor]:
-        """The chunks that `generate` decodes, without end."""
+        """Yield the latent chunks that `generate` decodes. With history, they never end."""
         self._encode(self._texts(prompts))
         self.regime.codec.device, rows = self.regime.device, self._rows
         history: Lead = self.regime.window.empty(torch.empty(1, *self.regime.shape, device=self.regime.device))
         if input is not None and (pictures := self.regime.pictures):
-            history = self._picture(pictures, input, last, self._whole(frames))
+            history = self._picture(pictures, input, last, self._rounded_frames(frames))
         elif input is not None:
             with about("input"):
-                history = self._given(input, draws)
+                history = self._encode_history(input, draws)
         placed = lru_cache(1)(lambda text: self._placed(rows[text]))
         negative = placed(self.regime.text.negative)
         texts = (
@@ -186,9 +186,9 @@ class LatentResult(Result):
             raise UserError("last: this model cannot end on a given picture; remove it")
         if request.input and pictures and request.frames == 1:
             raise UserError("frames=1 would be the picture itself; ask for more")
-        if request.last and (whole := self._whole(request.frames)) != (request.frames or 0) > 0:
+        if request.last and (whole := self._rounded_frames(request.frames)) != (request.frames or 0) > 0:
             raise UserError(f"frames={request.frames} would end before the last picture; give frames={whole}")
-        needed = (len(request.prompts()) - 1) * self._whole() + 1
+        needed = (len(request.prompts()) - 1) * self._rounded_frames() + 1
         if (request.frames or needed) < needed:
             raise UserError(f"frames={request.frames} ends before the last prompt; give {needed} or more, or remove it")
         return cast(Request, request)
@@ -204,7 +204,7 @@ class LatentResult(Result):
             absolute(request.last) if request.last else None,
         )
         pixels = (frame for chunk in chunks for frame in to_frames(self.regime.codec.decode(chunk))[0])
-        return itertools.islice(pixels, request.frames or count * self._whole())
+        return itertools.islice(pixels, request.frames or count * self._rounded_frames())
 
     @property
     def _backbone(self) -> Backbone:
@@ -221,13 +221,13 @@ class LatentResult(Result):
         return exports_of(trained, self.regime.window, self.regime.history)
 
     def stock_arguments(self) -> dict[str, Any]:
-        """What the stock pipeline must be called with, apart from the sampler's settings."""
+        """Return the stock pipeline's call arguments, apart from the sampler's settings."""
         window = self.regime.window
         return {
             "negative_prompt": self.regime.text.negative,
             "height": self.regime.clip_format.height,
             "width": self.regime.clip_format.width,
-            "num_frames": (DEFAULT_CHUNKS if self.regime.history else 1) * self._whole(),
+            "num_frames": (DEFAULT_CHUNKS if self.regime.history else 1) * self._rounded_frames(),
             "max_sequence_length": self.regime.text.length,
             **self._backbone.stock_arguments(window, self.regime.clip_format.fps),
         }
@@ -278,7 +278,7 @@ class LatentResult(Result):
                 export.save_adapter(folder, format)
         try:
             stock = self._stock_sampler()
-        except UserError:  # the adapter is of use all the same, and its card gives the reason
+        except UserError:  # the adapter is still useful, and its card explains why no pipeline fits
             self._write_sampling(folder, step_arguments(self.regime.sampler))
         else:
             save_beside_adapter(folder, stock, self._base_pipeline(trained), self.regime.codec, self.regime.text)

@@ -1,4 +1,4 @@
-"""The constructor arguments that follow from a model's weights."""
+"""Deriving a regime's constructor arguments from pretrained weights, for `from_pretrained`."""
 
 import dataclasses
 import inspect
@@ -22,8 +22,8 @@ from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 from lightning_video.weights.lora import Lora
 
-# What a model brings with it to any regime.
-_BROUGHT: dict[str, tuple[type, tuple[str, ...]]] = {
+# The settings that any regime inherits from the weights.
+_INHERITED: dict[str, tuple[type, tuple[str, ...]]] = {
     "codec": (Codec, ("weights",)),
     "text": (TextEncoder, ("weights", "length", "negative", "prefix", "dropped")),
     "image_encoder": (ImageEncoder, ("weights",)),
@@ -32,7 +32,7 @@ _BROUGHT: dict[str, tuple[type, tuple[str, ...]]] = {
 
 
 def settings_of(weights: str, section: str, names: tuple[str, ...]) -> dict[str, Any]:
-    """Those of a section's settings that `weights` say they were trained with."""
+    """Return those of the named settings in `section` that are recorded with `weights`."""
     return {name: value for name in names if (value := inherited(weights, f"{section}.{name}")) is not None}
 
 
@@ -40,20 +40,20 @@ def _is_role(parameter: inspect.Parameter) -> bool:
     return Role in (parameter.annotation, *typing.get_args(parameter.annotation))
 
 
-def _of_own_run(kind: Any, weights: str, wanted: set[str], trust: bool) -> dict[str, Any] | None:
-    """The arguments of the run, if `kind` or one of its bases made it."""
+def _run_arguments(kind: Any, weights: str, wanted: set[str], trust: bool) -> dict[str, Any] | None:
+    """Rebuild the arguments of the run at `weights`, or return None unless `kind` or a base class trained it."""
     saved = regime_of(weights)
     if str(saved.get(TARGET)).rpartition(".")[2] not in {base.__name__ for base in kind.__mro__}:
         return None
     saved = with_weights(as_trained(run := RunDir.open(weights), wanted), run.needed)
-    names = (wanted & saved.keys()) - {"accumulate"}  # which suited that run's machine
+    names = (wanted & saved.keys()) - {"accumulate"}  # accumulate depends on the machine
     return {name: build(saved[name], f"regime.{name}", trust=trust) for name in names}
 
 
 def pretrained_arguments(
     kind: Any, weights: str, lora: Lora | None, optim: Optim, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The regime's first role starts from `weights`."""
+    """Return constructor arguments for the regime class `kind`, whose first role starts from `weights`."""
     signatures = (inspect.signature(base.__init__).parameters for base in kind.__mro__)
     parameters = next((each for each in signatures if any(map(_is_role, each.values()))), None)
     if parameters is None:
@@ -68,14 +68,12 @@ def pretrained_arguments(
     with about("weights"):
         read_config(weights, kind.part)
     given = {k: Role(weights=v) if k in others and isinstance(v, str | os.PathLike) else v for k, v in given.items()}  # type: ignore[arg-type]
-    role, wanted = (
-        Role(weights=weights, lora=lora, optim=optim, **fields),
-        parameters.keys() - given.keys() - {main_role},
-    )
-    found = _of_own_run(kind, weights, wanted, trust)
+    role = Role(weights=weights, lora=lora, optim=optim, **fields)
+    wanted = parameters.keys() - given.keys() - {main_role}
+    found = _run_arguments(kind, weights, wanted, trust)
     if found is None:
-        brought = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _BROUGHT.items()}
-        found = {name: option(**known) for name, (option, known) in brought.items() if known and name in wanted}
+        recorded = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _INHERITED.items()}
+        found = {name: option(**known) for name, (option, known) in recorded.items() if known and name in wanted}
         found |= kind.defaults_for(given, role)
     arguments = kind.completed({**found, **given, main_role: role}, given)
     required = [name for name, each in parameters.items() if each.default is each.empty and name != "self"]

@@ -1,4 +1,4 @@
-"""Using what a regime has trained: generating and exporting."""
+"""Generating and exporting with a trained regime."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,9 +26,9 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class Result:
-    """A regime's `stream` makes the frames and its `save` writes the weights. This does all that is around them."""
+    """Implements `generate` and `export` on top of a regime's `stream` and `save`."""
 
-    formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # of `export`
+    formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # the formats that `export` accepts
 
     def __init__(self, regime: "Regime") -> None:
         self.regime = regime
@@ -43,21 +43,21 @@ class Result:
         return request
 
     def encode_requests(self, requests: Iterable[Any]) -> None:
-        """Do for all of them at once what needs a large model that then leaves the device."""
+        """Encode the inputs of several requests at once, so that a large encoder is loaded only once."""
 
     def output_suffix(self, request: Any) -> str:
-        """Of the file that the `generate` command writes when it is given no name."""
+        """Return the suffix of the `generate` command's default output file."""
         return ".mp4"
 
     def check_output(self, request: Any, output: Path) -> None:
         check_output(output, input=request.source)
 
     def write(self, request: Any, output: Path) -> None:
-        """What the `generate` command writes: a video file, or a folder of PNGs."""
+        """Write the `generate` command's output: a video file, or a folder of PNGs."""
         write_video(output, self.frames(request), self.rate(request))
 
     def rate(self, request: Any) -> float:
-        """Frames a second."""
+        """Return the output's frame rate."""
         return self.regime.clip_format.fps
 
     def generate(self, request: Any) -> Video:
@@ -72,7 +72,7 @@ class Result:
             with self.regime.networks.averaged():
                 with self.inference():
                     stream = self.regime.stream(request)
-                # Entered for each frame, as both modes would otherwise stay on in the caller's loop.
+                # Enter inference mode for each frame, so that it does not leak into the caller's loop.
                 yield from iter(self.inference()(partial(next, stream, None)), None)
         finally:
             for module in training:
@@ -80,7 +80,7 @@ class Result:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """No gradients, and the precision of the run's validation."""
+        """Turn gradients off, and autocast as the run's validation did."""
         dtype = _AUTOCAST.get(self.regime.precision)
         with (
             torch.no_grad(),
@@ -95,7 +95,7 @@ class Result:
             raise UserError("this regime's weights are split over ranks; open its run directory with load")
 
     def stored(self) -> Stored:
-        """The main network's weights: averaged if it keeps an average, and merged before any rounding to bf16."""
+        """Return the main network's weights, or their EMA if it has one. LoRA is merged before rounding to bf16."""
         if self.regime.restored is not None:
             return open_weights(self.regime.restored.source, self.regime.part)
         role = self.regime.roles[self.regime.main_role]
@@ -111,7 +111,7 @@ class Result:
         return base._replace(config=self.regime.networks.configs[self.regime.main_role])
 
     def stock_network(self) -> Any:
-        """The main network as its stock diffusers class."""
+        """Build the main network as its stock diffusers class."""
         stored = self.stored()
         return Stock(stored.config, self.regime.part).filled(stored.tensors)
 
@@ -125,7 +125,7 @@ class Result:
         return str(self.regime.networks.configs[self.regime.main_role]["_class_name"])
 
     def check_export(self, folder: Path, format: str) -> None:
-        """No weights have been loaded yet."""
+        """Check the format and the output folder, before any weights are loaded."""
         if format not in self.formats:
             known = " or ".join(f"format={each}" for each in self.formats)
             raise UserError(f"format={format} is not one that {type(self.regime).__name__} writes; use {known}")
@@ -166,5 +166,5 @@ class Result:
             "base": public_name(stored.adapted.base if stored.adapted else role.weights),
             **self.regime.clip_format._asdict(),
         }
-        scores = {} if live and role.ema else self.regime.scores.values  # they are the average's
+        scores = {} if live and role.ema else self.regime.scores.values  # the scores were measured with the EMA
         write_card(folder, facts, scores, self.notes(format))

@@ -30,7 +30,7 @@ TEXT = SimpleNamespace(
 
 def regime(history=True):
     """It takes chunks of 9 frames, whose latents are their pixels."""
-    needs = DataSpec(9, Encoding(CODEC, TEXT, HistoryWindow(chunk=9), 1), shorter=True, history=history)
+    needs = DataSpec(9, Encoding(CODEC, TEXT, HistoryWindow(chunk=9), 1), allows_short_clips=True, history=history)
     return SimpleNamespace(needs=lambda data: needs, check=lambda data: None, seed=0)
 
 

@@ -1,4 +1,4 @@
-"""What every distillation shares: comparing the student's samples with the teacher's, and warning of a collapse."""
+"""The base of all distillation regimes. It compares student and teacher, and warns of a collapse."""
 
 import logging
 import math
@@ -38,11 +38,11 @@ class DistillationRegime(LatentRegime):
     optional_scores: ClassVar[dict[str, str]] = {GAP: "held-out samples and a teacher"}
 
     def compared_with(self) -> tuple[str, Sampler] | None:
-        """The role that the student is compared with, and its sampler. None if there is no such network."""
+        """Return the teacher's role and sampler for validation, or None if there is no teacher."""
         raise NotImplementedError
 
     def remedies(self) -> dict[str, str]:
-        """What to try against each collapse, by its name, and under "" against the rest."""
+        """Return the advice for each kind of collapse, by name. The key "" holds the default advice."""
         return {"": f"a lower regime.{self.main_role}.optim.lr"}
 
     def run_defaults(self) -> dict[str, Any]:
@@ -60,24 +60,24 @@ class DistillationRegime(LatentRegime):
         pixels = self.score_samples(role, sampler, batch, subject, needed=compared)
         if compared:
             assert pixels is not None
-            places = list(map(str, batch.sample_index[rows].tolist()))
-            self._measure(pixels[rows], places, subject)
+            prompt_ids = list(map(str, batch.sample_index[rows].tolist()))
+            self._measure(pixels[rows], prompt_ids, subject)
             for seed in range(1, self._seeds()):
-                self._measure(self._sampled(role, sampler, batch, 1, seed)[rows], places, subject)
+                self._measure(self._sampled(role, sampler, batch, 1, seed)[rows], prompt_ids, subject)
 
     def _seeds(self) -> int:
-        """How many seeds each prompt gets. Only a second seed shows that a student has come to ignore its noise."""
+        """Count the seeds for each prompt. It takes two or more to show that a student ignores its noise."""
         held_out = len(splits.validation) if (splits := getattr(self.data, "splits", None)) else MAX_COMPARED_PROMPTS
         if isinstance(batches := self.trainer.limit_val_batches, int) and self.data is not None:
             held_out = min(held_out, batches * self.data.validation_batch_size * self.trainer.world_size)
         return max(math.ceil(MIN_COMPARED_SAMPLES / held_out), 2)
 
-    def _measure(self, pixels: Tensor, places: list[str], subject: str) -> None:
+    def _measure(self, pixels: Tensor, prompt_ids: list[str], subject: str) -> None:
         trait = partial(self.scores.trait, subject=subject)
         trait("motion", partial(MotionMagnitude, self.clip_format.fps)).update(pixels)
         trait("saturation", ColourSaturation).update(pixels)
         trait("sharpness", Sharpness).update(pixels)
-        trait("diversity", Diversity).update(pixels[:, :, : self.codec.pixel_frames(self.window.chunk)], places)
+        trait("diversity", Diversity).update(pixels[:, :, : self.codec.pixel_frames(self.window.chunk)], prompt_ids)
 
     def conclude_validation(self) -> None:
         self.scores.add_comparison(ratios)

@@ -1,4 +1,4 @@
-"""A student's samples beside its teacher's: the ratios, one figure for them all, and the names of their failures."""
+"""Detecting a student's collapse from the ratios of its sample statistics to the teacher's."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import NamedTuple
 GAP = "val/teacher_gap"
 # Less than this is noise, so a still or grey teacher gives ratios of 1 and no alarm.
 _FLOORS = {"motion": 0.02, "saturation": 0.02, "diversity": 2.0, "sharpness": 1.0}
-_LEAST_RATIO = 0.02  # that the gap tells apart
+_LEAST_RATIO = 0.02  # ratios are clamped to this, so that the gap stays finite
 
 
 class Collapse(NamedTuple):
@@ -28,7 +28,7 @@ COLLAPSES = (
 
 
 def ratios(student: Mapping[str, float], teacher: Mapping[str, float]) -> dict[str, float]:
-    """`<trait>_ratio` for each trait that the teacher's samples have, and `teacher_gap`: the mean |log| of those.
+    """Return `<trait>_ratio`, student over teacher, for each trait, and `teacher_gap`, their mean |log|.
 
     Where a judge has scored `follows_prompt`, its ratio counts towards the gap too.
     """
@@ -45,7 +45,7 @@ def ratios(student: Mapping[str, float], teacher: Mapping[str, float]) -> dict[s
 
 
 def collapses(scores: Mapping[str, float], remedies: Mapping[str, str]) -> Iterator[str]:
-    """A sentence for each collapse that the logged scores show. `remedies` are by its name, with "" for the rest."""
+    """Yield a warning for each collapse that the logged scores show, with its advice from `remedies`."""
     if math.isnan(scores.get(GAP, 0.0)):
         yield f"the student has collapsed: its samples are not finite. Try {remedies['']}."
     for name, trait, limit in COLLAPSES:

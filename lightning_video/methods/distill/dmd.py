@@ -64,7 +64,7 @@ class DMDRegime(DistillationRegime):
         text_only: The share of samples trained without their picture, if the model allows that. By default 0.3.
     """
 
-    picks = 2  # chunk 0 trains the student, and chunk 1 the critic
+    chunks_per_sample = 2  # chunk 0 trains the student, and chunk 1 the critic
 
     @described
     def __init__(
@@ -179,7 +179,7 @@ class DMDRegime(DistillationRegime):
 
     @classmethod
     def completed(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """A critic starts from its teacher, and by default trains as the student does."""
+        """Start the critic from the teacher's weights, by default with the student's LoRA and optimizer settings."""
         if "critic" in given or "teacher" not in given:
             return arguments
         weights, student = given["teacher"].weights, arguments["student"]
@@ -217,7 +217,7 @@ class DMDRegime(DistillationRegime):
         return self._reward_weighted(losses | self._regularized(x, sample, draws), x, pixels, batch)
 
     def critic_losses(self, sample: Sample, real: Tensor, text: Text, draws: Draws) -> Iterator[Losses]:
-        """Flow matching on the student's sample."""
+        """Train the critic by flow matching on the student's sample, with the GAN losses once they start."""
         x, history = self.simulator.window_of(sample, "critic", draws)[0], sample.history
         time = self.times["critic"].draw(draws, self.global_step, self._shift(x))
         noise, sigma = draws.like(x), score_sigma(time, self._shift(x))
@@ -228,7 +228,7 @@ class DMDRegime(DistillationRegime):
         else:
             yield {"flow": fake.error(self.denoiser("critic")(fake.noisy, time, text, history))}
 
-    # Its parts.
+    # Helpers of the step.
 
     def _shift(self, x: Tensor) -> float:
         return shift_at(self.score_shift, x.shape)
@@ -241,14 +241,14 @@ class DMDRegime(DistillationRegime):
 
     @torch.no_grad()
     def _predict_x0(self, role: str, noisy: Tensor, time: Tensor, history: Lead | None, batch: LatentBatch) -> Tensor:
-        """The clean sample as the teacher or the critic predicts it, under that role's guidance."""
+        """Predict the clean sample with the teacher or the critic, under that role's guidance."""
         bind, scale = partial(self.denoiser(role).bind, reuse=False), 1 if self.decoupled else 1 + self.guidance[role]
         return self._x0(noisy, text_guided(bind, batch.text, batch.negative, history, scale)(noisy, time), time)
 
     def _decoupled_guidance(
         self, decoupled: Decoupled, x: Tensor, sample: Sample, batch: LatentBatch, draws: Draws
     ) -> Tensor:
-        """The teacher's guidance as a loss term of its own, at a noise level of its own."""
+        """Return the teacher's guidance as a separate loss term, at a separately drawn noise level."""
         shift = self._shift(x) if isinstance(self.sampler, StepListSampler) else 1.0
         highest = decoupled.highest(self.global_step, sample.exit_time)
         time = self.times["student"].draw(draws, self.global_step, shift, highest)

@@ -20,7 +20,7 @@ class Penalty:
     """R1 or R2 by finite differences: how far a little noise in the input moves the logits."""
 
     weight: Positive = 100.0
-    sigma: Positive = 0.1  # the size of that noise
+    sigma: Positive = 0.1  # the standard deviation of that noise
     slope: bool = False  # divide by sigma squared, which estimates the squared gradient
 
     def __call__(self, discriminate: Discriminate, x: Tensor, logits: Tensor, draws: Draws) -> Tensor:
@@ -36,12 +36,12 @@ class Gan:
     final: bool = True  # a head on the critic's velocity
     width: Annotated[int, Field(ge=32, multiple_of=32)] = 768  # channels in a head
     start: Whole = 0  # the first step with these losses
-    generator_weight: NonNegative = 0.05  # of the student's adversarial loss
-    critic_weight: Positive = 0.01  # of the discriminator's loss
-    r1: Penalty | None = None  # around real samples
-    r2: Penalty | None = None  # around generated ones
+    generator_weight: NonNegative = 0.05  # the weight of the student's adversarial loss
+    critic_weight: Positive = 0.01  # the weight of the discriminator's loss
+    r1: Penalty | None = None  # the gradient penalty on real samples
+    r2: Penalty | None = None  # the gradient penalty on generated samples
     crop: bool = False  # judge a random window of half the height and width: less memory, another objective
-    heads_only: bool = False  # the discriminator's losses leave the critic itself alone
+    heads_only: bool = False  # the discriminator's losses train only the heads, not the critic
 
     def __post_init__(self) -> None:
         if not self.blocks and not self.final:
@@ -50,7 +50,7 @@ class Gan:
             raise UserError(f"blocks={list(self.blocks)} names a block twice; list each once")
 
     def _windowed(self, discriminate: Discriminate, like: Tensor, draws: Draws) -> Discriminate:
-        """Fix each sample's window, so that an input and its perturbed copy are cut alike."""
+        """Wrap `discriminate` with one random crop for each sample, shared by an input and its perturbed copy."""
         if not self.crop:
             return discriminate
         height, width = (side // 2 for side in like.shape[-2:])
@@ -63,13 +63,13 @@ class Gan:
         return cropped
 
     def generator_loss(self, discriminate: Discriminate, fake: Tensor, draws: Draws) -> Tensor:
-        """Of each sample."""
+        """Return the student's weighted adversarial loss for each sample."""
         return self.generator_weight * softplus(self._windowed(discriminate, fake, draws)(fake)).mean(1)
 
     def critic_losses(
         self, discriminate: Discriminate, fake: Tensor, real: Tensor, draws: Draws, fake_logits: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """`fake_logits` saves a call where the whole of `fake` has been through the discriminator already."""
+        """Return the discriminator's loss and penalties. Pass `fake_logits`, if known, to save a call."""
         on_fake, on_real = self._windowed(discriminate, fake, draws), self._windowed(discriminate, real, draws)
         fake_logits = on_fake(fake) if fake_logits is None else fake_logits
         real_logits = on_real(real)

@@ -11,7 +11,7 @@ GROUPS = 32
 
 
 def head(channels: int, width: int, size: Sequence[int]) -> nn.Sequential:
-    """A head for inputs of this (T, H, W). A halving layer is left out where a side is already 1."""
+    """Build a head for inputs of `size` (T, H, W). A downsampling layer is left out if a side is already 1."""
     convolutions = [nn.Conv3d(channels, width, 3, padding=1)]
     for _ in range(2):
         if min(size) >= 2:
@@ -27,7 +27,7 @@ def head(channels: int, width: int, size: Sequence[int]) -> nn.Sequential:
 
 class GanHeads(nn.Module):
     def __init__(self, inputs: Sequence[Sequence[int]], width: int) -> None:
-        """One head for each input shape (C, T, H, W)."""
+        """Build one head for each input shape (C, T, H, W)."""
         super().__init__()
         self.heads = nn.ModuleList(head(channels, width, size) for channels, *size in inputs)
 

@@ -14,7 +14,7 @@ from lightning_video.core.option import Count, Location, Positive, option
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import LEVELS, sample_mean, to_clean
 from lightning_video.diffusion.history import Bind, HistoryWindow, Velocity
-from lightning_video.diffusion.samplers import Guidance, each, text_guided
+from lightning_video.diffusion.samplers import Guidance, full_batch, text_guided
 from lightning_video.methods.distill.self_rollout import ChunkRange
 
 
@@ -32,9 +32,9 @@ Trajectory = list[list[StageTrajectory]]  # by chunk, then by stage
 class Pairs:
     """How the teacher's trajectories are sampled. Each is made when it is first needed, and then cached."""
 
-    chunks: Count = 5  # in a trajectory
-    steps: Count = 20  # of UniPC in each stage, besides the student's own times
-    guidance: Guidance = 5.0  # the teacher's, as diffusers' guidance scale
+    chunks: Count = 5  # chunks in a trajectory
+    steps: Count = 20  # UniPC steps in each stage, besides those at the student's own times
+    guidance: Guidance = 5.0  # the teacher's guidance scale, in diffusers' convention
     variants: Count = 1  # trajectories, each from other noise, for one prompt
 
     def _stage(
@@ -49,7 +49,7 @@ class Pairs:
         inputs = []
         for timestep, time in zip(scheduler.timesteps, times.tolist(), strict=True):
             inputs.append(x)
-            v = velocity(x, each(time, x))
+            v = velocity(x, full_batch(time, x))
             with torch.autocast(x.device.type, enabled=False):
                 x = scheduler.step(v, timestep, x, return_dict=False)[0]
         kept = torch.isin(indices, visited)
@@ -66,7 +66,7 @@ class Pairs:
         texts: tuple[Text, Text],
         draws: Draws,
     ) -> list[Trajectory]:
-        """For each sample. `texts` are the prompts and the negative prompts."""
+        """Sample a teacher trajectory for each prompt. `texts` are the prompts and the negative prompts."""
         history, result = window.empty(like), [Trajectory() for _ in like]
         for number in range(self.chunks):
             velocity = text_guided(bind, *texts, history, self.guidance)
@@ -87,7 +87,7 @@ class OdeRegression:
     """Regression on a teacher's trajectories."""
 
     weight: Positive = 1.0
-    chunks: Count | ChunkRange = 3  # of each trajectory, in one update
+    chunks: Count | ChunkRange = 3  # chunks of each trajectory that one update trains on
     pairs: Pairs | None = None  # made by the regime's ODE teacher; by default with the settings of Helios
     pairs_path: Location | None = None  # instead, a folder of the pairs that Helios's own script wrote
 
@@ -112,7 +112,7 @@ class OdeRegression:
         step: int,
         draws: Draws,
     ) -> Iterator[Tensor]:
-        """One part for each chunk and stage, with a value for each sample. They add up to the weighted loss."""
+        """Yield the per-sample loss of each chunk and stage. Together they sum to the weighted loss."""
         count = self.chunks if isinstance(self.chunks, int) else self.chunks.draw(draws.shared, step)
         ends = [torch.cat([chunk[-1].latents[-1] for chunk in own], 1)[None] for own in trajectories]
         order = draws.uniform(min(map(len, trajectories))).argsort(1)

@@ -11,11 +11,11 @@ from lightning_video.diffusion.flow import sample_mean
 
 
 class Rollout(NamedTuple):
-    """What a regulariser is shown of the student's output."""
+    """The student's output, as a regulariser receives it."""
 
     latents: Tensor  # the scored frames, [B, C, T, h, w]
     joined: Tensor  # the student's chunks, joined in time, before any re-encoding
-    chunk: int  # latent frames in one of those
+    chunk: int  # latent frames in a chunk
     consistency: Tensor  # [B]: half the squared distance of the exit steps' estimates from those of earlier steps
     last_frame: Callable[[Tensor], Tensor]  # a chunk -> its last pixel frame, encoded alone, without gradient
 
@@ -23,7 +23,7 @@ class Rollout(NamedTuple):
 @runtime_checkable
 class Regularizer(Protocol):
     def __call__(self, rollout: Rollout) -> Tensor:
-        """The weighted term of each sample, `[B]`."""
+        """Return the weighted loss term of each sample, `[B]`."""
 
 
 @option
@@ -50,13 +50,13 @@ class Smoothness:
 
 @option
 class MeanVariance:
-    """The KL divergence of a normal with a sample's mean and variance from one with these."""
+    """The KL divergence of a normal with a sample's mean and variance from a normal with the target ones."""
 
     weight: Positive = 1.0
-    mean: float = 0.0  # that the latents should have
-    variance: Positive = 1.0  # likewise
+    mean: float = 0.0  # the target mean of the latents
+    variance: Positive = 1.0  # the target variance
     per: Literal["sample", "chunk"] = "sample"  # what each mean and variance is taken over
-    frames: Literal["all", "first"] = "all"  # of each such part
+    frames: Literal["all", "first"] = "all"  # which frames of each sample or chunk count
 
     def _divergence(self, x: Tensor) -> Tensor:
         variance, mean = torch.var_mean(x.flatten(1), 1, correction=0)

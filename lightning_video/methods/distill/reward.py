@@ -1,4 +1,4 @@
-"""Rewards. One is a weight on a sample's loss, and carries no gradient."""
+"""Rewards, which weight each sample's loss and carry no gradient."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Protocol, runtime_checkable
@@ -10,13 +10,13 @@ from torch import Tensor
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.core.option import Positive, Whole, option
 
-LIMIT = 5  # of a standardised score
+LIMIT = 5  # standardised scores are clamped to plus or minus this
 
 
 @runtime_checkable
 class RewardModel(Protocol):
     def __call__(self, videos: Tensor, prompts: Sequence[str]) -> Mapping[str, Tensor]:
-        """Named standardised scores, each `[B]`, of uint8 `[B, T, 3, H, W]` videos. Higher is better."""
+        """Score uint8 `[B, T, 3, H, W]` videos. Return standardised scores `[B]` by name; higher is better."""
 
 
 @option
@@ -44,7 +44,7 @@ class Reward:
             raise UserError("scores has a weight of 0, which would only dilute the others; remove that score")
 
     def check(self) -> None:
-        """A model that has a `check` can refuse its settings before the run begins."""
+        """Call the model's `check`, if it has one, so that bad settings fail before the run begins."""
         with about("regime.reward.model"):
             getattr(self.model, "check", lambda: None)()
 

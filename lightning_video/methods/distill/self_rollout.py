@@ -20,7 +20,7 @@ class ChunkRange:
     """A number of chunks that is drawn anew at each step."""
 
     low: Count = 1  # the fewest chunks
-    high: Count = 3  # the most
+    high: Count = 3  # the most chunks
     beta: AnnealedBeta | None = None  # uniform if absent
     cold_start: Whole = 0  # until this step the number is `low`
     one_more_from: Whole | None = None  # but from this step of the cold start on, `low` + 1
@@ -54,7 +54,7 @@ class SelfRollout:
     reencode: bool = False  # decode the chunks and encode them as one clip, which is what a Wan teacher knows
 
     def scored(self, window: HistoryWindow) -> int:
-        """How many of the last chunks the scored frames come from."""
+        """Count the chunks, at the end of a rollout, that hold the scored frames."""
         return math.ceil((self.frames or window.chunk) / window.chunk)
 
     def count(self, stream: Random, step: int) -> int:

@@ -1,4 +1,4 @@
-"""Where a DMD student's samples come from: backward simulation, on real history or its own."""
+"""Backward simulation, which makes a DMD student's samples on real history or on its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,21 +101,19 @@ class Simulator:
         return Sample(latents[:, :, :frames], history, chunks[-1].exit_time, total / count.clamp(min=1), reencode)
 
     def decoded(self, latents: Tensor) -> Tensor:
-        """Each chunk on its own."""
+        """Decode each chunk separately, and concatenate the frames."""
         return torch.cat([self.regime.codec.decode(chunk) for chunk in latents.split(self.regime.window.chunk, 2)], 2)
 
     def window_of(self, sample: Sample, role: str, draws: Draws) -> tuple[Tensor, Tensor | None]:
-        """The latents that are scored, and their pixels if those had to be made.
+        """Return the latents to score, and their pixels if re-encoding had to decode them.
 
         A student's gradient passes straight through the re-encoding, so it sees the first or the last frames.
         """
         if not sample.reencode:
             return sample.latents, None
         pixels, frames = self.decoded(sample.latents), self.scored_frames
-        spare, last = (
-            pixels.shape[2] - self.regime.codec.pixel_frames(frames),
-            role == "student" and draws.shared.randrange(2),
-        )
+        spare = pixels.shape[2] - self.regime.codec.pixel_frames(frames)
+        last = role == "student" and draws.shared.randrange(2)
         first = spare * last if role == "student" else draws.shared.randrange(spare + 1)
         pixels = pixels[:, :, first : first + self.regime.codec.pixel_frames(frames)]
         x = sample.latents[:, :, -frames:] if last else sample.latents[:, :, :frames]

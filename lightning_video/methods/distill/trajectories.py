@@ -1,4 +1,4 @@
-"""Where the trajectories of ODE regression come from: a teacher, through the cache, or Helios's files."""
+"""Loading the trajectories of ODE regression: sampled from a teacher and cached, or read from Helios's files."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -25,7 +25,7 @@ TEACHER = "ode_teacher"
 
 
 def teacher_role(ode: OdeRegression | None, teacher: Role | None) -> dict[str, Role]:
-    """The further role that `ode` needs."""
+    """Return the teacher role that `ode` needs, if any, by its name."""
     if (ode is not None and ode.pairs_path is None) != (teacher is not None):
         raise UserError(f"{TEACHER} makes the pairs of ode; give it if ode is on and has no pairs_path, and else not")
     if teacher is not None and teacher.optim is not None:
@@ -65,7 +65,7 @@ class Trajectories:
             raise UserError(f"regime.{TEACHER}: these weights denoise at one size, not in stages; give a pyramid run")
 
     def _read(self, path: Path) -> tuple[Trajectory, Text]:
-        """Refuses pairs that were made for another size, or for other times than the student's."""
+        """Read one of Helios's pair files. Refuse it if its size or timesteps differ from the student's."""
         file, sampler, shape = read_pickle(path, "ode_latents", "prompt_embed"), self.sampler, self.regime.shape
         trajectory = [
             [
@@ -90,7 +90,7 @@ class Trajectories:
                 )
         return trajectory, Text.padded(file["prompt_embed"][:1].float(), self.regime.text.length)
 
-    def _made(self, batch: LatentBatch, draws: Draws) -> list[Trajectory]:
+    def _cached_or_sampled(self, batch: LatentBatch, draws: Draws) -> list[Trajectory]:
         regime, pairs, like = self.regime, self.ode.pairs or Pairs(), batch.chunks[0].latents
         names = list(zip(batch.captions, draws.integers(pairs.variants).tolist(), strict=True))
         text, frozen = regime.text, regime.fingerprints()
@@ -115,9 +115,9 @@ class Trajectories:
         return [_unflat(*each) for each in found if each is not None]
 
     def losses(self, batch: LatentBatch, draws: Draws, step: int) -> Iterator[Tensor]:
-        """Helios's files bring their own prompts, in place of the batch's."""
+        """Yield the regression losses. Pairs from Helios's files use their own prompts, not the batch's."""
         if self.ode.pairs_path is None:
-            trajectories, text = self._made(batch, draws), batch.text
+            trajectories, text = self._cached_or_sampled(batch, draws), batch.text
         else:
             read = [self._read(self.files[index]) for index in draws.integers(len(self.files)).tolist()]
             trajectories, text = [each for each, _ in read], Text.cat([each for _, each in read]).on(draws.device)

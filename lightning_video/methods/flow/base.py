@@ -1,4 +1,4 @@
-"""What the two regimes that fit a velocity to real chunks share."""
+"""The base of the flow matching regimes, which fit a velocity to real chunks."""
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ VALIDATION_LEVELS = (0.125, 0.375, 0.625, 0.875)  # values of u, the same at eve
 
 
 class FlowRegime(LatentRegime):
-    shorter = True
+    allows_short_clips = True
     caption_dropout: float
 
     def check(self, data: ClipData) -> None:
@@ -26,14 +26,14 @@ class FlowRegime(LatentRegime):
         return needs._replace(encoding=needs.encoding._replace(dropped=dropped))
 
     def conditions(self, batch: LatentBatch, draws: Draws) -> tuple[Text, Lead]:
-        """The text and history that training sees: dropped, then corrupted, then saturated."""
+        """Return the text and history for a training step, after dropout, corruption and saturation."""
         text, dropped = batch.text, draws.chance(self.caption_dropout, 1, 1)
         if self.caption_dropout:
             text = batch.negative.where(dropped, text)
         return text, self.saturated(self.corrupted(self.dropped(batch.chunks[0].history, draws), draws), draws)
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
-        """The loss of each sample, with its own caption and untouched history."""
+        """Return the loss of each sample, with no dropout or corruption."""
         raise NotImplementedError
 
     def validate(self, batch: LatentBatch, draws: Draws) -> None:

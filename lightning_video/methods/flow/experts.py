@@ -9,7 +9,7 @@ from lightning_video.engine.role import Role
 
 @option
 class _OneExpert(Role):
-    """Trains in full. The other expert stays as it is, and is saved beside it."""
+    """A role that trains one expert in full. The other stays frozen, and is saved beside it."""
 
     expert: str = ""
 

@@ -80,7 +80,7 @@ class HistoryRegime(FlowRegime):
         self.schedule, self.caption_dropout, self.bare = schedule, caption_dropout, bare
         self.input_corruption, self.recycling = input_corruption, recycling
         self.banks: Banks = {}
-        self._errors: list[Errors] = []  # of the update that is under way
+        self._errors: list[Errors] = []  # collected over the micro-batches of the current step
         if recycling and (corruption or input_corruption):
             raise UserError(
                 "recycling takes the place of both corruptions; set corruption and input_corruption to null"
@@ -102,7 +102,7 @@ class HistoryRegime(FlowRegime):
         return self.denoiser("transformer")(add_noise(seen, noise, sigma).noisy, sigma, text, history)
 
     def _loss(self, prediction: Tensor, target: Tensor, sigma: Tensor, history: Lead | None) -> Tensor:
-        """Each sample's, over the frames that are generated."""
+        """Return the loss of each sample, leaving out a first frame that the picture supplies."""
         if not (isinstance(history, Picture) and backbone_of(self.main_config()).picture_is_first_frame):
             return self.schedule.loss(prediction, target, sigma)
         generated = ~history.covers(target)
@@ -138,7 +138,7 @@ class HistoryRegime(FlowRegime):
         return self._loss(prediction, noise - clean, sigma, history).mean()
 
     def training_step(self, batch: LatentBatch, batch_idx: int) -> None:
-        """Every rank stores the errors of all, so that the banks are alike and a checkpoint holds them once."""
+        """Train, then store the errors of all ranks, so that the banks are equal and are saved only once."""
         super().training_step(batch, batch_idx)
         if self.recycling is not None:
             own, self._errors = map(torch.cat, zip(*self._errors, strict=True)), []

@@ -78,7 +78,7 @@ class PyramidRegime(FlowRegime):
             raise UserError("schedule.shift does not apply to pyramid training; use sampler.pyramid.shift")
 
     def item_loss(self, items: Sequence[Item], text: Text, history: Lead) -> Tensor:
-        """Items of one stage, in one call. The result has a row for each item, and a column for each sample."""
+        """Return the losses `[items, samples]` of one stage's items, from a single network call."""
         item = Item(*map(torch.cat, zip(*items, strict=True)))
         if len(items) > 1:
             text, history = Text.cat([text] * len(items)), History(*(torch.cat([x] * len(items)) for x in history))

@@ -17,7 +17,7 @@ Banks = dict[str, list[list[Tensor]]]  # by kind and latent shape: the errors in
 
 
 class Errors(NamedTuple):
-    """What a batch offers to the banks. Each field has a row for each sample."""
+    """A batch's prediction errors, to be stored in the banks. Each field has a row for each sample."""
 
     noise: Tensor
     latent: Tensor
@@ -34,7 +34,7 @@ class Injected(NamedTuple):
 
 
 def errors_of(prediction: Tensor, target: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
-    """How far the implied noise, and the implied clean latents, are off."""
+    """Return the errors in the noise and in the clean latents that a predicted velocity implies."""
     error, sigma = (prediction - target).detach(), per_sample(sigma).to(prediction)
     return (1 - sigma) * error, -sigma * error
 
@@ -47,14 +47,14 @@ def _key(kind: str, shape: Sequence[int]) -> str:
 class Recycling:
     """Adds the model's own earlier errors to its inputs, so that it learns to correct them."""
 
-    bins: Count = 50  # of the noise level
+    bins: Count = 50  # bins that the noise levels are divided into
     size: Count = 500  # errors in a bin
     replace: Literal["random", "fifo", "nearest"] = "nearest"  # which error leaves a full bin
     clean: Probability = 0.2  # share of samples that get no error
     store_clean: Probability = 0.1  # share of those whose own errors are stored; all others' are
-    noise: Probability = 0.01  # the chance of an error in the noise, in the latents, and in history and each part of it
-    latent: Probability = 0.9  # likewise
-    history: Probability = 0.9  # likewise
+    noise: Probability = 0.01  # the chance of adding an error to the noise
+    latent: Probability = 0.9  # the chance of adding an error to the latents
+    history: Probability = 0.9  # the chance of adding errors to the history, and then to each part of it
     frames: Count = 6  # consecutive frames that are hit in each chunk of history
     modulation: Probability = 0.0  # each error is scaled by 1 plus or minus up to this
 
@@ -71,7 +71,7 @@ class Recycling:
             entries[int(torch.stack([torch.dist(entry, error) for entry in entries]).argmin())] = error
 
     def store(self, banks: Banks, errors: Errors, stream: Random) -> None:
-        """In the order of the global batch, so that it does not matter how that was split."""
+        """Add errors to the banks in global batch order, so that the split over ranks does not matter."""
         for index in errors.sample_index.argsort().tolist():
             if errors.latent[index].isfinite().all() and (
                 stream.random() < self.store_clean or not errors.clean[index]
@@ -86,7 +86,7 @@ class Recycling:
         return stream.choice(entries) * stream.uniform(1 - self.modulation, 1 + self.modulation)
 
     def _history_error(self, banks: Banks, frames: Tensor, window: HistoryWindow, stream: Random) -> Tensor:
-        """For one sample's `[C, 1 + H, h, w]`."""
+        """Draw stored errors to add to one sample's history frames `[C, 1 + H, h, w]`."""
         added, odd = torch.zeros_like(frames, device="cpu"), window.length % window.chunk
         bank = banks.get(_key("latent", (len(frames), window.chunk, *frames.shape[2:])), [])
         entries, hit = [entry for each in bank for entry in each], min(self.frames, window.chunk)

@@ -21,7 +21,7 @@ class Download(NamedTuple):
 
 
 def _parts(regime: Regime) -> Iterator[tuple[str, str]]:
-    """Each source of weights with the component that is read from it. A LoRA run stands for its base."""
+    """Yield each (source, component) that the regime loads. A LoRA run is resolved to its base."""
     for source in (role.weights for role in regime.roles.values() if role.weights):
         while (record := record_of(source)) is not None and record["lora_scale"] is not None:
             source = RunDir.open(source).pinned(regime_of(source)[record["product"]]["weights"])
@@ -43,7 +43,7 @@ def _in_float32(source: str, part: str) -> int:
 
 
 def download_of(regime: Regime) -> Download | None:
-    """None if no weights are on the Hub. Files that are in its local cache are left out."""
+    """Return the size of the Hub files that are not cached yet, or None if no weights come from the Hub."""
     if not (parts := {(source, part) for source, part in _parts(regime) if is_hub_id(source)}):
         return None
     files: dict[str, int] = {}

@@ -50,12 +50,12 @@ def _size(size: float) -> str:
 
 
 def _given(plan: Plan) -> list[tuple[str, Role]]:
-    """The roles as the user describes them, which a regime's own may be made from."""
+    """List the roles as the user passed them, before the regime derived its own."""
     return [(name, role) for name, role in plan.regime.arguments.items() if isinstance(role, Role)]
 
 
 def _roles(plan: Plan, field: str, value: Any, typed: str, chosen: Callable[[Role], Any]) -> Change:
-    """Roles change together, so that those which share their weights still do."""
+    """Set `field` on all chosen roles at once, so that those which share weights still do."""
     roles = {name: dataclasses.replace(role, **{field: value}) for name, role in _given(plan) if chosen(role)}
     return [f"++regime.{name}.{field}={typed}" for name in roles], plan._replace(regime=rebuilt(plan.regime, **roles))
 
@@ -65,7 +65,7 @@ def _recompute(plan: Plan) -> Change:
 
 
 def _one_sample(plan: Plan) -> Change:
-    """The global batch stays as it is."""
+    """Set the batch size to 1, and accumulate gradients to keep the global batch."""
     data, accumulate = copy.copy(plan.data), plan.regime.accumulate * plan.data.batch_size
     typed = ["data.batch_size=1", f"regime.accumulate={accumulate}"] * (data.batch_size > 1)
     typed += ["data.validation_batch_size=1"] * (data.validation_batch_size > 1)
@@ -87,7 +87,7 @@ def _typed(value: Any) -> str:
 
 
 def _small_adapter(plan: Plan) -> Change:
-    """In place of full training, or of a larger adapter."""
+    """Use a low-rank LoRA in place of full training, or of a larger LoRA."""
     roles = {
         name: dataclasses.replace(role, lora=dataclasses.replace(role.lora or Lora(), rank=SMALL_RANK))
         for name, role in _given(plan)
@@ -109,7 +109,7 @@ def _bfloat16(plan: Plan) -> Change:
 
 
 def _with_recompute(plan: Plan, *change: Any) -> Change:
-    """An adapter's base can be narrowed or offloaded only then, even where recomputing alone would not help."""
+    """Apply a change and turn on recompute, which float8 and offloading require of a LoRA role."""
     needed, plan = _roles(plan, "recompute", True, "true", lambda role: role.lora and role.recompute is not True)
     typed, plan = _roles(plan, *change)
     return typed and needed + typed, plan
@@ -126,7 +126,7 @@ def _offload(plan: Plan) -> Change:
 
 
 def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Plan, float] | None:
-    """None where the setting is in use already, or is refused."""
+    """Predict the peak with a remedy. Return None if it is in use already, or is refused."""
     try:
         typed, changed = remedy(plan)
         changed.hooks.check(changed.regime.roles)
@@ -136,8 +136,8 @@ def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Pla
 
 
 def remedies(plan: Plan, peak: float, limit: float, has_host: bool) -> Iterator[tuple[list[str], float]]:
-    """Overrides that add up until the run fits, each with the peak so far. Those that change the result come last."""
-    exact = [_recompute, _one_sample, _recompute, _sharded]  # it shows no gain while validation is the peak
+    """Yield overrides, each with the peak so far, until the run fits. Those that change results come last."""
+    exact = [_recompute, _one_sample, _recompute, _sharded]  # twice, as it gains nothing while validation is the peak
     frozen = [_bfloat16, _float8, *[_offload] * has_host]
     for remedy in (*exact, _mixed_precision, *frozen, _small_adapter, *frozen):
         if peak <= limit:

@@ -39,12 +39,12 @@ class Plan(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Bytes are those of one device."""
+    """A run's parameter counts, and its predicted memory in bytes on each device."""
 
     parameters: int
     trainable: int
-    phases: dict[str, dict[str, float]]  # what is held at the peak of training, and at that of validation
-    host: float  # what is offloaded
+    phases: dict[str, dict[str, float]]  # bytes by kind, at the peak of training and at that of validation
+    host: float  # bytes that are offloaded to host memory
     unvalidated: str | None  # why validation is left out
 
     @property
@@ -61,7 +61,7 @@ class Prediction(NamedTuple):
 
 
 class UnpredictableError(Exception):
-    """Its message says why."""
+    """The run's memory cannot be predicted. The message says why."""
 
 
 def rebuilt(regime: Regime, **changes: Any) -> Regime:
@@ -70,8 +70,8 @@ def rebuilt(regime: Regime, **changes: Any) -> Regime:
     return twin
 
 
-class _Stage(StrategyHooks, SingleDeviceStrategy):
-    """The CPU alone, whatever the run's device. Every weight on it is fake."""
+class _FakeStrategy(StrategyHooks, SingleDeviceStrategy):
+    """A single-CPU strategy that places fake weights, whatever device the real run uses."""
 
     root_device = HOST
 
@@ -109,7 +109,7 @@ class _Stage(StrategyHooks, SingleDeviceStrategy):
 
 
 class _Ignored:
-    """In place of the cache and of metrics: it takes everything, and has nothing."""
+    """A stand-in for the cache and for metrics, whose methods all do nothing and return None."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args, **kwargs: None
@@ -124,7 +124,7 @@ class _NoScores(Scores):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The real regime has given its warnings already."""
+    """Silence warnings, which the real regime has given already, and preserve the global RNG state."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -136,7 +136,7 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def estimating(tracker: AllocationTracker, choices: Extremes) -> Iterator[None]:
-    """No garbage is collected, so that the peak is repeatable."""
+    """Install the stand-ins, and turn off compilation and garbage collection so that the peak is repeatable."""
     with ExitStack() as held, stand_ins(tracker, choices), torch.compiler.set_stance("force_eager"):
         if gc.isenabled():
             held.callback(gc.enable)
@@ -144,8 +144,8 @@ def estimating(tracker: AllocationTracker, choices: Extremes) -> Iterator[None]:
         yield
 
 
-def _twins(plan: Plan) -> Plan:
-    """With copies of the regime and the data, which neither write to the cache nor compute metrics."""
+def _copied(plan: Plan) -> Plan:
+    """Return the plan with copies of its regime and data, which neither write the cache nor compute metrics."""
     regime, data = rebuilt(plan.regime), copy.copy(plan.data)
     vars(data)["cache"] = _Ignored()
     regime.check_once(data)
@@ -153,25 +153,25 @@ def _twins(plan: Plan) -> Plan:
     return plan._replace(regime=regime, data=data)
 
 
-def _set_up(plan: Plan, stage: _Stage) -> None:
+def _set_up(plan: Plan, strategy: _FakeStrategy) -> None:
     """Give the regime fake weights, and put it at the last step in which every role is due."""
-    regime, data, tracker = plan.regime, plan.data, stage.tracker
+    regime, data, tracker = plan.regime, plan.data, strategy.tracker
     if plan.devices * plan.nodes * data.batch_size > 1:  # some sample may need each kind of call
         vars(regime)["on_any_rank"] = lambda flags: [True] * len(flags)
     precision: Any = "32-true" if plan.precision == "32-true" else "bf16-mixed"  # fp16 is as large
-    trainer = Trainer(accelerator="cpu", strategy=stage, precision=precision, barebones=True)
-    stage.connect(regime)
+    trainer = Trainer(accelerator="cpu", strategy=strategy, precision=precision, barebones=True)
+    strategy.connect(regime)
     regime.trainer = trainer
     Regime.configure_model(regime)
     regime.networks.fingerprints = dict.fromkeys(regime.roles, "")
-    stage.setup_optimizers(trainer)
+    strategy.setup_optimizers(trainer)
     trained = [name for name, role in regime.roles.items() if role.optim]
     step = next(n for n in range(max(plan.steps - 1, 0), -1, -1) if not any(n % regime.period(r) for r in trained))
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
 
     for average in regime.networks.averages.buffers():
         tracker.relabel(average, "averages")
-    for network in stage.placed:
+    for network in strategy.placed:
         replay_without_gradient(network, tracker)
         for layer in network.modules():
             if isinstance(layer, AttentionModuleMixin):
@@ -181,27 +181,25 @@ def _set_up(plan: Plan, stage: _Stage) -> None:
                     tracker.relabel(value, "offloaded")
 
 
-def _validate(regime: Regime, stage: _Stage, batch: Any) -> None:
-    with torch.no_grad(), stage.precision_plugin.val_step_context(), regime._validating:
-        with stage.tracker.counting("averages"):
+def _validate(regime: Regime, strategy: _FakeStrategy, batch: Any) -> None:
+    with torch.no_grad(), strategy.precision_plugin.val_step_context(), regime._validating:
+        with strategy.tracker.counting("averages"):
             regime.eval().on_validation_epoch_start()
         regime.scores.at_start = True  # which also samples from a teacher
         regime.validation_step(batch, 0)
 
 
-def _train(regime: Regime, stage: _Stage, batch: Any, choices: Extremes) -> None:
-    """A step for each extreme of the choices that it makes. Batches after the second of an update add nothing."""
-    size, regime.accumulate = (
-        len(batch.sample_index) // regime.arguments.get("accumulate", 1),
-        min(regime.accumulate, 2),
-    )
+def _train(regime: Regime, strategy: _FakeStrategy, batch: Any, choices: Extremes) -> None:
+    """Run a step for each extreme of its random choices. Two micro-batches are enough to reach the peak."""
+    size = len(batch.sample_index) // regime.arguments.get("accumulate", 1)
+    regime.accumulate = min(regime.accumulate, 2)
     batch = slice_batch(batch, slice(0, size * regime.accumulate))
     regime.train()
     choices.asked.clear()
     for highs in ((), ("chance",), ("pick",), ("chance", "pick")):
         if choices.asked.issuperset(highs):
             choices.high = dict.fromkeys(highs, True)
-            with stage.precision_plugin.train_step_context():
+            with strategy.precision_plugin.train_step_context():
                 regime.stepper.iterate(regime, batch)
 
 
@@ -212,37 +210,37 @@ def _reason(error: Exception) -> str:
 
 def _estimated(plan: Plan, tracker: AllocationTracker, choices: Extremes) -> Prediction:
     regime, data = plan.regime, plan.data
-    _set_up(plan, stage := _Stage(tracker, plan.hooks))
-    buffers = plan.hooks.buffers(stage.sizes, plan.devices, plan.nodes)
-    stage.passing = round(buffers.passing)
-    tracker.add("buffers", round(buffers.kept) + stage.passing)
+    _set_up(plan, strategy := _FakeStrategy(tracker, plan.hooks))
+    buffers = plan.hooks.buffers(strategy.sizes, plan.devices, plan.nodes)
+    strategy.passing = round(buffers.passing)
+    tracker.add("buffers", round(buffers.kept) + strategy.passing)
     with tracker:
         for trainee in regime.networks.trainees():  # for the optimizers' states
-            stage.update(regime, trainee, 0.0, counted=False)
+            strategy.update(regime, trainee, 0.0, counted=False)
         (training, validation, unvalidated), peaks = examples(data, regime), {}
         tracker.restart()
         try:
             while validation:
-                _validate(regime, stage, validation.pop())
+                _validate(regime, strategy, validation.pop())
             peaks["validation"] = tracker.at_peak
         except Exception as error:
             unvalidated = _reason(error)
         tracker.restart()
         for batch in training:
-            _train(regime, stage, batch, choices)
+            _train(regime, strategy, batch, choices)
         peaks = {"training": tracker.at_peak, **peaks}
     phases = {n: {kind: size * tracker.shares.get(kind, 1) for kind, size in held.items()} for n, held in peaks.items()}
     host = buffers.host + tracker.live["offloaded"]
-    return Prediction(stage.parameters, stage.trainable, phases, host, unvalidated)
+    return Prediction(strategy.parameters, strategy.trainable, phases, host, unvalidated)
 
 
 def predict(plan: Plan) -> Prediction:
-    """No weights are read and nothing is written. The plan's own regime and data are left as they are."""
+    """Predict a plan's memory without reading weights, writing files, or changing its regime and data."""
     tracker, choices = AllocationTracker({"offloaded": 0, **plan.hooks.shares(plan.devices, plan.nodes)}), Extremes()
     try:
         with _quietly():
-            twins = _twins(plan)
+            copied = _copied(plan)
             with estimating(tracker, choices):
-                return _estimated(twins, tracker, choices)
+                return _estimated(copied, tracker, choices)
     except Exception as error:  # a regime may hold any code
         raise UnpredictableError(_reason(error)) from error

@@ -48,12 +48,12 @@ def _batches(data: RegimeData, regime: Regime, training: Any, validation: Any) -
 
 @singledispatch
 def examples(data: Any, regime: Regime) -> Examples:
-    """`data` and `regime` are the estimate's own copies."""
+    """Return example batches for `data`. It and `regime` are the estimate's own copies, so they may be changed."""
     raise UserError(f"the shapes of {type(data).__name__}'s batches are not known before they are read")
 
 
 def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
-    """With all of its history."""
+    """Make one sample's chunk, with a full history."""
     latents, history = window.cut(
         torch.ones(1, channels, (window.reach + 1) * window.chunk, height, width), window.reach
     )
@@ -61,14 +61,14 @@ def _chunk(window: Window, channels: int, height: int, width: int) -> Chunk:
 
 
 def _pictures(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A source, a target and a mask."""
+    """Make a placeholder source, target and mask."""
     picture = torch.empty(*shape, 3, dtype=torch.uint8)
     return picture, picture, torch.ones(shape, dtype=torch.bool)
 
 
 @examples.register(TokenRows)
 def _rows(data: RegimeData, regime: TokenStage) -> Examples:
-    """With a text of full length."""
+    """Make token rows whose text has the full length."""
     form = regime.row_format()
     word = next(token for token in itertools.count(form.codes) if token not in (form.pad, form.sep, form.boi))
     row = F.pad(torch.full((form.text_length,), word), (0, form.width - form.text_length))
@@ -78,7 +78,7 @@ def _rows(data: RegimeData, regime: TokenStage) -> Examples:
 
 @examples.register
 def _tasks(data: TaskData, regime: Regime) -> Examples:
-    """The lengths of texts are known only from the texts, so the first batch of each task is read."""
+    """Read the first real batch of each task, since only the texts themselves give their lengths."""
     batches, found = Batches(data.trained, data.items, data.size, regime.seed), []
     for index, (name, task) in enumerate(data.trained.items()):
         turn = MicroBatch(index, range(task.batch_size or data.batch_size), (index,))
@@ -97,12 +97,12 @@ def _clips(data: ClipData, regime: Regime) -> Examples:
     caption: Any = "a caption"
     sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE, caption)
     if needs.encoding is not None:
-        codec, text, window, picks, *_ = needs.encoding
+        codec, text, window, chunks_per_sample, *_ = needs.encoding
         chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
         if picture := backbone_of(regime.config_of(regime.main_role)).example_picture(chunk.latents[None]):
             chunk = chunk._replace(history=Picture(*(part[0] for part in picture)))
         rows = Text(torch.ones(text.length, text.width), text.length)  # as long as a caption may be
-        sample = LatentBatch([chunk] * picks, rows, rows, caption, *_WHERE)
+        sample = LatentBatch([chunk] * chunks_per_sample, rows, rows, caption, *_WHERE)
     return _batches(data, regime, sample, sample)
 
 

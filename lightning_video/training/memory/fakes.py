@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-MOST_REAL = 2**23  # values in a tensor that is really computed
+MAX_REAL_ELEMENTS = 2**23  # the most elements that a tensor may have and still be computed for real
 
 Kind = Literal[
     "frozen", "trained", "gradients", "optimizer", "averages", "encoders", "activations", "offloaded", "buffers"
@@ -72,7 +72,7 @@ class Fake(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        _described((args, tuple((kwargs or {}).values())), tensors := list[Any]())
+        _signature((args, tuple((kwargs or {}).values())), tensors := list[Any]())
         return next(x for x in tensors if type(x) is Fake).memory.tracker.__torch_dispatch__(func, types, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -88,14 +88,14 @@ class Fake(Tensor):
             return torch.ones(self.shape, dtype=self.dtype).tolist()
 
 
-def _described(value: Any, tensors: list[Tensor]) -> Any:
-    """All that decides the shapes of a call's results. Its tensors are added to `tensors`."""
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
+    """Return a hashable key of all that decides a call's result shapes. Append its tensors to `tensors`."""
     kind = type(value)
     if kind is Fake:
         tensors.append(value)
         return value.layout_key
     if kind is tuple or kind is list:
-        return tuple([_described(each, tensors) for each in value])
+        return tuple([_signature(each, tensors) for each in value])
     if kind is float:
         return float
     if isinstance(value, Tensor):
@@ -149,7 +149,7 @@ def _only_writes(func: Any) -> bool:
 
 
 def _by_position(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Real masks as the positions that they select, whose number a meta kernel could not know."""
+    """Replace real boolean masks with indices, since a meta kernel cannot know how many they select."""
     masks = [x is not None and type(x) is not Fake and x.dtype == torch.bool for x in indices]
     parts = (x.nonzero().unbind(1) if mask and x is not None else [x] for x, mask in zip(indices, masks, strict=True))
     return [x for part in parts for x in part]
@@ -165,12 +165,12 @@ class AllocationTracker(TorchDispatchMode):
     def __init__(self, shares: Mapping[str, float]) -> None:
         super().__init__()
         self.shares, self.live, self.total = shares, Counter[str](), 0.0
-        self.kind: Kind = "activations"  # of new tensors
+        self.kind: Kind = "activations"  # the kind that new tensors are counted as
         self._real: dict[int, tuple[Memory, Any]] = {}  # by storage
         self.restart()
 
     def restart(self) -> None:
-        """Look for the peak from now on."""
+        """Reset the peak to the current total."""
         self.peak, self.at_peak = self.total, dict(self.live)
 
     def add(self, kind: Kind, size: int) -> None:
@@ -227,7 +227,7 @@ class AllocationTracker(TorchDispatchMode):
         if func is aten.index.Tensor:
             args = args[0], _by_position(args[1])
         tensors: list[Tensor] = []
-        key = func, _described(args, tensors), *kwargs, _described(tuple(kwargs.values()), tensors)
+        key = func, _signature(args, tensors), *kwargs, _signature(tuple(kwargs.values()), tensors)
         if not any(type(x) is Fake for x in tensors):
             small = tensors and _is_small_call(func, tensors)
             made = not tensors and (func in _UNTOUCHED or _is_small(args) or kwargs.get("device") == _META)
@@ -247,30 +247,30 @@ class AllocationTracker(TorchDispatchMode):
 
 
 def _is_small_call(func: Any, tensors: list[Tensor]) -> bool:
-    """Of a call on real tensors. Broadcasting can make a large result of small ones."""
+    """Whether a call on real tensors is small enough to compute, allowing for broadcasting."""
     if any(x.is_meta for x in tensors):
         return True
     if torch.Tag.pointwise in func.tags and len(tensors) > 1:
         sides = itertools.zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
-        return bool(math.prod(map(max, sides)) <= MOST_REAL)
-    return all(x.numel() <= MOST_REAL for x in tensors)
+        return bool(math.prod(map(max, sides)) <= MAX_REAL_ELEMENTS)
+    return all(x.numel() <= MAX_REAL_ELEMENTS for x in tensors)
 
 
 def _is_small(args: Any) -> bool:
-    """Of a call that makes a tensor from nothing: its shape is its first list."""
-    return all(torch.Size(each).numel() <= MOST_REAL for each in args if isinstance(each, list | tuple))
+    """Whether a factory call, such as `torch.zeros`, makes a tensor that is small enough to be real."""
+    return all(torch.Size(each).numel() <= MAX_REAL_ELEMENTS for each in args if isinstance(each, list | tuple))
 
 
 def _state(value: Any) -> Any:
-    """Like `_described`, but it also looks into mappings and objects, such as a cache that a call is handed."""
+    """Like `_signature`, but it also looks into mappings and objects, such as a cache that a call is handed."""
     if isinstance(value, dict | list | tuple):
         return [_state(each) for each in (value.values() if isinstance(value, dict) else value)]
     is_plain = isinstance(value, Tensor | nn.Module) or not hasattr(value, "__dict__")
-    return _described(value, []) if is_plain else _state(vars(value))
+    return _signature(value, []) if is_plain else _state(vars(value))
 
 
 def replay_without_gradient(network: nn.Module, tracker: AllocationTracker) -> None:
-    """A sampler makes one call hundreds of times. If that leaves nothing behind but its result, once is enough."""
+    """Memoise no-grad calls that keep nothing but their result, since a sampler repeats them hundreds of times."""
     forward, seen, modules = network.forward, dict[str, Any](), list(network.modules())
     adapted = [vars(module) for module in modules if "_active_adapter" in vars(module)][:1]
 
@@ -288,7 +288,7 @@ def replay_without_gradient(network: nn.Module, tracker: AllocationTracker) -> N
         rise = round(tracker.peak - before)
         if peak > tracker.peak:
             tracker.peak, tracker.at_peak = peak, at_peak
-        _described(outputs, tensors := list[Any]())
+        _signature(outputs, tensors := list[Any]())
         if {type(x) for x in tensors} == {Fake} and tracker.total - before < 1 + sum(x.memory.size for x in tensors):
             seen[key] = rise, _converted(outputs, lambda x: x.to(_META), Tensor)
         return outputs

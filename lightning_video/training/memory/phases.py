@@ -17,7 +17,7 @@ from lightning_video.training.memory.stand_ins import Extremes
 
 
 def _text_encoder(plan: Plan, on_gpu: bool) -> float:
-    """With a caption of full length. It takes nothing of the device if it has been given another."""
+    """Predict the text encoder's peak on a full-length caption. It is 0 if that runs on the CPU beside a GPU."""
     text = getattr(plan.regime, "text", None)
     if not isinstance(text, FrozenText) or (on_gpu and text.option.device == "cpu"):
         return 0.0
@@ -31,7 +31,7 @@ def _text_encoder(plan: Plan, on_gpu: bool) -> float:
 
 
 def _codec(plan: Plan) -> tuple[float, float]:
-    """Its peak on the largest frames, and its weights, which stay on the device."""
+    """Predict the codec's peak on the largest frames, and the size of its weights, which stay on the device."""
     regime, data, tracker = rebuilt(plan.regime), plan.data, AllocationTracker({})
     codec, window = getattr(regime, "codec", None), getattr(regime, "window", None)
     if not (
@@ -50,7 +50,7 @@ def _codec(plan: Plan) -> tuple[float, float]:
 
 
 def _result(plan: Plan) -> float:
-    """The weights that `generate` keeps on the device."""
+    """Return the size of the weights that `generate` keeps on the device."""
     role = plan.regime.roles[plan.regime.main_role]
     sizes, loaded = Sizes.of(build_on_meta(role.architecture(plan.regime.part))), role.of_result("result")
     held = sizes.rest.all + sizes.block.all if loaded.offload else sizes.whole.all
@@ -58,7 +58,7 @@ def _result(plan: Plan) -> float:
 
 
 def phases(plan: Plan, prediction: Prediction, on_gpu: bool) -> dict[str, float]:
-    """The peak of each phase that is predicted, in their order. `generate` needs no more than validation's samples."""
+    """Return each phase's predicted peak, in order. That of `generate` is derived from validation's."""
     text, (codec, kept) = _text_encoder(plan, on_gpu), _codec(plan)
     found = {"encoding": max(codec, kept + text)} if codec or text else {}
     found |= {name: sum(parts.values()) for name, parts in prediction.phases.items()}

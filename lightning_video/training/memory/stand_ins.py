@@ -1,4 +1,4 @@
-"""What takes the place of weights and of chance while the memory is estimated. No other code knows of it."""
+"""Stand-ins for weights and random choices, patched in only while memory is estimated."""
 
 import json
 import random
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class Extremes:
-    """In place of `Draws.shared`: every chance, and every pick, falls at one end of its range."""
+    """A stand-in for `Draws.shared`, whose every random value and choice falls at one end of its range."""
 
     def __init__(self) -> None:
         self.high: dict[str, bool] = {}  # by kind of choice
@@ -68,7 +68,7 @@ def _meta_state(config: str, part: str) -> dict[str, Tensor]:
 
 
 def _fake_weights(fake: Callable[[Tensor], Tensor], source: str, part: str, config: dict[str, Any]) -> Stored:
-    """For what is frozen beside the roles, such as a codec."""
+    """Return fake weights for a frozen model that is not a role, such as a codec."""
     state = _meta_state(json.dumps(config), part) if "_class_name" in config else {}
     return Stored(config, {name: partial(fake, like) for name, like in state.items()})
 
