@@ -29,9 +29,15 @@ def weight_map(index: Path) -> dict[str, str]:
     raise UserError(f"{index} does not list the files beside it as a weight_map; copy or download it again")
 
 
+def _usual(folder: Path) -> Path | None:
+    """Find the file that a stock loader would open. A text encoder is loaded by transformers, so its names win."""
+    names = _USUAL[2:] + _USUAL[:2] if folder.name == "text_encoder" else _USUAL
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
 def wanted(folder: Path) -> list[str]:
     """List the weight files to download: those in the folder's index, or a glob pattern if it has none."""
-    index = next(folder.glob(INDEX), None)
+    index = min(folder.glob(INDEX), key=lambda each: each != _usual(folder), default=None)
     return ["*.safetensors"] if index is None else sorted({*weight_map(index).values(), "model.safetensors"})
 
 
@@ -56,7 +62,7 @@ def _indexed(index: Path) -> dict[str, InFile]:
 
 def read_folder(folder: Path) -> dict[str, InFile]:
     """Return readers of the tensors that stock loaders would take, or of all files if none has a usual name."""
-    if usual := next((folder / name for name in _USUAL if (folder / name).is_file()), None):
+    if usual := _usual(folder):
         return _indexed(usual) if usual.suffix == ".json" else read_file(usual)
     readers: dict[str, InFile] = {}
     # Files with a further dot, like model.fp16.safetensors, are variants of the same tensors.
