@@ -33,7 +33,7 @@ def share_in_stock(pipeline, folder):
 
 
 def tuned(pipeline, folder, steps):
-    """All weights train, from the starter's, as the published models of these kinds began from a T2V one."""
+    """All weights train, from those of the starter, which has never been shown a picture."""
     pipeline.save_pretrained(folder / "base")
     settings = [f"weights={folder / 'base'}", f"steps={steps}", "data.clips=480", "text.length=16", "text.negative=''"]
     settings += ["regime.window.chunk=3", f"regime.transformer.optim.decay={{start:{steps // 3},end:{steps}}}"]
@@ -78,9 +78,10 @@ def test_a_picture_is_learnt(kind, exported, tmp_path):
         assert share >= 0.8
 
 
-def test_two_experts_follow_prompts_together_and_not_when_swapped(exported, tmp_path):
-    second = WanTransformer3DModel.from_pretrained(exported / "transformer")
-    run = tuned(WanPipeline.from_pretrained(exported, transformer_2=second, boundary_ratio=0.875), tmp_path, steps=500)
+def test_two_experts_follow_prompts_together_and_not_when_swapped(tmp_path):
+    """From random weights: experts that begin as one trained model can each stand in for the other."""
+    settings = ["model.boundary_ratio=0.875", "steps=1800", "regime.transformer.optim.decay={start:600,end:1800}"]
+    command("run", "+experiment=wan_starter", *settings, f"output_dir={(run := tmp_path / 'run')}")
     pipeline = WanPipeline.from_pretrained(folder := lv.load(run).export())
     together = share_in_stock(pipeline, folder)
     pipeline.transformer, pipeline.transformer_2 = pipeline.transformer_2, pipeline.transformer
