@@ -30,10 +30,10 @@ _CLASSES = {
 @runtime_checkable
 class Architecture(Protocol):
     def config(self) -> dict[str, Any]:
-        """The network's diffusers config."""
+        """Return the network's diffusers config."""
 
     def build(self) -> nn.Module:
-        """The network, freshly initialised."""
+        """Build the network with freshly initialised weights."""
 
 
 def class_of(config: Mapping[str, Any], part: str) -> Any:
@@ -61,7 +61,7 @@ class Stock:
         return kind_of(self.config()).build(lambda: self.kind(**self.values))
 
     def filled(self, tensors: Mapping[str, Callable[[], Tensor]]) -> nn.Module:
-        """The network with these weights, frozen, in fp32."""
+        """Build the network with these weights, frozen and in fp32."""
         network = build_on_meta(self)
         check_names(network, tensors)
         state = {name: tensors[name]().to(like.dtype) for name, like in network.state_dict().items()}
@@ -70,13 +70,13 @@ class Stock:
 
 
 def build_on_meta(architecture: Architecture) -> nn.Module:
-    """The network with real buffers, but parameters that take no memory."""
+    """Build the network with its parameters on the meta device, and with real buffers."""
     with init_empty_weights(include_buffers=False):
         return architecture.build()
 
 
 def check_names(network: nn.Module, tensors: Mapping[str, Any]) -> None:
-    """diffusers would leave a missing tensor random, and drop a surplus one, with only a warning."""
+    """Refuse missing or surplus tensors, for which diffusers would only warn."""
     names = set(network.state_dict())
     for problem, found in (("lack", names - set(tensors)), ("have surplus", set(tensors) - names)):
         if found:

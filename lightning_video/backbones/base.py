@@ -42,7 +42,7 @@ class Conditions(NamedTuple):
     text: Text
     history: TieredHistory | None = None
     picture: Picture | None = None
-    fps: float | None = None  # of the video, for a model whose positions are in seconds
+    fps: float | None = None  # the video's frame rate, for a model whose positions are in seconds
 
 
 class Expert(NamedTuple):
@@ -62,13 +62,13 @@ class StockSampler(NamedTuple):
     arguments: dict[str, Any]  # arguments of its call
     # Arguments of the scheduler's `set_timesteps` that the pipeline does not pass, and that no folder can hold.
     levels: dict[str, list[float]] | None = None
-    components: tuple[str, ...] = ()  # further ones that we never run, which come from the codec's pipeline
+    components: tuple[str, ...] = ()  # components that we never run, copied from the codec's pipeline
     setup: str = ""  # lines that the card's program runs on `pipeline` before it samples
     notes: tuple[str, ...] = ()  # paragraphs for the card
 
 
 class NetworkKind:
-    """What the engine asks about any class of network. By default a network loads and runs as it is."""
+    """The hooks that the engine calls for any class of network. By default, a network loads and runs as it is."""
 
     has_lean_pass: ClassVar[bool] = False  # a faster forward, which also takes a `Plan`
 
@@ -76,24 +76,24 @@ class NetworkKind:
         self.config = config
 
     def in_pipeline(self, index: Mapping[str, Any], folders: set[str]) -> dict[str, Any]:
-        """The config, with what its pipeline's `model_index.json` and transformer folders say of the model."""
+        """Return the config, completed from its pipeline's `model_index.json` and transformer folders."""
         return dict(self.config)
 
     def extra_config(self) -> dict[str, Any]:
-        """The settings that a run must record, but that the class's constructor does not take."""
+        """Return the settings that a run must record, but that the class's constructor does not take."""
         return {}
 
     def build(self, stock: Callable[[], nn.Module]) -> nn.Module:
-        """The network, with whatever `extra_config` adds to the one that `stock` makes."""
+        """Build the network with `stock`, and add whatever `extra_config` describes."""
         return stock()
 
     @property
     def experts(self) -> dict[str, Expert]:
-        """By name, from high noise to low. Empty where one network serves all noise levels."""
+        """The experts by name, from high noise to low. Empty where one network serves all noise levels."""
         return {}
 
     def adopt(self, stored: "Stored") -> "Stored":
-        """Give weights the config and tensor names of this class. They may be those of a related class."""
+        """Convert weights, which may be those of a related class, to this class's config and tensor names."""
         return stored
 
     def prepare(self, network: nn.Module, lean: bool) -> None:
@@ -104,11 +104,11 @@ class NetworkKind:
         return True
 
     def adapted(self, lora: "Lora", network: nn.Module) -> list[str]:
-        """The layers that get this LoRA."""
+        """List the layers that get this LoRA."""
         return lora.layers(network, self.trains)
 
     def trainer_checkpoint(self, path: str) -> tuple["Readers", float, dict[str, Any]]:
-        """Read a checkpoint of the model's own trainer: its adapter, that one's scale, and its changes of config."""
+        """Read a checkpoint of the model's original trainer. Return its adapter, scale and config changes."""
         raise UserError("checkpoint_path is for Helios transformers; remove it")
 
 
@@ -118,8 +118,8 @@ class Backbone(NetworkKind, ABC):
     network_class: ClassVar[Any]
     lora_loader: ClassVar[Any]  # a stock pipeline class whose `load_lora_weights` suits the network
     patch: ClassVar[int] = PATCH  # latent positions along each side of a token
-    blocks: ClassVar[str] = "blocks"  # the list of them in the network; each returns the video's tokens, or those first
-    comfyui_shifts: ClassVar[bool] = True  # whether ComfyUI's `ModelSamplingSD3` is how its shift is set there
+    blocks: ClassVar[str] = "blocks"  # the attribute that holds the blocks; each returns video tokens, alone or first
+    comfyui_shifts: ClassVar[bool] = True  # whether ComfyUI sets this model's shift with `ModelSamplingSD3`
 
     @property
     def takes(self) -> frozenset[str]:
@@ -142,7 +142,7 @@ class Backbone(NetworkKind, ABC):
 
     @property
     def text_length(self) -> int | None:
-        """The number of text rows, if it must be a certain one."""
+        """The text length that the model requires, or None if any will do."""
         return None
 
     @property
@@ -156,28 +156,28 @@ class Backbone(NetworkKind, ABC):
         return min((expert.below for expert in self.experts.values()), default=None)
 
     def defaults(self) -> dict[str, Any]:
-        """The settings that suit this model, which configs read as `${from_weights:model.<name>,<otherwise>}`.
+        """Return this model's default settings, which configs read as `${from_weights:model.<name>,<otherwise>}`.
 
         `negative_prompt`, `max_sequence_length` and `num_latent_frames_per_chunk` take the place of Wan's.
         """
         return {}
 
     def scheduler_settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """A `FlowSampler`'s settings for a scheduler's config, if this family's pipeline uses it in its own way."""
+        """Translate a scheduler's config into `FlowSampler` settings, if this family uses it in its own way."""
         return {}
 
     def one_expert(self) -> "Backbone":
-        """The backbone of each of its `experts`, taken alone."""
+        """Return the backbone of a single one of its `experts`."""
         return self
 
     def pictures(self, codec: "FrozenCodec", image_encoder: "FrozenImageEncoder") -> "FirstFrame | None":
-        """What encodes its pictures, if it takes any."""
+        """Return the encoder of the conditioning picture, or None if the model takes none."""
         from lightning_video.backbones.pictures import FirstFrame
 
         return FirstFrame(codec) if self.picture_is_first_frame else None
 
     def example_picture(self, latents: Tensor) -> Picture | None:
-        """Any picture of the right shape for these latents, to estimate memory and to check exports."""
+        """Make a dummy picture of the right shape for these latents, to estimate memory and to check exports."""
         if not self.picture_is_first_frame:
             return None
         return Picture(
@@ -189,7 +189,7 @@ class Backbone(NetworkKind, ABC):
         """Predict noise - clean for `[B, C, T, h, w]` latents. `call` takes the stock network's arguments."""
 
     def sampler(self, sampler: Sampler) -> Sampler:
-        """The same settings on the noise levels of this family's scheduler. Validation and exports both use it."""
+        """Adapt `sampler` to the noise levels of this family's scheduler. Validation and exports both use it."""
         if getattr(sampler, "guidance_low", None) and not self.experts:
             raise UserError("sampler.guidance_low is for a model with two experts; remove it")
         if isinstance(shift := getattr(sampler, "shift", None), DynamicShift) and shift.patch != self.patch:
@@ -198,18 +198,18 @@ class Backbone(NetworkKind, ABC):
 
     @abstractmethod
     def stock_sampler(self, sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
-        """How stock diffusers reproduces `sampler` on latents of this shape, or a `UserError`."""
+        """Return how stock diffusers reproduces `sampler` on latents of this shape, or raise a `UserError`."""
 
     def stock_arguments(self, window: HistoryWindow, fps: float) -> dict[str, Any]:
-        """Further arguments of the pipeline's call, which do not depend on the sampler."""
+        """Return the pipeline's further call arguments, which do not depend on the sampler."""
         return {}
 
     @abstractmethod
     def comfyui_name(self, layer: str) -> str:
-        """The name under which ComfyUI looks for a layer's LoRA."""
+        """Return the name under which ComfyUI looks for a layer's LoRA."""
 
     def without_history(self) -> "Backbone":
-        """The backbone that a model is exported as, if it was trained without history."""
+        """Return the backbone that a model is exported as, if it was trained without history."""
         return self
 
 

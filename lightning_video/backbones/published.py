@@ -54,7 +54,7 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
     _TI2V: {"vae": _OTHERS["vae"] | _TI2V_VAE},
     ltx2.LTX2: ltx2.PARTS,
 }
-# That of diffusers' examples for Wan and Helios.
+# The negative prompt of diffusers' examples for Wan and Helios.
 NEGATIVE_PROMPT = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, overall "
     "gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly drawn hands, "
@@ -64,7 +64,7 @@ NEGATIVE_PROMPT = (
 
 
 def published_config(source: str, part: str) -> dict[str, Any] | None:
-    """`source` is a Hub id, in any letter case."""
+    """Return a published model's config for `part`, or None. `source` is a Hub id, in any letter case."""
     repository = HubId.of(source).repository.casefold()
     transformer = next((config for name, config in _TRANSFORMERS.items() if name.casefold() == repository), None)
     own = next((parts for name, parts in _OWN.items() if name.casefold() == repository), {})

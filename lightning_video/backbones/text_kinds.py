@@ -38,7 +38,7 @@ class TextKind(ABC):
     @property
     @abstractmethod
     def width(self) -> int:
-        """Of a row."""
+        """The width of a token's embedding."""
 
     @property
     def length_unit(self) -> int:
@@ -47,19 +47,19 @@ class TextKind(ABC):
 
     @abstractmethod
     def on_meta(self) -> Any:
-        """What `completed` gives, with parameters that take no memory."""
+        """Build the model that `completed` returns, with its parameters on the meta device."""
 
     def completed(self, network: Any) -> Any:
-        """The model that `rows` takes, given the loaded `text_encoder`."""
+        """Turn the loaded `text_encoder` into the model that `rows` takes."""
         return network
 
     def cleaned(self, caption: str) -> str:
-        """As the stock pipeline hands it to the tokenizer."""
+        """Clean a caption as the stock pipeline does before it tokenizes."""
         return caption.strip()
 
     @abstractmethod
     def rows(self, model: Any, tokens: Tensor, length: int) -> Tensor:
-        """At most `length` rows for `[1, N]` tokens without padding. Any that are missing count as zero."""
+        """Embed unpadded tokens `[1, N]` as at most `length` rows. Any that are missing count as zero."""
 
 
 class Umt5(TextKind):

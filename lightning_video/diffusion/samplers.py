@@ -136,7 +136,7 @@ class FlowSampler:
 
 @option
 class WanSampler(FlowSampler):
-    """The same settings on the schedulers of Wan's stock pipeline, whose levels differ a little from Helios's."""
+    """A `FlowSampler` on the schedulers of Wan's stock pipeline, whose levels differ a little from Helios's."""
 
     @classmethod
     def of(cls, sampler: FlowSampler) -> Self:

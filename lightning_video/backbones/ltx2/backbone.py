@@ -17,7 +17,7 @@ from lightning_video.diffusion.history import HistoryWindow
 from lightning_video.diffusion.samplers import FlowSampler, Sampler
 from lightning_video.weights.lora import Lora
 
-# The sound, what joins it to the video, and the mark of key frames. None gets a gradient, but weight decay would act.
+# Audio, audio-video and keyframe layers stay frozen. They get no gradient, but weight decay would change them.
 _UNTOUCHED = re.compile("audio|av_cross_attn|a2v|keyframes")
 _ORIGINAL = {"proj_in": "patchify_proj", "time_embed": "adaln_single", "prompt_adaln": "prompt_adaln_single"}
 
@@ -38,7 +38,7 @@ class Ltx2Backbone(Backbone):
         return True
 
     def _context_width(self, stream: str) -> int:
-        """From 2.3 on the connectors project the text, and the transformer takes it as it is."""
+        """Return the width of the text input. From 2.3 on, the connectors project it instead of the transformer."""
         return int(self.config["caption_channels" if self.config["use_prompt_embeddings"] else stream])
 
     @property
@@ -46,7 +46,7 @@ class Ltx2Backbone(Backbone):
         return self._context_width("cross_attention_dim")
 
     def defaults(self) -> dict[str, Any]:
-        """Those of the stock pipeline."""
+        """Return the stock pipeline's defaults."""
         return {
             "history": False,
             "fps": 24,
@@ -68,12 +68,12 @@ class Ltx2Backbone(Backbone):
         return not _UNTOUCHED.search(name)
 
     def adapted(self, lora: Lora, network: nn.Module) -> list[str]:
-        """The blocks by default. They also go by `blocks`, as every other family's do."""
+        """List the LoRA's layers, by default those of the blocks, which `blocks` names as in every other family."""
         targets = tuple(self.blocks if target == "blocks" else target for target in lora.targets or ["blocks"])
         return super().adapted(dataclasses.replace(lora, targets=targets), network)
 
     def velocity(self, call: Callable[..., Any], noisy: Tensor, sigma: Tensor, given: Conditions) -> Tensor:
-        """The network requires sound, so it gets one silent token, which the video does not attend to."""
+        """Predict the video's velocity. The required audio is one silent token, which the video does not attend to."""
         (batch, _, frames, height, width), level = noisy.shape, (sigma * LEVELS).to(noisy)
         tokens = call(
             hidden_states=LTX2Pipeline._pack_latents(noisy),

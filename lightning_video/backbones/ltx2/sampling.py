@@ -48,7 +48,7 @@ _NOTES = (
 
 
 def settings_of(scheduler: Mapping[str, Any]) -> dict[str, Any]:
-    """A `FlowSampler`'s, for the config of a pipeline's scheduler."""
+    """Translate the config of a pipeline's scheduler into a `FlowSampler`'s settings."""
     if scheduler.get("_class_name") not in (None, FlowMatchEulerDiscreteScheduler.__name__):
         return {}
     config = FlowMatchEulerDiscreteScheduler.from_config(dict(scheduler or _PUBLISHED)).config
@@ -62,7 +62,7 @@ def settings_of(scheduler: Mapping[str, Any]) -> dict[str, Any]:
 
 @option
 class Ltx2Sampler(WanSampler):
-    """The same settings on the noise levels of LTX-2's stock pipelines."""
+    """A `FlowSampler` on the noise levels of LTX-2's stock pipelines."""
 
     def check(self) -> None:
         if self.solver != "euler":
@@ -71,7 +71,7 @@ class Ltx2Sampler(WanSampler):
             raise UserError("sampler.steps=1 cannot both start at pure noise and end at shift_terminal; raise it")
 
     def scheduler(self, shape: Sequence[int]) -> Any:
-        """Stock has no cap, so a shift that has one is given as its value at this shape."""
+        """Build the stock scheduler. It has no cap, so a capped shift is fixed at its value for this shape."""
         shift, config = self.shift, dict[str, Any](shift=shift_at(self.shift, shape))
         if isinstance(shift, DynamicShift) and (shift.kind == "linear" or shift.cap is None):
             config = {key: getattr(shift, field) for field, key in _NAMES.items()} | {"use_dynamic_shifting": True}
@@ -84,7 +84,7 @@ class Ltx2Sampler(WanSampler):
 
 
 def stock_sampler(sampler: Sampler, shape: Sequence[int]) -> StockSampler:
-    """The pipeline takes noise levels in its call, so any step list suits it."""
+    """Return the stock pipeline's settings. It takes noise levels in its call, so any step list works."""
     off = {"stg_scale": 0.0, "modality_scale": 1.0, "guidance_rescale": 0.0}
     arguments = step_arguments(sampler) | off
     arguments |= {f"audio_{name}": arguments[name] for name in ("guidance_scale", *off)}

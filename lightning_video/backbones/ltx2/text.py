@@ -18,7 +18,7 @@ CONNECTORS = "connectors"
 
 
 class Gemma(TextKind):
-    """Only the video's rows are kept. There are always `length` of them, since learnt rows replace the padding."""
+    """Gemma with LTX-2's video connector. It always gives `length` rows, since learnt rows replace the padding."""
 
     parts = ("text_encoder", CONNECTORS)
 
@@ -51,13 +51,13 @@ class Gemma(TextKind):
         return model.eval()
 
     def completed(self, network: Any) -> Any:
-        """The connectors take the place of the layer that predicts words."""
+        """Attach the connectors in place of the language model's head."""
         connectors = self._connectors.filled(open_weights(self.source, CONNECTORS).tensors)
         network.model.add_module(CONNECTORS, connectors.to(network.dtype))
         return network.model
 
     def rows(self, model: Any, tokens: Tensor, length: int) -> Tensor:
-        """Stock runs Gemma on the padding too. Positions are relative and padding is masked, so that changes no row."""
+        """Embed the tokens. Stock also runs Gemma on the padding, which is masked and so changes no row."""
         count = tokens.shape[1]
         tokens = tokens if count else tokens.new_zeros(1, 1, dtype=torch.long)  # an empty text may have no token
         states = torch.stack(model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states, -1)

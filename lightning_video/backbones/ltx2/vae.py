@@ -11,7 +11,7 @@ from lightning_video.core.errors import UserError
 
 class Ltx2Vae(VaeKind):
     def _ratio(self, name: str, patch: str) -> int:
-        """As the class derives it where its config has none."""
+        """Return a compression ratio, derived as the class does if the config has none."""
         return int(self.config[name] or self.config[patch] * 2 ** sum(self.config["spatio_temporal_scaling"]))
 
     @property
@@ -28,14 +28,14 @@ class Ltx2Vae(VaeKind):
 
     @property
     def normalisation(self) -> tuple[Any, ...]:
-        """The mean and the spread are buffers, and so belong to the weights."""
+        """The scaling factor. The mean and standard deviation are buffers, and so belong to the weights."""
         return (self.config["scaling_factor"],)
 
     def statistics(self, vae: Any) -> tuple[Tensor, Tensor]:
         return vae.latents_mean, vae.latents_std / self.config["scaling_factor"]
 
     def _step(self, tile: int, side: int) -> int:
-        """Tiles start at whole latents. A decoder that pads by reflection fails on a last tile of one latent."""
+        """Choose a tile stride in whole latents that leaves no last tile of one latent, where reflection fails."""
         for step in range(tile * 3 // 4 // self.stride, 0, -1):
             if (side // self.stride - 1) % step:
                 return step * self.stride
@@ -45,6 +45,6 @@ class Ltx2Vae(VaeKind):
         return tile, tile, None, self._step(tile, height), self._step(tile, width)
 
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        """A decoder that takes a noise level is told that there is none, as the stock pipeline tells it."""
+        """Decode latents. A timestep-conditioned decoder gets a noise level of 0, as in the stock pipeline."""
         level = latents.new_zeros(len(latents)) if self.config["timestep_conditioning"] else None
         return torch.as_tensor(vae.decode(latents, level).sample)
