@@ -12,7 +12,7 @@ from lightning_video.engine.strategy_hooks import StrategyHooks
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """torch's SyncBatchNorm takes no CPU tensors."""
+    """A differentiable all-reduce, needed because torch's SyncBatchNorm takes no CPU tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def _moments_over_ranks(x: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and variance, where every rank holds as many values."""
+    """Return each channel's mean and variance over all ranks, which must hold equally many values."""
     variance, mean = (moment.double() for moment in torch.var_mean(x, (0, *range(2, x.ndim)), correction=0))
     mean, square = _SumOverRanks.apply(torch.stack([mean, variance + mean**2])) / ranks
     return mean.float(), (square - mean**2).float()
@@ -35,18 +35,18 @@ class BatchStatistics:
     """Takes over a network's BatchNorm layers.
 
     They use the batch only in a training pass of a network that `learns`; elsewhere, their running statistics.
-    Those change in `settle` alone, so neither a recomputed block nor a skipped update touches them.
+    Those change in `commit` alone, so neither a recomputed block nor a skipped update touches them.
     """
 
     def __init__(self, network: nn.Module, learns: bool, hooks: StrategyHooks) -> None:
         self.learns, self.hooks = learns, hooks
         self.layers: dict[str, Any] = {n: m for n, m in network.named_modules() if isinstance(m, _BatchNorm)}
-        self.seen: dict[str, list[Tensor]] = {}  # by layer: [mean, unbiased variance] of each pass since `settle`
+        self.seen: dict[str, list[Tensor]] = {}  # by layer: [mean, unbiased variance] of each pass since `commit`
         for name, layer in self.layers.items():
             layer.forward = partial(self._normalised, name)
 
     def buffers(self) -> dict[str, Tensor]:
-        """Under their names in the network's state dict."""
+        """Return the running statistics, under their names in the network's state dict."""
         return {key: value for name, layer in self.layers.items() for key, value in layer.named_buffers(name)}
 
     def _normalised(self, name: str, x: Tensor) -> Tensor:
@@ -66,8 +66,8 @@ class BatchStatistics:
         return y
 
     @torch.no_grad()
-    def settle(self, keep: bool) -> None:
-        """End an update. If it is kept, move the running statistics towards the mean of its batches'."""
+    def commit(self, keep: bool) -> None:
+        """Move the running statistics towards the mean of this update's batches, unless it was skipped."""
         seen, self.seen = self.seen, {}
         for name, passes in seen.items() if keep else ():
             layer, (mean, variance) = self.layers[name], torch.stack(passes).mean(0)

@@ -30,7 +30,7 @@ def _failure(path: Path, cause: str) -> UserError:
 
 
 class OneFile(CheckpointIO):
-    """For strategies under which rank 0 holds everything. Lightning's own writer swallows a PermissionError."""
+    """Writes a checkpoint atomically as one file. Lightning's own writer swallows a PermissionError."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         try:
@@ -50,7 +50,7 @@ class OneFile(CheckpointIO):
 
 
 def write_sharded(checkpoint: dict[str, Any], path: Path, strategy: ParallelStrategy, writers: int) -> None:
-    """Called on every rank. The first `writers` ranks hold one copy of every sharded tensor between them."""
+    """Write a checkpoint folder, with a shard from each of the first `writers` ranks. Call it on every rank."""
     path, draft = strategy.broadcast((path, draft_of(path)))
     (main, pieces), cause = split(checkpoint), None
     try:

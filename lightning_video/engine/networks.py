@@ -54,7 +54,7 @@ class Heads(NamedTuple):
 
 
 class Networks(nn.Module):
-    """The `seed` sets every random start, alike on all ranks and devices.
+    """Builds and holds every role's network. `seed` makes random weights equal on all ranks and devices.
 
     Weights are read or drawn on the host, and go to `device` one tensor at a time. Offloaded ones stay behind.
     """
@@ -72,7 +72,7 @@ class Networks(nn.Module):
         self.roles, self.hooks = roles, hooks
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
-        self.plans: dict[str, Plan] = {}  # of the roles that run the lean pass
+        self.plans: dict[str, Plan] = {}  # for the roles that run the lean pass
         self.statistics: dict[str, BatchStatistics] = {}
         self.configs: dict[str, dict[str, Any]] = {}
         self.fingerprints: dict[str, str] = {}  # of the weights that stay frozen
@@ -109,7 +109,7 @@ class Networks(nn.Module):
         if role.weights is None and role.own is None:
             tensors = random_weights(architecture.build, seed, base)
         else:
-            stored = self._given(role.own) if role.own and role.weights is None else role.start(part)
+            stored = self._own_weights(role.own) if role.own and role.weights is None else role.start(part)
             tensors = {**(role.attention.starts(architecture.config()) if role.attention else {}), **stored.tensors}
             if role.shares_base:
                 self.fingerprints |= dict.fromkeys(users, stored.fingerprint())
@@ -157,27 +157,27 @@ class Networks(nn.Module):
         self.hooks.place(network, lambda name, shape: read(name, shape).to(HOST if name in hosted else device))
         offload_frozen(network, role.offload)
 
-    def _given(self, own: OwnNetwork) -> Stored:
-        """Rank 0's values, since each rank may have drawn its own."""
+    def _own_weights(self, own: OwnNetwork) -> Stored:
+        """Return rank 0's weights of a user's module, since each rank may have initialised its own."""
         state = self.hooks.of_rank_zero(own.state())
         return Stored(own.config(), {name: tensor.clone for name, tensor in state.items()})
 
     def _stored_buffers(self, base: str) -> dict[str, Tensor]:
-        """BatchNorm's statistics. Of a module that we do not know, any buffer in its state dict may change."""
+        """Return the buffers that training may change: BatchNorm's, or all persistent ones of a user's module."""
         if self.roles[base].own is None:
             return self.statistics[base].buffers()
         names = self.bases[base].state_dict().keys()
         return {name: buffer for name, buffer in self.bases[base].named_buffers() if name in names}
 
     def add_frozen(self, other: "Networks") -> None:
-        """Take over the roles of `other`, none of which trains."""
+        """Add the roles of `other`, none of which may train."""
         self.roles = {**self.roles, **other.roles}
         for name in ("bases", "heads", "adapters", "statistics", "configs", "fingerprints", "base_of", "_trained"):
             getattr(self, name).update(getattr(other, name))
         self.plans |= other.plans
 
     def reinitialise(self, role: str, module: str, part: str, seed: int) -> None:
-        """Give one child of a network that trains in full the values that it would have without weights."""
+        """Reset one submodule of a fully trained network to its random initial values."""
         fresh, network = random_weights(self.roles[role].architecture(part).build, seed, role), self.network(role)
         parameters = dict(network.get_submodule(module).named_parameters(module)).items()
         self._write((self.hooks.local(p), self.hooks.share(fresh[name](), p)) for name, p in parameters)
@@ -187,22 +187,22 @@ class Networks(nn.Module):
             self.update_average(role, keep=0.0)
 
     def set_adapter(self, role: str, tensors: Readers) -> None:
-        """Give a role the adapter that a run has trained."""
+        """Load a trained adapter's weights into the role's LoRA."""
         self._write((parameter.detach(), tensors[name]()) for name, parameter in self.trained_parameters(role).items())
 
     def network(self, role: str) -> nn.Module:
         return self.bases[self.base_of[role]]
 
     @contextmanager
-    def acting(self, role: str) -> Iterator[Any]:
-        """The role's network, with its adapter and no other."""
+    def with_adapter(self, role: str) -> Iterator[Any]:
+        """Yield the role's network, with only that role's adapter active."""
         with self.adapters[self.base_of[role]].use([role] if self.roles[role].lora else []):
             yield self.network(role)
 
     def call(self, role: str, /, *given: Any, **inputs: Any) -> Any:
         if role in self.plans:
             inputs["plan"] = self.plans[role]
-        with self.acting(role) as network:
+        with self.with_adapter(role) as network:
             if self.roles[role].frozen_dtype == "float32":
                 return network(*given, **inputs)
             with torch.autocast(next(network.parameters()).device.type, torch.bfloat16, cache_enabled=False):
@@ -220,18 +220,18 @@ class Networks(nn.Module):
         return parameters
 
     def trained_parameters(self, role: str) -> dict[str, nn.Parameter]:
-        """What the role trains in its network, under the names that stock tools use."""
+        """Return the parameters that the role trains in its network, under their diffusers names."""
         return self._trained[role]
 
     def _learnt_statistics(self, role: str) -> dict[str, Tensor]:
         return {} if self.roles[role].shares_base else self._stored_buffers(role)
 
-    def settle(self, role: str, keep: bool) -> None:
-        """End one of the role's updates, which is kept or skipped."""
-        self.statistics[self.base_of[role]].settle(keep)
+    def commit_batch_norm(self, role: str, keep: bool) -> None:
+        """Fold an update's batch statistics into BatchNorm's running ones, or drop them if it was skipped."""
+        self.statistics[self.base_of[role]].commit(keep)
 
     def _result(self, role: str) -> dict[str, nn.Parameter]:
-        """`trained_parameters`, then the heads that are kept with it."""
+        """Return `trained_parameters`, followed by the parameters of any kept heads."""
         return self.trained_parameters(role) | (
             dict(self.heads[role].named_parameters("heads")) if role in self._kept else {}
         )
@@ -240,7 +240,7 @@ class Networks(nn.Module):
         return self._trainees
 
     def trainable(self, role: str) -> list[nn.Parameter]:
-        """What the role's optimizer steps."""
+        """Return the parameters that the role's optimizer steps."""
         return [p for trainee in self._trainees if trainee.name == role for p in trainee.parameters()]
 
     def _averaged(self, role: str) -> tuple[list[Tensor], list[Tensor]]:
@@ -253,7 +253,7 @@ class Networks(nn.Module):
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Put the moving averages in place of the trained values, and restore those exactly afterwards."""
+        """Swap in the EMA weights, and restore the trained ones exactly afterwards."""
         pairs = [pair for role in self.averages for pair in zip(*self._averaged(role), strict=True)]
         kept = [parameter.clone() for _, parameter in pairs]
         self._write((parameter, average) for average, parameter in pairs)
@@ -268,26 +268,26 @@ class Networks(nn.Module):
             local.copy_(value)
 
     def trained_keys(self, role: str, live: bool = False) -> dict[str, str]:
-        """The state-dict key of each tensor of the role's result. An average shares the BatchNorm statistics."""
+        """Map each tensor that the role trains to its state-dict key: that of its EMA, if any, unless `live`."""
         keys = {
             name: key for name, key in self._parameter_keys(role, live).items() if name in self.trained_parameters(role)
         }
         return keys | {name: f"bases.{role}.{name}" for name in self._learnt_statistics(role)}
 
     def kept_keys(self, role: str, live: bool = False) -> dict[str, str]:
-        """The same for the role's kept heads."""
+        """Map each tensor of the role's kept heads to its state-dict key, as `trained_keys` does."""
         keys = self._parameter_keys(role, live).items()
         return {name.removeprefix("heads."): key for name, key in keys if name not in self.trained_parameters(role)}
 
     def _parameter_keys(self, role: str, live: bool = False) -> dict[str, str]:
-        """For each name in `_result`, the state-dict key of its average, or of itself if `live` or without one."""
+        """Map each name in `_result` to the state-dict key of its EMA, or its own if `live` or without one."""
         if role in self.averages and not live:
             return {name: f"averages.{role}.{index}" for index, name in enumerate(self._result(role))}
         keys = {id(parameter): key for key, parameter in self.named_parameters()}
         return {name: keys[id(parameter)] for name, parameter in self._result(role).items()}
 
-    def _changing(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
-        """For all that training changes: its key, this rank's part of it, and the parameter that it is sharded like."""
+    def _checkpoint_tensors(self) -> Iterator[tuple[str, Tensor, nn.Parameter]]:
+        """Yield (key, local shard, parameter that it is sharded like) for each trained parameter and EMA."""
         trained = {id(parameter) for trainee in self._trainees for parameter in trainee.parameters()}
         trained |= {
             id(parameter) for trainee in self._trainees for parameter in self.trained_parameters(trainee.name).values()
@@ -300,22 +300,26 @@ class Networks(nn.Module):
             yield from zip(keys, self.averages[role].buffers(), like, strict=True)
 
     def _unsharded(self) -> dict[str, Tensor]:
-        """What training changes alike on every rank."""
+        """Return the buffers that training changes, which are the same on every rank."""
         return {f"bases.{r}.{name}": value for r in self.roles for name, value in self._learnt_statistics(r).items()}
 
     def saved(self) -> dict[str, Tensor | Piece]:
-        """What a checkpoint holds of the networks: no frozen weight."""
-        return {key: self.hooks.stored(local, like) for key, local, like in self._changing()} | self._unsharded()
+        """Return the networks' checkpoint entries. Frozen weights are left out."""
+        return {
+            key: self.hooks.stored(local, like) for key, local, like in self._checkpoint_tensors()
+        } | self._unsharded()
 
     def load(self, saved: Mapping[str, Tensor | Sharded]) -> None:
-        keys = [*(key for key, _, _ in self._changing()), *self._unsharded()]
+        keys = [*(key for key, _, _ in self._checkpoint_tensors()), *self._unsharded()]
         if missing := [key for key in keys if key not in saved]:
             raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
-        self._write((local, self.hooks.share(whole(saved[key]), like)) for key, local, like in self._changing())
+        self._write(
+            (local, self.hooks.share(whole(saved[key]), like)) for key, local, like in self._checkpoint_tensors()
+        )
         self._write((buffer, whole(saved[key])) for key, buffer in self._unsharded().items())
 
     def merged(self, role: str) -> Readers:
-        """The current weights of a role as the stock class holds them, averaged. It must have no adapter."""
+        """Return a role's current weights, or their EMA, under the stock names. The role must have no adapter."""
         state = self.state_dict()
         trained = {name: state[key].cpu for name, key in self.trained_keys(role).items()}
         base = {_stock_name(k): v.cpu for k, v in self.network(role).state_dict().items() if not _ADAPTER.fullmatch(k)}

@@ -41,13 +41,13 @@ def cast_to_float8(network: nn.Module) -> None:
 
 
 def offloaded_names(network: nn.Module) -> set[str]:
-    """Of the parameters that `offload_frozen` keeps in host memory."""
+    """Name the parameters that `offload_frozen` keeps in host memory."""
     parameters = (each for prefix, block in blocks_of(network).items() for each in block.named_parameters(prefix))
     return {name for name, parameter in parameters if not parameter.requires_grad}
 
 
-def _taken(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
-    """Remove the frozen parameters, or those of one type, and return them."""
+def _remove_frozen(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
+    """Remove a block's frozen parameters, or only those of `dtype`, and return them."""
     frozen = []
     for module in block.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -58,7 +58,7 @@ def _taken(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
 
 
 def _fetch(frozen: Frozen, block: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
-    """As buffers, which the casting hook widens. A CPU copies them too, so that it runs what a GPU does."""
+    """Copy offloaded weights to the device as buffers, before a block runs. A CPU copies too, to match a GPU."""
     device = next(each for each in (*inputs, *named.values()) if isinstance(each, Tensor)).device
     for module, name, value in frozen:
         delattr(module, name)
@@ -72,7 +72,7 @@ def _release(frozen: Frozen, *_: Any) -> None:
 
 
 def offload_frozen(network: nn.Module, offload: bool) -> None:
-    """Once they have their values, such weights stop being parameters.
+    """Turn loaded offloaded and float8 weights from parameters into plain tensors and buffers.
 
     Moving the network then leaves offloaded ones where they are, and DDP sends no float8, which few backends can.
     A graph holds on to the device's copies, so in training either saves memory only together with recomputation.
@@ -80,8 +80,8 @@ def offload_frozen(network: nn.Module, offload: bool) -> None:
     """
     for block in blocks_of(network).values():
         if offload:
-            _release(frozen := _taken(block))
+            _release(frozen := _remove_frozen(block))
             block.register_forward_pre_hook(partial(_fetch, frozen), with_kwargs=True)
             block.register_forward_hook(partial(_release, frozen), always_call=True)
-        for module, name, value in _taken(block, FLOAT8):
+        for module, name, value in _remove_frozen(block, FLOAT8):
             module.register_buffer(name, value)

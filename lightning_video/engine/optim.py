@@ -28,7 +28,7 @@ _ENDS = frozenset({"embedding_layer", "conv_in", "conv_out"})
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps towards the nearest semi-orthogonal matrix. Few CPUs are fast in bf16."""
+    """Orthogonalise a matrix with five Newton-Schulz steps, in bf16 only on a GPU, where that is fast."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
     x = x / (x.norm() + 1e-7)
@@ -58,9 +58,9 @@ def stepping_only(optimizer: torch.optim.Optimizer, flag: str, value: bool = Tru
 
 
 def fused(kind: type[torch.optim.Adam], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    """An Adam that steps in one pass over each tensor."""
+    """Build a fused Adam or AdamW."""
     optimizer = kind(groups, fused=True)
-    # Or it would undo an fp16 loss scale itself, after the gradient had been clipped.
+    # Otherwise it would undo an fp16 loss scale itself, after the gradient has been clipped.
     vars(optimizer)["_step_supports_amp_scaling"] = False
     return optimizer
 
@@ -90,7 +90,7 @@ class Muon(torch.optim.AdamW):
 
 @option
 class Decay:
-    """A straight fall of the learning rate. It names its own steps, so that a longer run repeats a shorter one."""
+    """A linear decay of the learning rate. It has its own `end`, so that a longer run repeats a shorter one."""
 
     start: Whole = 0  # the last step at the full rate
     end: Count  # the step at which the fall ends
@@ -103,12 +103,12 @@ class Decay:
 
 @option
 class Schedule:
-    """One of diffusers' falling rates, after the optimizer's `warmup`. Its two constant ones need no `Schedule`."""
+    """One of diffusers' decaying schedules, after the optimizer's `warmup`. A constant rate needs none."""
 
-    kind: Literal["linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"  # its shape
-    steps: Count  # its length, with the warm-up
-    cycles: Count = 1  # of cosine_with_restarts
-    power: Positive = 1.0  # of polynomial
+    kind: Literal["linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"  # the shape of the curve
+    steps: Count  # the schedule's length, including the warm-up
+    cycles: Count = 1  # the number of cycles of cosine_with_restarts
+    power: Positive = 1.0  # the exponent of polynomial
 
     def __post_init__(self) -> None:
         for name, kind in (("cycles", "cosine_with_restarts"), ("power", "polynomial")):
@@ -175,7 +175,7 @@ class Optim:
             raise UserError(f"kind={self.kind} needs {library}; run pip install {library}")
 
     def rate(self, updates: int) -> float:
-        """The rate after this many updates."""
+        """Return the learning rate after this many updates."""
         if self.schedule is not None:
             return self.lr * self.schedule.share(updates, self.warmup, self.lr)
         rate = self.lr * min((updates + 1) / max(self.warmup, 1), 1)

@@ -36,7 +36,7 @@ class Ema:
     start: Whole = 0  # until this step the average is a plain copy
 
     def rate(self, updates: int) -> float:
-        """The share that the old average keeps, given how many updates came before this one since `start`."""
+        """Return the EMA decay after `updates` updates since `start`. It warms up from 0."""
         return min(self.decay, (1 + updates) / (10 + updates)) if updates > 0 else 0.0
 
 
@@ -52,7 +52,7 @@ class Role:
     ema: Ema | None = None
     recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
     compile: bool = False  # run a Wan or Helios transformer's blocks through torch.compile
-    # Of weights that do not train; the others are fp32. float8 is for the blocks' linear layers, beside bfloat16.
+    # The dtype of frozen weights; trained ones are fp32. float8 is for the blocks' linear layers, beside bfloat16.
     frozen_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
     checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
     attention: HistoryAttention | None = None
@@ -106,7 +106,7 @@ class Role:
 
     @property
     def full(self) -> tuple[str, ...]:
-        """Endings of the layers that train in full beside an adapter."""
+        """The name endings of the layers that train in full beside an adapter."""
         return self.lora.full + (self.attention.trained if self.attention else ()) if self.lora else ()
 
     @property
@@ -118,7 +118,7 @@ class Role:
         return canonical(self.weights or ""), *how
 
     def of_result(self, weights: str) -> "Role":
-        """For sampling from the run that `weights` names.
+        """Return the role that loads the run at `weights` for sampling.
 
         Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays apart. A float8 base is
         offloaded in bf16 instead.
@@ -133,7 +133,7 @@ class Role:
         return self.own is None or self.own.module.get_parameter(name).requires_grad
 
     def plan(self) -> Plan:
-        """How it runs its network's blocks."""
+        """Return the recompute and compile settings for the lean pass."""
         return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
 
     def start(self, part: str) -> Stored:
@@ -141,7 +141,7 @@ class Role:
         return open_start(self.weights, part, self.checkpoint_path, self.model.config() if self.model else None)
 
     def architecture(self, part: str) -> Architecture:
-        """Reads configs only. `part` is the component's name in a diffusers folder."""
+        """Return the network's architecture, from configs alone. `part` is its folder in a diffusers pipeline."""
         plain = self._plain(part)
         has_lean_pass = kind_of(plain.config()).has_lean_pass
         if (self.compile or isinstance(self.recompute, Recompute)) and not (has_lean_pass and self.lean):

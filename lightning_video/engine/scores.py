@@ -15,7 +15,7 @@ Traits = dict[str, float]
 
 
 class Scores:
-    """What a regime's validation collects, each under a subject: "" for the network in training, or "teacher".
+    """Collects a validation's scores and clips by subject: "" for the network in training, or "teacher".
 
     The validation before the first step is kept: the network's own scores and clips as the subject "before".
     """
@@ -38,8 +38,8 @@ class Scores:
         self._batches = 0
         self._shown, self._earlier_captions = set[str](), list(self.captions)
 
-    def batch(self, place: Tensor, valid: Tensor) -> None:
-        self.valid, self._in_preview = valid, valid & (place < SHOWN)
+    def batch(self, sample_index: Tensor, valid: Tensor) -> None:
+        self.valid, self._in_preview = valid, valid & (sample_index < SHOWN)
         self._batches += 1
 
     @property
@@ -65,14 +65,14 @@ class Scores:
         return self._metrics[key]
 
     def trait(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
-        """A metric that is logged only as the ratio of the student's value to that of the subject "teacher"."""
+        """Return a metric that is logged only as the ratio of the student's value to the teacher's."""
         traits = self._traits.setdefault(subject, {})
         if name not in traits:
             traits[name] = kind().to(self.valid.device)
         return traits[name]
 
     def add_comparison(self, compare: Callable[[Traits, Traits], Traits]) -> None:
-        """After `end`: add the scores that `compare` makes of the student's traits and the teacher's."""
+        """Add the scores that `compare` derives from the student's and teacher's traits. Call it after `end`."""
         self.teacher = self._measured.get("teacher", self.teacher)
         if "" in self._measured:
             self.values |= {self._key(name): value for name, value in compare(self._measured[""], self.teacher).items()}
@@ -90,7 +90,7 @@ class Scores:
             self.captions = list(captions[: int(self._in_preview.sum())])
 
     def _drop_other_clips(self) -> None:
-        """Those of earlier validations stay only if they are of the same samples as this one's."""
+        """Drop the clips of earlier validations, unless they show the same samples as this one's."""
         if shapes := {self.clips[subject].shape for subject in self._shown}:
             same = list(self.captions) == self._earlier_captions
             self.clips = {
@@ -103,20 +103,20 @@ class Scores:
         return [key.removesuffix("_before") for key in self.values if key.endswith("_before")]
 
     def forget_start(self, validates: bool) -> None:
-        """For when the held-out samples change. The latest scores stand until the next validation, if there is one."""
+        """Drop the scores from before training, after the held-out samples change. The latest stay if `validates`."""
         if own := self._own():
             self.values = {key: self.values.get(key, self.values[f"{key}_before"]) for key in own}
         self.values, self.clips, self.teacher = self.values if validates else {}, {}, {}
 
     def interrupt(self) -> None:
-        """For when a validation is broken off, so that an earlier one's scores do not pass for its own."""
+        """Drop the latest scores when a validation is interrupted, so that they do not pass for its own."""
         for key in self._own():
             self.values.pop(key, None)
         self.clips.pop("", None)
         self.interrupted, self._metrics, self._traits = True, {}, {}
 
     def end(self) -> dict[str, float]:
-        """Every score so far, the start's included."""
+        """Compute the metrics, and return every score so far, including those from before training."""
         self._drop_other_clips()
         self.values |= {key: float(metric.compute()) for key, metric in self._metrics.items()}
         self._measured = {key: {n: float(m.compute()) for n, m in own.items()} for key, own in self._traits.items()}

@@ -1,6 +1,7 @@
-"""One iteration: for each role that is due, backward passes, a clipped update and its average."""
+"""One training step: backward passes, a clipped optimizer step and an EMA update for each role that is due."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -19,15 +20,15 @@ from lightning_video.engine.terms import check_untrained, no_gradient, outside_r
 if TYPE_CHECKING:
     from lightning_video.engine.module import RoleModule
 
-MOST_SKIPS = 5  # non-finite updates in a row before the run stops
-MOST_SKIPS_FP16 = 25  # an fp16 loss scale finds its level by overflowing
+MAX_SKIPS = 5  # non-finite updates in a row before the run stops
+MAX_SKIPS_FP16 = 25  # an fp16 loss scale finds its level by overflowing
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def _no_autocast_cache() -> Iterator[None]:
-    """A cached cast of a weight would outlive its update, or come from a pass without gradient."""
+    """Disable autocast's weight cache, whose casts would outlive an update or come from a no-grad pass."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -37,15 +38,15 @@ def _no_autocast_cache() -> Iterator[None]:
 
 
 @contextmanager
-def _seeded_dropout(regime: "RoleModule", role: str, place: int) -> Iterator[None]:
-    """Dropout, in peft or in a module of the user's, draws from torch's own generator.
+def _seeded_dropout(regime: "RoleModule", role: str, sample_index: int) -> Iterator[None]:
+    """Seed torch's global generator, which dropout in peft or in a user's module draws from.
 
-    Seeded so, a resume repeats it; another split does not.
+    A resumed run then repeats the same dropout, unless its batch is split over ranks differently.
     """
     wanted = any(each.own or (each.lora and each.lora.dropout) for each in regime.roles.values())
     with torch.random.fork_rng([regime.device] if regime.device.type == "cuda" else [], enabled=wanted):
         if wanted:
-            torch.manual_seed(seed_of(regime.seed, role, place))
+            torch.manual_seed(seed_of(regime.seed, role, sample_index))
         yield
 
 
@@ -63,7 +64,7 @@ Losses = Mapping[str, Tensor | Figure]
 
 
 def _means(regime: "RoleModule", role: str, sums: Mapping[str, Tensor], figures: set[str]) -> dict[str, float]:
-    """Each result's mean over the global batch, after the total of the losses."""
+    """Return the total loss, then each term's mean over the global batch."""
     means = dict(zip(sums, regime.trainer.strategy.reduce(torch.stack(list(sums.values()))).tolist(), strict=True))
     loss = sum(value for name, value in means.items() if name not in figures)
     return {"loss" if role == regime.main_role else f"{role}_loss": loss, **means}
@@ -74,7 +75,7 @@ def _rate(trainee: Trainee, updates: int, batch: int) -> float:
 
 
 def announce_rates(regime: "RoleModule", batch: int) -> None:
-    """Put the coming step's rates into the optimizers, where callbacks look for them before it begins."""
+    """Write the next step's learning rates into the optimizers, where callbacks read them before it begins."""
     trainees = regime.networks.trainees()
     rates = {each.name: _rate(each, regime.global_step // regime.period(each.name), batch) for each in trainees}
     for group in (group for optimizer in regime.trainer.optimizers for group in optimizer.param_groups):
@@ -83,7 +84,7 @@ def announce_rates(regime: "RoleModule", batch: int) -> None:
 
 class Stepper:
     def __init__(self) -> None:
-        self.latest: dict[str, float] = {}  # the figures of each role's last update, by logged name
+        self.latest: dict[str, float] = {}  # the values of each role's last update, by logged name
         self.skips: dict[str, int] = {}  # each role's non-finite updates since its last good one
         self._untrained: list[tuple[str, torch.nn.Parameter]] = []
 
@@ -101,17 +102,17 @@ class Stepper:
             steps.increment_ready()
             steps.increment_completed()
         # The host waits for the device here and at each update's norm, and not between.
-        places = batch.sample_index.tolist()
+        sample_indices = batch.sample_index.tolist()
         for trainee in due:
             role, period = trainee.name, regime.period(trainee.name)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
-            with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, places[0]):
-                sums, figures, learning = self._backward(regime, batch, places, role, step)
+            with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, sample_indices[0]):
+                sums, figures, learning = self._backward(regime, batch, sample_indices, role, step)
                 check_untrained(self._untrained)
-                rate = _rate(trainee, step // period, len(places) * hooks.ranks)
+                rate = _rate(trainee, step // period, len(sample_indices) * hooks.ranks)
                 norm = hooks.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
-            regime.networks.settle(role, keep=norm < float("inf"))
+            regime.networks.commit_batch_norm(role, keep=norm < float("inf"))
             means = _means(regime, role, sums, figures)
             # A term may be a constant zero at the steps at which it does not apply.
             if constant := [name for name in sums if name not in figures | learning and means[name]]:
@@ -123,19 +124,19 @@ class Stepper:
                 continue
             self.skips[role] = 0
             if (ema := regime.roles[role].ema) is not None:
-                regime.networks.update_average(role, ema.rate(step // period - -(-ema.start // period)))
+                regime.networks.update_average(role, ema.rate(step // period - math.ceil(ema.start / period)))
 
     def _backward(
-        self, regime: "RoleModule", batch: Any, places: list[int], role: str, step: int
+        self, regime: "RoleModule", batch: Any, sample_indices: list[int], role: str, step: int
     ) -> tuple[dict[str, Tensor], set[str], set[str]]:
-        """Returns each result's mean over this rank's batch, which of them are figures, and which have a gradient."""
+        """Run a role's backward passes. Return each term's mean, the figures' names, and the names with gradient."""
         sums: dict[str, Any] = defaultdict(float)
         figures, learning = set[str](), set[str]()
-        for own in parts_of(len(places), regime.accumulate):
-            parts = len(places) / len(places[own])  # the last batch of a plain loader may not divide evenly
-            with regime.networks.hooks.accumulating() if own.stop < len(places) else nullcontext():
+        for own in parts_of(len(sample_indices), regime.accumulate):
+            parts = len(sample_indices) / len(sample_indices[own])  # a plain loader's last batch may be uneven
+            with regime.networks.hooks.accumulating() if own.stop < len(sample_indices) else nullcontext():
                 results = regime.losses(
-                    slice_batch(batch, own), role, Draws((regime.seed, step, role), places[own], regime.device)
+                    slice_batch(batch, own), role, Draws((regime.seed, step, role), sample_indices[own], regime.device)
                 )
                 for losses in [results] if isinstance(results, Mapping) else results:
                     total = torch.as_tensor(sum(v for v in losses.values() if not isinstance(v, Figure))) / parts
@@ -157,7 +158,7 @@ class Stepper:
         role = trainee.name
         self.skips[role] = self.skips.get(role, 0) + 1
         log.warning("Step %d: the loss or gradient of %s is not finite, so its update is skipped.", step + 1, role)
-        if self.skips[role] >= (MOST_SKIPS_FP16 if regime.trainer.precision == "16-mixed" else MOST_SKIPS):
+        if self.skips[role] >= (MAX_SKIPS_FP16 if regime.trainer.precision == "16-mixed" else MAX_SKIPS):
             raise UserError(
                 f"the loss or gradient of {role} was not finite in {self.skips[role]} updates in a row. The last "
                 f"checkpoint is from before them; check the data, or start from it with a lower regime.{role}.optim.lr"

@@ -1,4 +1,4 @@
-"""How weights are placed and an update is made. Strategies differ here, so that regimes need not know them."""
+"""The hooks through which each strategy places weights and steps optimizers, so that regimes need not know it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -31,7 +31,7 @@ class Trainee(NamedTuple):
         return [*self.network.values(), *self.heads.values()]
 
     def groups(self) -> list[dict[str, Any]]:
-        """Optimizer groups, each with the role and the step from which it is updated."""
+        """Return the optimizer's parameter groups, each tagged with its role and the step at which it starts."""
         parts = ((self.network, 0), (self.heads, self.heads_start))
         return [
             g | {"role": self.name, "start": start} for part, start in parts if part for g in self.optim.groups(part)
@@ -39,7 +39,7 @@ class Trainee(NamedTuple):
 
 
 def fill(network: nn.Module, read: Read, prefix: str = "") -> None:
-    """Give the parameters that are still on the meta device their values."""
+    """Materialise the parameters that are still on the meta device, with values from `read`."""
     for name, on_meta in list(network.named_parameters()):
         if on_meta.is_meta:
             owner, _, attribute = name.rpartition(".")
@@ -48,13 +48,13 @@ def fill(network: nn.Module, read: Read, prefix: str = "") -> None:
 
 
 def blocks_of(network: nn.Module) -> dict[str, nn.Module]:
-    """The repeated blocks of a diffusers model, which are sharded one by one."""
+    """Return the repeated blocks of a diffusers model by name. They are sharded one by one."""
     kinds = getattr(network, "_repeated_blocks", None) or ()
     return {name: module for name, module in network.named_modules() if type(module).__name__ in kinds}
 
 
 class Weights(NamedTuple):
-    """Bytes of parameters."""
+    """The size of some parameters in bytes: all of them, and those that train."""
 
     all: int
     trained: int
@@ -69,9 +69,9 @@ class Sizes(NamedTuple):
     """A network's weights, in the units that strategies gather."""
 
     whole: Weights
-    block: Weights  # the largest
+    block: Weights  # the largest block
     rest: Weights  # outside the blocks
-    layer: Weights  # the largest
+    layer: Weights  # the largest layer
 
     @classmethod
     def of(cls, network: nn.Module) -> "Sizes":
@@ -91,7 +91,7 @@ class Buffers(NamedTuple):
 
 
 class StrategyHooks:
-    """The hooks of one device, which our strategies inherit and vary."""
+    """The single-device hooks, which each of our strategies inherits and overrides."""
 
     shards = False  # whether a rank holds only part of the weights or the optimizer
 
@@ -106,15 +106,15 @@ class StrategyHooks:
         """Refuse what this strategy cannot train."""
 
     def layout(self, ranks: int) -> str:
-        """Optimizer states can be resumed under any strategy that gives the same answer."""
+        """Name the optimizer state's layout. A run can be resumed under any strategy with the same one."""
         return "one device, ddp or fsdp"
 
     def shares(self, devices: int, nodes: int) -> dict[str, float]:
-        """For predicting memory: the part that one device holds of each kind that is split."""
+        """Return the fraction of each sharded kind of memory that one device holds, for the memory estimate."""
         return {}
 
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
-        """For predicting memory: what the strategy holds beyond those shares."""
+        """Return the memory that the strategy needs beyond those fractions, for the memory estimate."""
         return Buffers()
 
     def place(self, network: nn.Module, read: Read) -> None:
@@ -122,15 +122,15 @@ class StrategyHooks:
         fill(network, read)
 
     def local(self, parameter: nn.Parameter) -> Tensor:
-        """The part of a parameter that this rank holds."""
+        """Return this rank's shard of a parameter."""
         return parameter.detach()
 
     def stored(self, local: Tensor, like: nn.Parameter) -> Tensor | Piece:
-        """What goes into a checkpoint for a tensor that is sharded `like` this parameter."""
+        """Return the checkpoint entry for a local tensor that is sharded `like` this parameter."""
         return local
 
     def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
-        """This rank's part of a tensor that is sharded `like` this parameter."""
+        """Cut this rank's shard from a full tensor, sharded `like` this parameter."""
         return whole
 
     def release(self) -> None:
@@ -141,7 +141,7 @@ class StrategyHooks:
 
     @contextmanager
     def phase(self, idle: Sequence[nn.Parameter]) -> Iterator[None]:
-        """Surrounds one role's update. The other roles' parameters need no gradient."""
+        """Freeze the other roles' parameters, `idle`, during one role's update."""
         for parameter in idle:
             parameter.requires_grad = False
         try:
@@ -151,15 +151,15 @@ class StrategyHooks:
                 parameter.requires_grad = True
 
     def probing(self, network: nn.Module) -> AbstractContextManager[Any]:
-        """Surrounds a backward pass through part of `network`, whose graph is kept for the real one."""
+        """Wrap an extra backward pass through part of `network`, whose graph is kept for the real one."""
         return nullcontext()
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Skips gradient sync on all but the last micro-batch."""
+        """Skip gradient sync. It wraps all but the last micro-batch."""
         return nullcontext()
 
     def update(self, module: LightningModule, trainee: Trainee, rate: float, counted: bool) -> float:
-        """Clip, step unless the gradient is not finite, and return its norm.
+        """Clip the gradient, step the optimizer unless the gradient is not finite, and return its norm.
 
         Lightning's `global_step` counts only the steps that are `counted`, so that it counts iterations.
         """
@@ -187,7 +187,7 @@ class StrategyHooks:
                 module.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
 
     def clip(self, module: LightningModule) -> None:
-        """Called inside the step, once any loss scale is undone."""
+        """Clip the gradient and record its norm. This runs inside the step, after any loss scale is undone."""
         norm: Any = torch.nn.utils.clip_grad_norm_(self._clipped, self._limit)
         self._norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
         if not self._norm < float("inf"):
@@ -195,7 +195,7 @@ class StrategyHooks:
 
 
 def on_rank_zero(strategy: Strategy, decide: Callable[[], T]) -> T:
-    """Run `decide` on rank 0, and give every rank its result, or its refusal."""
+    """Run `decide` on rank 0, and broadcast its result or its `UserError` to every rank."""
     try:
         outcome: Any = decide() if strategy.is_global_zero else None
     except UserError as error:

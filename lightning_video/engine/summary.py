@@ -1,4 +1,4 @@
-"""Each role's parameters, which Lightning's own summary cannot tell apart where roles share a network."""
+"""A table of each role's parameters. Lightning's summary cannot tell apart roles that share a network."""
 
 from collections.abc import Iterable
 

@@ -12,7 +12,7 @@ from lightning_video.engine.networks import Networks
 
 
 def outside_roles(value: Any, key: str = "") -> Iterator[tuple[str, nn.Parameter]]:
-    """Each parameter that can get a gradient, in settings or attributes, with the name of the module that holds it."""
+    """Yield each parameter outside the roles that requires a gradient, with the name of its holder."""
     if isinstance(value, Networks):
         return
     if isinstance(value, nn.Module | nn.Parameter):

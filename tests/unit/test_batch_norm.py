@@ -53,7 +53,7 @@ def test_an_update_moves_the_statistics_once_as_torch_would(recompute):
     plain.load_state_dict(networks.network("net").state_dict())
     (y,) = networks.call("net", **inputs())
     y.square().mean().backward()
-    networks.settle("net", keep=True)
+    networks.commit_batch_norm("net", keep=True)
     torch.testing.assert_close(y, plain(**inputs())[0])
     torch.testing.assert_close(networks.network("net").state_dict(), plain.state_dict())
 
@@ -62,22 +62,22 @@ def test_accumulated_batches_count_once_and_skipped_or_scored_ones_never():
     networks = networks_of()
     before = statistics(networks)
     networks.call("net", **inputs() | {"sample": torch.full((4, 9, 4, 4), torch.nan)})
-    networks.settle("net", keep=False)
+    networks.commit_batch_norm("net", keep=False)
     with torch.no_grad():
         alone = networks.call("net", **{name: value[:1] for name, value in inputs().items()})[0]
         torch.testing.assert_close(networks.call("net", **inputs())[0][:1], alone)
-    networks.settle("net", keep=True)
+    networks.commit_batch_norm("net", keep=True)
     torch.testing.assert_close(statistics(networks), before, atol=0, rtol=0)
     for seed in range(3):
         networks.call("net", **inputs(seed))
-    networks.settle("net", keep=True)
+    networks.commit_batch_norm("net", keep=True)
     assert {int(value) for name, value in statistics(networks).items() if name.endswith("tracked")} == {1}
 
 
 def test_statistics_are_saved_and_belong_to_the_average():
     networks, other = networks_of(ema=o.Ema()), networks_of(ema=o.Ema())
     networks.call("net", **inputs())
-    networks.settle("net", keep=True)
+    networks.commit_batch_norm("net", keep=True)
     other.load(networks.saved())
     torch.testing.assert_close(statistics(other), statistics(networks), atol=0, rtol=0)
     assert set(networks.trained_keys("net")) == set(SIZE.build().state_dict())

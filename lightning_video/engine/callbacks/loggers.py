@@ -14,7 +14,7 @@ from lightning_video.core.files import write_text, writing
 
 
 class MetricsFile(loggers.Logger):
-    """`metrics.csv`. Unlike Lightning's CSV logger it continues the file on a resume, from the resumed step."""
+    """Writes `metrics.csv`. Unlike Lightning's CSV logger, it continues the file from the resumed step."""
 
     name, version = "metrics", ""
 
@@ -25,7 +25,7 @@ class MetricsFile(loggers.Logger):
         self.columns: list[str] = []
 
     def resume(self, step: int, losses: Mapping[str, float] | None) -> None:
-        """Keep the rows up to `step`, whose own row is `losses`: a kill may have lost it, or a stop added it."""
+        """Drop the rows after `step`, and rewrite its own from `losses`, as a kill or a stop may have changed it."""
         lines = self.path.read_text().rpartition("\n")[0].splitlines() if self.path.exists() else []
         rows = [{name: value for name, value in row.items() if value} for row in csv.DictReader(lines)]
         self.rows = [row for row in rows if int(row["step"]) < step]
@@ -34,7 +34,7 @@ class MetricsFile(loggers.Logger):
         self.rows += [row for row in rows if int(row["step"]) == step and "train/loss" not in row]
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml."""
+        """Do nothing, since config.yaml holds the settings."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

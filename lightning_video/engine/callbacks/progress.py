@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 
 class StepBar(ProgressBar):
-    """Lightning's own bar counts the batches of an epoch, and our epoch has no end."""
+    """A progress bar over steps. Lightning's own counts the batches of an epoch, and a run's epoch has no end."""
 
     def __init__(self, total: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a run shows of itself: labelled sample videos, `summary.json`, a table of scores and `report.html`."""
+"""Writing a run's results: labelled sample videos, `summary.json`, a table of scores and `report.html`."""
 
 import logging
 from pathlib import Path
@@ -44,7 +44,7 @@ def write_comparison(path: Path, regime: RoleModule) -> None:
 
 
 def _write_index(run: RunDir, regime: RoleModule) -> None:
-    """What a report needs to know of the regime."""
+    """Write the main role, baselines and captions that the report needs."""
     index = {"product": regime.main_role, "baselines": list(regime.baselines), "captions": list(regime.scores.captions)}
     write_json(run.sample_index_file, {"format": INDEX_FORMAT, **index})
 
@@ -63,7 +63,7 @@ def write_results(run: RunDir, regime: RoleModule, step: int) -> None:
 
 
 def refresh_report(run: RunDir) -> None:
-    """It is made from files that others may have damaged, which is no reason to end training."""
+    """Rewrite report.html. A failure, such as from a damaged file, must not end training."""
     try:
         write_run_report(run)
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -100,7 +100,7 @@ class Report(Callback):
                     logger.show(video, trainer.global_step)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        """Lightning logs a validation's scores only after its last hook."""
+        """Refresh the report here, because Lightning logs a validation's scores only after its last hook."""
         self._began = True
         if self._stale:
             refresh_report(self.run)

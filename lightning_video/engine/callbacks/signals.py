@@ -18,11 +18,11 @@ _ORDER = [0, *STOP_SIGNALS]
 
 
 class StopSignals:
-    """A context that restores the handlers that were there before it."""
+    """Records stop signals. As a context manager, it restores the earlier handlers on exit."""
 
     def __init__(self) -> None:
-        self.received = 0  # by this process
-        self.stopped_by = 0  # as all ranks have agreed
+        self.received = 0  # the signal that this process has received
+        self.stopped_by = 0  # the signal that all ranks have agreed to stop for
 
     def __enter__(self) -> Self:
         in_main = threading.current_thread() is threading.main_thread()

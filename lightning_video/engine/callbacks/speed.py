@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes of a GPU's tensors, or on a CPU of the whole process."""
+    """Return the peak bytes of a GPU's tensors, or on a CPU of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -43,14 +43,14 @@ class Speed(Checkpoint):
         self._idle_from = self._began = perf_counter()
         self._saving_from: float | None = None
 
-    def _settle(self, device: torch.device) -> float:
-        """The time at which the device has done the work that it was given."""
+    def _synchronised_time(self, device: torch.device) -> float:
+        """Wait for the device to finish its queued work, and return the time."""
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return perf_counter()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """By now the text encoder has left the device."""
+        """Reset the peak memory, now that the text encoder has left the device."""
         if (device := trainer.strategy.root_device).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
@@ -63,11 +63,11 @@ class Speed(Checkpoint):
         self._began, self._saving_from = perf_counter(), None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        self._saving_from = self._settle(pl_module.device)
+        self._saving_from = self._synchronised_time(pl_module.device)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         due = trainer.global_step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
-        ended = self._saving_from or (self._settle(pl_module.device) if due else perf_counter())
+        ended = self._saving_from or (self._synchronised_time(pl_module.device) if due else perf_counter())
         for span in (self.window, self.whole):
             span.steps += 1
             span.samples += pl_module.global_batch

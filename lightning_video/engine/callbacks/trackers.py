@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 class Tracker:
     def open(self, place: Place) -> None:
-        """Called on rank 0, before anything is logged."""
+        """Start or resume tracking the run. It is called on rank 0, before anything is logged."""
         raise NotImplementedError
 
     def show(self, video: Path, step: int) -> None:
@@ -63,7 +63,7 @@ def tracking(every: Sequence[loggers.Logger], place: Place) -> Iterator[None]:
 
 
 def _lacks_login() -> bool:
-    """Whether W&B would stop to ask for one."""
+    """Whether W&B would stop to ask for a login."""
     import wandb
     from wandb.sdk.lib import wbauth
 
@@ -81,7 +81,7 @@ class WandbLogger(Tracker, loggers.WandbLogger):
         project: The W&B project.
         entity: The team or user; by default, the login's.
         offline: Keep everything in `<run>/wandb`, for `wandb sync`. This is also done when there is no login.
-        name: Of the W&B run; by default, the run's name and directory.
+        name: The W&B run's name; by default, the run's name and directory.
         group: By default, the jobs of a sweep are one group.
     """
 
@@ -119,7 +119,7 @@ class WandbLogger(Tracker, loggers.WandbLogger):
         self.log_metrics({"samples": wandb.Video(str(video), format="mp4")}, step)
 
     def close(self, failed: bool) -> None:
-        """A W&B run that the user had begun is theirs to finish."""
+        """Finish the W&B run, unless it is one that the user had started."""
         run, self._experiment = self._experiment, None
         if run is not None and run.id == self._wandb_init["id"]:
             run.finish(exit_code=int(failed))
@@ -137,7 +137,7 @@ class TensorBoardLogger(Tracker, loggers.Logger):
         self._writer: Any = None
 
     def open(self, place: Place) -> None:
-        """What was logged after the checkpoint is about to be logged again."""
+        """Log into the run's folder. On a resume, purge the events after the checkpoint's step."""
         self._folder = place.folder / "tensorboard"
         self._purged_from = 0 if place.resumed_at is None else place.resumed_at + 1
 

@@ -14,7 +14,7 @@ from lightning_video.engine.strategy_hooks import Buffers, Sizes, StrategyHooks,
 
 
 class DDP(StrategyHooks, DDPStrategy):
-    """Gradients are averaged over the ranks.
+    """Distributed data parallel: every rank holds the whole model, and gradients are averaged.
 
     Args:
         timeout: Seconds that a rank waits for the others before the run fails.
@@ -26,15 +26,15 @@ class DDP(StrategyHooks, DDPStrategy):
         super().__init__(timeout=timedelta(seconds=timeout), find_unused_parameters=True, broadcast_buffers=False)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """Rank 0 writes, and every rank learns whether it could."""
+        """Write on rank 0, and raise on every rank if that fails."""
         on_rank_zero(self, lambda: OneFile().save_checkpoint(checkpoint, filepath))
 
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
-        """Gradients are copied into buckets."""
+        """Count DDP's buckets, which hold a copy of the gradients."""
         return Buffers(kept=sum(network.whole.trained for network in networks))
 
     def phase(self, idle: Sequence[nn.Parameter]) -> Any:
-        """DDP fixes what it reduces when it wraps the model, so nothing may be frozen later."""
+        """Freeze nothing, because DDP fixes the parameters that it reduces when it wraps the model."""
         return nullcontext()
 
     def accumulating(self) -> AbstractContextManager[Any]:

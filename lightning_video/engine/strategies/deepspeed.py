@@ -26,7 +26,7 @@ _AUTOCAST = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
 
 
 class GatedAdamW(torch.optim.AdamW):
-    """ZeRO gives idle groups zero gradients, with which their momentum would move them."""
+    """AdamW that steps only `active` groups. ZeRO gives idle ones zero gradients, so momentum would move them."""
 
     def step(self, closure: Any = None) -> Any:
         with stepping_only(self, "active"):
@@ -34,7 +34,7 @@ class GatedAdamW(torch.optim.AdamW):
 
 
 class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
-    """Mixed precision is autocast over fp32 weights, as on one device. DeepSpeed's own would cast every batch.
+    """DeepSpeed ZeRO. Mixed precision is autocast over fp32 weights, since DeepSpeed's own would cast every batch.
 
     Args:
         stage: 1 splits the optimizer states, 2 also the gradients, and 3 also the weights.
@@ -68,7 +68,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         }
         super().__init__(config=config, timeout=timedelta(seconds=timeout), logging_level=logging.ERROR)
         self.stage, self.offload = stage, offload
-        self.scale, self.good_steps = 2.0**16, 0  # of fp16 losses
+        self.scale, self.good_steps = 2.0**16, 0  # the fp16 loss scale, and the steps since it changed
 
     def check(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():
@@ -92,7 +92,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         return dict.fromkeys(split, 1 / (devices * nodes)) | dict.fromkeys(moved, 0)
 
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
-        """The optimizer steps a copy of this rank's part of the weights. Stage 2 also copies that part's gradient."""
+        """Count the optimizer's copy of this rank's weights, and in stage 2 of their gradient."""
         part = sum(network.whole.trained for network in networks) / (devices * nodes)
         bucket = 4 * self.config["zero_optimization"]["reduce_bucket_size"]
         passing = bucket + 2 * max(sum(network.layer) for network in networks) * (self.stage == 3)
@@ -137,13 +137,13 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         return bool(self.precision_plugin.precision == "16-mixed")
 
     def _rescale(self, overflow: bool) -> None:
-        """As torch's GradScaler does."""
+        """Update the fp16 loss scale as torch's GradScaler does."""
         self.good_steps = 0 if overflow else (self.good_steps + 1) % 2000
         self.scale *= 0.5 if overflow else 2.0 if self.good_steps == 0 else 1.0
         self.model.optimizer.override_loss_scale(self.scale)
 
     def model_sharded_context(self) -> Any:
-        """Inside `zero.Init`, loading fails and peft leaves adapters random. `place` shards instead."""
+        """Skip `zero.Init`, inside which loading fails and peft leaves adapters random. `place` shards instead."""
         self._init_config_if_needed()
         return nullcontext()
 
@@ -176,7 +176,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
 
     @contextmanager
     def probing(self, network: nn.Module) -> Iterator[None]:
-        """ZeRO-3 counts a module's calls, and gathers its weights for only as many backward passes."""
+        """Restore ZeRO-3's call counts afterwards, as it gathers weights for only one backward pass per call."""
         names = ("applied_pre_backward_ref_cnt", "ds_grads_remaining")
         counts = [(vars(m), {name: vars(m)[name] for name in names if name in vars(m)}) for m in network.modules()]
         yield
@@ -198,15 +198,15 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         return float("inf") if zero.overflow else float(zero._global_grad_norm)
 
     def clip(self, module: LightningModule) -> None:
-        """ZeRO clips, and skips a gradient that is not finite."""
+        """Do nothing: ZeRO clips the gradient itself, and skips one that is not finite."""
 
     def _partitions(self) -> list[Tensor]:
-        """This rank's flat fp32 copies of the trained weights, which the optimizer steps."""
+        """Return this rank's flat fp32 copies of the trained weights, which the optimizer steps."""
         zero = self.model.optimizer
         return list(zero.fp32_partitioned_groups_flat if self.zero_stage_3 else zero.single_partition_of_fp32_groups)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """DeepSpeed's own checkpoints are pickled objects, and repeat the weights."""
+        """Return the state as plain tensors. DeepSpeed's own checkpoints are pickles, and repeat the weights."""
         zero = self.model.optimizer
         states = [zero.optimizer.state.get(partition, {}) for partition in self._partitions()]
         return {

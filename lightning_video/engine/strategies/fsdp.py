@@ -19,12 +19,12 @@ from lightning_video.engine.strategy_hooks import Buffers, Read, Sizes, blocks_o
 
 
 def _distributed(value: Tensor, like: Any) -> DTensor:
-    """Every rank has read `value`, so each keeps its own part and nothing is sent."""
+    """Shard `value` like a parameter, without communication, since every rank has read all of it."""
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
 class FSDP(ShardingHooks, ModelParallelStrategy):
-    """Mixed precision is autocast, as on one device. FSDP's own policy would round timesteps and rotary tables.
+    """FSDP2. Mixed precision is autocast, since FSDP's own policy would round timesteps and rotary tables.
 
     Args:
         hybrid: Shard within each node and replicate across nodes, so that only gradients cross the network.
@@ -53,7 +53,7 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
         return dict.fromkeys(("frozen", "trained", "gradients", "optimizer", "averages"), 1 / ranks)
 
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
-        """What lies outside the blocks, a block and the next are gathered; gradients are whole until scattered."""
+        """Count the gathered weights and unscattered gradients of two blocks, and of all outside the blocks."""
         return Buffers(passing=max(sum(network.rest) + 2 * sum(network.block) for network in networks))
 
     def place(self, network: nn.Module, read: Read) -> None:
@@ -77,11 +77,11 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
         return _distributed(whole, like).to_local()
 
     def phase(self, idle: Sequence[nn.Parameter]) -> Any:
-        """FSDP fixes the gradient types of a unit at its first pass, so nothing may be frozen."""
+        """Freeze nothing, because FSDP fixes a unit's gradient dtypes at its first pass."""
         return nullcontext()
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """The plain optimizer's layout. torch's helper would take a step on an optimizer that has made none."""
+        """Return the state in a plain optimizer's layout. torch's helper would step an unused optimizer."""
         return dict(
             converted(optimizer.state_dict(), lambda v: Piece(v.to_local(), v.shape) if isinstance(v, DTensor) else v)
         )

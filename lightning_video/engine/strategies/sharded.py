@@ -1,4 +1,4 @@
-"""What the two sharding strategies share: each rank saves and loads its own part of a checkpoint."""
+"""The base of the two sharding strategies: each rank saves and loads its own part of a checkpoint."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,11 +32,11 @@ class ShardingHooks(StrategyHooks):
 
     @property
     def writers(self) -> int:
-        """How many ranks, from rank 0 on, hold one copy of everything."""
+        """The number of ranks, from rank 0 on, that hold one full copy between them."""
         raise NotImplementedError
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """The regime adds its networks, piece by piece."""
+        """Return the state of all but the networks, which the regime saves shard by shard."""
         children = ((name, child) for name, child in self.lightning_module.named_children() if name != "networks")
         return {key: value for name, child in children for key, value in child.state_dict(prefix=f"{name}.").items()}
 
