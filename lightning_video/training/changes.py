@@ -18,7 +18,7 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.methods.perceiver.role import LayerwiseOptim
 from lightning_video.methods.removal.annotations import SUFFIX
 from lightning_video.regimes import Regime
-from lightning_video.training.bases import narrows
+from lightning_video.training.pinned_weights import narrows
 
 ANNOTATIONS = "train_jsons"
 MOST_NAMED = 3
@@ -26,7 +26,7 @@ _RATE = r"regime\.\w+\.optim\.(lr|warmup|decay|schedule|scale_by_batch|min_lr|mi
 # The global batch, which the last two make up, is checked by itself.
 _RUNNING = r"regime\.(text\.(dtype|device)|codec\.tile|\w+\.lean)"
 _FREE = re.compile(rf"{_RATE}|{_RUNNING}|data\.(workers|cache|validation_batch_size|batch_size)|regime\.accumulate")
-_PLACE = re.compile(r"data(\..+)?[._]path|regime\.ode\.pairs_path")
+_DATA_PATH = re.compile(r"data(\..+)?[._]path|regime\.ode\.pairs_path")
 
 
 def refusal(run: RunDir, cause: str, fix: str) -> UserError:
@@ -34,7 +34,7 @@ def refusal(run: RunDir, cause: str, fix: str) -> UserError:
 
 
 def annotations(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
-    """Each annotation file that the data names, by the place of the run's copy."""
+    """Map the path of each copy in the run to the annotation file that the data config names."""
     values = [value for key, value in data.items() if key == "path" or key.endswith("_path")]
     names = [name for value in values for name in (value if isinstance(value, list) else [value])]
     copies: dict[Path, Path] = {}
@@ -45,16 +45,16 @@ def annotations(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
 
 
 def edited(run: RunDir, data: dict[str, Any]) -> dict[Path, Path]:
-    """Those of `annotations` that differ from the run's copy."""
+    """Return the entries of `annotations` whose file differs from the run's copy."""
     pairs = ((copy, file) for copy, file in annotations(run, data).items() if copy.exists() and file.exists())
     return {copy: file for copy, file in pairs if copy.read_bytes() != file.read_bytes()}
 
 
-def with_places(old: Any, new: Any, key: str = "") -> Any:
-    """The description `old`, with its data where `new` has it."""
+def with_data_paths(old: Any, new: Any, key: str = "") -> Any:
+    """Return the config `old`, with its data paths taken from `new`."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {name: with_places(own, new.get(name, own), joined(key, name)) for name, own in old.items()}
-    return new if _PLACE.fullmatch(key) else old
+        return {name: with_data_paths(own, new.get(name, own), joined(key, name)) for name, own in old.items()}
+    return new if _DATA_PATH.fullmatch(key) else old
 
 
 def _names_the_same(change: Change) -> bool:
@@ -64,7 +64,7 @@ def _names_the_same(change: Change) -> bool:
 
 
 def changed(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> list[Change]:
-    """In what decides the result of training."""
+    """List the changes to the settings that affect the result of training."""
     old, new = (config.with_weights(each, run.pinned) for each in (saved, description))
     for each in (old, new):
         each["trainer"] = {"precision": (each.get("trainer") or {}).get("precision", "32-true")}
@@ -73,20 +73,20 @@ def changed(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> 
 
 
 def _is_allowed(change: Change, fps: float | None) -> bool:
-    moved = _PLACE.fullmatch(change.key) and change.old is not None and change.new is not None
+    moved = _DATA_PATH.fullmatch(change.key) and change.old is not None and change.new is not None
     keeps_rate = change.key == "data.fps" and change.new in (None, fps)
     return bool(moved or keeps_rate or _FREE.fullmatch(change.key))
 
 
 def check_changes(run: RunDir, saved: dict[str, Any], description: dict[str, Any], fps: float | None) -> None:
-    """`fps` is the rate that the run has trained at, if it has begun."""
+    """Refuse changes that a resume does not allow. `fps` is the rate that the run has trained at, if any."""
     if refused := [str(change) for change in changed(run, saved, description) if not _is_allowed(change, fps)]:
         more = [f"and {len(refused) - MOST_NAMED} more"] * (len(refused) > MOST_NAMED)
         raise refusal(run, "; ".join(refused[:MOST_NAMED] + more), "Put that back")
 
 
 def _check_groups(run: RunDir, key: str, optim: LayerwiseOptim, old: dict[str, Any]) -> None:
-    """Layers whose rate is at the floor form one group, and the optimizer's state is saved by group."""
+    """Refuse a change of min_lr / lr, which would regroup the parameters that optimizer state is saved by."""
     then, now = old.get("min_lr", 0) / old.get("lr", optim.lr), optim.min_lr / optim.lr
     lowest = min(optim.bias_lr_factor, optim.gate_lr_factor, 1) * min(optim.adamw_lr_factor, 1)
     if not math.isclose(then, now) and max(then, now) > lowest * (optim.layer_decay == 1):
@@ -95,7 +95,7 @@ def _check_groups(run: RunDir, key: str, optim: LayerwiseOptim, old: dict[str, A
 
 
 def check_rates(run: RunDir, saved: dict[str, Any], regime: Regime, step: int, steps: int) -> None:
-    """A run that was planned to end at a rate of zero may go on as planned, for as long as it learns."""
+    """Refuse to resume into a learning rate of zero, unless the run was planned to end there and still learns."""
     for name, role in regime.roles.items():
         if (optim := role.optim) is None:
             continue
@@ -103,7 +103,7 @@ def check_rates(run: RunDir, saved: dict[str, Any], regime: Regime, step: int, s
         old = (section.get("optim") if isinstance(section, dict) else None) or {}
         if isinstance(optim, LayerwiseOptim) and step:
             _check_groups(run, key, optim, old)
-        first, last = -(-step // regime.period(name)), (steps - 1) // regime.period(name)
+        first, last = math.ceil(step / regime.period(name)), (steps - 1) // regime.period(name)
         if last < max(first, optim.warmup) or optim.rate(last) > 0:
             continue
         is_as_planned = steps == saved.get("steps") and not any(config.changes(old, config.describe(optim), key))
@@ -123,7 +123,7 @@ def is_not_default(node: Mapping[str, Any], key: str) -> bool:
 
 
 def carried(old: Any, new: Any, key: str, is_meant: Callable[[Mapping[str, Any], str], bool]) -> Any:
-    """`new` without the settings that `old` lacks, which so stay at their defaults, but for those that are meant."""
+    """Return `new` without the settings that `old` lacks, unless they may change or `is_meant` keeps them."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)) or old.get(TARGET) != new.get(TARGET):
         return new
     keys = {name: joined(key, name) for name in new}

@@ -29,7 +29,7 @@ from lightning_video.core.files import (
 )
 from lightning_video.core.run_dir import RunDir, by_step
 from lightning_video.training import changes
-from lightning_video.training.bases import hold
+from lightning_video.training.pinned_weights import keep_available
 from lightning_video.training.settings import RunSettings
 
 ENVIRONMENT_FORMAT = 1
@@ -51,12 +51,12 @@ class Start(NamedTuple):
 
 
 def _job() -> str | None:
-    """The scheduler's name for this job, which it keeps when it is requeued."""
+    """Return the cluster scheduler's job id, which stays the same when the job is requeued."""
     return os.environ.get("SLURM_JOB_ID") or os.environ.get("SUBMITIT_LOCAL_JOB_ID")
 
 
-def _written_in(run: RunDir) -> dict[str, Any]:
-    """The run's environment.json; nothing if it has none, or another program's."""
+def _read_environment(run: RunDir) -> dict[str, Any]:
+    """Read the run's environment.json. Return an empty dict if it is missing, or is another program's."""
     with suppress(OSError, ValueError, TypeError):
         if (found := dict(json.loads(run.environment_file.read_bytes()))).keys() >= {"job", _LIBRARIES[0]}:
             return found
@@ -64,13 +64,13 @@ def _written_in(run: RunDir) -> dict[str, Any]:
 
 
 def _is_requeued(run: RunDir) -> bool:
-    """Not merely started again in one allocation: SLURM counts restarts, and submitit starts a job once."""
+    """Whether the scheduler has requeued this run's job, as opposed to a new start in the same allocation."""
     restarted = "SLURM_RESTART_COUNT" in os.environ or "SUBMITIT_EXECUTOR" in os.environ
-    return restarted and run.exists() and _written_in(run).get("job", "") == _job()
+    return restarted and run.exists() and _read_environment(run).get("job", "") == _job()
 
 
 def resumed_run(settings: RunSettings) -> RunDir | None:
-    """The run that these settings go on with, if any."""
+    """Return the run that these settings resume, if any."""
     if settings.resume is None:
         run = None if settings.output_dir is None else RunDir(absolute(settings.output_dir))
         return run if run is not None and _is_requeued(run) else None
@@ -84,7 +84,7 @@ def resumed_run(settings: RunSettings) -> RunDir | None:
 
 
 def choose(settings: RunSettings) -> Start:
-    """Reads, and writes nothing."""
+    """Choose the run directory, without writing anything."""
     if (run := resumed_run(settings)) is not None:
         return Start(run, resumed=True)
     if settings.output_dir is None:
@@ -95,24 +95,24 @@ def choose(settings: RunSettings) -> Start:
 
 
 def _is_attempt(run: RunDir) -> bool:
-    """Whether a run began here."""
+    """Whether an earlier run began in this directory."""
     with suppress(UserError, OSError):
-        return bool(_written_in(run) and run.read_config())
+        return bool(_read_environment(run) and run.read_config())
     return False
 
 
 def _check_free(run: RunDir) -> None:
-    """A run that ended before its first checkpoint holds nothing to lose."""
+    """Refuse an output folder that is in use. A run that ended before its first checkpoint may be replaced."""
     if run.exists() and (run.summary_file.exists() or not all(map(is_draft, run.checkpoint_dir.glob("*")))):
         raise UserError(f"output_dir: {run.path} holds a run already; give a new folder, or continue it with resume=")
     if run.path.exists() and not _is_attempt(run):
-        own = (_LOCK, *_PREPARED, *[run.environment_file.name] * bool(_written_in(run)))
+        own = (_LOCK, *_PREPARED, *[run.environment_file.name] * bool(_read_environment(run)))
         if not run.path.is_dir() or any(not (is_draft(p) or p.name.startswith(own)) for p in run.path.glob("*")):
             raise UserError(f"output_dir: {run.path} is not an empty folder; give a new one")
 
 
-def _continued(start: Start, steps: int, layout: str) -> Start:
-    """From the newest checkpoint that is whole. Damaged ones are set aside, not deleted."""
+def _find_checkpoint(start: Start, steps: int, layout: str) -> Start:
+    """Find the newest intact checkpoint to resume from. Damaged ones are renamed, not deleted."""
     damaged: list[tuple[Path, DamagedError]] = []
     for path in reversed(start.run.checkpoints()):
         try:
@@ -156,7 +156,7 @@ def claim(settings: RunSettings, layout: str, held: ExitStack) -> Start:
     try:
         held.enter_context(filelock.FileLock(run.path / _LOCK, timeout=5))
         if start.resumed:
-            return _continued(start, settings.steps, layout)
+            return _find_checkpoint(start, settings.steps, layout)
         _check_free(run)  # again: the process that held the lock may have filled it
         return start
     except filelock.Timeout:
@@ -186,12 +186,12 @@ def _clear_attempt(run: RunDir) -> None:
         discard(left)
 
 
-def _take_over(run: RunDir, description: dict[str, Any]) -> dict[str, Any]:
-    """Say what changes, and return what config.yaml is to hold from now on."""
+def _resumed_config(run: RunDir, description: dict[str, Any]) -> dict[str, Any]:
+    """Log what this resume changes, and return the new contents of config.yaml."""
     saved = run.read_config()
     for change in changes.changed(run, saved, description):
         log.info("Changed on this resume: %s.", change)
-    if "format" not in _written_in(run) and run.checkpoints():
+    if "format" not in _read_environment(run) and run.checkpoints():
         log.info("This run dates from before runs marked the checkpoints they stand on, so those it has now are kept.")
         for checkpoint in run.checkpoints():
             run.keep(checkpoint, "Another run may stand on it.")
@@ -203,7 +203,7 @@ def _take_over(run: RunDir, description: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_annotations(start: Start, data: dict[str, Any]) -> None:
-    """A copy that is out of date stays, under the step up to which it was used."""
+    """Copy the annotation files into the run. An outdated copy is kept, named by the last step that used it."""
     for copy, file in changes.edited(start.run, data).items():
         copy.replace(old := unused(copy.with_stem(f"{copy.stem}_until_step_{start.step}")))
         log.info("%s has changed, and is copied again. The earlier copy is now %s.", file, old)
@@ -213,10 +213,10 @@ def _copy_annotations(start: Start, data: dict[str, Any]) -> None:
                 shutil.copyfile(file, draft)
 
 
-def write_places(start: Start, description: dict[str, Any]) -> None:
-    """For a run that has done its steps: record where its data now lies, and leave all else as it was trained."""
+def write_data_paths(start: Start, description: dict[str, Any]) -> None:
+    """Record the new data paths of a finished run, and leave the rest of its config as it was trained."""
     run, saved = start.run, start.run.read_config()
-    if (moved := changes.with_places(saved, description)) == saved:
+    if (moved := changes.with_data_paths(saved, description)) == saved:
         return
     for change in changes.changed(run, saved, moved):
         log.info("Changed on this resume: %s.", change)
@@ -235,7 +235,7 @@ def write(start: Start, description: dict[str, Any]) -> None:
         for folder in (run.sample_dir, run.path / "starters"):
             clear_abandoned(folder)
         if start.resumed:
-            description = _take_over(run, description)
+            description = _resumed_config(run, description)
         elif run.exists():
             _clear_attempt(run)
         remove(run.summary_file)
@@ -243,6 +243,6 @@ def write(start: Start, description: dict[str, Any]) -> None:
         run.write_config(description)
         _copy_annotations(start, description["data"])
         for source in config.weights_in(description["regime"]).values():
-            hold(run, source)
+            keep_available(run, source)
     except OSError as error:
         raise _unwritable(run, error) from error

@@ -91,7 +91,7 @@ def _is_evaluation(folder: Path) -> bool:
 
 
 def _destination(settings: Evaluation, run: RunDir | None) -> Path:
-    """An earlier evaluation there is replaced, and nothing else is."""
+    """Choose the output folder, refusing one that holds anything but an earlier evaluation."""
     if settings.output_dir is not None:
         folder = absolute(settings.output_dir)
     elif run is not None and not run.path.is_relative_to(STARTERS):
@@ -117,7 +117,7 @@ def _table(scores: dict[str, float]) -> str:
 
 
 class Evaluator:
-    """The constructor refuses all that can be refused without weights."""
+    """Runs an evaluation. The constructor makes every check that needs no weights."""
 
     def __init__(self, settings: Evaluation, regime: Regime | None, run: RunDir | None) -> None:
         self.settings, self.regime, self.run = settings, regime, run
@@ -183,7 +183,7 @@ class Evaluator:
         return regime.scores.values
 
     def _generate(self, regime: Regime, folder: Path) -> dict[Sample, int]:
-        """New videos, each with the seed from which `generate` makes it again."""
+        """Generate the videos to score, and return each with the seed that reproduces it in `generate`."""
         settings, made = self.settings, {}
 
         def request(prompt: str, **more: Any) -> Request:
@@ -199,7 +199,7 @@ class Evaluator:
         return made
 
     def _add_held_out_clips(self, scorer: VideoScores, regime: Regime) -> None:
-        """They are the reference of a run, unless another is given. They are too short to compare its drift with."""
+        """Use the held-out clips as the reference if none is given, without drift, for which they are too short."""
         if self.settings.reference is None and isinstance(self.data, _WITH_PIXELS):
             length = regime.needs(self.data).frames
             present = [item for item in self.data.splits.validation if not isinstance(item.clip, RecordedClip)]
@@ -211,7 +211,7 @@ class Evaluator:
                     del scores[name]
 
     def _paired(self, sample: Sample, name: str, targets: dict[str, list[Sample]]) -> dict[str, float]:
-        """PSNR and SSIM against the reference of the same name, whatever its suffix."""
+        """Return PSNR and SSIM against the reference of the same name, whatever its suffix."""
         same = [each for each in targets.get(str(Path(name).with_suffix("")), []) if each.cut == sample.cut]
         same = [each for each in same if each.path.suffix == sample.path.suffix] or same
         try:
@@ -261,7 +261,7 @@ class Evaluator:
         return {name: value for name, value in (scores | scorer.summary()).items() if math.isfinite(value)}
 
     def __call__(self, judge: Callable[[], Judge | None]) -> Path:
-        """`judge` loads the judge. An earlier evaluation stays until this one is whole."""
+        """Write the evaluation, replacing an earlier one only once it is complete. `judge` loads the judge."""
         try:
             with drafting(self.folder) as draft:
                 draft.mkdir()
@@ -291,7 +291,7 @@ class Evaluator:
 
 
 def _write_pictures(regime: Regime, data: ClipData, item: Item, stem: Path) -> dict[str, Path]:
-    """The ends of a held-out clip, for a model that cannot do without them."""
+    """Save a held-out clip's first and last frames, as far as the model requires them, and return the paths."""
     if not (isinstance(regime, LatentRegime) and (pictures := regime.pictures) and pictures.required):
         return {}
     chunk = next(itertools.islice(item.clip.chunks(data.needs.frames), item.chunks.start, None))

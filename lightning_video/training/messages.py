@@ -32,7 +32,7 @@ def plainly(handler: logging.Handler) -> logging.Handler:
 
 @contextmanager
 def messages() -> Iterator[MemoryHandler]:
-    """Show our messages. The handler that is yielded keeps them until it is given a target."""
+    """Print this package's log messages. The yielded handler buffers them until it is given a target."""
     kept, lightning = MemoryHandler(1), [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     handlers = [kept] if log.hasHandlers() else [kept, plainly(logging.StreamHandler(sys.stdout))]
     levels = {logger: logger.level for logger in (log, *lightning)}

@@ -18,7 +18,7 @@ from lightning_video.training.settings import RunSettings
 
 
 def prepare(regime: Regime, data: RegimeData, settings: RunSettings, check: Callable[[Any], None]) -> None:
-    """The steps with which `ClipData.datasets` begins a run, with the report between them.
+    """Check the data, write its report and fill its cache, as `ClipData.datasets` does at the start of a run.
 
     Args:
         check: The regime's check of the data.

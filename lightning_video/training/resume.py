@@ -27,12 +27,12 @@ def _own_loggers(saved: Any) -> Any:
 
 
 def recorded(run: RunDir) -> dict[str, Any]:
-    """A run's config, in which all weights are named as it was trained with them."""
+    """Return a run's config, with each base run resolved to the checkpoint that it was trained on."""
     return run.read_config() | {"regime": as_trained(run)}
 
 
 class Resumed:
-    """What the run says is built here, under its `trust`, before it meets anything that the user has given."""
+    """Rebuilds a stored run's objects, under `trust`, before they are mixed with anything that the user gave."""
 
     def __init__(self, source: str | Path, trust: bool) -> None:
         with about("resume"):
@@ -45,7 +45,7 @@ class Resumed:
         )
 
     def settings(self, changed: dict[str, Any], trainer: dict[str, Any]) -> RunSettings:
-        """`changed` and `trainer` replace the run's own, key by key."""
+        """Return the run's settings, overridden key by key with `changed` and `trainer`."""
         kept = {name: value for name, value in (self.saved.get("trainer") or {}).items() if name not in trainer}
         own = {name: self.built(name) for name in RECORDED if name in self.saved and name not in changed}
         given = own | changed | {"trainer": config.build(kept, "trainer", trust=self.trust) | trainer}

@@ -28,18 +28,18 @@ from lightning_video.methods.checks import check_bases
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
-from lightning_video.training.bases import set_sources, sources_of
-from lightning_video.training.continuing import check_finished, check_length, keep_global_batch, settle
 from lightning_video.training.directory import Start
 from lightning_video.training.habits import in_steps, needs_epochs, take_over
 from lightning_video.training.launch import Launch
 from lightning_video.training.memory.dry_run import report_memory
 from lightning_video.training.messages import log, messages, plainly
+from lightning_video.training.pinned_weights import set_sources, sources_of
+from lightning_video.training.resume_checks import check_finished, check_length, keep_global_batch, prepare_resume
 from lightning_video.training.settings import RunSettings, describe_run
 
 
 class _LogFile(logging.FileHandler):
-    """On a full disk the messages are still printed, and the write that matters says what is wrong."""
+    """A log file that ignores write errors. On a full disk, the checkpoint's write reports the problem."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -66,7 +66,7 @@ def _stop(launch: Launch, signals: StopSignals, outcome: str) -> NoReturn:
 
 
 def _drop_weights_at_end(trainer: Trainer, regime: Regime) -> None:
-    """Lightning would copy the networks and the optimizers' states to the host, once for every rank."""
+    """Free the networks and optimizers at teardown, where Lightning would copy them to the host on every rank."""
     teardown = trainer.strategy.teardown
 
     def dropping() -> None:
@@ -95,7 +95,7 @@ def _fit(
     description = describe_run(regime, data, settings)
 
     def begin(trainer: Trainer, module: object) -> None:
-        """Only now has a resume passed every check, and may change what is in the directory."""
+        """Update the run directory and the loggers, now that a resume has passed every check."""
         data.drop_stale_scores(regime)
         checkpoints.check(regime.scores.values, resumes=start.checkpoint is not None)
         _check_objective(settings.objective, regime.scores.values)
@@ -162,7 +162,7 @@ def train(
             torch.set_float32_matmul_precision("high")
         launch = Launch(settings := take_over(regime, settings))
         launch.trainer([], [], dry=True)
-        resumes = settle(regime, data, settings)
+        resumes = prepare_resume(regime, data, settings)
         launch.hooks.check(regime.roles)
         regime.seed = settings.seed
         if not resumes:
@@ -204,7 +204,7 @@ def train(
         if start.checkpoint is not None and start.step == settings.steps and not regime.scores.interrupted:
             description = describe_run(regime, data, settings)
             launch.led(lambda: check_finished(regime, data, start, description))
-            launch.led(lambda: directory.write_places(start, description))
+            launch.led(lambda: directory.write_data_paths(start, description))
             log.info("%s has done its %d steps; give a larger steps= to go on.", start.run.path, start.step)
             if start.step == 0:  # it was saved before it was scored
                 regime.scores.values = {k: v for k, v in read_json(start.run.summary_file).items() if k != "step"}

@@ -33,12 +33,12 @@ _LOGGERS: dict[str, Any] = {"csv": lambda: None, "wandb": WandbLogger, "tensorbo
 
 
 def _strategy(given: Any) -> Any:
-    """Python may name a strategy as the command does."""
+    """Build a strategy from its name, as the command line accepts it."""
     return _STRATEGIES[given]() if isinstance(given, str) and given in _STRATEGIES else given
 
 
 def _loggers(given: Any) -> Any:
-    """Likewise, and it may list several."""
+    """Build loggers from a name, a logger, or a list of either."""
     if isinstance(given, list | tuple):
         return {f"logger_{n}": each for n, each in enumerate(filter(None, map(_loggers, given)), 1)} or None
     if isinstance(given, str) and given in _LOGGERS:
@@ -47,7 +47,7 @@ def _loggers(given: Any) -> Any:
 
 
 def _callbacks(given: Any) -> Any:
-    """Python gives them as a Trainer takes them."""
+    """Turn a callback, or a list of them as a Trainer takes, into a dict."""
     listed = [given] if isinstance(given, Callback) else given or {}
     return {f"callback_{n}": each for n, each in enumerate(listed, 1)} if isinstance(listed, list | tuple) else listed
 
@@ -89,7 +89,7 @@ class RunSettings:
 
 
 def in_epochs(given: dict[str, Any], names_steps: bool) -> dict[str, Any]:
-    """The settings that a user has `given`, in which `epochs` takes the place of any default for `steps`."""
+    """Return the `given` settings, with `epochs`, if it is set, overriding any default for `steps`."""
     if given.get("epochs") is None:
         return given
     if names_steps:
@@ -98,7 +98,7 @@ def in_epochs(given: dict[str, Any], names_steps: bool) -> dict[str, Any]:
 
 
 def describe_run(regime: Regime, data: RegimeData, settings: RunSettings) -> dict[str, Any]:
-    """What config.yaml holds. Objects that were handed to the Trainer are not recorded.
+    """Return the contents of config.yaml. Objects that were handed to the Trainer are not recorded.
 
     Another library's logger is recorded by name only, since its arguments may hold a key.
     """

@@ -37,7 +37,7 @@ class Footage(NamedTuple):
 
 
 def videos_in(path: Path) -> Scan:
-    """What a folder, a manifest or one file offers, with or without captions. Nothing is opened."""
+    """List the videos of a folder, a manifest or one file, with or without captions. None is opened."""
     samples, skipped = listed(path, training=False)
     bare = [item for item in skipped if any(reason in item.reason for reason in _UNCAPTIONED)]
     samples = sorted([*samples, *(Sample(item.path, "") for item in bare)], key=lambda sample: not sample.caption)
@@ -58,7 +58,7 @@ def _shown(sample: Sample, frames: int | None, note: Note) -> Iterator[LazyFrame
 
 
 def _pixels(sample: Sample, shown: LazyFrame, side: int | None = None) -> Tensor:
-    """The sample's part of a frame, `[3, H, W]`, shrunk so that its short side is at most `side`."""
+    """Crop a frame to the sample, as `[3, H, W]`, and shrink it so that its short side is at most `side`."""
     height, width = cropped_size(sample, *shown.size)
     scale = max(min(height, width) / (side or math.inf), 1)
     pixels = shown.pixels(max(int(scale / OVERSAMPLING), 1))
@@ -69,7 +69,7 @@ def _pixels(sample: Sample, shown: LazyFrame, side: int | None = None) -> Tensor
 
 
 def shrunk(clip: Tensor, side: int) -> Tensor:
-    """`[3, T, H, W]` with a short side of at most `side`."""
+    """Resize a clip `[3, T, H, W]` so that its short side is at most `side`."""
     size = [round(each / max(min(clip.shape[2:]) / side, 1)) for each in clip.shape[2:]]
     return F.interpolate(clip, size, mode="bilinear", antialias=True)
 
@@ -91,7 +91,7 @@ def read(sample: Sample, frames: int | None, side: int) -> Footage:
 
 
 def fidelity(sample: Sample, target: Sample, frames: int | None) -> dict[str, float]:
-    """PSNR and SSIM, frame by frame at full size."""
+    """Compute PSNR and SSIM, frame by frame at full size."""
     found: dict[str, ClipMetric] = {"psnr": metrics.Psnr(), "ssim": metrics.Ssim()}
     for pair in itertools.zip_longest(*(_shown(each, frames, lambda note: None) for each in (sample, target))):
         if None in pair:
@@ -128,7 +128,7 @@ class VideoScores:
 
     @torch.no_grad()
     def add(self, pixels: Tensor, fps: float, caption: str, reference: bool = False) -> dict[str, float]:
-        """One video's own scores. What its length or its lack of a caption leaves undefined is left out."""
+        """Score one video, leaving out the scores that its length or lack of a caption makes undefined."""
         video, side = pixels.to(self.device), "_reference" * reference
         own: dict[str, tuple[ClipMetric, tuple[Any, ...]]] = {
             "motion": (metrics.MotionMagnitude(fps), ()),
@@ -155,7 +155,7 @@ class VideoScores:
     def add_files(
         self, samples: Iterable[Sample], frames: int | None, side: int, skipped: list[Skipped], reference: bool = False
     ) -> Iterator[tuple[Sample, dict[str, Any]]]:
-        """Each file that can be read, with its facts and scores. The others join `skipped`."""
+        """Yield each readable file with its properties and scores. Append the others to `skipped`."""
         for sample in progress(samples, "Scoring references" if reference else "Scoring videos"):
             try:
                 pixels, fps, (height, width) = read(sample, frames, side)
@@ -166,7 +166,7 @@ class VideoScores:
             yield sample, facts | self.add(pixels, fps, sample.caption, reference)
 
     def summary(self) -> dict[str, float]:
-        """Each score's mean over the videos that have it, and the scores of the whole sets."""
+        """Return each score's mean over the videos that have it, and the scores of the whole sets."""
         scores = {}
         for side, rows in self.values.items():
             for name in dict.fromkeys(name for row in rows for name in row):

@@ -1,4 +1,4 @@
-"""A run stands on one checkpoint of each run that it takes weights from, and that checkpoint is kept for it."""
+"""Pinning the weights that a run starts from to one checkpoint or Hub commit, and protecting that checkpoint."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,14 +16,14 @@ from lightning_video.training.messages import log
 
 
 def _base(source: str) -> RunDir | None:
-    """The run that `source` names, if that could go on training. A starter could not."""
+    """Return the run that `source` names, if it could still be resumed. A starter cannot be."""
     with suppress(UserError):  # the regime's own check says what is wrong
         if Path(source).is_absolute() and (run := RunDir.open(source)).environment_file.exists():
             return run
     return None
 
 
-def _fixed(source: str) -> str:
+def _pinned(source: str) -> str:
     if is_hub_id(source):
         with suppress(HubError):  # the regime's own check says what is wrong
             return str(HubId.of(source).pinned())
@@ -49,7 +49,7 @@ def sources_of(regime: Regime) -> dict[str, str]:
 
 
 def _replaced(value: Any, key: str, sources: Mapping[str, str]) -> Any:
-    """Only in options: what a class of the user's own means by `weights` is unknown."""
+    """Replace weight sources inside our own options. A user's class may mean something else by `weights`."""
     if not any(each.startswith(f"{key}.") for each in sources):
         return value
     if isinstance(value, dict):
@@ -63,21 +63,21 @@ def _replaced(value: Any, key: str, sources: Mapping[str, str]) -> Any:
 
 
 def set_sources(regime: Regime, sources: Mapping[str, str]) -> None:
-    """Give the regime other weights, by dotted key."""
+    """Replace the regime's weight sources, by dotted key, and rebuild it if any has changed."""
     if other := {key: sources[key] for key, given in sources_of(regime).items() if sources[key] != given}:
         regime.arguments = {name: _replaced(value, name, other) for name, value in regime.arguments.items()}
         regime.start_over()
 
 
-def stand_on(regime: Regime, recorded: Mapping[str, str]) -> None:
-    """Make the regime name checkpoints for runs, and commits for branches: `recorded` ones, or today's."""
+def pin_weights(regime: Regime, recorded: Mapping[str, str]) -> None:
+    """Pin each source to a checkpoint or Hub commit: the `recorded` one if it fits, or else the newest."""
     given = sources_of(regime)
     known = {key: recorded[key] for key in given.keys() & recorded.keys() if narrows(recorded[key], given[key])}
-    set_sources(regime, {key: _fixed(source) for key, source in (given | known).items()})
+    set_sources(regime, {key: _pinned(source) for key, source in (given | known).items()})
 
 
-def hold(run: RunDir, source: str) -> None:
-    """See to it that `source` is there for as long as `run` may need it."""
+def keep_available(run: RunDir, source: str) -> None:
+    """Keep `source` available to `run`: copy a starter, or protect a checkpoint from `keep_last`."""
     run.pin(source)
     if (base := _base(source)) is not None and base.chosen is not None:
         try:

@@ -1,4 +1,4 @@
-"""Fitting a regime and its data to the run that they go on with."""
+"""Checking that a regime and its data fit the run that they resume."""
 
 import math
 from contextlib import suppress
@@ -11,31 +11,31 @@ from lightning_video.core.run_dir import RunDir, by_step
 from lightning_video.datasets.base import RegimeData
 from lightning_video.regimes import Regime
 from lightning_video.training import directory
-from lightning_video.training.bases import stand_on
 from lightning_video.training.changes import check_changes, check_rates, edited, refusal
 from lightning_video.training.directory import Start
 from lightning_video.training.messages import log
+from lightning_video.training.pinned_weights import pin_weights
 from lightning_video.training.resume import recorded
 from lightning_video.training.settings import RunSettings, describe_run
 
 
 def _follow(regime: Regime, data: RegimeData, run: RunDir) -> None:
-    """The regime's check needs the run's own frame rate, before the checkpoint to go on from has been chosen."""
+    """Give the data the run's frame rate, which the regime's check needs before a checkpoint is chosen."""
     for path in reversed(run.checkpoints()):
         with suppress(UserError):  # it is reported when the directory is claimed
             if (checkpoint := read_checkpoint(path))["global_step"]:
                 return data.follow(regime, checkpoint, run)
 
 
-def settle(regime: Regime, data: RegimeData, settings: RunSettings) -> bool:
-    """Fix which weights the regime means, and refuse what a resumed run cannot go on with. True for a resume."""
+def prepare_resume(regime: Regime, data: RegimeData, settings: RunSettings) -> bool:
+    """Pin the regime's weights, and refuse changes that a resume does not allow. Return whether this is one."""
     data.follow(regime, None)
     if (run := directory.resumed_run(settings)) is None:
         if not settings.dry_run:
-            stand_on(regime, {})
+            pin_weights(regime, {})
         return False
     saved = recorded(run)
-    stand_on(regime, config.weights_in(saved["regime"]))
+    pin_weights(regime, config.weights_in(saved["regime"]))
     _follow(regime, data, run)
     check_changes(run, saved, describe_run(regime, data, settings), (data.past or {}).get("fps"))
     if settings.epochs is None:
@@ -44,7 +44,7 @@ def settle(regime: Regime, data: RegimeData, settings: RunSettings) -> bool:
 
 
 def check_length(regime: Regime, start: Start, settings: RunSettings) -> None:
-    """For a resumed run, once `epochs` have been counted in steps."""
+    """Check a resumed run's length and learning rates, once `epochs` has been converted to steps."""
     if settings.epochs is not None and start.resumed:
         if start.step > settings.steps:
             cause = f"epochs={settings.epochs} is {settings.steps} steps, but this run is at step {start.step} already"
@@ -53,7 +53,7 @@ def check_length(regime: Regime, start: Start, settings: RunSettings) -> None:
 
 
 def check_finished(regime: Regime, data: RegimeData, start: Start, description: dict[str, Any]) -> None:
-    """A run that has done its steps must not pass for one on data that it has not seen."""
+    """Refuse to report a finished run as done if its data has changed since."""
     if (changes := data.changes(regime)) is None and (files := edited(start.run, description["data"])):
         changes = ", ".join(f"{file} differs from the run's copy" for file in files.values())
     if changes:
@@ -66,7 +66,7 @@ def check_finished(regime: Regime, data: RegimeData, start: Start, description: 
 
 
 def keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: int) -> None:
-    """On another number of ranks, split the run's global batch anew."""
+    """Adjust the batch size and accumulation, so that the global batch is the same on another number of ranks."""
     wanted, each = start.global_batch, data.batch_size * regime.accumulate
     if wanted is None or wanted == each * ranks:
         return
