@@ -1,6 +1,7 @@
-"""What every data module shares: loaders whose order depends on the seed and the step alone."""
+"""The base of every data module, with loaders whose order depends only on the seed and the step."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from lightning_video.datasets.changes import Line, differences, digest, packed
 from lightning_video.datasets.epochs import Epoch, data_step, fit_to_epochs
 from lightning_video.datasets.held_files import Frames, SplitRow, Traces, left_to_train, report_unused, scored_in
 from lightning_video.datasets.learner import Learner, learner_of
-from lightning_video.datasets.order import TrainingPlaces, bucketed_places
+from lightning_video.datasets.order import TrainingIndices, bucketed_indices
 from lightning_video.datasets.recovery import Batches, collated, recovered
 
 T = TypeVar("T")
@@ -26,22 +27,22 @@ log = logging.getLogger(__name__)
 
 
 class RegimeData(LightningDataModule):
-    """A subclass supplies `check` and `datasets`.
+    """The base of every data module. A subclass supplies `check` and `datasets`.
 
     A dataset's samples carry their `sample_index`, and `valid`. In training the index counts up without end.
     In validation, indices from the dataset's length on are padding: they give any sample, with `valid` false.
     """
 
     arguments: dict[str, Any]
-    past: dict[str, Any] | None = None  # the `state_dict` of the run that goes on
+    past: dict[str, Any] | None = None  # the `state_dict` of the run that is resumed
     comparable = True  # whether the held-out samples are still those of that run
     endless = False  # whether training is one epoch without end, as in `fit`, which counts steps
     step_size = 1  # samples in one update, on each rank
     _used = False
-    _held_files: list[Frames] | None = None  # that are held out
+    _held_files: list[Frames] | None = None  # the files that are held out
     _scored: str | None = None  # a digest of the rows that are scored
     _traces = Traces({}, None, b"")
-    _has_dropped = False  # the scores of the start
+    _has_dropped = False  # whether the scores from before training have been dropped
     _inventory: str | None = None
 
     def __init__(self, batch_size: int, validation_batch_size: int, workers: int) -> None:
@@ -49,32 +50,32 @@ class RegimeData(LightningDataModule):
         self.batch_size, self.validation_batch_size, self.workers = batch_size, validation_batch_size, workers
 
     def check(self) -> ClipFormat:
-        """Refuse what can be refused without decoding, and return the format that clips are brought to."""
+        """Make the checks that need no decoding, and return the format that clips are converted to."""
         raise NotImplementedError
 
     def datasets(self, regime: Learner) -> tuple[Dataset[Any], Dataset[Any]]:
-        """For training, and for validation. The second has a length."""
+        """Return the training and the validation dataset. The second must have a length."""
         raise NotImplementedError
 
     def buckets(self, validation: Any) -> list[int]:
-        """The lengths of the runs of validation samples that may share a batch."""
+        """Return the sizes of the consecutive groups of validation samples that may share a batch."""
         return [len(validation)]
 
     def epoch_steps(self, batch: int) -> int | None:
-        """After `datasets`: the global batches of this size in one pass. None if samples are made without end."""
-        return -(-len(self._training) // batch) if isinstance(self._training, Sized) else None
+        """Count the global batches of this size in an epoch, or None for endless data. Call it after `datasets`."""
+        return math.ceil(len(self._training) / batch) if isinstance(self._training, Sized) else None
 
     def rate(self) -> float | None:
-        """The frame rate, of data that a run must keep at it."""
+        """Return the frame rate that a resumed run must keep, if the data has one."""
         return None
 
     def inventory(self) -> Iterable[Line] | None:
-        """What the data is made of, found without encoding. None if that cannot be told."""
+        """List the data's contents, without encoding, so that a resume can detect changes. None if unknown."""
         return None
 
     @property
     def heeds_splits(self) -> bool:
-        """False in a run that chose its held-out files without reading the rows' splits, and so keeps that choice."""
+        """Whether the rows' splits choose the held-out files. A run that began without them keeps its choice."""
         return self.past is None or ("files" in self.past and self.past.get("splits", True))
 
     def divided(
@@ -84,7 +85,7 @@ class RegimeData(LightningDataModule):
         pick: Callable[[list[SplitRow[T]]], list[SplitRow[T]]],
         identity: Callable[[T], object],
     ) -> tuple[list[T], list[T]]:
-        """For data that holds out files: the rows to train on and to score, by the run's choice, or else by `chosen`.
+        """Split rows into training and scored ones. The held-out files are a resumed run's, or else `chosen`.
 
         Args:
             pick: Which rows of a held-out file are scored, where none is marked.
@@ -100,19 +101,19 @@ class RegimeData(LightningDataModule):
         return [each.row for each in training], [each.row for each in scored]
 
     def is_as_before(self, past: dict[str, Any], traces: Traces) -> bool:
-        """After `datasets`, where the checkpoint does not name its held-out files: whether they are those chosen."""
+        """Whether the held-out files match those of a checkpoint that does not name them. Call after `datasets`."""
         raise NotImplementedError
 
     def fits_previews(self, count: int) -> bool:
         """Whether the checkpoint's previews can be of this many held-out samples."""
         ranks = self.trainer.world_size if self.trainer else 1
-        return self._traces.allow_count(count, min(self.validation_batch_size, -(-count // ranks)))
+        return self._traces.allow_count(count, min(self.validation_batch_size, math.ceil(count / ranks)))
 
     def _past_in(self, regime: Learner, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
         return {"fps": checkpoint[RECORD]["clip_format"][2], **checkpoint.get(type(self).__qualname__, {})}
 
     def follow(self, regime: Learner, checkpoint: dict[str, Any] | None, run: RunDir | None = None) -> None:
-        """Before the regime's check: keep the rate and the held-out samples of a checkpoint's run. None begins anew."""
+        """Adopt a checkpoint's frame rate and held-out samples, or reset with None. Call before the regime's check."""
         if self._used:  # by an earlier run in this process, since which the files may have changed
             for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
                 delattr(self, name)
@@ -123,7 +124,7 @@ class RegimeData(LightningDataModule):
             self._traces = Traces.of(checkpoint[RECORD]["scores"]["clips"], checkpoint["global_step"], run)
 
     def changes(self, regime: Learner) -> str | None:
-        """After `follow`: how the data differs from the checkpoint's, or None if that cannot be told.
+        """Describe how the data differs from the checkpoint's, or return None if unknown. Call after `follow`.
 
         Nothing is encoded. The text is empty if the data is the same, wherever it now lies.
         """
@@ -153,7 +154,7 @@ class RegimeData(LightningDataModule):
         self.drop_stale_scores(regime)
 
     def drop_stale_scores(self, regime: Learner) -> None:
-        """Once the checkpoint's scores are loaded. Lightning calls `load_state_dict` only if the data had a state."""
+        """Drop the scores from before training if the held-out samples have changed. It is safe to call twice."""
         if not self.comparable and not self._has_dropped:
             self._has_dropped = True
             log.warning("The held-out samples have changed, so the scores from before training are dropped.")
@@ -176,10 +177,10 @@ class RegimeData(LightningDataModule):
             fit_to_epochs(regime.trainer, self.epoch, type(self).__name__)
         self._inventory = None if (lines := self.inventory()) is None else packed(lines)
 
-    def _loader(self, samples: Dataset[Any], places: Any) -> DataLoader[Any]:
+    def _loader(self, samples: Dataset[Any], sample_indices: Any) -> DataLoader[Any]:
         more: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
         more |= {"collate_fn": collated, "generator": torch.Generator()}
-        return DataLoader(Batches(samples), batch_sampler=places, **more)
+        return DataLoader(Batches(samples), batch_sampler=sample_indices, **more)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if (trainer := self.trainer) is None or not hasattr(self, "_training"):
@@ -187,23 +188,24 @@ class RegimeData(LightningDataModule):
         samples = self._training if trainer.training else self._validation
         return recovered(batch, samples, getattr(self, "cache", None), trainer)
 
-    def training_places(self, trainer: Trainer, step: Callable[[], int]) -> Iterable[Any]:
-        return TrainingPlaces(self.step_size, trainer.global_rank, trainer.world_size, step)
+    def training_indices(self, trainer: Trainer, step: Callable[[], int]) -> Iterable[Any]:
+        return TrainingIndices(self.step_size, trainer.global_rank, trainer.world_size, step)
 
-    def validation_places(self, trainer: Trainer) -> Sequence[Any]:
+    def validation_indices(self, trainer: Trainer) -> Sequence[Any]:
         counts = self.buckets(self._validation)
-        return bucketed_places(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
+        return bucketed_indices(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
 
     def train_dataloader(self) -> Epoch:
         assert self.trainer is not None
         steps = None if self.endless else self.epoch
-        places = self.training_places(self.trainer, partial(data_step, self.trainer, steps))
-        return Epoch(self._loader(self._training, places), steps)
+        sample_indices = self.training_indices(self.trainer, partial(data_step, self.trainer, steps))
+        return Epoch(self._loader(self._training, sample_indices), steps)
 
     def val_dataloader(self) -> Epoch:
         assert self.trainer is not None
-        return Epoch(self._loader(self._validation, places := self.validation_places(self.trainer)), len(places))
+        batches = self.validation_indices(self.trainer)
+        return Epoch(self._loader(self._validation, batches), len(batches))
 
     def test_dataloader(self) -> Epoch:
-        """The held-out samples again."""
+        """Return the validation loader, since there is no separate test set."""
         return self.val_dataloader()

@@ -56,7 +56,7 @@ class Item(NamedTuple):
 
     @property
     def bucket(self) -> tuple[int, ...]:
-        """Items that share this can share a batch."""
+        """The shape key. Items with the same one can share a batch."""
         return self.entry.shape[1:] + (self.target.shape[-2:] if self.target else ())
 
 
@@ -70,12 +70,12 @@ def digest_of(items: list[Item]) -> str:
 
 
 def _pieces(clip: Clip) -> Sequence[Clip]:
-    """What is cached of a clip: itself, or its consecutive chunks and then the one that reaches its end."""
+    """Return the parts of a clip that are cached separately: itself, or its chunks and an overlapping last one."""
     return getattr(clip, "pieces", (clip,))
 
 
 class Samples(Dataset[ClipBatch | LatentBatch]):
-    """One sample for each place. Training visits the items in a seeded order; validation, in their own."""
+    """A dataset of samples by index. Training visits the items in a seeded order, and validation in their own."""
 
     def __init__(
         self, items: list[Item], encoding: Encoding | None, texts: dict[str, Entry], order: Mixture | None
@@ -107,11 +107,11 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         latents, history = self.window.cut(chunks.transpose(0, 1).flatten(1, 2)[None], len(chunks) - 1)
         return Chunk(item.target.read(index) if item.target else latents[0], History(*(part[0] for part in history)))
 
-    def __getitem__(self, place: int) -> ClipBatch | LatentBatch:
+    def __getitem__(self, sample_index: int) -> ClipBatch | LatentBatch:
         count = len(self.items)
-        item = self.items[place % count if self.order is None else self.order.at(place)]
-        pick = random.Random(seed_of(self.order.seed if self.order else 0, "chunk", place)).choice
-        where = torch.tensor(place), torch.tensor(self.order is not None or place < count)
+        item = self.items[sample_index % count if self.order is None else self.order.at(sample_index)]
+        pick = random.Random(seed_of(self.order.seed if self.order else 0, "chunk", sample_index)).choice
+        where = torch.tensor(sample_index), torch.tensor(self.order is not None or sample_index < count)
         if not self.encoded:
             return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where, cast(Any, item.clip.caption))
         chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.chunks_per_sample)]
@@ -126,12 +126,12 @@ def mixture(items: list[Item], weights: Sequence[float], batch: int, seed: int) 
 
 
 class ClipData(RegimeData):
-    """Subclasses say what the clips are, and which chunks are held out. The regime says what is made of them."""
+    """Cached, captioned clips. A subclass lists them and holds some out, and the regime chooses their encoding."""
 
     has_clips = True
     is_demo_world = False  # whether the ball judge can score samples
-    weights: Sequence[float] = (1.0,)  # of the sources that items name
-    model_rate: float | None = None  # that the regime's weights were trained at, if they say
+    weights: Sequence[float] = (1.0,)  # the sampling weight of each source
+    model_rate: float | None = None  # the frame rate that the regime's weights were trained at, if known
     unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
     needs: DataSpec  # set by `fill`
 
@@ -142,14 +142,14 @@ class ClipData(RegimeData):
 
     @property
     def uses_ends(self) -> bool:
-        """Whether clips are used to their end where there is no history. A run stays as it began."""
+        """Whether, without history, clips are used up to their last frame. A resumed run keeps its choice."""
         return self.past is None or bool(self.past.get("ends"))
 
     def rate(self) -> float:
         return self.check().fps
 
     def sizes(self) -> list[tuple[int, int]]:
-        """Each height and width that batches come in, that of `check` first."""
+        """List each (height, width) that batches come in, starting with that of `check`."""
         return [self.check()[:2]]
 
     def check_smaller(self, height: int, width: int) -> None:
@@ -159,17 +159,17 @@ class ClipData(RegimeData):
             )
 
     def find_rate(self, ranks: Ranks) -> None:
-        """The rate that `check` gives is provisional until then."""
+        """Measure the clips' frame rate. Until then, the rate that `check` gives is provisional."""
 
     def survey(self, needs: DataSpec, ranks: Ranks) -> None:
-        """Find out which clips can be used, without an encoder. The sizes are provisional until then."""
+        """Find the usable clips, without an encoder. Until then, the sizes are provisional."""
 
     def split(self, cached: Callable[[Sequence[Clip]], list[Item]]) -> Splits:
-        """`cached` encodes clips, and leaves out with a warning those that cannot be used."""
+        """Return the training and held-out items. `cached` encodes clips, skipping unusable ones with a warning."""
         raise NotImplementedError
 
     def settle(self, regime: Learner, ranks: Ranks, check: Callable[[Any], None]) -> DataSpec:
-        """Survey the clips, and have the regime check them again if they are not as they seemed."""
+        """Survey the clips and return the regime's needs. Run `check` again if their size or rate has changed."""
         before = self.check(), self.sizes()
         self.find_rate(ranks)
         needs = regime.needs(self)
@@ -205,7 +205,7 @@ class ClipData(RegimeData):
         return items
 
     def recalled(self, clip: Clip) -> Entry | None:
-        """The entry of a clip that cannot be read any more, if that is enough to score it."""
+        """Return the cache entry of a clip that can no longer be read, if that is enough to score it."""
         if self.needs.pictures is None and (self.needs.builder is None or not self.needs.builder.with_pixels):
             with contextlib.suppress(UserError):
                 return self.cache.clip(clip, self.needs.frames, self.needs.codec)

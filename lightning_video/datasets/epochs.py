@@ -12,7 +12,7 @@ from lightning_video.core.errors import UserError
 
 
 class Epoch:
-    """The next `steps` batches of a loader, or with None all of them.
+    """An iterable over the next `steps` batches of a loader, or over all of them if `steps` is None.
 
     It is no `DataLoader`, because Lightning would replace the sampler, which has divided the ranks' shares already.
     """
@@ -32,7 +32,7 @@ class Epoch:
         return self.steps != 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The step is all its state. These two methods tell Lightning that it resumes exactly."""
+        """Return no state, as the step decides the order. Having these methods tells Lightning that it can resume."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -40,7 +40,7 @@ class Epoch:
 
 
 def data_step(trainer: Trainer, epoch: int | None) -> int:
-    """The step whose batch is due. Under `overfit_batches`, the first few come round again."""
+    """Return the step whose batch comes next. Under `overfit_batches`, the first few repeat."""
     if not (few := trainer.overfit_batches):  # type: ignore[attr-defined]
         return trainer.global_step
     repeated = min(few, epoch or few) if isinstance(few, int) else int(few * (epoch or 0))

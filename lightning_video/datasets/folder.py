@@ -65,7 +65,7 @@ def _source(key: str, given: dict[str, str | float]) -> Source:
 
 
 def sources_of(path: str | None, sources: Sources | None) -> tuple[dict[str, Path], list[float]]:
-    """Each source's path under its dotted key, and their weights."""
+    """Return each source's path by its dotted key, and the sources' weights."""
     if path is None and sources is None:
         raise UserError("data.path is missing; add data.path=<a folder or a manifest>")
     if path is not None and sources is not None:
@@ -148,7 +148,7 @@ class VideoFolder(ClipData):
 
     @cached_property
     def _glanced(self) -> list[Seen]:
-        """The first frames of a few clips, spread over each source."""
+        """The sizes and rates of a few clips, spread over each source, from their first frames."""
         seen: list[Seen] = []
         for source, (key, (samples, skipped)) in enumerate(zip(self.sources, self._listed, strict=True)):
             step, failed, before = max(len(samples) // GLANCED, 1), [], len(seen)
@@ -212,7 +212,7 @@ class VideoFolder(ClipData):
         return unrecorded_changes(self._items(unencoded), self.validation, self.past.get("clips", ""))
 
     def _rates(self, ranks: Ranks) -> list[float | None]:
-        """Of the usable samples. This is the pass that decodes each new file."""
+        """Return the frame rate of each usable sample. This is the pass that decodes each new file."""
         files: dict[Path, list[Sample]] = {sample.path: [] for sample in self._withheld()}
         for sample in (sample for found in self._listed for sample in found.samples):
             files.setdefault(sample.path, []).append(sample)

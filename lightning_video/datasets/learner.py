@@ -14,7 +14,7 @@ class PastScores(Protocol):
 
 class Learner(Protocol):
     accumulate: int
-    data: Any  # that it was last checked against
+    data: Any  # the data module that it was last checked against
     run_dir: Path | None
 
     @property

@@ -1,4 +1,4 @@
-"""Which sample fills each place of the run. It depends on the seed and the step alone, so a resume repeats it."""
+"""Mapping each sample index of a run to an item. It depends only on the seed and step, so a resume repeats it."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from lightning_video.core.draws import seed_of
 
-MIXED_STEPS = 16  # the sources' turns are shuffled within so many steps, or a role's period could fall in with them
+MIXED_STEPS = 16  # source turns are shuffled within this many steps, so that they cannot align with a role's period
 
 
 def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
@@ -19,9 +19,9 @@ def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
 _epoch = functools.lru_cache(maxsize=4)(_shuffled)
 
 
-def item_at(place: int, count: int, seed: int) -> int:
-    """Every `count` places visit each item once, in an order of their own."""
-    return _epoch(seed, place // count, count)[place % count]
+def item_at(sample_index: int, count: int, seed: int) -> int:
+    """Return the item at a sample index. Each epoch of `count` indices visits every item once, shuffled anew."""
+    return _epoch(seed, sample_index // count, count)[sample_index % count]
 
 
 class Deck:
@@ -30,19 +30,19 @@ class Deck:
     def __init__(self, items: Sequence[int], seed: int) -> None:
         self.items, self.seed, self._epoch, self._order = items, seed, -1, list[int]()
 
-    def at(self, place: int) -> int:
-        epoch, index = divmod(place, len(self.items))
+    def at(self, sample_index: int) -> int:
+        epoch, index = divmod(sample_index, len(self.items))
         if epoch != self._epoch:
             self._epoch, self._order = epoch, _shuffled(self.seed, epoch, len(self.items))
         return self.items[self._order[index]]
 
 
 class _Source:
-    """An epoch gives each bucket as many whole batches as it needs to show all its items."""
+    """One source's order. An epoch gives each bucket as many whole batches as it needs to show all its items."""
 
     def __init__(self, buckets: Sequence[Sequence[int]], batch: int, seed: int) -> None:
         self.decks = [Deck(items, seed_of(seed, "bucket", n) if n else seed) for n, items in enumerate(buckets)]
-        self.batches = [-(-len(items) // batch) for items in buckets]
+        self.batches = [math.ceil(len(items) / batch) for items in buckets]
         self.batch, self.seed, self._epoch, self._turns = batch, seed, -1, list[tuple[int, int]]()
 
     def at(self, step: int, offset: int) -> int:
@@ -57,7 +57,7 @@ class _Source:
 
 
 class Mixture:
-    """The item at each place, such that a global batch comes from one bucket of one source.
+    """Maps sample indices to items, such that each global batch comes from one bucket of one source.
 
     Args:
         sources: For each source, the items of each of its buckets.
@@ -76,14 +76,14 @@ class Mixture:
 
     @property
     def steps(self) -> int:
-        """In which a single source shows each item. Several sources share as many steps, by their weights."""
+        """The steps in an epoch: enough for a single source to show each item. Several share them by weight."""
         return sum(sum(source.batches) for source in self.sources)
 
-    def at(self, place: int) -> int:
-        step, offset = divmod(place, self.batch)
+    def at(self, sample_index: int) -> int:
+        step, offset = divmod(sample_index, self.batch)
         if len(self.sources) > 1:
             step += item_at(step, MIXED_STEPS, seed_of(self.seed, "sources")) - step % MIXED_STEPS
-        for source, share in zip(self.sources[:-1], self.shares, strict=False):  # each of what those before it leave
+        for source, share in zip(self.sources[:-1], self.shares, strict=False):  # shares of the steps still left
             taken, then = (math.floor(n * share + Fraction(1, 2)) for n in (step, step + 1))
             if then > taken:
                 return source.at(taken, offset)
@@ -91,8 +91,8 @@ class Mixture:
         return self.sources[-1].at(step, offset)
 
 
-class TrainingPlaces:
-    """This rank's places in each global batch, without end, from the step that the trainer is at."""
+class TrainingIndices:
+    """Yields this rank's sample indices in each global batch, without end, from the trainer's current step."""
 
     def __init__(self, size: int, rank: int, ranks: int, step: Callable[[], int]) -> None:
         self.size, self.rank, self.ranks, self.step = size, rank, ranks, step
@@ -104,14 +104,14 @@ class TrainingPlaces:
 
 
 def parts_of(count: int, parts: int) -> list[slice]:
-    """A step's samples as at most so many batches, which are accumulated."""
-    size = -(-count // parts)
+    """Split a step's samples into at most `parts` micro-batches."""
+    size = math.ceil(count / parts)
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def validation_places(count: int, size: int, rank: int, ranks: int) -> list[list[int]]:
-    """Batches over `count` items. Places from `count` on are padding, which gives every rank the same batches."""
-    each, batches = -(-count // ranks), []
+def validation_indices(count: int, size: int, rank: int, ranks: int) -> list[list[int]]:
+    """Return this rank's batches of indices. Those from `count` on are padding, to give all ranks as many."""
+    each, batches = math.ceil(count / ranks), []
     for start in range(0, each, size):
         length = min(size, each - start)
         first = start * ranks + rank * length
@@ -119,10 +119,10 @@ def validation_places(count: int, size: int, rank: int, ranks: int) -> list[list
     return batches
 
 
-def bucketed_places(counts: Sequence[int], size: int, rank: int, ranks: int) -> list[list[int]]:
-    """`validation_places` for buckets that follow one another. Modulo the total, padding lies in its own bucket."""
+def bucketed_indices(counts: Sequence[int], size: int, rank: int, ranks: int) -> list[list[int]]:
+    """Batch consecutive buckets separately. Modulo the total, a padding index lies in its own bucket."""
     total, batches = sum(counts), []
     for first, count in zip(itertools.accumulate(counts, initial=0), counts, strict=False):
-        for places in validation_places(count, size, rank, ranks):
-            batches.append([first + place % count + total * (place // count) for place in places])
+        for indices in validation_indices(count, size, rank, ranks):
+            batches.append([first + index % count + total * (index // count) for index in indices])
     return batches

@@ -18,7 +18,7 @@ from lightning_video.datasets.order import Mixture
 from lightning_video.datasets.plain import Plain, Row
 from lightning_video.media.video_in import fitted
 
-KEPT_CAPTIONS = 64  # whose rows stay in memory
+KEPT_CAPTIONS = 64  # captions whose embeddings stay in memory
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class _Caption(NamedTuple):
 
 
 class PassingCache(Cache):
-    """Its clips and captions are never written."""
+    """A `Cache` that encodes clips and captions on demand, and writes nothing to disk."""
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -88,13 +88,13 @@ class _Given(NamedTuple):
 
 
 class _InBatch(Mixture):
-    """The loader has chosen the items."""
+    """The order of a batch whose items the user's loader has already chosen."""
 
     def __init__(self, places: list[int], seed: int) -> None:
         self.places, self.seed = places, seed
 
-    def at(self, place: int) -> int:
-        return self.places.index(place)
+    def at(self, sample_index: int) -> int:
+        return self.places.index(sample_index)
 
 
 class PlainClips(Plain, ClipData):
@@ -111,18 +111,15 @@ class PlainClips(Plain, ClipData):
             encoder.ready(self.regime.trainer.strategy.root_device)
 
     def _items(self, rows: list[Row], places: list[int], training: bool) -> Iterator[Item]:
-        """Where the regime allows, a batch with a short clip is cut to as many frames as the codec takes of that."""
+        """Yield a batch's items. If the regime allows short clips, cut all to the shortest one's usable length."""
         needs, shortest = self.needs, min(len(row["video"]) for row in rows)
-        cut = (
-            shortest - (shortest - 1) % needs.time_stride
-            if needs.allows_short_clips and shortest < needs.frames
-            else None
-        )
-        for row, place in zip(rows, places, strict=True):
+        is_short = needs.allows_short_clips and shortest < needs.frames
+        cut = shortest - (shortest - 1) % needs.time_stride if is_short else None
+        for row, sample_index in zip(rows, places, strict=True):
             if needs.codec is not None and "caption" not in row:
                 raise UserError(f"this regime needs captions; give {self.form}")
-            key = repr((self.regime.seed, training, place))
-            clip = _Given(f"sample {place}", row.get("caption", ""), key, row["video"][:cut], self._format[:2])
+            key = repr((self.regime.seed, training, sample_index))
+            clip = _Given(f"sample {sample_index}", row.get("caption", ""), key, row["video"][:cut], self._format[:2])
             entry = self.cache.clip(clip, cut or needs.frames, needs.codec)
             if cut == 1 and needs.pictures and needs.pictures.required:
                 raise UserError("a clip is too short for an image-to-video model to learn from; give 5 frames or more")
@@ -139,4 +136,4 @@ class PlainClips(Plain, ClipData):
         entries = {key: self.cache.caption(caption, text) for key, caption in texts.items()}
         builder = self.needs.builder
         samples = Samples(items, encoding, entries, order) if builder is None else builder.samples(items, order)
-        return default_collate([samples[place] for place in (places if training else range(len(items)))])
+        return default_collate([samples[sample_index] for sample_index in (places if training else range(len(items)))])

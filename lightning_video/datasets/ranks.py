@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from tqdm.auto import tqdm
 
-ROUND = 64  # pieces of work on each rank between two meetings, so that none waits long enough to time out
+ROUND = 64  # items for each rank between barriers, so that no rank waits long enough to time out
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Ranks(NamedTuple):
         return cls(strategy.global_rank, getattr(strategy, "world_size", 1), strategy.root_device, strategy.barrier)
 
     def share(self, work: Sequence[T], label: str) -> Iterator[T]:
-        """This rank's part, or nothing if it is alone. Each then goes through all of it, and finds it in the cache."""
+        """Yield this rank's part of `work`, or nothing on one rank. Callers then read all of it from the cache."""
         if self.size > 1:
             for start in progress(range(0, len(work), ROUND * self.size), label, shown=not self.own):
                 yield from work[start + self.own : start + ROUND * self.size : self.size]

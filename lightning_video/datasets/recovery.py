@@ -17,34 +17,34 @@ MOST_REMADE = 3  # times that one entry is made for one sample, while the cache 
 
 
 class Unread:
-    """In place of a batch. A loader's worker has no encoders, so it leaves the batch to the process that trains."""
+    """A batch that a loader worker could not read. The training process, which has the encoders, remakes it."""
 
-    def __init__(self, places: Sequence[int]) -> None:
-        self.places = places
+    def __init__(self, sample_indices: Sequence[int]) -> None:
+        self.sample_indices = sample_indices
 
 
 class Batches(Dataset[Any]):
-    """Whole batches of `samples`, each at the list of its places."""
+    """A dataset that fetches whole batches of `samples`, and returns `Unread` for one that fails."""
 
     def __init__(self, samples: Dataset[Any]) -> None:
         self.samples = samples
 
-    def __getitems__(self, places: Sequence[int]) -> Any:
+    def __getitems__(self, sample_indices: Sequence[int]) -> Any:
         try:
-            return [self.samples[place] for place in places]
+            return [self.samples[sample_index] for sample_index in sample_indices]
         except UserError:
-            return Unread(places)
+            return Unread(sample_indices)
 
 
 def collated(samples: Any) -> Any:
     return samples if isinstance(samples, Unread) else default_collate(samples)
 
 
-def _sample(samples: Dataset[Any], place: int, cache: Cache | None) -> Any:
+def _sample(samples: Dataset[Any], sample_index: int, cache: Cache | None) -> Any:
     remade = list[Path]()
     while True:
         try:
-            return samples[place]
+            return samples[sample_index]
         except LostError as error:
             if cache is None or remade.count(error.path) == MOST_REMADE:
                 raise
@@ -53,7 +53,7 @@ def _sample(samples: Dataset[Any], place: int, cache: Cache | None) -> Any:
 
 
 def _save(trainer: Trainer) -> str:
-    """Between two steps, on every rank. Returns what to tell the user."""
+    """Save a checkpoint between two steps, on every rank. Return the sentence to add to the error."""
     regime = learner_of(trainer)
     if trainer.state.fn != "fit" or regime.run_dir is None or not trainer.global_step:
         return ""
@@ -67,11 +67,11 @@ def _save(trainer: Trainer) -> str:
 
 
 def recovered(batch: Any, samples: Dataset[Any], cache: Cache | None, trainer: Trainer) -> Any:
-    """Every rank must pass each of its batches through this, since all end if one has to."""
+    """Remake an `Unread` batch, or else save and fail on all ranks. Every rank must call it for every batch."""
     fault, strategy = "", trainer.strategy
     if isinstance(batch, Unread):
         try:
-            batch = default_collate([_sample(samples, place, cache) for place in batch.places])
+            batch = default_collate([_sample(samples, sample_index, cache) for sample_index in batch.sample_indices])
             batch = trainer.precision_plugin.convert_input(batch)
         except UserError as error:
             fault = str(error)

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -41,7 +42,7 @@ def _earlier_report(folder: Path) -> dict[str, Any] | None:
 
 
 def _sheet_names(clips: int) -> list[str]:
-    pages = range(1, min(-(-clips // (COLUMNS * ROWS)), MOST_SHEETS) + 1)
+    pages = range(1, min(math.ceil(clips / (COLUMNS * ROWS)), MOST_SHEETS) + 1)
     return [SHEETS.replace("*", f"_{page}" * (page > 1)) for page in pages]
 
 
@@ -89,7 +90,7 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 def _sheet(clips: Sequence[tuple[int, FileClip]], cache: Cache) -> Image.Image:
     width, height, font = FRAMES * (SIDE + 2), SIDE + 3 * LINE, _font()
-    size = min(len(clips), COLUMNS) * (width + GAP) + GAP, -(-len(clips) // COLUMNS) * (height + GAP) + GAP
+    size = min(len(clips), COLUMNS) * (width + GAP) + GAP, math.ceil(len(clips) / COLUMNS) * (height + GAP) + GAP
     sheet = Image.new("RGB", size, "white")
     for index, (number, clip) in enumerate(clips):
         tile = Image.new("RGB", (width, height), "#eeeeee")
@@ -111,7 +112,7 @@ def _chosen(clips: Sequence[FileClip]) -> list[tuple[int, FileClip]]:
     """The clips to show: all if they fit, or else the first of each bucket and an even spread of the rest."""
     room = COLUMNS * ROWS * MOST_SHEETS
     firsts = {(clip.source, clip.format, clip.length): n for n, clip in reversed(list(enumerate(clips)))}
-    spread = range(0, len(clips), 1 if len(clips) <= room else -(-len(clips) // max(room - len(firsts), 1)))
+    spread = range(0, len(clips), 1 if len(clips) <= room else math.ceil(len(clips) / max(room - len(firsts), 1)))
     return [(n + 1, clips[n]) for n in sorted({*firsts.values(), *spread})[:room]]
 
 

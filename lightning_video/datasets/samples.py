@@ -1,4 +1,4 @@
-"""Samples and skipped files, and which of them a row of a table gives."""
+"""Turning the rows of a manifest into samples and skipped files."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -78,7 +78,7 @@ def with_caption(sample: Sample, where: str) -> Sample | Skipped:
 
 
 def with_marks(sample: Sample, fields: Mapping[str, Any], where: str, training: bool) -> Sample | Skipped:
-    """With the split, cut and crop of a row or a JSON sidecar."""
+    """Apply the split, cut and crop of a manifest row or a JSON sidecar to a sample."""
     split = split_in(fields)
     try:
         marks: dict[str, Any] = {"cut": cut_in(fields), "crop": crop_in(fields), "split": split}
@@ -118,7 +118,7 @@ def rows_in(table: Path, locator: Locator, marks: bool = False) -> list[Row]:
         rows = manifests.read_rows(table, locator, marks)
     except OSError as error:
         raise UserError(f"{table} cannot be read ({error.strerror}); correct its permissions") from error
-    forks = ("._", ".DS_Store")  # which a script on a Mac lists; any other name is meant
+    forks = ("._", ".DS_Store")  # macOS metadata files
     return [row for row in rows if not locator.written(row.name or "-").name.startswith(forks)]
 
 
@@ -132,12 +132,12 @@ def resolved(manifest: Path, rows: list[Row], training: bool) -> Rows:
 
 
 def rows_of(manifest: Path, training: bool = False) -> Rows:
-    """Each row, with what it gives."""
+    """Read a manifest, and pair each row with its sample or the reason to skip it."""
     return resolved(manifest, rows_in(manifest, Locator(manifest.parent)), training)
 
 
 def under_row(item: Sample | Skipped, row: Row, training: bool) -> Sample | Skipped:
-    """What a row with no caption makes of a clip that has one elsewhere."""
+    """Apply a captionless row's split, cut and crop to a clip that is captioned elsewhere."""
     if not isinstance(item, Sample | Uncaptioned):
         return item
     with about(row.where):
@@ -147,7 +147,7 @@ def under_row(item: Sample | Skipped, row: Row, training: bool) -> Sample | Skip
 
 
 def under_table(items: Iterable[Sample | Skipped], table: Path, rows: list[Row], training: bool) -> Found:
-    """A table with no captions changes the clips that it lists, and leaves the others as they are."""
+    """Apply a captionless table to the clips that it lists, and yield the others unchanged."""
     by_clip: dict[Path, list[Row]] = {}
     for row, place in places(table, rows):
         if row.fault:  # its clip would be trained on, whatever the row says

@@ -38,7 +38,7 @@ class Display:
         tags, layout = (frame.color_trc, frame.color_primaries), frame.format
         mapped, alpha = colour.needs_mapping(*tags), layout.has_palette or any(c.is_alpha for c in layout.components)
         # Scaling would smear the colour that transparent pixels hide, so those frames shrink last.
-        height, width = (side if alpha else -(-side // shrink) for side in self.stored)
+        height, width = (side if alpha else math.ceil(side / shrink) for side in self.stored)
         target = ("rgba64le" if alpha else "rgb48le") if mapped else "rgba" if alpha else "rgb24"
         method: Any = (Interpolation.LANCZOS if shrink == 1 else Interpolation.AREA) | Interpolation.FULL_CHR_H_INT
         pixels = self._scaler.reformat(frame, width, height, target, interpolation=method, threads=1).to_ndarray()

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import logging
+import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -249,4 +250,4 @@ class PhyWorld(PhysicsData):
         return _ShuffledReader([shard for shards, _ in self._lists.values() for shard in shards], frames, seed), groups
 
     def epoch_steps(self, batch: int) -> int:
-        return -(-sum(len(shard.rows) for shards, _ in self._lists.values() for shard in shards) // batch)
+        return math.ceil(sum(len(shard.rows) for shards, _ in self._lists.values() for shard in shards) / batch)

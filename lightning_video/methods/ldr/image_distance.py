@@ -1,6 +1,7 @@
 """Multi-scale image losses over a Gaussian pyramid, on pixels or on the features of a frozen ImageNet network."""
 
 import functools
+import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -78,7 +79,7 @@ class _Pyramid:
     smallest: ClassVar[int] = 1  # the least size of the coarsest level, in pixels
 
     def check(self, size: int) -> None:
-        most = sum(-(-size // 2**level) >= self.smallest for level in range(size.bit_length()))
+        most = sum(math.ceil(size / 2**level) >= self.smallest for level in range(size.bit_length()))
         if self.levels > most:
             fix = f"set levels={most}, or raise data.size" if most else "raise data.size"
             raise UserError(f"levels={self.levels} leaves under {self.smallest} px of data.size={size}; {fix}")

@@ -1,5 +1,6 @@
 """The task kinds, routes and batch types of the Perceiver regime."""
 
+import math
 from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
@@ -51,7 +52,7 @@ class TaskBatch(NamedTuple):
     valid: Tensor
 
     def sliced(self, index: slice) -> "TaskBatch":
-        size = -(-len(self.sample_index) // len(self.parts))
+        size = math.ceil(len(self.sample_index) / len(self.parts))
         return TaskBatch(
             self.parts[index.start // size : index.stop // size], self.sample_index[index], self.valid[index]
         )

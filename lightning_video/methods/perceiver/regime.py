@@ -1,6 +1,7 @@
 """Multi-task understanding (Uni-Perceiver, arXiv 2112.01522): every task picks the target closest to its input."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -170,7 +171,7 @@ class PerceiverRegime(Regime):
             span = range(self.tasks.count(target_set))
             batches.append(self.tasks.members(target_set, span, self._draws(f"{target_set} set")))
         for key in sharded:
-            per_rank = -(-self.tasks.count(key) // ranks)
+            per_rank = math.ceil(self.tasks.count(key) / ranks)
             span = range(rank * per_rank, (rank + 1) * per_rank)
             batches.append(self.tasks.members(key, span, self._draws(f"{key} set")))
         encoded = self._encode(batches=batches, dropout=self.dropout, drop_path=self._drop_path_rates())

@@ -91,6 +91,6 @@ def imagenet_denormalise(pixels: Tensor) -> Tensor:
 
 def spaced_frames(total: int, count: int, window: int | None) -> list[list[int]]:
     """Cut a clip into equal parts of at most `window` frames, and pick up to `count` evenly spaced frames of each."""
-    parts = np.array_split(np.arange(total), -(-total // (window or total)))
+    parts = np.array_split(np.arange(total), math.ceil(total / (window or total)))
     count = min(count, len(parts[-1]))
     return [np.linspace(part[0], part[-1], count).round().astype(int).tolist() for part in parts]

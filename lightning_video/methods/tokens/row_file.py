@@ -4,6 +4,7 @@ A JSON file of the same stem says what the rows were made for.
 """
 
 import logging
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -120,7 +121,7 @@ class RowFile:
             raise UserError(
                 f"{self.path} has {self.count} rows, but {self.json} says {stored}; copy or prepare it again"
             )
-        scanned = np.arange(0, self.count, -(-self.count * form.width // MAX_SCANNED))
+        scanned = np.arange(0, self.count, math.ceil(self.count * form.width / MAX_SCANNED))
         for start in range(0, len(scanned), ROWS_AT_ONCE):
             self.read(scanned[start : start + ROWS_AT_ONCE])
 

@@ -1,6 +1,7 @@
 """The multi-task data module, in which each task has its own endless stream of examples."""
 
 import logging
+import math
 import random
 import re
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from lightning_video.core.option import Count, Whole, described
 from lightning_video.core.signals import leave_signals_to_parent
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.learner import Learner
-from lightning_video.datasets.order import Deck, validation_places
+from lightning_video.datasets.order import Deck, validation_indices
 from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.methods.perceiver.batches import TEXT_KINDS, Examples, TaskBatch
 from lightning_video.methods.perceiver.data.items import Item, Items
@@ -157,18 +158,18 @@ class TaskData(RegimeData):
     def epoch_steps(self, batch: int) -> int:
         """As many batches as all the tasks' examples fill. The tasks share them by their weights."""
         sizes = zip(self.trained, self._sizes(), strict=True)
-        batches = sum(-(-len(self.items[name].training) // size) for name, size in sizes)
-        return -(-batches * self.batch_size // batch)
+        batches = sum(math.ceil(len(self.items[name].training) / size) for name, size in sizes)
+        return math.ceil(batches * self.batch_size / batch)
 
-    def training_places(self, trainer: Trainer, step: Callable[[], int]) -> StepSampler:
+    def training_indices(self, trainer: Trainer, step: Callable[[], int]) -> StepSampler:
         return StepSampler(self.order, self.step_size, trainer.global_rank, step)
 
-    def validation_places(self, trainer: Trainer) -> list[StepPlan]:
+    def validation_indices(self, trainer: Trainer) -> list[StepPlan]:
         """The preview comes from the first batch, so captioning goes first, and text last."""
         tasks, plans = list(self.tasks.items()), []
         for index, (name, task) in sorted(enumerate(tasks), key=lambda each: _preview_priority(each[1][1])):
             count, size = len(self.items[name].validation), task.validation_batch_size or self.validation_batch_size
-            for indices in validation_places(count, size, trainer.global_rank, trainer.world_size):
+            for indices in validation_indices(count, size, trainer.global_rank, trainer.world_size):
                 plans.append(StepPlan([MicroBatch(index, range(indices[0], indices[-1] + 1))], indices, training=False))
         return plans
 

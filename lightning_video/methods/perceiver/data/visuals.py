@@ -1,6 +1,7 @@
 """Reading frames of pictures and clips on disk by index."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,6 +70,6 @@ def windows_of(sample: Sample, size: int, frames: int, window: int | None) -> Te
     """A clip's windows as `[N, 3, T, size, size]`. A long clip gives an evenly spread subset."""
     clip = OnDisk(sample, Cache(None))
     windows = spaced_frames(clip.span()[0], frames, window)
-    windows = windows[:: -(-len(windows) // MAX_WINDOWS)]
+    windows = windows[:: math.ceil(len(windows) / MAX_WINDOWS)]
     pixels = squares(clip.frames([number for each in windows for number in each], size), size)[0]
     return pixels.unflatten(1, (len(windows), -1)).transpose(0, 1)

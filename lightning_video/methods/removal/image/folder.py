@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import math
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -253,7 +254,7 @@ class ImageFolder(StillData):
         return super().datasets(regime)
 
     def epoch_steps(self, batch: int) -> int:
-        return -(-len(self.rows.training) // batch)
+        return math.ceil(len(self.rows.training) / batch)
 
     @property
     def has_foreground(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -245,7 +246,7 @@ class MaskedClipData(RegimeData):
 
     def epoch_steps(self, batch: int) -> int:
         """A pass shows each clip once with each of its sets of holes."""
-        return -(-len(self.items) // batch)
+        return math.ceil(len(self.items) / batch)
 
     def datasets(self, regime: Learner) -> tuple[TrainingSet, ValidationSet]:
         remover = cast(Remover, regime)
