@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning import Trainer
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, default_collate
 
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
@@ -66,24 +66,44 @@ def as_frames(value: Any, name: str, fps: float) -> Tensor:
     return as_pixels(value.frames if isinstance(value, Video) else value, name, 4)
 
 
-def _is_pair(sample: Any) -> bool:
-    return isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[1], str)
+def _has_axes(value: Any, count: int) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim == count
 
 
-def _rows(batch: Any, keys: Sequence[str], optional: Sequence[str]) -> list[Row]:
-    """From columns, as `default_collate` makes them, or from a list of samples."""
-    if isinstance(batch, Tensor):
-        batch = [batch]
+def _are_pairs(batch: Sequence[Any]) -> bool:
+    """Each of a clip and its caption, or of a picture and its mask."""
+    if not all(isinstance(each, list | tuple) and len(each) == 2 for each in batch):
+        return False
+    if len(batch) == 2 and all(isinstance(text, str) for each in batch for text in each):  # or two columns of two
+        return os.path.lexists(batch[1][0]) and not os.path.lexists(batch[0][1])
+    return all(isinstance(second, str) or _has_axes(second, 2) for _, second in batch)
+
+
+def _entries(column: Any, key: str, stacked: bool) -> Any:
+    if isinstance(column, Video) and column.times.ndim == 2:
+        return list(map(Video, *column))
+    if stacked and isinstance(column, list) and any(isinstance(each, Tensor) for each in column):
+        raise UserError(f"each sample's {key} is a list, which the loader has mixed with the others'; stack it")
+    return column
+
+
+def _rows(batch: Any, keys: Sequence[str], optional: Sequence[str], stacked: bool) -> list[Row]:
+    """From columns, or from a list of samples. `stacked` says that `default_collate` made it, which gives columns."""
+    if isinstance(batch, Tensor | np.ndarray | Video):
+        batch = {keys[0]: batch}
     if isinstance(batch, list | tuple) and batch:
         if all(isinstance(each, Mapping) for each in batch):
             return [{key: each[key] for key in (*keys, *optional) if key in each} for each in batch]
-        if all(_is_pair(each) and not isinstance(each[0], str) for each in batch):
-            return [dict(zip(keys, each, strict=False)) for each in batch]
+        if not stacked and _are_pairs(batch):
+            return [dict(zip(keys, each, strict=True)) for each in batch]
+        are_clips = not stacked and all(isinstance(each, Video) or _has_axes(each, 4) for each in batch)
+        if are_clips or all(isinstance(each, bytes | str | os.PathLike) for each in batch):
+            return [{keys[0]: each} for each in batch]
         if len(batch) <= len(keys):
             batch = dict(zip(keys, batch, strict=False))
     if not isinstance(batch, Mapping):
         raise UserError("it is neither a pair nor a mapping")
-    columns = {key: batch[key] for key in (*keys, *optional) if key in batch}
+    columns = {key: _entries(batch[key], key, stacked) for key in (*keys, *optional) if key in batch}
     if keys[0] not in columns:
         raise UserError(f"it has no {keys[0]}")
     for key, column in columns.items():
@@ -103,10 +123,10 @@ class Plain(RegimeData):
     optional: ClassVar[tuple[str, ...]] = ("fps",)
     form: ClassVar[str] = f"(frames, captions), or a mapping with video and caption, where the frames are {VIDEO}"
 
-    def __init__(self, trainer: Trainer, first: Any) -> None:
+    def __init__(self, trainer: Trainer, first: Any, loader: Any) -> None:
         RegimeData.__init__(self, 1, 1, 0)
         self.trainer, self.fps, self._seen = trainer, 0.0, 0
-        rows = self.rows(first)
+        rows = self.rows(first, loader)
         self.batch_size = self.validation_batch_size = self.step_size = len(rows)
         row = trainer.strategy.broadcast(rows[0])  # the ranks must build one network
         self.fps = self.rate_of(row)
@@ -136,38 +156,38 @@ class Plain(RegimeData):
         """A sample with its values checked and decoded."""
         if not isinstance(row.get("caption", ""), str):
             raise UserError(f"a caption is {_sketch(row['caption'])}, not text")
+        if isinstance(video := row.get("video"), Video) and len(video.times) > 1:
+            row = {"fps": video.fps} | row
         fps = self.rate_of(row)
         if not 0.95 < fps / (self.fps or fps) < 1.05:
             raise UserError(f"a clip is at {fps:g} fps, and the first was at {self.fps:g}")
-        return row | {"video": as_frames(row.get("video"), "video", fps)}
+        return row | {"video": as_frames(video, "video", fps)}
 
-    def rows(self, batch: Any) -> list[Row]:
+    def rows(self, batch: Any, loader: Any) -> list[Row]:
+        stacked = getattr(loader, "collate_fn", None) is default_collate
         try:
-            return [self.read(row) for row in _rows(batch, self.keys, self.optional)]
+            return [self.read(row) for row in _rows(batch, self.keys, self.optional, stacked)]
         except UserError as error:
             name = type(self.regime).__name__
             raise UserError(f"{name} cannot use the batch {_sketch(batch)}: {error}. Give {self.form}") from None
 
-    def _count(self, trainer: Trainer) -> float:
-        """Of the held-out samples. Lightning's sampler repeats some after them, to give every rank as many."""
-        sampler = getattr(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders, "sampler", None)
-        return len(sampler.dataset) if isinstance(sampler, DistributedSampler) else float("inf")  # type: ignore[arg-type]
-
     def converted(self, batch: Any, index: int | None) -> Any:
         """A training batch, or the validation batch at `index`, on the regime's device."""
-        trainer, rows = self.regime.trainer, self.rows(batch)
+        trainer = self.regime.trainer
+        held_out = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        rows, count = self.rows(batch, trainer.train_dataloader if index is None else held_out), float("inf")
         if index is None:
             epoch = trainer.num_training_batches
             before = data_step(trainer, epoch if isinstance(epoch, int) else None) * self.step_size
         else:
             before = self._seen if index else 0
             self._seen = before + len(rows)
+            if isinstance(sampler := getattr(held_out, "sampler", None), DistributedSampler):
+                count = len(sampler.dataset)  # type: ignore[arg-type]  # it repeats some, to give every rank as many
         # The ranks take turns, as under Lightning's sampler, so a sample's noise is the same on any number of them.
         places = [(before + n) * trainer.world_size + trainer.global_rank for n in range(len(rows))]
         with about("data"), torch.no_grad(), torch.autocast("cpu", enabled=False):
             made = self.made(rows, places, index is None)
         where = torch.tensor(places)
-        made = made._replace(
-            sample_index=where, valid=where < (float("inf") if index is None else self._count(trainer))
-        )
+        made = made._replace(sample_index=where, valid=where < count)
         return self.transfer_batch_to_device(made, trainer.strategy.root_device, 0)

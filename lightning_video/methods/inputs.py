@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -28,20 +29,34 @@ def _source(trainer: Trainer, stage: str) -> Any:
     return loops.get(stage, trainer.predict_loop)._data_source
 
 
+def _one_loader(source: Any) -> Any:
+    """Lightning takes a list for several loaders, and would wrap the batches of a single one in a list too."""
+    if isinstance(loader := type(source).dataloader(source), list | tuple) and len(loader) == 1:
+        (loader,) = loader
+    if isinstance(loader, list | tuple | Mapping) and loader:
+        raise UserError(
+            f"data: a {type(loader).__name__} stands for several loaders; give one DataLoader for each stage, and "
+            "score further ones with trainer.validate"
+        )
+    return loader
+
+
 def _data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData:
     """Our data module, or else its stand-in, which has seen the loader's first batch."""
     if isinstance((source := _source(trainer, stage)).instance, RegimeData):
         return source.instance
+    held_out = trainer.fit_loop.epoch_loop.val_loop._data_source
+    for each in (source, held_out):
+        cast(Any, each).dataloader = partial(_one_loader, each)
     with isolate_rng():
-        if isinstance(loader := source.dataloader(), list | tuple) and len(loader) == 1:
-            (loader,) = loader
-        if isinstance(loader, list | tuple | Mapping):
-            raise UserError(f"data: a {type(loader).__name__} stands for several loaders; give one DataLoader")
+        if stage == "fit" and trainer.limit_val_batches and held_out.is_defined():
+            held_out.dataloader()  # a refusal inside Lightning's own call would leave DataLoader patched for good
+        loader = source.dataloader()
         if (first := next(batches := iter(loader), None)) is None:
             raise UserError("data: the loader gives no batch")
-    if batches is source.instance:  # a generator cannot begin again
+    if batches is loader and not source.is_module():  # a generator cannot begin again
         source.instance = itertools.chain([first], batches)
-    return kind(trainer, first)
+    return kind(trainer, first, loader)
 
 
 def _is_request(value: Any) -> bool:

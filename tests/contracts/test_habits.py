@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
+from tests.contracts.test_extending import Denoising, Net
 from tests.tiny import FOOTAGE, PROFILES, command, overrides, state, summary, train
 
 # For each regime: an experiment that has it, a validation score, and the frames and side of the clips that it is given.
@@ -78,6 +80,10 @@ def built(name):
 def history(**arguments):
     arguments = {"lora": o.Lora(rank=2), "optim": o.Optim(lr=1e-2), "sampler": o.FlowSampler(steps=1), **arguments}
     return regimes.HistoryRegime.from_pretrained("starter:history", **arguments)
+
+
+def small():
+    return Denoising(o.Role(model=Net(2), optim=o.Optim(lr=0.1)))
 
 
 def world(**arguments):
@@ -179,6 +185,40 @@ def test_every_form_of_a_batch_trains_alike():
         found.append(trained(regime))
     for other in found[1:]:
         torch.testing.assert_close(other, found[0], rtol=0, atol=0)
+
+
+def seen_by(regime, *loaders):
+    batches, losses = [], regime.losses
+    regime.losses = lambda batch, *args: batches.append(batch) or losses(batch, *args)
+    lightning.Trainer(max_steps=1, num_sanity_val_steps=0, **BARE).fit(regime, *loaders)
+    return batches[0]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_samples_are_told_from_columns_at_any_batch_size(count):
+    file = str(FOOTAGE / "clips" / "plain_bt709.mp4")
+    video, captions = data.read_video(file), list("abc"[:count])
+    expected = seen_by(small(), iter([np.stack([video.frames] * count)])).pixels
+    for clip in (file, video, video.frames):
+        for collate in (None, list):
+            bare = seen_by(small(), [DataLoader([clip] * count, count, collate_fn=collate)])
+            paired = seen_by(small(), DataLoader([(clip, text) for text in captions], count, collate_fn=collate))
+            assert torch.equal(bare.pixels, expected) and torch.equal(paired.pixels, expected)
+            assert list(paired.captions) == captions
+    assert list(seen_by(small(), iter([([file] * count, captions)])).captions) == captions
+
+
+def test_a_video_brings_its_rate():
+    video = data.read_video(FOOTAGE / "clips" / "plain_bt709.mp4")
+    seen_by(regime := small(), DataLoader([video._replace(times=video.times / 2)]))
+    assert regime.clip_format.fps == pytest.approx(32)
+
+
+def test_lists_of_frames_and_of_loaders_are_refused():
+    with pytest.raises(lv.UserError, match="each sample's video is a list"):
+        seen_by(small(), DataLoader([{"video": list(frames)} for frames, _ in clips(3, 3, 8)], 3))
+    with pytest.raises(lv.UserError, match="give one DataLoader for each stage"):
+        seen_by(small(), loader := DataLoader(clips(1, 2, 8)), [loader, loader])
 
 
 def test_a_file_and_its_bytes_are_one_clip():
