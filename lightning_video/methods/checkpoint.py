@@ -6,6 +6,7 @@ from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, chec
 from lightning_video.core.errors import UserError
 from lightning_video.engine.description import describe
 from lightning_video.methods.history_layers import in_one_class
+from lightning_video.methods.opening import known_format
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -34,7 +35,7 @@ def save(regime: "Regime", checkpoint: dict[str, Any]) -> None:
         },
         "lora_scale": role.lora and role.lora.scale,
         "fingerprints": regime.fingerprints(),
-        "clip_format": list(regime.clip_format),
+        "clip_format": list(known_format(regime)),
         "layout": regime.networks.hooks.layout(regime.trainer.world_size),
         "global_batch": regime.global_batch,
         "latest": regime.stepper.latest,

@@ -17,7 +17,7 @@ from lightning_video.core.request import Request
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.plain import Plain
 from lightning_video.methods.checks import check_bases
-from lightning_video.methods.opening import add_frozen_roles, format_of_weights
+from lightning_video.methods.opening import add_frozen_roles, known_format
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -41,8 +41,8 @@ def _one_loader(source: Any) -> Any:
     return loader
 
 
-def _data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData:
-    """Our data module, or else its stand-in, which has seen the loader's first batch."""
+def _data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData | None:
+    """Our data module, or else its stand-in, which has seen the loader's first batch. Ready batches need none."""
     if isinstance((source := _source(trainer, stage)).instance, RegimeData):
         return source.instance
     held_out = trainer.fit_loop.epoch_loop.val_loop._data_source
@@ -56,7 +56,7 @@ def _data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData:
             raise UserError("data: the loader gives no batch")
     if batches is loader and not source.is_module():  # a generator cannot begin again
         source.instance = itertools.chain([first], batches)
-    return kind(trainer, first, loader)
+    return None if hasattr(first, "sample_index") else kind(trainer, first, loader)
 
 
 def _is_request(value: Any) -> bool:
@@ -75,14 +75,16 @@ def set_up(regime: "Regime", stage: str) -> None:
     """Check a regime against what its Trainer was given, and get it ready for that."""
     if stage == "predict":
         _load_requests(regime.trainer)
-        if not hasattr(regime, "clip_format"):
-            regime.clip_format = format_of_weights(regime)
+        regime.clip_format = known_format(regime)
         return
     if stage == "fit":
         regime.precision = regime.trainer.precision
         if regime.run_dir is None:  # under a plain Trainer
             check_bases(regime)
-    regime.check_once(data := _data_of(regime.trainer, stage, regime.plain_kind))
+    if (data := _data_of(regime.trainer, stage, regime.plain_kind)) is None:
+        regime.data = None
+    else:
+        regime.check_once(data)
     if isinstance(data, Plain):
         data.setup(stage)
     if stage != "fit" and hasattr(regime, "networks"):

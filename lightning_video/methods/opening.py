@@ -93,9 +93,11 @@ def add_frozen_roles(regime: "Regime") -> None:
         regime.networks.add_frozen(Networks(roles, regime.part, StrategyHooks(), regime.seed, heads))
 
 
-def format_of_weights(regime: "Regime") -> ClipFormat:
-    """For a regime that has seen no data: the size and rate of the run that it starts from."""
+def known_format(regime: "Regime") -> ClipFormat:
+    """The regime's size and rate, or if it has seen no frames those of the run that it starts from."""
+    if hasattr(regime, "clip_format"):
+        return regime.clip_format
     weights = regime.roles[regime.main_role].weights
     if weights is None or (record := record_of(weights)) is None:
-        raise UserError("this regime does not know at which size to predict; fit or validate it first, or load a run")
+        raise UserError("this regime does not know its size yet; fit or validate it on clips first, or load a run")
     return ClipFormat(*record["clip_format"])

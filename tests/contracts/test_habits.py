@@ -262,6 +262,13 @@ def test_a_plain_batch_is_encoded_as_the_cache_would():
     torch.testing.assert_close(*map(tensors_in, batches), atol=0.1, rtol=0)
 
 
+def test_a_ready_batch_is_taken_as_it_is():
+    batch = seen_by(first := history(), DataLoader(clips(1, 9)))
+    (trainer := lightning.Trainer(max_steps=1, **UNSCORED)).fit(second := history(), iter([batch]))
+    trainer.save_checkpoint("ready.ckpt")
+    torch.testing.assert_close(trained(second), trained(first), rtol=0, atol=0)
+
+
 def test_an_uneven_batch_accumulates_to_the_same_update():
     found = []
     for parts in (1, 2):

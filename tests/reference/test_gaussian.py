@@ -43,8 +43,7 @@ class Trace(Callback):
 
 
 @pytest.mark.parametrize("guidance", [0, 3])
-def test_student_reaches_the_guided_distribution(guidance, tmp_path, monkeypatch):
-    monkeypatch.setattr(DMDRegime, "setup", lambda self, stage: None)  # the batch is latents already, of no codec
+def test_student_reaches_the_guided_distribution(guidance, tmp_path):
     torch.manual_seed(0)
     optim = o.Optim(lr=0.02, betas=(0, 0.999), weight_decay=0, clip=None)
     window, latents, text = o.HistoryWindow(chunk=4, long=1, mid=1), torch.zeros(16, 1, 4, 4, 4), torch.ones(16, 1, 1)
