@@ -55,6 +55,7 @@ class Regime(RoleModule):
     loaded = False  # whether `load` made it
     precision: str = "32-true"  # that it was trained in, and generates in
     restored: RunDir | None = None  # the run that it was opened from
+    trained_format: ClipFormat | None = None  # which `clip_format` leaves only while other clips are scored
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
         super().__init__(roles, accumulate)
@@ -152,6 +153,17 @@ class Regime(RoleModule):
     def setup(self, stage: str) -> None:
         inputs.set_up(self, stage)
 
+    def teardown(self, stage: str) -> None:
+        if self.trained_format is not None and self.clip_format != self.trained_format:
+            self.clip_format, self.data = self.trained_format, None
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.trained_format = getattr(self, "clip_format", None)
+
+    def on_predict_start(self) -> None:
+        self.clip_format = self.trained_format or opening.known_format(self)
+
     def check_once(self, data: RegimeData) -> None:
         if self.data is not data:
             checks.check_data_kind(self, data)
@@ -175,7 +187,8 @@ class Regime(RoleModule):
     def recall(self, run: RunDir) -> None:
         """Take what a run says of itself, but no weights."""
         record, config = run.checkpoint()[RECORD], run.read_config()
-        self.restored, self.run_dir, self.clip_format = run, run.path, ClipFormat(*record["clip_format"])
+        self.restored, self.run_dir = run, run.path
+        self.clip_format = self.trained_format = ClipFormat(*record["clip_format"])
         self.precision = (config.get("trainer") or {}).get("precision", "32-true")
         self.seed = config.get("seed", 0)
         self.scores.load(record["scores"])

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.errors import UserError
 from lightning_video.engine.description import describe
@@ -63,6 +64,8 @@ def load(regime: "Regime", checkpoint: dict[str, Any]) -> None:
     regime.networks.load({k.removeprefix(_NETWORKS): state.pop(k) for k in list(state) if k.startswith(_NETWORKS)})
     regime.stepper.latest, regime.stepper.skips = dict(record["latest"]), dict(record["skips"])
     regime.scores.load(record["scores"])
+    if regime.trainer.state.fn != "fit":
+        regime.trained_format = ClipFormat(*record["clip_format"])
     if (seed := record.get("run", {}).get("seed", regime.seed)) != regime.seed:
         regime.seed = seed
         if regime.data is not None:  # a plain Trainer has ordered the data already, by the other seed

@@ -17,7 +17,7 @@ from lightning_video.core.request import Request
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.plain import Plain
 from lightning_video.methods.checks import check_bases
-from lightning_video.methods.opening import add_frozen_roles, known_format
+from lightning_video.methods.opening import add_frozen_roles
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -74,9 +74,7 @@ def _load_requests(trainer: Trainer) -> None:
 def set_up(regime: "Regime", stage: str) -> None:
     """Check a regime against what its Trainer was given, and get it ready for that."""
     if stage == "predict":
-        _load_requests(regime.trainer)
-        regime.clip_format = known_format(regime)
-        return
+        return _load_requests(regime.trainer)
     if stage == "fit":
         regime.precision = regime.trainer.precision
         if regime.run_dir is None:  # under a plain Trainer

@@ -335,6 +335,14 @@ def test_a_list_of_prompts_gives_what_generate_does():
         trainer.predict(regime, DataLoader(torch.zeros(2, 3)))
 
 
+def test_a_regime_generates_at_the_size_that_it_trained_at():
+    (trainer := lightning.Trainer(max_steps=1, **BARE)).fit(regime := history(), DataLoader(clips(1, 9)))
+    trainer.test(regime, DataLoader(clips(1, 9, 16)), verbose=False)
+    trainer.save_checkpoint("tested.ckpt")
+    ((video,),) = trainer.predict(history(), [{"prompt": "a ball", "frames": 1}], ckpt_path="tested.ckpt")
+    assert video.frames.shape == regime.generate("a ball", frames=1).frames.shape == (1, 32, 32, 3)
+
+
 class Mine(regimes.HistoryRegime):
     pass
 
