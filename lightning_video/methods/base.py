@@ -161,6 +161,16 @@ class Regime(RoleModule):
         super().on_fit_start()
         self.trained_format = getattr(self, "clip_format", None)
 
+    def on_validation_end(self) -> None:
+        """A sanity check's few batches must not give the start's and the teacher's scores for all of them."""
+        trainer = self.trainer
+        if (
+            self.run_dir is None
+            and self.scores.at_start
+            and trainer.num_sanity_val_steps < sum(trainer.num_val_batches)
+        ):
+            self.scores.clear()
+
     def on_predict_start(self) -> None:
         self.clip_format = self.trained_format or opening.known_format(self)
 

@@ -79,6 +79,8 @@ def set_up(regime: "Regime", stage: str) -> None:
         regime.precision = regime.trainer.precision
         if regime.run_dir is None:  # under a plain Trainer
             check_bases(regime)
+            if not regime.trainer.global_step:  # an earlier Trainer may have scored the teacher on other clips
+                regime.scores.clear()
     if (data := _data_of(regime.trainer, stage, regime.plain_kind)) is None:
         regime.data = None
     else:

@@ -324,6 +324,14 @@ def test_validating_a_run_gives_only_what_it_measured():
     assert scores == pytest.approx(own, rel=1e-4, nan_ok=True)
 
 
+@pytest.mark.parametrize("batches", [2, -1])
+def test_the_start_is_scored_on_all_held_out_clips_or_on_none(batches):
+    regime, loader = small(), DataLoader(clips(3, 2, 8))
+    (start,) = lightning.Trainer(**BARE).validate(regime, loader, verbose=False)
+    (trainer := lightning.Trainer(max_epochs=1, num_sanity_val_steps=batches, **BARE)).fit(regime, loader, loader)
+    assert trainer.callback_metrics.get("val/loss_before") == (start["val/loss"] if batches < 0 else None)
+
+
 def test_a_list_of_prompts_gives_what_generate_does():
     regime, trainer = history(), lightning.Trainer(**BARE)
     videos = [video for batch in trainer.predict(regime, ["a red ball", "a blue ball"]) for video in batch]
