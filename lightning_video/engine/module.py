@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -32,6 +31,8 @@ class RoleModule(LightningModule):
     optional_scores: ClassVar[dict[str, str]] = {}  # those that a run may lack, each with what it needs
     networks: Networks
     clip_format: ClipFormat
+    _seed: int | None = None
+    _fit_seed: int | None = None
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int) -> None:
         super().__init__()
@@ -48,10 +49,14 @@ class RoleModule(LightningModule):
         if self.roles[self.main_role].optim is None:
             raise UserError(f"{self.main_role} has no optim, so nothing would train; give it one")
 
-    @cached_property
+    @property
     def seed(self) -> int:
-        """Of the data's order, the noise and random starts. Unless it is assigned, that of `seed_everything`."""
-        return global_seed()
+        """Of the data's order, the noise and random starts. Unless assigned, `seed_everything`'s as of the last fit."""
+        return next(seed for seed in (self._seed, self._fit_seed, global_seed()) if seed is not None)
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed = seed
 
     @property
     def hparams(self) -> MutableMapping[str, Any]:
@@ -92,6 +97,8 @@ class RoleModule(LightningModule):
         """The first hook of a Trainer, so what it refuses costs no time."""
         trainer = self.trainer
         hooks_of(trainer.strategy).check(self.roles)
+        if trainer.state.fn == "fit":
+            self._fit_seed = global_seed()
         if trainer.state.fn == "fit" and trainer.accumulate_grad_batches != 1:
             raise UserError(
                 "a regime accumulates gradients itself; in place of the Trainer's accumulate_grad_batches, give the "

@@ -12,7 +12,7 @@ from lightning_video.core.batches import ClipFormat, DataSpec
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError, about
-from lightning_video.core.option import recording
+from lightning_video.core.option import global_seed, recording
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
@@ -237,7 +237,8 @@ class Regime(RoleModule):
         return self.result.generate(self.request(prompt=prompt, **settings))
 
     def predict_step(self, batch: Any, batch_idx: int) -> list[Video]:
-        return [self.generate(**settings) for settings in inputs.requests_in(batch, self.request_kind)]
+        seeded: dict[str, Any] = {"seed": global_seed()}
+        return [self.generate(**seeded | settings) for settings in inputs.requests_in(batch, self.request_kind)]
 
     def request(self, **settings: Any) -> Request:
         return self.result.request(**settings)

@@ -13,7 +13,7 @@ from lightning_video.training.launch import Launch
 from lightning_video.training.messages import messages
 from lightning_video.training.settings import RunSettings
 
-_KEPT = ("scores", "clip_format", "seed", "data", "_trainer")
+_KEPT = ("scores", "clip_format", "_seed", "data", "_trainer")
 
 
 @contextmanager

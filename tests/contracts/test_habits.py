@@ -310,6 +310,20 @@ def test_an_epoch_shows_each_clip_and_a_resume_is_exact():
         torch.testing.assert_close(trained(resumed), trained(whole), rtol=0, atol=0)
 
 
+def test_each_fit_and_predict_takes_the_seed_of_its_time():
+    regime, loader, found = history(), DataLoader(clips(1, 9, 16)), []
+    lv.score(regime, data.Clips(clips(2, 9, 16), validation=0.5), **QUIET)
+    for seed in (1, 2):
+        lightning.seed_everything(seed)
+        (trainer := lightning.Trainer(max_steps=1, **UNSCORED)).fit(regime, loader)
+        lightning.seed_everything(9)
+        found.append(regime.seed)
+    assert found == [1, 2]
+    videos = trainer.predict(regime, [{"prompt": "a", "frames": 1} | own for own in ({}, {"seed": 0})])
+    for (video,), seed in zip(videos, (9, 0), strict=True):
+        assert torch.equal(video.frames, regime.generate("a", frames=1, seed=seed).frames)
+
+
 def test_a_trainer_that_counts_steps_validates_across_epochs():
     steps = []
     note = LambdaCallback(on_validation_end=lambda trainer, _: steps.append(trainer.global_step))
