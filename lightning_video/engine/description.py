@@ -6,10 +6,12 @@ import importlib
 import inspect
 import os
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
+import numpy as np
 from diffusers import ConfigMixin
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_video.backbones.own import OwnNetwork
 from lightning_video.backbones.stored import canonical
@@ -24,8 +26,19 @@ def _target(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def _hides_contents(value: Any) -> bool:
+    """Whether it holds more than the signature of its `__init__` tells."""
+    if isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        return type(value).__module__.startswith("torch.")
+    return isinstance(value, Tensor | Enum) or not hasattr(value, "__dict__")
+
+
 def describe(value: Any, name: str = "") -> Any:
     """The inverse of `build`, with every default written out and every path made absolute."""
+    if isinstance(value, np.generic):  # also where it is a float, a checkpoint that held it would not load
+        return describe(value.item(), name)
+    if isinstance(value, Enum) and isinstance(value, str | int):
+        return describe(value.value, name)
     if isinstance(value, os.PathLike):
         return str(absolute(os.fspath(value)))
     if isinstance(value, str):
@@ -41,7 +54,7 @@ def describe(value: Any, name: str = "") -> Any:
         return describe(value.module)
     if isinstance(value, functools.partial):
         return describe(value.func) | describe(value.keywords)
-    if inspect.isfunction(value):
+    if inspect.isfunction(value) or inspect.isclass(value):
         return {TARGET: f"{value.__module__}.{value.__qualname__}", PARTIAL: True}
     if dataclasses.is_dataclass(value):
         arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -51,9 +64,7 @@ def describe(value: Any, name: str = "") -> Any:
         arguments = value.arguments
     elif isinstance(value, ConfigMixin):
         arguments = {key: value.config[key] for key in inspect.signature(type(value)).parameters if key in value.config}
-    elif isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict) and type(value).__module__.startswith(
-        "torch."
-    ):
+    elif _hides_contents(value):
         arguments = {UNRECORDED: True}
     else:
         takes = inspect.signature(type(value).__init__).parameters.values()

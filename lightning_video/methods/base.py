@@ -84,7 +84,11 @@ class Regime(RoleModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, *, trust: bool = False, **arguments: Any
     ) -> Self:
-        """As `load`, onto the device `map_location`. `arguments` replace those that the checkpoint holds."""
+        """As `load`, onto the device `map_location`. `arguments` replace those that the checkpoint holds.
+
+        Lightning's `strict` and `weights_only` are accepted, and both always hold.
+        """
+        arguments = {name: value for name, value in arguments.items() if name not in ("strict", "weights_only")}
         regime, run = opening.described_by(checkpoint_path, trust, None, cls, **arguments)
         return cast(Self, opening.open_run(regime, run, map_location))
 

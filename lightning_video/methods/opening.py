@@ -26,7 +26,7 @@ _TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which t
 
 
 def described_by(
-    run: str | Path, trust: bool, ema: bool | None, kind: type["Regime"] | None = None, **changes: Any
+    run: str | Path, trust: bool, ema: bool | None, kind: type["Regime"] | None = None, /, **changes: Any
 ) -> tuple["Regime", RunDir]:
     """A run's regime, still without weights.
 

@@ -2,9 +2,11 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -100,6 +102,25 @@ def test_a_module_that_cannot_be_recorded_is_passed_again():
         lv.load("own.ckpt", trust=True)
     loaded = Denoising.load_from_checkpoint("own.ckpt", net=role(optim=o.Optim()), teacher=None)
     assert torch.equal(loaded.generate().frames, regime.generate().frames)
+
+
+class Holding(Denoising):
+    def __init__(self, net: o.Role, **held):
+        super().__init__(net)
+        self.held = held
+
+
+def test_an_argument_comes_back_as_it_was_or_is_asked_for():
+    recorded = {"rate": np.float64(0.5), "count": np.int64(3), "layer": nn.GELU}
+    others = {"weight": torch.ones(2), "kinds": {1, 2}, "kind": torch.bfloat16, "function": torch.tanh}
+    regime = Holding(o.Role(model=Net(2), optim=o.Optim()), **recorded, **others)
+    (trainer := lightning.Trainer(max_steps=1, **BARE)).fit(regime, DataLoader(torch.zeros(1, 2, 4, 4, 3).byte()))
+    trainer.save_checkpoint("own.ckpt")
+    load = partial(Holding.load_from_checkpoint, "own.ckpt", trust=True, strict=False, weights_only=True)
+    assert load(**dict.fromkeys(others)).held == recorded | dict.fromkeys(others)
+    for name in others:
+        with pytest.raises(lv.UserError, match=f"{name}: the settings of .* were not recorded"):
+            load(**dict.fromkeys(others.keys() - {name}))
 
 
 def test_the_command_seeds_a_module_that_it_builds():
