@@ -13,6 +13,8 @@ from lightning_video.regimes import Regime
 from lightning_video.training.launch import Launch
 from lightning_video.training.settings import RunSettings
 
+_LIMITS = {"overfit_batches": 0.0, "limit_train_batches": 1.0}  # of an epoch's length, with the value that sets none
+
 
 def take_over(regime: Regime, settings: RunSettings) -> RunSettings:
     """Move the Trainer's accumulation and clipping into the regime's arguments, where a run records them."""
@@ -23,6 +25,9 @@ def take_over(regime: Regime, settings: RunSettings) -> RunSettings:
         if "accumulate" not in regime.arguments:
             raise UserError(f"trainer.accumulate_grad_batches: give {type(regime).__name__} the argument accumulate")
         changes["accumulate"] = batches
+    for name, whole in _LIMITS.items():
+        if isinstance(share := trainer.get(name), float) and share != whole:
+            raise UserError(f"trainer.{name}={share} is a share, but a run counts steps; give a number of batches")
     if trainer.pop("gradient_clip_algorithm", None) not in (None, "norm"):
         raise UserError("trainer.gradient_clip_algorithm: a role clips its gradient's norm; remove it")
     if (clip := trainer.pop("gradient_clip_val", None)) is not None:
@@ -60,11 +65,14 @@ def in_steps(regime: Regime, data: RegimeData, launch: Launch) -> RunSettings:
         data.setup("fit")
         if _stops_early(settings) and not data.val_dataloader():
             raise UserError(f"EarlyStopping decides at validations, and this {name} holds nothing out; hold some out")
-    if (epoch := data.epoch) is None:
+    limits = [limit for name in _LIMITS if type(limit := settings.trainer.get(name)) is int]
+    if (epoch := min(filter(None, [data.epoch, *limits]), default=None)) is None:
         if settings.epochs or (_stops_early(settings) and settings.validate_every is None):
             instead = "steps" if settings.epochs else "validate_every, for EarlyStopping"
             raise UserError(f"{name} makes new samples without end, and so has no epochs; give {instead}")
         return settings
+    if least := launch.arguments["min_epochs"]:  # Lightning would wait for its one epoch to end
+        launch.arguments |= {"min_epochs": 0, "min_steps": max(least * epoch, launch.arguments.get("min_steps") or 0)}
     watched = needs_epochs(dataclasses.replace(settings, epochs=None))
     return dataclasses.replace(
         settings,

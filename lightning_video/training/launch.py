@@ -44,6 +44,7 @@ _DEFAULTS = {
     "devices": 1,
     "num_nodes": 1,
     "precision": "32-true",
+    "min_epochs": 0,  # beside min_steps Lightning would make it 1, and a run's one epoch has no end
     "log_every_n_steps": 10,
     "num_sanity_val_steps": -1,
     "enable_model_summary": False,

@@ -409,6 +409,18 @@ def test_fit_takes_epochs_accumulation_clipping_and_the_global_seed():
         lv.fit(history(), DataLoader(clips()), steps=1)
 
 
+def test_fit_heeds_the_trainer_s_limits_on_epochs():
+    def fit(**settings):
+        return summary(lv.fit(small(), data.Clips(clips(4, 2, 8), validation=0.25, batch_size=1), **settings, **QUIET))
+
+    assert fit(epochs=2, limit_train_batches=2)["step"] == 4
+    assert fit(epochs=2, overfit_batches=1)["step"] == 2
+    assert fit(epochs=9, min_epochs=3, callbacks=[EarlyStopping("val/loss", min_delta=1e9, patience=1)])["step"] == 9
+    assert "val/loss" in fit(steps=1, min_epochs=1)
+    with pytest.raises(lv.UserError, match="give a number of batches"):
+        fit(steps=1, limit_train_batches=0.5)
+
+
 def test_the_command_takes_epochs_and_callbacks(tmp_path, refusal):
     settings = [each for each in overrides("history") if each != "steps=2"]
     habits = ["epochs=9", "+trainer.accumulate_grad_batches=3", "+trainer.gradient_clip_val=0.5"]

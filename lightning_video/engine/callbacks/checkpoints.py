@@ -24,6 +24,11 @@ class KeepBest:
     mode: Literal["min", "max"] = "min"  # whether its lowest or its highest value is the best
 
 
+def _stop(trainer: Trainer) -> None:
+    """`min_epochs` and `min_steps` hold back early stopping, but neither a signal nor the last validation."""
+    trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, 0, None
+
+
 class Checkpoints(Checkpoint):
     """Saves every `every` steps, at the end, and before stopping for a signal after a step or a validation batch."""
 
@@ -113,7 +118,8 @@ class Checkpoints(Checkpoint):
         loop = trainer.fit_loop.epoch_loop.val_loop
         if not loop.batch_progress.is_last_batch and self.signals.agreed(trainer.strategy):
             pl_module.scores.interrupt()
-            trainer.should_stop, self.saved_step = True, -1
+            _stop(trainer)
+            self.saved_step = -1
             raise StopIteration  # which Lightning takes for the end of the validation data
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
@@ -121,10 +127,10 @@ class Checkpoints(Checkpoint):
         validates = step % (trainer.val_check_batch or step + 1) == 0
         due = step // self.every > self.saved_step // self.every or (validates and self.keep_best is not None)
         if step >= trainer.max_steps:
-            trainer.should_stop = True  # so that Lightning validates once more; the save follows that
+            _stop(trainer)  # so that Lightning validates once more; the save follows that
         elif self.signals.agreed(trainer.strategy):
             self._save(trainer)
-            trainer.should_stop = True
+            _stop(trainer)
             if not validates:
                 trainer.limit_val_batches = 0
         elif due and not any(pl_module.stepper.skips.values()):  # a diverging run must not push out good saves
