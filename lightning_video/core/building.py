@@ -78,6 +78,8 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
     """Instantiate `node`. `key` is its dotted name, for errors, and `kind` its class if it has no `_target_`."""
     if not trust:
         check_trusted(node, key)
+    if isinstance(node, list):
+        return [build(value, joined(key, index), trust=True) for index, value in enumerate(node)]
     if not isinstance(node, Mapping):
         return node
     if TARGET not in node and kind is None:

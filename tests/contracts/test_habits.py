@@ -357,6 +357,12 @@ def test_a_list_of_prompts_gives_what_generate_does():
         trainer.predict(regime, DataLoader(torch.zeros(2, 3)))
 
 
+def test_dmd_with_a_gan_predicts_before_it_has_seen_data():
+    regime = regimes.DMDRegime.from_pretrained("starter:pyramid", teacher="starter:history", gan=o.Gan(width=64))
+    ((video,),) = lightning.Trainer(**BARE).predict(regime, [{"prompt": "a ball", "frames": 1}])
+    assert video.frames.shape == (1, 64, 64, 3)
+
+
 def test_a_regime_generates_at_the_size_that_it_trained_at():
     (trainer := lightning.Trainer(max_steps=1, **BARE)).fit(regime := history(), DataLoader(clips(1, 9)))
     trainer.test(regime, DataLoader(clips(1, 9, 16)), verbose=False)

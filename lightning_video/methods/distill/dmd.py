@@ -281,7 +281,10 @@ class DMDRegime(DistillationRegime):
     # Checks and validation.
 
     def heads(self) -> dict[str, Heads]:
-        return {} if self.discriminator is None else {"critic": self.discriminator.heads()}
+        """A regime that has been shown no data only predicts, and needs no discriminator."""
+        return (
+            {} if self.discriminator is None or not hasattr(self, "sizes") else {"critic": self.discriminator.heads()}
+        )
 
     def check(self, data: ClipData) -> None:
         super().check(data)
