@@ -16,7 +16,7 @@ from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
-from lightning_video.methods.opening import described_by, open_run
+from lightning_video.methods.opening import open_run, regime_from_run
 from lightning_video.regimes import Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
@@ -90,7 +90,7 @@ def _make_ready(regime: Regime) -> None:
         raise UserError(f"a loaded run cannot be trained; use fit(resume=<run>), or {name}.from_pretrained(<run>)")
     if regime.run_dir is None:
         raise UserError("this regime has weights that no run directory holds, which would be lost; build a new one")
-    regime.start_over()
+    regime.reset()
 
 
 def load(
@@ -104,7 +104,7 @@ def load(
         ema: Take the moving average of the weights, or the last trained ones. By default, the average if there is one.
         trust: Allow the run's config to name code from outside this package.
     """
-    return open_run(*described_by(run, trust, ema), device)
+    return open_run(*regime_from_run(run, trust, ema), device)
 
 
 def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:

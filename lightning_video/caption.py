@@ -30,7 +30,7 @@ def task(composed: DictConfig) -> None:
     from lightning_video.training.messages import log, messages
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
-    regime, run = opening.described_by(request.run, request.trust, request.ema)
+    regime, run = opening.regime_from_run(request.run, request.trust, request.ema)
     if not isinstance(regime, PerceiverRegime):
         raise UserError(f"run: {type(regime).__name__} writes no captions; give a perceiver run, or starter:perceiver")
     with messages():

@@ -35,7 +35,7 @@ def _judge(source: str | None, trust: bool) -> Callable[[], Any]:
 
     with about("judge"):
         is_run = source is not None and RunDir(locate(source)).exists()
-        if source and is_run and not hasattr(regime := opening.described_by(source, trust, None)[0], "similarity"):
+        if source and is_run and not hasattr(regime := opening.regime_from_run(source, trust, None)[0], "similarity"):
             raise UserError(
                 f"{source} is a run of {type(regime).__name__}, which does not compare text with video; "
                 "give starter:perceiver, or a CLIP-class model"
@@ -61,7 +61,9 @@ def task(composed: DictConfig) -> None:
     settings.check()
     with messages():
         regime, run = (
-            (None, None) if settings.run is None else opening.described_by(settings.run, settings.trust, settings.ema)
+            (None, None)
+            if settings.run is None
+            else opening.regime_from_run(settings.run, settings.trust, settings.ema)
         )
         folder = Evaluator(settings, regime, run)(_judge(settings.judge, settings.trust))
         if run is not None and folder == run.path / "eval":

@@ -24,7 +24,7 @@ def task(composed: DictConfig) -> None:
     from lightning_video.training.messages import messages
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
-    regime, run = opening.described_by(request.run, request.trust, request.ema)
+    regime, run = opening.regime_from_run(request.run, request.trust, request.ema)
     regime.result.check_export(folder := absolute(request.output_dir or run.export_dir(request.format)), request.format)
     with messages():
         regime.result.open_for_export(run)

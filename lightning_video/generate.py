@@ -71,7 +71,7 @@ def task(composed: DictConfig) -> None:
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}
     where: Destination = config.build(own, "", trust=False, kind=Destination)
     jobs = {} if where.prompts is None else _jobs(where, where.prompts, settings)
-    regime, run = opening.described_by(where.run, where.trust, where.ema)
+    regime, run = opening.regime_from_run(where.run, where.trust, where.ema)
     _change_text(regime, {name: value for name, value in where.text.items() if value is not None})
     requests = {output: regime.request(**each) for output, each in jobs.items()}
     if where.prompts is None:

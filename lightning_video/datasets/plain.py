@@ -1,4 +1,4 @@
-"""Batches from a loader that is not ours: reading their samples, and giving each its place in the run."""
+"""Converting the batches of a user's own loader: reading their samples, and giving each its index in the run."""
 
 import os
 import tempfile
@@ -49,7 +49,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 
 def as_pixels(value: Any, name: str, axes: int) -> Tensor:
-    """uint8, with the colours last. Hugging Face datasets widen bytes to int64."""
+    """Check and convert pixels to channels-last uint8. Hugging Face datasets widen bytes to int64."""
     pixels = as_tensor(value, name)
     if pixels.is_floating_point() or pixels.ndim != axes or pixels.shape[-1] != 3 or not pixels.numel():
         raise UserError(f"a sample's {name} is {_sketch(pixels)}")
@@ -71,7 +71,7 @@ def _has_axes(value: Any, count: int) -> bool:
 
 
 def _are_pairs(batch: Sequence[Any]) -> bool:
-    """Each of a clip and its caption, or of a picture and its mask."""
+    """Whether the batch is a list of (clip, caption) or (picture, mask) samples."""
     if not all(isinstance(each, list | tuple) and len(each) == 2 for each in batch):
         return False
     if len(batch) == 2 and all(isinstance(text, str) for each in batch for text in each):  # or two columns of two
@@ -88,7 +88,7 @@ def _entries(column: Any, key: str, stacked: bool) -> Any:
 
 
 def _rows(batch: Any, keys: Sequence[str], optional: Sequence[str], stacked: bool) -> list[Row]:
-    """From columns, or from a list of samples. `stacked` says that `default_collate` made it, which gives columns."""
+    """Split columns, or a list of samples, into rows. `stacked` means that `default_collate` made the batch."""
     if isinstance(batch, Tensor | np.ndarray | Video):
         batch = {keys[0]: batch}
     if isinstance(batch, list | tuple) and batch:
@@ -114,12 +114,12 @@ def _rows(batch: Any, keys: Sequence[str], optional: Sequence[str], stacked: boo
 
 
 class Plain(RegimeData):
-    """Stands in for a data module. The loader's first sample tells the size, which later ones are brought to.
+    """Stands in for a data module. The loader's first sample sets the size that later ones are resized to.
 
-    A subclass is also of the kind of data that its regimes check, and supplies `begin` and `made`.
+    A subclass is also of the kind of data that its regimes check, and supplies `begin` and `build_batch`.
     """
 
-    keys: ClassVar[tuple[str, ...]] = ("video", "caption")  # of a mapping, in the order that a pair has them
+    keys: ClassVar[tuple[str, ...]] = ("video", "caption")  # a mapping's keys, in the order of a pair's items
     optional: ClassVar[tuple[str, ...]] = ("fps",)
     form: ClassVar[str] = f"(frames, captions), or a mapping with video and caption, where the frames are {VIDEO}"
 
@@ -137,14 +137,14 @@ class Plain(RegimeData):
         return learner_of(self.trainer)
 
     def begin(self, row: Row) -> None:
-        """Take from the first sample what `check` has to tell."""
+        """Take the format that `check` returns from the first sample."""
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
-        """After the regime's check: get ready to encode."""
+        """Prepare the encoders. It is called after the regime's check."""
 
-    def made(self, rows: list[Row], places: list[int], training: bool) -> Any:
-        """The regime's own kind of batch, on the host."""
+    def build_batch(self, rows: list[Row], sample_indices: list[int], training: bool) -> Any:
+        """Build the regime's own type of batch from `rows`, on the CPU."""
         raise NotImplementedError
 
     def rate_of(self, row: Row) -> float:
@@ -153,7 +153,7 @@ class Plain(RegimeData):
         return float(fps)
 
     def read(self, row: Row) -> Row:
-        """A sample with its values checked and decoded."""
+        """Return a sample with its values checked and decoded."""
         if not isinstance(row.get("caption", ""), str):
             raise UserError(f"a caption is {_sketch(row['caption'])}, not text")
         if isinstance(video := row.get("video"), Video) and len(video.times) > 1:
@@ -172,7 +172,7 @@ class Plain(RegimeData):
             raise UserError(f"{name} cannot use the batch {_sketch(batch)}: {error}. Give {self.form}") from None
 
     def converted(self, batch: Any, index: int | None) -> Any:
-        """A training batch, or the validation batch at `index`, on the regime's device."""
+        """Convert a training batch, or the validation batch at `index`, and move it to the regime's device."""
         trainer = self.regime.trainer
         held_out = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         rows, count = self.rows(batch, trainer.train_dataloader if index is None else held_out), float("inf")
@@ -185,9 +185,9 @@ class Plain(RegimeData):
             if isinstance(sampler := getattr(held_out, "sampler", None), DistributedSampler):
                 count = len(sampler.dataset)  # type: ignore[arg-type]  # it repeats some, to give every rank as many
         # The ranks take turns, as under Lightning's sampler, so a sample's noise is the same on any number of them.
-        places = [(before + n) * trainer.world_size + trainer.global_rank for n in range(len(rows))]
+        sample_indices = [(before + n) * trainer.world_size + trainer.global_rank for n in range(len(rows))]
         with about("data"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            made = self.made(rows, places, index is None)
-        where = torch.tensor(places)
+            made = self.build_batch(rows, sample_indices, index is None)
+        where = torch.tensor(sample_indices)
         made = made._replace(sample_index=where, valid=where < count)
         return self.transfer_batch_to_device(made, trainer.strategy.root_device, 0)

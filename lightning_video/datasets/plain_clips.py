@@ -90,11 +90,11 @@ class _Given(NamedTuple):
 class _InBatch(Mixture):
     """The order of a batch whose items the user's loader has already chosen."""
 
-    def __init__(self, places: list[int], seed: int) -> None:
-        self.places, self.seed = places, seed
+    def __init__(self, sample_indices: list[int], seed: int) -> None:
+        self.sample_indices, self.seed = sample_indices, seed
 
     def at(self, sample_index: int) -> int:
-        return self.places.index(sample_index)
+        return self.sample_indices.index(sample_index)
 
 
 class PlainClips(Plain, ClipData):
@@ -110,12 +110,12 @@ class PlainClips(Plain, ClipData):
         if (encoder := self.needs.encoding or self.needs.builder) is not None:
             encoder.ready(self.regime.trainer.strategy.root_device)
 
-    def _items(self, rows: list[Row], places: list[int], training: bool) -> Iterator[Item]:
+    def _items(self, rows: list[Row], sample_indices: list[int], training: bool) -> Iterator[Item]:
         """Yield a batch's items. If the regime allows short clips, cut all to the shortest one's usable length."""
         needs, shortest = self.needs, min(len(row["video"]) for row in rows)
         is_short = needs.allows_short_clips and shortest < needs.frames
         cut = shortest - (shortest - 1) % needs.time_stride if is_short else None
-        for row, sample_index in zip(rows, places, strict=True):
+        for row, sample_index in zip(rows, sample_indices, strict=True):
             if needs.codec is not None and "caption" not in row:
                 raise UserError(f"this regime needs captions; give {self.form}")
             key = repr((self.regime.seed, training, sample_index))
@@ -126,9 +126,9 @@ class PlainClips(Plain, ClipData):
             picture = self.picture_of(clip, needs._replace(frames=cut or needs.frames))
             yield Item(clip, entry, range(entry.length), picture=picture)
 
-    def made(self, rows: list[Row], places: list[int], training: bool) -> Any:
-        items, texts = list(self._items(rows, places, training)), {}
-        order = _InBatch(places, self.regime.seed) if training else None
+    def build_batch(self, rows: list[Row], sample_indices: list[int], training: bool) -> Any:
+        items, texts = list(self._items(rows, sample_indices, training)), {}
+        order = _InBatch(sample_indices, self.regime.seed) if training else None
         if (encoding := self.needs.encoding) is not None:
             text = encoding.text
             texts = {each: each for each in (text.negative, encoding.dropped) if each is not None}
@@ -136,4 +136,4 @@ class PlainClips(Plain, ClipData):
         entries = {key: self.cache.caption(caption, text) for key, caption in texts.items()}
         builder = self.needs.builder
         samples = Samples(items, encoding, entries, order) if builder is None else builder.samples(items, order)
-        return default_collate([samples[sample_index] for sample_index in (places if training else range(len(items)))])
+        return default_collate([samples[index] for index in (sample_indices if training else range(len(items)))])

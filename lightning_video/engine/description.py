@@ -27,15 +27,15 @@ def _target(kind: type) -> str:
 
 
 def _hides_contents(value: Any) -> bool:
-    """Whether it holds more than the signature of its `__init__` tells."""
+    """Whether an object holds more than the signature of its `__init__` shows."""
     if isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict):
         return type(value).__module__.startswith("torch.")
     return isinstance(value, Tensor | Enum) or not hasattr(value, "__dict__")
 
 
 def describe(value: Any, name: str = "") -> Any:
-    """The inverse of `build`, with every default written out and every path made absolute."""
-    if isinstance(value, np.generic):  # also where it is a float, a checkpoint that held it would not load
+    """Turn an object into a config, the inverse of `build`, with all defaults written out and paths absolute."""
+    if isinstance(value, np.generic):  # a checkpoint that held a NumPy number would not load
         return describe(value.item(), name)
     if isinstance(value, Enum) and isinstance(value, str | int):
         return describe(value.value, name)

@@ -1,4 +1,4 @@
-"""The half of a regime that Lightning calls: one iteration of updates, and validation under the averaged weights."""
+"""A regime's Lightning hooks: the training step, and validation with the EMA weights."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
@@ -19,16 +19,16 @@ from lightning_video.engine.description import describe
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
 from lightning_video.engine.scores import Scores
-from lightning_video.engine.stepping import Figure, Losses, Stepper, announce_rates
+from lightning_video.engine.stepping import Figure, Losses, Stepper, set_learning_rates
 from lightning_video.engine.strategy_hooks import hooks_of
 from lightning_video.engine.summary import role_table
 
 
 class RoleModule(LightningModule):
-    """All that the engine and its callbacks know of a regime."""
+    """The base of `Regime`, and the whole interface that the engine and its callbacks use."""
 
-    baselines: ClassVar[tuple[str, ...]] = ()  # the subjects of `scores` that its own are shown beside
-    optional_scores: ClassVar[dict[str, str]] = {}  # those that a run may lack, each with what it needs
+    baselines: ClassVar[tuple[str, ...]] = ()  # the subjects in `scores` that the model is compared with
+    optional_scores: ClassVar[dict[str, str]] = {}  # scores that a run may lack, each with what it needs
     networks: Networks
     clip_format: ClipFormat
     _seed: int | None = None
@@ -41,7 +41,7 @@ class RoleModule(LightningModule):
         self.roles, self.accumulate = dict(roles), accumulate
         self.main_role = next(iter(roles))
         self._log_hyperparams = True
-        self.data: RegimeData | None = None  # that it was last checked against
+        self.data: RegimeData | None = None  # the data module that it was last checked against
         self.scores = Scores()
         self.stepper = Stepper()
         self.global_batch: int | None = None
@@ -51,7 +51,7 @@ class RoleModule(LightningModule):
 
     @property
     def seed(self) -> int:
-        """Of the data's order, the noise and random starts. Unless assigned, `seed_everything`'s as of the last fit."""
+        """The seed of data order, noise and initial weights. Unless assigned, `seed_everything`'s at the last fit."""
         return next(seed for seed in (self._seed, self._fit_seed, global_seed()) if seed is not None)
 
     @seed.setter
@@ -66,17 +66,17 @@ class RoleModule(LightningModule):
 
     @property
     def hparams_initial(self) -> Any:
-        """What loggers are given."""
+        """The hyperparameters that loggers receive."""
         return dict(self.hparams)
 
     # What a subclass supplies.
 
     def losses(self, batch: Any, role: str, draws: Draws) -> Losses | Iterator[Losses]:
-        """Named batch means, which are summed and logged. Yield them in parts to free each part's graph early."""
+        """Return named batch means, which are summed and logged. Yield them in parts to free each graph early."""
         raise NotImplementedError
 
     def period(self, role: str) -> int:
-        """The role is updated at every step that is a multiple of this."""
+        """Return the number of steps between two updates of the role."""
         return 1
 
     def validate(self, batch: Any, draws: Draws) -> None:
@@ -94,7 +94,7 @@ class RoleModule(LightningModule):
     # Training.
 
     def configure_callbacks(self) -> list[Callback]:
-        """The first hook of a Trainer, so what it refuses costs no time."""
+        """Refuse unsupported Trainer settings. This is the Trainer's first hook, so no time is lost."""
         trainer = self.trainer
         hooks_of(trainer.strategy).check(self.roles)
         if trainer.state.fn == "fit":
@@ -112,7 +112,7 @@ class RoleModule(LightningModule):
         return []
 
     def on_any_rank(self, flags: torch.Tensor) -> list[bool]:
-        """For a choice that depends on the data, and changes which network calls are made."""
+        """OR each flag over all ranks, so that a choice that depends on the data makes the same calls on each."""
         counts = self.trainer.strategy.reduce(flags.float(), reduce_op="sum") if self._trainer else flags
         return list(map(bool, counts))
 
@@ -122,16 +122,16 @@ class RoleModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.stepper.begin(self)
-        announce_rates(self, (self.data.step_size if self.data else 1) * self.trainer.world_size)
+        set_learning_rates(self, (self.data.step_size if self.data else 1) * self.trainer.world_size)
 
-    def own_batch(self, batch: Any, index: int | None = None) -> Any:
-        """What `losses` takes, or for the validation batch at `index` what `validate` takes, from any loader."""
+    def convert_batch(self, batch: Any, index: int | None = None) -> Any:
+        """Convert any loader's batch to the regime's own type. `index` numbers a validation batch."""
         return self.data.converted(batch, index) if isinstance(self.data, Plain) else batch
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        self.stepper.iterate(self, batch := self.own_batch(batch))
+        self.stepper.iterate(self, batch := self.convert_batch(batch))
         self.global_batch = len(batch.sample_index) * self.trainer.world_size
-        announce_rates(self, self.global_batch)
+        set_learning_rates(self, self.global_batch)
         self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.sample_index))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -148,7 +148,7 @@ class RoleModule(LightningModule):
         self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        batch = self.own_batch(batch, batch_idx)
+        batch = self.convert_batch(batch, batch_idx)
         self.scores.batch(batch.sample_index, batch.valid)
         self.validate(batch, Draws((self.seed, "validation"), batch.sample_index.tolist(), self.device))
 

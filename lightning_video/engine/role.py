@@ -117,7 +117,7 @@ class Role:
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload, self.lean)
         return canonical(self.weights or ""), *how
 
-    def of_result(self, weights: str) -> "Role":
+    def for_inference(self, weights: str) -> "Role":
         """Return the role that loads the run at `weights` for sampling.
 
         Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays apart. A float8 base is

@@ -74,7 +74,7 @@ def _rate(trainee: Trainee, updates: int, batch: int) -> float:
     return trainee.optim.rate(updates) * (batch if trainee.optim.scale_by_batch else 1)
 
 
-def announce_rates(regime: "RoleModule", batch: int) -> None:
+def set_learning_rates(regime: "RoleModule", batch: int) -> None:
     """Write the next step's learning rates into the optimizers, where callbacks read them before it begins."""
     trainees = regime.networks.trainees()
     rates = {each.name: _rate(each, regime.global_step // regime.period(each.name), batch) for each in trainees}

@@ -185,7 +185,7 @@ class AutoencoderRegime(Regime):
         """Store each latent channel's mean and std in the config, from held-out clips or a few training batches."""
         if self.quantised:
             return
-        held_out = (self.own_batch(batch, n) for n, batch in enumerate(self.trainer.val_dataloaders or ()))
+        held_out = (self.convert_batch(batch, n) for n, batch in enumerate(self.trainer.val_dataloaders or ()))
         # Iterating a user's loader again would lose its position, so its recent batches are used.
         training: Any = self._recent or itertools.islice(self.trainer.train_dataloader or (), MEASURED)
         batches = itertools.chain([first], held_out) if (first := next(held_out, None)) else training

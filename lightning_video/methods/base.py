@@ -1,4 +1,4 @@
-"""What every regime shares: checking and building its roles, checkpoints, and using its result."""
+"""`Regime`, the base of every training method: it checks and builds its roles, and saves and uses the result."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -27,14 +27,14 @@ from lightning_video.engine.strategy_hooks import StrategyHooks, hooks_of
 from lightning_video.media.video_in import Video, frame_rate
 from lightning_video.methods import checks, inputs, opening
 from lightning_video.methods.checkpoint import load, save
-from lightning_video.methods.history_layers import as_built
+from lightning_video.methods.history_layers import roles_for_history
 from lightning_video.methods.pretrained import pretrained_arguments
 from lightning_video.methods.result import Result
 from lightning_video.weights.lora import Lora
 
 
 class Regime(RoleModule):
-    """One `training_step` is one iteration, in which each role that is due makes one update.
+    """A training method. In each `training_step`, every role that is due makes one update.
 
     The constructor only describes; weights appear in `configure_model`. A subclass supplies `losses`, and where they
     mean something `validate`, `stream` and `save`.
@@ -45,17 +45,17 @@ class Regime(RoleModule):
     """
 
     part: ClassVar[str] = "transformer"  # the main network's name in a diffusers folder
-    data_kind: ClassVar[type[RegimeData]] = RegimeData  # what it trains on
-    plain_kind: ClassVar[type[Plain]] = PlainClips  # what reads the batches of any other loader
-    request_kind: ClassVar[type[Request]] = Request  # what `generate` takes
-    result_kind: ClassVar[type[Result]] = Result  # what generates and exports
-    chunk_frames = 9  # in each sample of a batch, unless `needs` says otherwise
+    data_kind: ClassVar[type[RegimeData]] = RegimeData  # the class of data module that it trains on
+    plain_kind: ClassVar[type[Plain]] = PlainClips  # the class that reads the batches of any other loader
+    request_kind: ClassVar[type[Request]] = Request  # the settings that `generate` takes
+    result_kind: ClassVar[type[Result]] = Result  # the class that generates and exports
+    chunk_frames = 9  # frames in each sample, unless `needs` is overridden
     arguments: dict[str, Any]
     run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     loaded = False  # whether `load` made it
-    precision: str = "32-true"  # that it was trained in, and generates in
+    precision: str = "32-true"  # the precision that it was trained in, and generates in
     restored: RunDir | None = None  # the run that it was opened from
-    trained_format: ClipFormat | None = None  # which `clip_format` leaves only while other clips are scored
+    trained_format: ClipFormat | None = None  # `clip_format` differs from it only while other clips are scored
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
         super().__init__(roles, accumulate)
@@ -63,7 +63,7 @@ class Regime(RoleModule):
             checks.refuse_own_modules(self)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        """Otherwise a run would record the arguments of a base, and lose those of the subclass."""
+        """Record a subclass's constructor arguments, so that a run saves those and not its base's."""
         super().__init_subclass__(**keywords)
         if "__init__" in vars(cls) and not hasattr(cls.__init__, "__wrapped__"):
             cls.__init__ = recording(cls.__init__)  # type: ignore[method-assign]
@@ -72,7 +72,7 @@ class Regime(RoleModule):
     def from_pretrained(
         cls, weights: str | Path, *, lora: Lora | None = None, optim: Optim | None = None, **arguments: Any
     ) -> Self:
-        """A regime that is ready to `fit` from `weights`: a run, a starter, a diffusers folder or a Hub id.
+        """Build a regime that is ready to `fit` from `weights`: a run, a starter, a diffusers folder or a Hub id.
 
         A run of this class passes on its settings, but for those of the trained role; other weights bring their
         encoders and window. `arguments` take precedence. They are the constructor's, further fields of the trained role
@@ -84,28 +84,28 @@ class Regime(RoleModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, *, trust: bool = False, **arguments: Any
     ) -> Self:
-        """As `load`, onto the device `map_location`. `arguments` replace those that the checkpoint holds.
+        """Open a checkpoint as `load` does, on the device `map_location`. `arguments` replace the saved ones.
 
         Lightning's `strict` and `weights_only` are accepted, and both always hold.
         """
         arguments = {name: value for name, value in arguments.items() if name not in ("strict", "weights_only")}
-        regime, run = opening.described_by(checkpoint_path, trust, None, cls, **arguments)
+        regime, run = opening.regime_from_run(checkpoint_path, trust, None, cls, **arguments)
         return cast(Self, opening.open_run(regime, run, map_location))
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
-        """For `from_pretrained`: the arguments that follow from weights that no run of this class made."""
+        """Return `from_pretrained`'s default arguments for weights that were not trained by this class."""
         return {}
 
     @classmethod
-    def completed(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """For `from_pretrained`: all its arguments, with those that follow from the ones that were `given`."""
+    def fill_pretrained_arguments(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Complete `from_pretrained`'s `arguments` with any that follow from those that the user has `given`."""
         return arguments
 
     # What a subclass supplies.
 
     def needs(self, data: Any) -> DataSpec:
-        """What it asks of a source of clips: by default pixels, with their captions."""
+        """Return what the regime needs from its data module: by default, pixels with their captions."""
         return DataSpec(self.chunk_frames, history=False)
 
     @property
@@ -114,11 +114,11 @@ class Regime(RoleModule):
         return False
 
     def heads(self) -> dict[str, Heads]:
-        """Further modules, each trained with the role that it is listed under."""
+        """Return extra modules by role. Each is trained by that role's optimizer."""
         return {}
 
     def run_defaults(self) -> dict[str, Any]:
-        """Settings of `fit` that suit this regime."""
+        """Return the default settings of `fit` for this regime."""
         return {}
 
     def stream(self, request: Any) -> Iterator[Tensor]:
@@ -130,7 +130,7 @@ class Regime(RoleModule):
         self.result.save_network(folder)
 
     def export_notes(self, format: str) -> list[str]:
-        """Further paragraphs of the model card."""
+        """Return extra paragraphs for the model card."""
         return []
 
     def check(self, data: Any) -> None:
@@ -145,7 +145,7 @@ class Regime(RoleModule):
                 frame_rate(request.source)
 
     def fingerprints(self) -> dict[str, str]:
-        """Identifies everything frozen that the trained weights depend on."""
+        """Return a hash of each frozen model that the trained weights depend on."""
         return dict(self.networks.fingerprints)
 
     # Building.
@@ -166,7 +166,7 @@ class Regime(RoleModule):
         self.trained_format = getattr(self, "clip_format", None)
 
     def on_validation_end(self) -> None:
-        """A sanity check's few batches must not give the start's and the teacher's scores for all of them."""
+        """Drop the scores of a partial sanity check, so that they do not pass for the whole validation set's."""
         trainer = self.trainer
         if (
             self.run_dir is None
@@ -189,7 +189,7 @@ class Regime(RoleModule):
             hooks = hooks_of(self.trainer.strategy) if self._trainer else StrategyHooks()
             device = self.trainer.strategy.root_device if self._trainer else HOST
             if self.part == "transformer":
-                self.roles = as_built(self.roles, self.uses_history, self.run_dir)
+                self.roles = roles_for_history(self.roles, self.uses_history, self.run_dir)
             with HOST:  # Lightning has made the GPU the default device
                 self.networks = Networks(self.roles, self.part, hooks, self.seed, self.heads(), device)
 
@@ -198,8 +198,8 @@ class Regime(RoleModule):
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.hooks.make_optimizers(self.networks.trainees())
 
-    def recall(self, run: RunDir) -> None:
-        """Take what a run says of itself, but no weights."""
+    def load_metadata(self, run: RunDir) -> None:
+        """Load a run's format, precision, seed and scores, but no weights."""
         record, config = run.checkpoint()[RECORD], run.read_config()
         self.restored, self.run_dir = run, run.path
         self.clip_format = self.trained_format = ClipFormat(*record["clip_format"])
@@ -209,12 +209,12 @@ class Regime(RoleModule):
 
     def restore(self, run: RunDir) -> Self:
         """Load a run's main network and no other network, to generate or export."""
-        self.recall(run)
+        self.load_metadata(run)
         self.networks = opening.result_networks(self, run)
         return self.eval()
 
-    def start_over(self) -> None:
-        """Be as the constructor left it. What was trained is in `run_dir`."""
+    def reset(self) -> None:
+        """Rebuild the regime from its `arguments`, dropping its weights. Saved checkpoints are not affected."""
         arguments = self.arguments
         self.__dict__.clear()
         type(self).__init__(self, **arguments)
@@ -237,7 +237,7 @@ class Regime(RoleModule):
         return self.result_kind(self)
 
     def generate(self, prompt: str | None = None, **settings: Any) -> Video:
-        """A clip. `settings` are those of the `generate` command, such as `frames`, `seed` and `input`."""
+        """Generate a clip. `settings` are those of the `generate` command, such as `frames`, `seed` and `input`."""
         return self.result.generate(self.request(prompt=prompt, **settings))
 
     def predict_step(self, batch: Any, batch_idx: int) -> list[Video]:

@@ -1,4 +1,4 @@
-"""What a regime puts into a checkpoint: the weights that train, and the record that describes them."""
+"""Saving and loading a regime's checkpoint: the weights that train, and the record that describes them."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +6,7 @@ from lightning_video.core.batches import ClipFormat
 from lightning_video.core.checkpoint_file import CHECKPOINT_FORMAT, RECORD, check_format
 from lightning_video.core.errors import UserError
 from lightning_video.engine.description import describe
-from lightning_video.methods.history_layers import in_one_class
+from lightning_video.methods.history_layers import convert_wan_to_helios
 from lightning_video.methods.opening import known_format
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _NETWORKS = "networks."
 
 
 def _settings(regime: "Regime") -> dict[str, Any]:
-    """What stands in for config.yaml, where a checkpoint lies outside a run directory."""
+    """Return the settings that replace config.yaml for a checkpoint outside a run directory."""
     data = describe(regime.data) if hasattr(regime.data, "arguments") else {}
     return {"seed": regime.seed, "trainer": {"precision": regime.precision}, "regime": describe(regime), "data": data}
 
@@ -54,7 +54,7 @@ def load(regime: "Regime", checkpoint: dict[str, Any]) -> None:
     check_format(record.get("format"), CHECKPOINT_FORMAT, "the checkpoint")
     is_other_class = record["config"].get("_class_name") != regime.config_of(regime.main_role).get("_class_name")
     if is_other_class and not regime.trainer.optimizers:  # 0.1.0 ran Wan as Helios; a plain Trainer shows it only now
-        regime.roles = in_one_class(regime.roles, regime.uses_history, checkpoint)
+        regime.roles = convert_wan_to_helios(regime.roles, regime.uses_history, checkpoint)
         del regime.networks
         regime.configure_model()
     for name, fingerprint in regime.fingerprints().items():

@@ -1,4 +1,4 @@
-"""What is refused of any regime's roles and data, before weights are loaded."""
+"""Checks of a regime's roles and data, made before any weights are loaded."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.plain import Plain
 from lightning_video.engine.offload import check_blocks
-from lightning_video.methods.history_layers import in_one_class
+from lightning_video.methods.history_layers import convert_wan_to_helios
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -34,9 +34,9 @@ def check_data_kind(regime: "Regime", data: RegimeData) -> None:
 
 
 def check_roles(regime: "Regime") -> None:
-    """Each as the class that it will run as."""
+    """Check each role's architecture, LoRA and offloading, after any conversion from Wan to Helios."""
     if regime.part == "transformer":
-        regime.roles = in_one_class(regime.roles, regime.uses_history)
+        regime.roles = convert_wan_to_helios(regime.roles, regime.uses_history)
     for name, role in regime.roles.items():
         config = regime.config_of(name)
         if role.lora is not None or role.offload or role.frozen_dtype == "float8":
@@ -49,7 +49,7 @@ def check_bases(regime: "Regime") -> None:
     """Refuse to begin a run on a model that it would train wrongly."""
     if regime.part != "transformer":
         return
-    for name, role in in_one_class(regime.roles, regime.uses_history).items():
+    for name, role in convert_wan_to_helios(regime.roles, regime.uses_history).items():
         if role.weights is not None and role.own is None:
             with about(f"regime.{name}.weights"):
                 check_trainable(role.weights, role.architecture(regime.part).config())

@@ -20,7 +20,9 @@ from lightning_video.weights.lora import ALL_LINEAR, belongs
 Checkpoint = Mapping[str, Any]
 
 
-def in_one_class(roles: Mapping[str, Role], history: bool, resumed: Checkpoint | None = None) -> dict[str, Role]:
+def convert_wan_to_helios(
+    roles: Mapping[str, Role], history: bool, resumed: Checkpoint | None = None
+) -> dict[str, Role]:
     """Convert Wan roles to Helios if they get history, or if the main role or its checkpoint is Helios."""
     configs = {}
     for name, role in roles.items():
@@ -48,8 +50,8 @@ def _with_history_layers(name: str, role: Role, resumed: Checkpoint | None) -> R
     return dataclasses.replace(role, lora=dataclasses.replace(role.lora, targets=targets))
 
 
-def as_built(roles: Mapping[str, Role], history: bool, run_dir: Path | None) -> dict[str, Role]:
+def roles_for_history(roles: Mapping[str, Role], history: bool, run_dir: Path | None) -> dict[str, Role]:
     """Return the roles converted and extended as history needs, matching any checkpoint in `run_dir`."""
     resumed = run.checkpoint(verify=False) if run_dir and (run := RunDir(run_dir)).checkpoints() else None
-    roles = in_one_class(roles, history, resumed)
+    roles = convert_wan_to_helios(roles, history, resumed)
     return {name: _with_history_layers(name, role, resumed) if history else role for name, role in roles.items()}

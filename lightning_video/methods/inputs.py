@@ -1,4 +1,4 @@
-"""What a Trainer was given: one of our data modules, a loader of plain batches, or requests to predict."""
+"""Adapting a Trainer's input: one of our data modules, a loader of plain batches, or requests to predict."""
 
 import dataclasses
 import itertools
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 
 def _source(trainer: Trainer, stage: str) -> Any:
-    """Lightning has no public view of a loader before it has built the model."""
+    """Return Lightning's private data source for a stage. No public view exists before the model is built."""
     loops: dict[str, Any] = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
     return loops.get(stage, trainer.predict_loop)._data_source
 
 
 def _one_loader(source: Any) -> Any:
-    """Lightning takes a list for several loaders, and would wrap the batches of a single one in a list too."""
+    """Return a source's only loader, unwrapped from a list of one. Refuse several."""
     if isinstance(loader := type(source).dataloader(source), list | tuple) and len(loader) == 1:
         (loader,) = loader
     if isinstance(loader, list | tuple | Mapping) and loader:
@@ -42,7 +42,7 @@ def _one_loader(source: Any) -> Any:
 
 
 def _data_of(trainer: Trainer, stage: str, kind: type[Plain]) -> RegimeData | None:
-    """Our data module, or else its stand-in, which has seen the loader's first batch. Ready batches need none."""
+    """Return our data module, a `Plain` adapter for another loader, or None if its batches are already ours."""
     if isinstance((source := _source(trainer, stage)).instance, RegimeData):
         return source.instance
     held_out = trainer.fit_loop.epoch_loop.val_loop._data_source
@@ -64,7 +64,7 @@ def _is_request(value: Any) -> bool:
 
 
 def _load_requests(trainer: Trainer) -> None:
-    """Lightning would take a list of prompts for as many loaders, each of single letters."""
+    """Wrap a list of prompts in a DataLoader. Lightning would take each prompt for a loader of letters."""
     if isinstance(given := (source := _source(trainer, "predict")).instance, str):
         given = [given]
     if isinstance(given, list | tuple) and all(map(_is_request, given)):
@@ -92,7 +92,7 @@ def set_up(regime: "Regime", stage: str) -> None:
 
 
 def requests_in(batch: Any, kind: type[Request]) -> list[dict[str, Any]]:
-    """The settings of `generate` for each sample. Text alone is the prompt, or without prompts the input."""
+    """Return each sample's `generate` settings. A bare string is the prompt, or the input if there is no prompt."""
     key = "prompt" if "prompt" in {field.name for field in dataclasses.fields(kind)} else "input"
     if isinstance(batch, Mapping) and all(isinstance(each, list | tuple | Tensor) for each in batch.values()):
         columns = (each.tolist() if isinstance(each, Tensor) else each for each in batch.values())

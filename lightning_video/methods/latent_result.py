@@ -77,7 +77,7 @@ class LatentResult(Result):
     def open_for_export(self, run: RunDir) -> None:
         """Load only the run's metadata. The export reads the stored weights directly, without a network."""
         self.regime.check_encoders_of(run)
-        self.regime.recall(run)
+        self.regime.load_metadata(run)
 
     def _encode(self, texts: set[str]) -> None:
         """Encode and cache `texts`. A transformer on the text encoder's device moves to the CPU meanwhile."""

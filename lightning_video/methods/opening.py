@@ -17,7 +17,7 @@ from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
-from lightning_video.methods.history_layers import as_built
+from lightning_video.methods.history_layers import roles_for_history
 
 if TYPE_CHECKING:
     from lightning_video.methods.base import Regime
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 _TRAINING_ONLY = {"regularizers", "reward"}  # left out of a loaded run, which then needs none of their code
 
 
-def described_by(
+def regime_from_run(
     run: str | Path, trust: bool, ema: bool | None, kind: type["Regime"] | None = None, /, **changes: Any
 ) -> tuple["Regime", RunDir]:
-    """A run's regime, still without weights.
+    """Build a run's regime, without weights, and return it with the run directory.
 
     Args:
         kind: The class to build, if the run names it or one of its bases. The caller has it, so it needs no trust.
@@ -70,12 +70,13 @@ def open_run(
 
 
 def result_networks(regime: "Regime", run: RunDir) -> Networks:
-    """The run's main network, frozen."""
+    """Load the run's main network, frozen."""
     name, role = regime.main_role, regime.roles[regime.main_role]
     if role.frozen_dtype != "float32":
         role = dataclasses.replace(role, weights=run.pinned(as_trained(run, only=[name])[name]["weights"]))
-        role = as_built({name: role}, regime.uses_history, run.path)[name] if regime.part == "transformer" else role
-    role = role.of_result(run.source)
+        if regime.part == "transformer":
+            role = roles_for_history({name: role}, regime.uses_history, run.path)[name]
+    role = role.for_inference(run.source)
     with HOST:
         networks = Networks({name: role}, regime.part, StrategyHooks(), regime.seed, {}, regime.device)
     if role.lora is not None:
@@ -86,7 +87,7 @@ def result_networks(regime: "Regime", run: RunDir) -> Networks:
 
 
 def add_frozen_roles(regime: "Regime") -> None:
-    """A loaded run has only its main network, and validation compares that with the frozen roles."""
+    """Load the frozen roles that validation compares with, since a loaded run has only its main network."""
     roles = {name: role for name, role in regime.roles.items() if not role.optim and name not in regime.networks.roles}
     if roles:
         heads = {name: head for name, head in regime.heads().items() if name in roles}
@@ -94,7 +95,7 @@ def add_frozen_roles(regime: "Regime") -> None:
 
 
 def known_format(regime: "Regime") -> ClipFormat:
-    """The regime's size and rate, or if it has seen no frames those of the run that it starts from."""
+    """Return the regime's size and rate, or if it has seen no data those of the run that it starts from."""
     if hasattr(regime, "clip_format"):
         return regime.clip_format
     weights = regime.roles[regime.main_role].weights

@@ -75,7 +75,7 @@ def pretrained_arguments(
         recorded = {name: (option, settings_of(weights, name, keys)) for name, (option, keys) in _INHERITED.items()}
         found = {name: option(**known) for name, (option, known) in recorded.items() if known and name in wanted}
         found |= kind.defaults_for(given, role)
-    arguments = kind.completed({**found, **given, main_role: role}, given)
+    arguments = kind.fill_pretrained_arguments({**found, **given, main_role: role}, given)
     required = [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
     if missing := [name for name in required if name not in arguments]:
         raise UserError(f"{weights} does not say which {' and '.join(missing)} to use; pass that to from_pretrained")

@@ -1,4 +1,4 @@
-"""From run settings to ranks that can talk to each other, and to a Trainer."""
+"""Starting a run's ranks, and building its Trainer."""
 
 import os
 import sys
@@ -77,7 +77,7 @@ def _arguments(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _environment() -> list[Any]:
-    """Under SLURM, Lightning would requeue with a checkpoint of its own, from inside a signal handler."""
+    """Under SLURM, turn off Lightning's requeue, which would save its own checkpoint inside a signal handler."""
     slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
     return [SLURMEnvironment(auto_requeue=False)] if slurm else []
 
@@ -141,11 +141,11 @@ class Launch:
         return decide() if self.ranks == 1 else on_rank_zero(self._group, decide)
 
     def sharing(self) -> Ranks:
-        """For work that the ranks divide between them without a Trainer."""
+        """Return the `Ranks` for work that is divided between them without a Trainer."""
         return Ranks.of(self.probe.strategy)
 
     def trainer(self, callbacks: list[Callback], loggers: list[Logger], dry: bool = False) -> Trainer:
-        """A `dry` one only checks the arguments."""
+        """Build the Trainer. A `dry` one serves only to check the arguments."""
         arguments, settings = dict(self.arguments), self.settings
         callbacks = [*callbacks, *settings.own_callbacks, *(arguments.pop("callbacks", None) or [])]
         if arguments.get("enable_progress_bar", True):

@@ -29,13 +29,13 @@ from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
 from lightning_video.training.directory import Start
-from lightning_video.training.habits import in_steps, needs_epochs, take_over
 from lightning_video.training.launch import Launch
 from lightning_video.training.memory.dry_run import report_memory
 from lightning_video.training.messages import log, messages, plainly
 from lightning_video.training.pinned_weights import set_sources, sources_of
 from lightning_video.training.resume_checks import check_finished, check_length, keep_global_batch, prepare_resume
 from lightning_video.training.settings import RunSettings, describe_run
+from lightning_video.training.trainer_arguments import epochs_to_steps, move_trainer_arguments, needs_epochs
 
 
 class _LogFile(logging.FileHandler):
@@ -160,7 +160,7 @@ def train(
         if settings.tf32:
             held.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")
-        launch = Launch(settings := take_over(regime, settings))
+        launch = Launch(settings := move_trainer_arguments(regime, settings))
         launch.trainer([], [], dry=True)
         resumes = prepare_resume(regime, data, settings)
         launch.hooks.check(regime.roles)
@@ -190,7 +190,7 @@ def train(
         checkpoint = read_checkpoint(start.checkpoint) if start.checkpoint else None
         if needs_epochs(settings):
             data.follow(regime, checkpoint, start.run)
-            launch.settings = settings = in_steps(regime, data, launch)
+            launch.settings = settings = epochs_to_steps(regime, data, launch)
             check_length(regime, start, settings)
         if start.checkpoint is None:
             launch.led(lambda: directory.write(start, describe_run(regime, data, settings)))

@@ -18,12 +18,9 @@ _KEPT = ("scores", "clip_format", "_seed", "data", "_trainer")
 
 @contextmanager
 def _unchanged(regime: Regime) -> Iterator[None]:
-    """Afterwards it generates, exports or trains as it would have."""
-    kept, device, built = (
-        {name: getattr(regime, name, None) for name in _KEPT},
-        regime.device,
-        hasattr(regime, "networks"),
-    )
+    """Restore the regime's state afterwards, so that it generates, exports or trains as it would have."""
+    kept = {name: getattr(regime, name, None) for name in _KEPT}
+    device, built = regime.device, hasattr(regime, "networks")
     try:
         yield
     finally:
@@ -35,7 +32,7 @@ def _unchanged(regime: Regime) -> Iterator[None]:
 
 
 def validated(regime: Regime, data: RegimeData, seed: int | None, trainer: dict[str, Any]) -> Scores:
-    """The scores and preview clips of the held-out part of `data`: none, if it holds nothing out."""
+    """Validate on the held-out part of `data`, and return the scores and preview clips, if there are any."""
     if not isinstance(regime, Regime):
         raise UserError(f"regime: a {type(regime).__name__} is no Regime; open a run with load")
     if hasattr(regime, "networks"):

@@ -19,7 +19,7 @@ from lightning_video.engine import strategy_hooks
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.media.video_out import write_video
-from lightning_video.methods.opening import described_by
+from lightning_video.methods.opening import regime_from_run
 from tests import layouts, second_device, variants
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import SMALL as SMALL_PERCEIVER
@@ -241,7 +241,7 @@ def test_weights_go_to_the_device_as_they_are_read(quick, tmp_path, monkeypatch)
 def test_new_tensors_start_as_on_a_cpu(experiment, settings, tmp_path):
     """Both draw them from generators of their own."""
     run = train(experiment, tmp_path, *settings, "steps=0", "+trainer.limit_val_batches=0")
-    regime, _ = described_by(run, False, None)
+    regime, _ = regime_from_run(run, False, None)
     regime.check_once(config.build(RunDir(run).read_config()["data"], "data", trust=False))
     regime.configure_model()
     torch.testing.assert_close(state(run), {f"networks.{k}": v for k, v in regime.networks.saved().items()})

@@ -25,7 +25,7 @@ class KeepBest:
 
 
 def _stop(trainer: Trainer) -> None:
-    """`min_epochs` and `min_steps` hold back early stopping, but neither a signal nor the last validation."""
+    """Stop the Trainer despite `min_epochs` and `min_steps`, which should hold back only early stopping."""
     trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, 0, None
 
 
@@ -50,7 +50,7 @@ class Checkpoints(Checkpoint):
             self._prune()
 
     def _rank(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        """Note the checkpoint of this step as the best, if it is."""
+        """Record this step's checkpoint as the best, if its score is."""
         if self.keep_best is None or not trainer.is_global_zero or self.keep_best.metric not in scores:
             return
         metric, sign, best = self.keep_best.metric, 1 if self.keep_best.mode == "min" else -1, self.run.best()
@@ -61,7 +61,7 @@ class Checkpoints(Checkpoint):
             self._prune()
 
     def rank_anew(self) -> None:
-        """For when the held-out samples change, since scores on the old and the new ones cannot be compared."""
+        """Forget the best score, because scores on changed held-out samples cannot be compared with it."""
         if not (best := self.run.best()):
             return
         if (old := self.run.checkpoint_dir / best["checkpoint"]).exists():
@@ -105,7 +105,7 @@ class Checkpoints(Checkpoint):
             self._validate_again(trainer)
 
     def _validate_again(self, trainer: Trainer) -> None:
-        """The checkpoint is from a validation that was broken off, which Lightning would skip."""
+        """Rerun the validation that the checkpoint interrupted, which Lightning would skip."""
         loop = trainer.fit_loop.epoch_loop
         loop.max_steps -= 1
         if trainer.global_step == trainer.max_steps:

@@ -178,7 +178,7 @@ class DMDRegime(DistillationRegime):
                 raise UserError(reason)
 
     @classmethod
-    def completed(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    def fill_pretrained_arguments(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """Start the critic from the teacher's weights, by default with the student's LoRA and optimizer settings."""
         if "critic" in given or "teacher" not in given:
             return arguments

@@ -16,7 +16,7 @@ class PlainPhysics(Plain, PhysicsData):
     def begin(self, row: Row) -> None:
         self.size = row["video"].shape[1]
 
-    def made(self, rows: list[Row], places: list[int], training: bool) -> PhysicsBatch:
+    def build_batch(self, rows: list[Row], sample_indices: list[int], training: bool) -> PhysicsBatch:
         length, nothing = self.regime.needs(self).frames, torch.zeros(len(rows))
         for row in rows:
             check_length(row["video"], length)

@@ -87,14 +87,14 @@ class PlainMaskedClips(Plain, MaskedClipData):
     def setup(self, stage: str) -> None:
         self._spec = cast(Remover, self.regime).order()
 
-    def made(self, rows: list[Row], places: list[int], training: bool) -> Any:
+    def build_batch(self, rows: list[Row], sample_indices: list[int], training: bool) -> Any:
         spec, seed, variants = self._spec, self.regime.seed, []
-        for row, place in zip(rows, places, strict=True):
-            given = _Given(f"sample {place}", repr((seed, training, place)), row)
-            variants.append(MaskVariant(given, place % 2 * training, self.check()[:2], spec, self.masks, []))
+        for row, index in zip(rows, sample_indices, strict=True):
+            given = _Given(f"sample {index}", repr((seed, training, index)), row)
+            variants.append(MaskVariant(given, index % 2 * training, self.check()[:2], spec, self.masks, []))
         if training:
             sets = (TrainingSet([self.item(variant)], spec.window, seed) for variant in variants)
-            return default_collate([samples[place] for samples, place in zip(sets, places, strict=True)])
+            return default_collate([samples[index] for samples, index in zip(sets, sample_indices, strict=True)])
         pairs = ValidationSet([variant.cached(self.cache, variant.pairs, None) for variant in variants])
         return default_collate([pairs[index] for index in range(len(pairs))])
 
@@ -122,7 +122,7 @@ class PlainStills(Plain, StillData):
     def check(self) -> ClipFormat:
         return ClipFormat(self.size, self.size, self.fps)
 
-    def made(self, rows: list[Row], places: list[int], training: bool) -> StillBatch:
+    def build_batch(self, rows: list[Row], sample_indices: list[int], training: bool) -> StillBatch:
         """Without a target there is no object to remove, so a held-out source has a grey hole in its place."""
         targets, masks = [row["target" if "target" in row else "image"] for row in rows], [row["mask"] for row in rows]
         sources = [

@@ -52,7 +52,7 @@ def _codec(plan: Plan) -> tuple[float, float]:
 def _result(plan: Plan) -> float:
     """Return the size of the weights that `generate` keeps on the device."""
     role = plan.regime.roles[plan.regime.main_role]
-    sizes, loaded = Sizes.of(build_on_meta(role.architecture(plan.regime.part))), role.of_result("result")
+    sizes, loaded = Sizes.of(build_on_meta(role.architecture(plan.regime.part))), role.for_inference("result")
     held = sizes.rest.all + sizes.block.all if loaded.offload else sizes.whole.all
     return held / (1 if loaded.frozen_dtype == "float32" else 2)
 

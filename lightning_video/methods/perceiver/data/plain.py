@@ -50,11 +50,11 @@ class PlainTasks(Plain, TaskData):
             raise UserError("it has no caption")
         return super().read(row)
 
-    def made(self, rows: list[Row], places: list[int], training: bool) -> TaskBatch:
+    def build_batch(self, rows: list[Row], sample_indices: list[int], training: bool) -> TaskBatch:
         regime, count = self.regime, len(rows)
         items = [Item(_InMemory(row["video"], self.fps), (row["caption"],)) for row in rows]
         own = dict.fromkeys(self.tasks, Items(items, items))
-        batches = Batches(self.tasks, own, self.size, seed_of(regime.seed, places[0]))
+        batches = Batches(self.tasks, own, self.size, seed_of(regime.seed, sample_indices[0]))
         if not training:
             return batches[StepPlan([MicroBatch(task, range(count)) for task in (0, 1)], range(count), False)]
         parts = [range(count)[part] for part in parts_of(count, regime.accumulate)]
@@ -63,7 +63,7 @@ class PlainTasks(Plain, TaskData):
             MicroBatch(task, part, (task,) * regime.trainer.world_size, tasks.count(task) / len(tasks))
             for task, part in zip(tasks, parts, strict=True)
         ]
-        batch = batches[StepPlan(plan, places, True)]
+        batch = batches[StepPlan(plan, sample_indices, True)]
         return batch._replace(
             parts=[part._replace(sample_index=batch.sample_index[part.sample_index]) for part in batch.parts]
         )

@@ -1,4 +1,4 @@
-"""Lightning's usual settings, turned into a run's own: accumulation, clipping, epochs, and when to validate."""
+"""Translating Lightning's Trainer arguments into a run's settings: accumulation, clipping, epochs and validation."""
 
 import dataclasses
 import logging
@@ -16,7 +16,7 @@ from lightning_video.training.settings import RunSettings
 _LIMITS = {"overfit_batches": 0.0, "limit_train_batches": 1.0}  # of an epoch's length, with the value that sets none
 
 
-def take_over(regime: Regime, settings: RunSettings) -> RunSettings:
+def move_trainer_arguments(regime: Regime, settings: RunSettings) -> RunSettings:
     """Move the Trainer's accumulation and clipping into the regime's arguments, where a run records them."""
     trainer, changes = dict(settings.trainer), dict[str, object]()
     if (batches := trainer.pop("accumulate_grad_batches", None)) is not None:
@@ -39,7 +39,7 @@ def take_over(regime: Regime, settings: RunSettings) -> RunSettings:
             changes[name] = dataclasses.replace(role, optim=dataclasses.replace(role.optim, clip=clip or None))
     if changes:
         regime.arguments = regime.arguments | changes
-        regime.start_over()
+        regime.reset()
     return dataclasses.replace(settings, trainer=trainer)
 
 
@@ -48,18 +48,18 @@ def _stops_early(settings: RunSettings) -> bool:
 
 
 def needs_epochs(settings: RunSettings) -> bool:
-    """A callback that watches a score looks at it after each validation, which in Lightning ends every epoch."""
+    """Whether the epoch's length is needed: for `epochs`, or to validate each epoch for a monitoring callback."""
     ranks = any(isinstance(each, ModelCheckpoint) and each.monitor for each in settings.own_callbacks)
     return settings.epochs is not None or _stops_early(settings) or (ranks and settings.validate_every is None)
 
 
-def in_steps(regime: Regime, data: RegimeData, launch: Launch) -> RunSettings:
-    """The launch's settings, with its epochs counted. That fills the cache, since only usable clips count."""
+def epochs_to_steps(regime: Regime, data: RegimeData, launch: Launch) -> RunSettings:
+    """Return the settings with epochs converted to steps. This fills the cache, since only usable clips count."""
     settings, trainer, name = launch.settings, launch.probe, type(data).__name__
     with ExitStack() as undo:
         undo.callback(logging.disable, logging.root.manager.disable)
         undo.callback(setattr, regime, "trainer", None)
-        logging.disable(logging.WARNING)  # the run says it all again
+        logging.disable(logging.WARNING)  # the real setup repeats these messages
         trainer.strategy.connect(regime)
         regime.trainer = data.trainer = trainer
         data.setup("fit")
