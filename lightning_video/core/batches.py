@@ -27,7 +27,6 @@ class Text(NamedTuple):
 
     @classmethod
     def cat(cls, texts: Sequence["Text"]) -> "Text":
-        """Concatenate along the batch axis."""
         return cls(torch.cat([text.rows for text in texts]), max(text.used for text in texts))
 
     def where(self, chosen: Tensor, other: "Text") -> "Text":

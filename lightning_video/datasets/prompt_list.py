@@ -158,10 +158,8 @@ class Prompts(ClipData):
             clips = (Captioned(f"prompt {number}", prompt, prompt) for number, prompt in enumerate(prompts, 1))
             return [Item(cast(Clip, clip), blank, range(1)) for clip in clips]
 
-        items, past = (
-            self._pictured(blank, needs) if self._has_pictures else items_of(texts or self._listed),
-            self.past or {},
-        )
+        items = self._pictured(blank, needs) if self._has_pictures else items_of(texts or self._listed)
+        past = self.past or {}
         first = [{"caption": item.clip.caption} for item in items[: self.validation_prompts]]
         self.held_out = past.get("held_out", first)
         self.comparable = not past or "held_out" in past or past.get("clips") == digest_of(items)

@@ -46,7 +46,6 @@ class BatchStatistics:
             layer.forward = partial(self._normalised, name)
 
     def buffers(self) -> dict[str, Tensor]:
-        """Return the running statistics, under their names in the network's state dict."""
         return {key: value for name, layer in self.layers.items() for key, value in layer.named_buffers(name)}
 
     def _normalised(self, name: str, x: Tensor) -> Tensor:

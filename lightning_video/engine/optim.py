@@ -58,7 +58,6 @@ def stepping_only(optimizer: torch.optim.Optimizer, flag: str, value: bool = Tru
 
 
 def fused(kind: type[torch.optim.Adam], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    """Build a fused Adam or AdamW."""
     optimizer = kind(groups, fused=True)
     # Otherwise it would undo an fp16 loss scale itself, after the gradient has been clipped.
     vars(optimizer)["_step_supports_amp_scaling"] = False

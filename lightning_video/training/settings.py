@@ -33,7 +33,6 @@ _LOGGERS: dict[str, Any] = {"csv": lambda: None, "wandb": WandbLogger, "tensorbo
 
 
 def _strategy(given: Any) -> Any:
-    """Build a strategy from its name, as the command line accepts it."""
     return _STRATEGIES[given]() if isinstance(given, str) and given in _STRATEGIES else given
 
 

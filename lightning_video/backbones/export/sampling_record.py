@@ -96,7 +96,6 @@ def _comfyui_notes(settings: Mapping[str, Any] | None, format: str, files: Seque
 
 
 def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str, files: Sequence[str]) -> list[str]:
-    """Return the model card's sections on sampling settings."""
     names = [
         name
         for name in ("steps", "guidance", "guidance_low", "shift", "pyramid_shift", "solver", "timesteps")

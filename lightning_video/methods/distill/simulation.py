@@ -101,7 +101,6 @@ class Simulator:
         return Sample(latents[:, :, :frames], history, chunks[-1].exit_time, total / count.clamp(min=1), reencode)
 
     def decoded(self, latents: Tensor) -> Tensor:
-        """Decode each chunk separately, and concatenate the frames."""
         return torch.cat([self.regime.codec.decode(chunk) for chunk in latents.split(self.regime.window.chunk, 2)], 2)
 
     def window_of(self, sample: Sample, role: str, draws: Draws) -> tuple[Tensor, Tensor | None]:

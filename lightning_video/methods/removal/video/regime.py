@@ -101,11 +101,8 @@ class RemovalRegime(RemovingRegime):
         if overlap is not None and overlap >= pixel_frames(window.chunk):
             raise UserError(f"overlap={overlap} leaves none of a chunk's {pixel_frames(window.chunk)} frames; lower it")
         self.codec, self.window, self.overlap = FrozenCodec(codec), window, overlap
-        self.distillation, self.perceptual, self.task_weight = (
-            distillation if teacher else None,
-            perceptual,
-            task_weight,
-        )
+        self.distillation = distillation if teacher else None
+        self.perceptual, self.task_weight = perceptual, task_weight
         self.dropout, self.corruption, self.schedule, self.sampler = dropout, corruption, schedule, sampler
         self.paste, self.num_embeddings, self.hole_weight = paste, num_embeddings, hole_weight
         self.adaptive, self.sees_source, self.trains_foreground = adaptive, sees_source, False
