@@ -90,7 +90,7 @@ def _make_ready(regime: Regime) -> None:
         raise UserError(f"a loaded run cannot be trained; use fit(resume=<run>), or {name}.from_pretrained(<run>)")
     if regime.run_dir is None:
         raise UserError("this regime has weights that no run directory holds, which would be lost; build a new one")
-    regime.reset()
+    regime.rebuild()
 
 
 def load(

@@ -213,7 +213,7 @@ class Regime(RoleModule):
         self.networks = opening.result_networks(self, run)
         return self.eval()
 
-    def reset(self) -> None:
+    def rebuild(self) -> None:
         """Rebuild the regime from its `arguments`, dropping its weights. Saved checkpoints are not affected."""
         arguments = self.arguments
         self.__dict__.clear()

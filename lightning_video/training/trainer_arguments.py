@@ -39,7 +39,7 @@ def move_trainer_arguments(regime: Regime, settings: RunSettings) -> RunSettings
             changes[name] = dataclasses.replace(role, optim=dataclasses.replace(role.optim, clip=clip or None))
     if changes:
         regime.arguments = regime.arguments | changes
-        regime.reset()
+        regime.rebuild()
     return dataclasses.replace(settings, trainer=trainer)
 
 

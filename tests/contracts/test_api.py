@@ -206,7 +206,7 @@ class Plain:
 def test_settings_of_your_own_classes_are_kept_or_refused_and_never_reset(micro):
     regime = Scaled.from_pretrained(micro, scale=0.1, recompute=True)
     assert regime.roles["transformer"].recompute
-    regime.reset()
+    regime.rebuild()
     assert regime.scale == config.build(config.describe(regime), "regime", trust=True).scale == 0.1
     typed = {"_target_": f"{__name__}.Plain", "weight": 0.1}
     assert config.describe(config.build(typed, "term", trust=True)) == typed
