@@ -127,6 +127,11 @@ class VaeKind(NetworkKind):
         return TIME_STRIDE
 
     @property
+    def least_side(self) -> int:
+        """The smallest height or width, in pixels, that it can encode and decode."""
+        return self.stride
+
+    @property
     def channels(self) -> int:
         return int(self.config["z_dim"])
 

@@ -149,13 +149,15 @@ class LatentRegime(Regime):
         if self.text.length % (rows := self.text.kind.length_unit):
             raise UserError(f"text.length={self.text.length} does not suit this text encoder; use a multiple of {rows}")
         data.model_rate = inherited(self.roles[self.main_role].weights, "data.fps")
-        self.sizes = data.sizes()
+        self.sizes, least = data.sizes(), self.codec.kind.least_side
         for height, width in self.sizes:
             if height % unit or width % unit:
                 halved = f"cannot be halved for {stages} pyramid stages"
                 reason = halved if stages > 1 else "does not divide into patches"
-                nearest = [max(round(side / unit), 1) * unit for side in (height, width)]
+                nearest = [max(round(side / unit) * unit, unit, least) for side in (height, width)]
                 raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+            if min(height, width) < least:
+                raise UserError(f"data.size: {height}x{width} is too small for this VAE; use sides of {least} or more")
 
     def check(self, data: ClipData) -> None:
         self.check_data(data)

@@ -143,7 +143,8 @@ class LatentResult(Result):
             with about(name):
                 pixels |= {name: read_picture(path)} if path else {}
         unit = regime.codec.stride * self._backbone.patch
-        height, width = same_area(regime.clip_format[:2], pixels["input"].shape[:2], unit)
+        size = same_area(regime.clip_format[:2], pixels["input"].shape[:2], unit)
+        height, width = (max(side, regime.codec.kind.least_side) for side in size)
         ends = {name: fitted(each, height, width)[None] for name, each in pixels.items()}
         return pictures.encode(ends["input"], ends.get("last"), frames)
 

@@ -23,6 +23,12 @@ class Ltx2Vae(VaeKind):
         return self._ratio("temporal_compression_ratio", "patch_size_t")
 
     @property
+    def least_side(self) -> int:
+        """Padding by reflection needs two latents along a side."""
+        modes = [self.config[f"{half}_spatial_padding_mode"] for half in ("encoder", "decoder")]
+        return self.stride * (2 if "reflect" in modes else 1)
+
+    @property
     def channels(self) -> int:
         return int(self.config["latent_channels"])
 

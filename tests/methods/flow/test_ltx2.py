@@ -4,14 +4,17 @@ import json
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import lightning_video as lv
+from lightning_video import data
 from lightning_video import options as o
 from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.backbones.stored import open_weights, read_config
 from lightning_video.backbones.text import FrozenText
+from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.buckets import chunking
 from lightning_video.media.video_out import write_video
@@ -145,6 +148,16 @@ def test_the_rows_are_stock_s_although_gemma_sees_no_padding(layout, text, base,
     with torch.no_grad():
         expected = stock.connectors(*stock.encode_prompt(text, None, False, max_sequence_length=64)[:2])[0][0]
     assert_close(FrozenText(o.TextEncoder(weights=folder, length=64)).encode(text)[0], expected)
+
+
+def test_a_decoder_that_reflects_gets_no_side_of_one_latent(base, tmp_path):
+    layouts.ltx2_vae().save_pretrained(tmp_path)
+    regime = HistoryRegime.from_pretrained(base, codec=o.Codec(weights=tmp_path))
+    with pytest.raises(UserError, match="32x64 is too small for this VAE; use sides of 64 or more"):
+        regime.check(data.VideoFolder(variants.clips(tmp_path, "ltx2"), size=(32, 64)))
+    regime.check(data.VideoFolder(tmp_path / "clips", size=(64, 64)))
+    Image.new("RGB", (160, 40)).save(tmp_path / "wide.png")
+    assert regime.result._picture(regime.pictures, tmp_path / "wide.png", None, 9).latents.shape[-2:] == (2, 4)
 
 
 @pytest.mark.slow
