@@ -52,6 +52,11 @@ class FrozenImageEncoder:
         weights = open_weights(self.source, PART).fingerprint()
         return hashlib.sha256(repr((weights, sorted(self.settings.items()))).encode()).hexdigest()[:16]
 
+    def parameter_count(self) -> int:
+        """Count from the config alone, so that no weights are fetched."""
+        with torch.device("meta"):
+            return int(transformers.CLIPVisionModel(self.config).num_parameters())
+
     @cached_property
     def model(self) -> Any:
         state = {name: read().float() for name, read in open_weights(self.source, PART).tensors.items()}

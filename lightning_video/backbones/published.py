@@ -32,10 +32,11 @@ _TRANSFORMERS: dict[str, dict[str, Any]] = {
     ltx2.LTX2: ltx2.TRANSFORMER,
 }
 _UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+_VIT_H = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
 _OTHERS: dict[str, dict[str, Any]] = {
     "vae": {"_class_name": "AutoencoderKLWan"},
     "text_encoder": {"model_type": "umt5", **_UMT5_XXL},
-    "image_encoder": {"model_type": "clip_vision_model", "hidden_size": 1280, "num_attention_heads": 16},
+    "image_encoder": {"model_type": "clip_vision_model", "patch_size": 14, **_VIT_H},
 }
 _TI2V_VAE = {
     "z_dim": 48,

@@ -15,11 +15,13 @@ from lightning_video import data, regimes
 from lightning_video import options as o
 from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, without_history
+from lightning_video.backbones.image_encoder import FrozenImageEncoder
 from lightning_video.backbones.published import NEGATIVE_PROMPT
 from lightning_video.backbones.stored import open_start, open_weights, read_config
 from lightning_video.cli.command import CONF, plain
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
+from lightning_video.training.memory.downloads import download_of
 from tests import layouts
 from tests.hub import serving
 from tests.tiny import EXPERIMENTS, FOOTAGE, PROFILES, command, summary
@@ -219,6 +221,17 @@ def test_a_dry_run_states_the_download_and_fetches_no_weights(wan, hub, tmp_path
     tuned("some/model", tmp_path / "run", "dry_run=true", "regime.sampler.steps=1")
     assert f"Download: {size / 1e6:.1f} MB." in caplog.text
     assert not [path for path in hub.served if path.endswith(".safetensors")]
+
+
+def test_the_download_includes_clip(hub, tmp_path):
+    hub.push("some/model", base := layouts.wan21_i2v(tmp_path / "base"))
+    size = sum(file.stat().st_size for file in [*base.rglob("*.safetensors"), *base.glob("tokenizer/*")])
+    assert download_of(regimes.HistoryRegime.from_pretrained("some/model")).size == pytest.approx(size, abs=2000)
+    assert not [path for path in hub.served if path.endswith(".safetensors")]
+
+
+def test_the_published_clip_is_counted_at_its_size():
+    assert FrozenImageEncoder("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers").parameter_count() == pytest.approx(631e6, abs=1e6)
 
 
 def test_the_dry_run_of_wan_fits_a_24_gb_card_in_every_phase(caplog):

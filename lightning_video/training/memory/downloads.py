@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from lightning_video.backbones.architecture import Stock, build_on_meta
 from lightning_video.backbones.base import backbone_of, kind_of
 from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.image_encoder import FrozenImageEncoder
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import files_of, read_config, record_of
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.backbones.text_kinds import text_kind_of
 from lightning_video.core.hub import HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import RunDir
+from lightning_video.methods.latent import LatentRegime
 from lightning_video.regimes import Regime
 
 
@@ -30,9 +32,13 @@ def _parts(regime: Regime) -> Iterator[tuple[str, str]]:
     for value in regime.arguments.values():
         if isinstance(value, Codec | TextEncoder):
             yield value.weights, "vae" if isinstance(value, Codec) else "text_encoder"
+    if isinstance(regime, LatentRegime) and (pictures := regime.pictures) and pictures.image_encoder:
+        yield pictures.image_encoder.source, "image_encoder"
 
 
 def _in_float32(source: str, part: str) -> int:
+    if part == "image_encoder":
+        return 4 * FrozenImageEncoder(source).parameter_count()
     if part.startswith("transformer"):
         config, part = backbone_of(read_config(source, "transformer")).one_expert().config, "transformer"
     else:
