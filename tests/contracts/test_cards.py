@@ -16,7 +16,7 @@ from lightning_video import options as o
 from lightning_video import regimes
 from lightning_video.backbones.export import card_code
 from lightning_video.backbones.export import transformer as transformer_export
-from lightning_video.backbones.export.sampling_record import sampling_record
+from lightning_video.backbones.export.sampling_record import sampling_notes, sampling_record
 from lightning_video.backbones.stored import open_weights
 from lightning_video.backbones.wan.backbone import WanBackbone
 from lightning_video.core.batches import ClipFormat
@@ -271,6 +271,15 @@ def test_the_settings_for_comfyui(sampler, name, scheduler):
     settings = sampling_record(sampler, SHAPE, history=False)["comfyui"]
     assert (settings["sampler_name"], settings["scheduler"]) == (name, scheduler)
     assert len(settings["sigmas"]) == settings["steps"] + 1
+
+
+@pytest.mark.parametrize(("shift", "boundary", "step"), [(12, 0.875, 26), (3, 0.875, 13), (5, 0.9, 15), (3, 0.9, 11)])
+def test_comfyui_is_told_the_step_at_which_stock_changes_experts(shift, boundary, step):
+    sampler = WanSampler(steps=40, shift=shift, guidance=4, guidance_low=3)
+    record = sampling_record(sampler, SHAPE, history=False) | {"boundary": boundary}
+    card = " ".join(sampling_notes(record, o.TextEncoder(), "comfyui", ["lora_comfyui_low.safetensors"]))
+    assert f"`end_at_step` {step} " in card and f"`start_at_step` {step}, `add_noise` off and `cfg` 3." in card
+    assert "load it on the expert of its name" in card
 
 
 @pytest.mark.parametrize("format", ["lora", "comfyui"])

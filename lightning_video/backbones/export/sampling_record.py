@@ -74,9 +74,21 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:g}"
 
 
-def _comfyui_notes(settings: Mapping[str, Any] | None, format: str, files: Sequence[str]) -> list[str]:
-    lora = f"Put {' and '.join(map(code, files))} in `models/loras`, and load it on the base model at strength 1. "
-    lora = lora.replace("it on the base model", "each on the expert of its name") if len(files) > 1 else lora
+def _handover(record: Mapping[str, Any]) -> str:
+    """Say at which step the second expert takes over, since ComfyUI divides the two by step and not by noise level."""
+    step = sum(sigma >= record["boundary"] for sigma in record["comfyui"]["sigmas"])
+    low = record.get("guidance_low", record["guidance"]) if record["guidance"] > 1 else 1
+    return (
+        "Give each expert a `KSamplerAdvanced` with these settings. The high-noise one has "
+        f"`end_at_step` {step} and `return_with_leftover_noise` on. The low-noise one has `start_at_step` {step}, "
+        f"`add_noise` off and `cfg` {low:g}."
+    )
+
+
+def _comfyui_notes(record: Mapping[str, Any], format: str, files: Sequence[str]) -> list[str]:
+    settings, has_experts = record["comfyui"], "boundary" in record
+    each, model = "each" if len(files) > 1 else "it", "the expert of its name" if has_experts else "the base model"
+    lora = f"Put {' and '.join(map(code, files))} in `models/loras`, and load {each} on {model} at strength 1. "
     if settings is None:
         unfit = "It was trained with history, which ComfyUI's sampler lacks, so no settings there sample it as trained."
         return [lora * (format == "comfyui") + unfit]
@@ -90,6 +102,8 @@ def _comfyui_notes(settings: Mapping[str, Any] | None, format: str, files: Seque
         + "ComfyUI itself was not run: these are the sampler's settings under its names.",
         table({name: _shown(value) for name, value in rows.items() if value is not None}),
     ]
+    if has_experts:
+        notes.append(_handover(record))
     if settings["scheduler"] is None:
         notes.append("No `scheduler` has these noise levels. Use `SamplerCustom`, and give them in `ManualSigmas`.")
     return notes
@@ -115,5 +129,5 @@ def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str, fil
     if record["guidance"] > 1:
         notes.append(f"The negative prompt is {code(text.negative) if text.negative.strip() else 'empty'}.")
     if record["comfyui"] is not None or format == "comfyui":
-        notes += ["## In ComfyUI", *_comfyui_notes(record["comfyui"], format, files)]
+        notes += ["## In ComfyUI", *_comfyui_notes(record, format, files)]
     return [*notes, "## In diffusers"]
