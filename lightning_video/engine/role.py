@@ -74,7 +74,10 @@ class Role:
         if self.optim is None and self.attention is not None and self.attention.trained:
             raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
         if self.offload and not (self.shares_base and (self.optim is None or self.recompute is True)):
-            raise UserError("offload needs a frozen role, or a lora with recompute=true; set those, or remove it")
+            raise UserError(
+                "offload needs a frozen role, or a lora with recompute=true; set those, or offload=false "
+                "(it is on by default for the largest models)"
+            )
         if self.frozen_dtype == "float8" and self.lora and self.recompute is not True:
             raise UserError("frozen_dtype=float8 saves nothing while a graph keeps widened copies; set recompute=true")
         if self.frozen_dtype == "float8" and self.compile:
