@@ -178,6 +178,12 @@ class DMDRegime(DistillationRegime):
                 raise UserError(reason)
 
     @classmethod
+    def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
+        """Give a student without history a step list, as it cannot sample in stages."""
+        found = super().defaults_for(given, main_role)
+        return found if found.get("history", True) else {"sampler": StepListSampler()} | found
+
+    @classmethod
     def fill_pretrained_arguments(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """Start the critic from the teacher's weights, by default with the student's LoRA and optimizer settings."""
         if "critic" in given or "teacher" not in given:

@@ -16,7 +16,7 @@ from lightning_video.core.batches import Chunk, LatentBatch, Picture, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
-from lightning_video.regimes import HistoryRegime
+from lightning_video.regimes import DMDRegime, HistoryRegime
 from tests import layouts, variants
 from tests.contracts.stock_sampling import run_card
 from tests.distributed.launching import logged
@@ -141,6 +141,11 @@ def test_generate_names_the_picture_that_is_missing_or_cannot_be_used(i2v):
 )
 def test_what_does_not_suit_the_model_is_refused(i2v, setting, words, refusal, tmp_path):
     assert words in refusal("run", *variants.tuning("wan21_i2v", i2v.parent, setting, f"output_dir={tmp_path}"))
+
+
+def test_from_pretrained_distils_it_with_a_step_list(i2v):
+    regime = DMDRegime.from_pretrained(base := i2v.parent / "base", teacher=base)
+    assert (regime.history, regime.sampler) == (False, o.StepListSampler())
 
 
 def test_one_expert_alone_is_refused(tmp_path, refusal):
