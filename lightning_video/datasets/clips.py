@@ -104,6 +104,8 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         chunks = entry.read(slice(first, index + 1))
         if first:
             chunks = torch.cat([entry.read(slice(0, 1)), chunks])  # for the anchor
+        if chunks.shape[2] < self.window.chunk:  # a short clip's chunks overlap, and the window would cut them wrongly
+            chunks = chunks[-1:]
         latents, history = self.window.cut(chunks.transpose(0, 1).flatten(1, 2)[None], len(chunks) - 1)
         return Chunk(item.target.read(index) if item.target else latents[0], History(*(part[0] for part in history)))
 

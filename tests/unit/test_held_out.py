@@ -14,7 +14,7 @@ from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.errors import UserError
 from lightning_video.data import Clips, Prompts, VideoFolder
 from lightning_video.datasets.cache import Cache
-from lightning_video.datasets.clips import digest_of
+from lightning_video.datasets.clips import Samples, digest_of
 from lightning_video.datasets.ranks import Ranks
 from lightning_video.datasets.report import check_folder, write_report
 from lightning_video.methods.tokens.data import RowBatchBuilder, TokenRows
@@ -140,6 +140,15 @@ def test_without_history_clips_are_used_to_their_end(tmp_path, caplog):
     assert data.cache.made["latents"] == 1
     given = filled(Clips([(np.stack(patterns(26)), "a")], validation=0), history=False)
     assert shown(given.splits.training) == set(range(26))
+
+
+@pytest.mark.parametrize("frames", [6, 8])
+def test_both_chunks_of_a_short_clip_are_served_whole(frames, tmp_path):
+    data = filled(videos(captioned(tmp_path / "a.mp4", frames), validation=0), history=False)
+    (item,) = data.splits.training
+    samples = Samples([item], data.needs.encoding, {}, None)
+    assert item.chunks == range(2)
+    assert all(samples._chunk(item, index).latents.equal(item.entry.read(index)) for index in item.chunks)
 
 
 def test_clips_that_are_all_shorter_than_a_chunk_are_reported(tmp_path, caplog):
