@@ -42,8 +42,8 @@ def sample_mean(x: Tensor) -> Tensor:
 
 def psnr(pixels: Tensor, truth: Tensor) -> Tensor:
     """The PSNR of each clip in dB, at most 100, for pixels in [-1, 1]."""
-    ratios = peak_signal_noise_ratio(pixels.flatten(1), truth.flatten(1), data_range=2.0, reduction="none", dim=1)
-    return ratios.clamp(max=100)
+    pixels, truth = (x.flatten(1) for x in torch.broadcast_tensors(pixels, truth))
+    return peak_signal_noise_ratio(pixels, truth, data_range=2.0, reduction="none", dim=1).clamp(max=100)
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Path:
