@@ -299,8 +299,7 @@ def test_a_lora_export_holds_one_layer_of_the_base_at_a_time(wan, format, tmp_pa
 
     base = open_weights(str(wan), "transformer")
     counting = base._replace(tensors={name: counted(read) for name, read in base.tensors.items()})
-    for module in ("stored", "export.transformer"):
-        monkeypatch.setattr(f"lightning_video.backbones.{module}.open_weights", lambda *_: counting)
+    monkeypatch.setattr("lightning_video.backbones.stored.open_weights", lambda *_: counting)
     regime.export(tmp_path, format)
     sizes = [parameter.numel() for parameter in layouts.transformer().parameters()]
     assert max(sizes) <= max(peaks) < 1.2 * max(sizes) < 0.25 * sum(sizes)
@@ -309,8 +308,8 @@ def test_a_lora_export_holds_one_layer_of_the_base_at_a_time(wan, format, tmp_pa
 
 @pytest.mark.parametrize("layer", ["blocks.0.attn1.to_v", "blocks.1.ffn.net.2", "patch_long"])
 def test_a_file_that_is_wrong_in_one_layer_fails_the_check(wan, layer, tmp_path, monkeypatch):
-    def spoilt(folder, tensors, format):
-        save(folder, {**tensors, name: -tensors[name]}, format)
+    def spoilt(file, tensors, *rest):
+        save(file, {**tensors, name: -tensors[name]}, *rest)
 
     save, name = transformer_export.save_adapter, f"{layer}.lora_B.weight"
     monkeypatch.setattr(transformer_export, "save_adapter", spoilt)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import lightning_video as lv
 from lightning_video import options as o
-from lightning_video.core.batches import History
+from lightning_video.core.batches import History, Text
 from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
@@ -183,10 +183,15 @@ def test_ode_pairs_are_made_once_and_foreign_times_are_refused(micro, tmp_path, 
 
 def test_a_teacher_s_trajectory_visits_the_student_s_times_and_follows_its_velocity():
     sampler, window = o.FewStepSampler(shift=o.DynamicShift(), amplify=True), o.HistoryWindow(chunk=2, long=2)
-    like, texts = torch.zeros(1, 1, 2, 8, 8), (torch.ones(1, 1, 1), torch.zeros(1, 1, 1))
+    like, texts = torch.zeros(1, 1, 2, 8, 8), (Text(torch.ones(1, 1, 1), 1), Text(torch.zeros(1, 1, 1), 0))
     pairs = o.Pairs(chunks=2, steps=5, guidance=3)
     (trajectory,) = pairs.sample(
-        lambda x, t, text, history: 0 * x + text[..., None, None], sampler, window, like, texts, Draws((0,), [0])
+        lambda text, history: lambda x, t: 0 * x + text.rows[..., None, None],
+        sampler,
+        window,
+        like,
+        texts,
+        Draws((0,), [0]),
     )
     for chunk, own in zip(trajectory, (sampler.opening(), sampler), strict=True):
         for k, leg in enumerate(chunk):

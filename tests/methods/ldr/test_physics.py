@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from lightning_video.core.batches import DataSpec
 from lightning_video.core.errors import UserError
 from lightning_video.data import PhyWorld, SimulatedPhysics, write_phyworld
 from lightning_video.media.video_out import write_video
@@ -25,7 +26,7 @@ from tests.methods.ldr.tiny import SAMPLE, SPLIT, discs
 
 def datasets(data, frames=6, seed=0):
     data.check_clips(frames)
-    return data.datasets(SimpleNamespace(length=frames, seed=seed))
+    return data.datasets(SimpleNamespace(needs=lambda data: DataSpec(frames), seed=seed))
 
 
 def same(a, b, atol=0.0):
