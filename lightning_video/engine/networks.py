@@ -41,6 +41,11 @@ def random_weights(build: Callable[[], nn.Module], *key: int | str) -> Readers:
         return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
 
 
+def stored_weights(role: Role, part: str) -> Stored:
+    """The one place where a role's weights are read, whichever subclass of `Role` it is."""
+    return role.start(part)
+
+
 def _stock_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
@@ -109,7 +114,7 @@ class Networks(nn.Module):
         if role.weights is None and role.own is None:
             tensors = random_weights(architecture.build, seed, base)
         else:
-            stored = self._own_weights(role.own) if role.own and role.weights is None else role.start(part)
+            stored = self._own_weights(role.own) if role.own and role.weights is None else stored_weights(role, part)
             tensors = {**(role.attention.starts(architecture.config()) if role.attention else {}), **stored.tensors}
             if role.shares_base:
                 self.fingerprints |= dict.fromkeys(users, stored.fingerprint())

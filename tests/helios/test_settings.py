@@ -256,7 +256,7 @@ def outcome(tree, folder):
     }
     quiet = {"accelerator": "cpu", "enable_progress_bar": False, "num_sanity_val_steps": 0}
     validation = {"limit_val_batches": int(values["validate_every"] == 1)}
-    run = lv.fit(regime, data, output_dir=folder, **own, **values["trainer"], **quiet, **validation)
+    run = lv.fit(regime, data, output_dir=folder, **own, **values["trainer"] | validation, **quiet)
     with torch.no_grad(), regime.networks.averaged():
         sample = next(regime.result.latents(["a ball"], Draws((0,), [0])))
     return {**state(run), "sample": sample}

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_video import options as o
-from lightning_video.backbones.helios import lean
+from lightning_video.backbones.lean import blocks as lean
 from lightning_video.backbones.lean.activations import block_bytes
 from lightning_video.core.errors import UserError
 from tests.lean import adapted, assert_close, denoiser_for, inputs, rows_seen

@@ -101,7 +101,7 @@ def stand_ins(tracker: AllocationTracker, choices: Extremes) -> Iterator[None]:
         for owner, name, replacement in (
             (stored, "read_weights", partial(_fake_weights, fake)),
             (networks, "random_weights", _meta_weights),
-            (Role, "start", _meta_start),
+            (networks, "stored_weights", _meta_start),
             (Stored, "fingerprint", lambda _: ""),
             (FrozenText, "fingerprint", ""),
             (VggPyramid, "load", lambda _: _fake_vgg(fake)),

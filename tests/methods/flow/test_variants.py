@@ -164,4 +164,4 @@ def test_float8_offloading_and_the_memory_estimate_work(name, tmp_path, caplog):
     command("run", *variants.tuning(name, tmp_path, *small, "dry_run=true"))
     assert all(phase in caplog.text.lower() for phase in ("encoding", "training", "validation", "generate"))
     run = variants.tuned(name, tmp_path, *small)
-    assert len(lv.load(run).generate("a cat", **variants.pictures(name, tmp_path)).frames) == 5
+    assert len(lv.load(run).generate("a cat", **variants.pictures(name, tmp_path)).frames) == variants.frames(name)

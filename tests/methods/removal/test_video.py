@@ -205,7 +205,10 @@ def test_annotated_rows_of_every_kind_train_and_bad_ones_are_named(tmp_path):
 
 @pytest.mark.slow
 def test_a_folder_of_plain_videos_gets_random_holes(tmp_path, refusal):
-    run = train("removal", tmp_path / "run", "data=folder", f"data.path={FOOTAGE / 'captions'}", "data.versions=1")
+    frames = read_video(FOOTAGE / "captions" / "crlf.mp4").frames
+    for number, clip in enumerate((frames, frames.flip(1), frames.flip(2))):  # copies could not be held out
+        write_video(tmp_path / "clips" / f"{number}.mp4", clip, 16)
+    run = train("removal", tmp_path / "run", "data=folder", f"data.path={tmp_path / 'clips'}", "data.versions=1")
     assert summary(run)["val/hole_psnr_input"] < 15 < summary(run)["val/hole_psnr_ceiling"]
     assert "holds no video" in refusal("run", *overrides("removal", "data=folder", f"data.path={SEQUENCE}"))
 
