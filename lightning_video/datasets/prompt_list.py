@@ -19,7 +19,7 @@ from lightning_video.datasets.clips import ClipData, Item, Splits, digest_of
 from lightning_video.datasets.file_clip import FileClip, printable
 from lightning_video.datasets.folder import lines_of, nothing_usable
 from lightning_video.datasets.helios_cache import Captioned, embedding_of, pickles_in, signature
-from lightning_video.datasets.listing import Sample, Skipped, listed
+from lightning_video.datasets.listing import Sample, Scan, Skipped, listed
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.datasets.ranks import Ranks, progress
 from lightning_video.datasets.survey import content_of, part_of, probe, stamp
@@ -89,15 +89,19 @@ class Prompts(ClipData):
         self.path, self.size, self.fps, self.validation_prompts = absolute(path), size, fps, validation_prompts
 
     @cached_property
+    def _scan(self) -> Scan:
+        return listed(self.path)
+
+    @cached_property
     def _has_pictures(self) -> bool:
         with about("data.path"):
-            return self.path.is_dir() and not any(self.path.glob("*.pt")) and bool(listed(self.path).samples)
+            return self.path.is_dir() and not any(self.path.glob("*.pt")) and bool(self._scan.samples)
 
     @cached_property
     def _listed(self) -> list[Any]:
         with about("data.path"):
             if self._has_pictures:
-                return listed(self.path).samples
+                return self._scan.samples
             return [*(pickles_in if self.path.is_dir() else read_prompts)(self.path)]
 
     def rate(self) -> float:
@@ -122,7 +126,7 @@ class Prompts(ClipData):
         return Ends(FileClip(sample, 0, facts.content, state, float(times[0]), None, self.check(), 1, len(times)))
 
     def _pictured(self, blank: Entry, needs: DataSpec) -> list[Item]:
-        items, skipped = [], list(listed(self.path).skipped)
+        items, skipped = [], list(self._scan.skipped)
         for sample in progress(self._listed, "Encoding pictures"):
             try:
                 clip = self._ends(sample, needs)
