@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -31,6 +32,8 @@ class RoleModule(LightningModule):
     optional_scores: ClassVar[dict[str, str]] = {}  # scores that a run may lack, each with what it needs
     networks: Networks
     clip_format: ClipFormat
+    trained_format: ClipFormat | None = None  # `clip_format` differs from it only while other clips are scored
+    run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     _seed: int | None = None
     _fit_seed: int | None = None
 
@@ -117,6 +120,7 @@ class RoleModule(LightningModule):
         return list(map(bool, counts))
 
     def on_fit_start(self) -> None:
+        self.trained_format = getattr(self, "clip_format", None)
         if any(isinstance(each, ModelSummary) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
             rank_zero_info(role_table(self.networks))
 
@@ -160,6 +164,16 @@ class RoleModule(LightningModule):
             prefix = "test" if self.trainer.testing else "val"
             named = {prefix + name.removeprefix("val"): value for name, value in self.scores.values.items()}
             self.log_dict(named | ({"step": float(self.global_step)} if self.trainer.state.fn == "fit" else {}))
+
+    def on_validation_end(self) -> None:
+        """Drop the scores of a partial sanity check, so that they do not pass for the whole validation set's."""
+        is_plain_check = self.run_dir is None and self.scores.at_start
+        if is_plain_check and self.trainer.num_sanity_val_steps < sum(self.trainer.num_val_batches):
+            self.scores.clear()
+
+    def teardown(self, stage: str) -> None:
+        if self.trained_format is not None and self.clip_format != self.trained_format:
+            self.clip_format, self.data = self.trained_format, None
 
     def interrupt_validation(self) -> None:
         """Put the trained weights back in place of their average, and drop the unfinished scores."""

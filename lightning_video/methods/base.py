@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor
 
-from lightning_video.core.batches import ClipFormat, DataSpec
-from lightning_video.core.checkpoint_file import RECORD
+from lightning_video.core.batches import DataSpec
 from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import global_seed, recording
@@ -51,11 +50,9 @@ class Regime(RoleModule):
     result_kind: ClassVar[type[Result]] = Result  # the class that generates and exports
     chunk_frames = 9  # frames in each sample, unless `needs` is overridden
     arguments: dict[str, Any]
-    run_dir: Path | None = None  # where `fit` has trained it, or `load` found it
     loaded = False  # whether `load` made it
     precision: str = "32-true"  # the precision that it was trained in, and generates in
     restored: RunDir | None = None  # the run that it was opened from
-    trained_format: ClipFormat | None = None  # `clip_format` differs from it only while other clips are scored
 
     def __init__(self, roles: Mapping[str, Role], accumulate: int = 1) -> None:
         super().__init__(roles, accumulate)
@@ -157,24 +154,6 @@ class Regime(RoleModule):
     def setup(self, stage: str) -> None:
         inputs.set_up(self, stage)
 
-    def teardown(self, stage: str) -> None:
-        if self.trained_format is not None and self.clip_format != self.trained_format:
-            self.clip_format, self.data = self.trained_format, None
-
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        self.trained_format = getattr(self, "clip_format", None)
-
-    def on_validation_end(self) -> None:
-        """Drop the scores of a partial sanity check, so that they do not pass for the whole validation set's."""
-        trainer = self.trainer
-        if (
-            self.run_dir is None
-            and self.scores.at_start
-            and trainer.num_sanity_val_steps < sum(trainer.num_val_batches)
-        ):
-            self.scores.clear()
-
     def on_predict_start(self) -> None:
         self.clip_format = self.trained_format or opening.known_format(self)
 
@@ -198,31 +177,20 @@ class Regime(RoleModule):
             raise UserError("a loaded run cannot be trained; resume it, or give it as the weights of a new regime")
         return self.networks.hooks.make_optimizers(self.networks.trainees())
 
-    def load_metadata(self, run: RunDir) -> None:
-        """Load a run's format, precision, seed and scores, but no weights."""
-        record, config = run.checkpoint()[RECORD], run.read_config()
-        self.restored, self.run_dir = run, run.path
-        self.clip_format = self.trained_format = ClipFormat(*record["clip_format"])
-        self.precision = (config.get("trainer") or {}).get("precision", "32-true")
-        self.seed = config.get("seed", 0)
-        self.scores.load(record["scores"])
-
     def restore(self, run: RunDir) -> Self:
         """Load a run's main network and no other network, to generate or export."""
-        self.load_metadata(run)
+        opening.load_metadata(self, run)
         self.networks = opening.result_networks(self, run)
         return self.eval()
 
-    def rebuild(self) -> None:
+    def rebuild(self, **changes: Any) -> None:
         """Rebuild the regime from its `arguments`, dropping its weights. Saved checkpoints are not affected."""
-        arguments = self.arguments
+        arguments = self.arguments | changes
         self.__dict__.clear()
         type(self).__init__(self, **arguments)
 
     def on_best_device(self) -> Self:
         return self.to("cuda" if torch.cuda.is_available() else "cpu")
-
-    # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         save(self, checkpoint)
@@ -246,9 +214,6 @@ class Regime(RoleModule):
 
     def request(self, **settings: Any) -> Request:
         return self.result.request(**settings)
-
-    def frames(self, request: Request) -> Iterator[Tensor]:
-        return self.result.frames(request)
 
     def export(self, output_dir: str | Path | None = None, format: str = "diffusers") -> Path:
         """Write a folder with a model card: the whole model, or with `format` "lora" or "comfyui" its adapter.

@@ -39,6 +39,7 @@ from lightning_video.datasets.prompts import read_prompts
 from lightning_video.diffusion.rollout import given_history
 from lightning_video.media.video_in import fitted, frames_at, read_picture
 from lightning_video.media.video_out import to_frames
+from lightning_video.methods.opening import load_metadata
 from lightning_video.methods.result import Result
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class LatentResult(Result):
     def open_for_export(self, run: RunDir) -> None:
         """Load only the run's metadata. The export reads the stored weights directly, without a network."""
         self.regime.check_encoders_of(run)
-        self.regime.load_metadata(run)
+        load_metadata(self.regime, run)
 
     def _encode(self, texts: set[str]) -> None:
         """Encode and cache `texts`. A transformer on the text encoder's device moves to the CPU meanwhile."""

@@ -11,6 +11,7 @@ from lightning_video.backbones.as_trained import as_trained
 from lightning_video.backbones.stored import open_weights, record_of
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.building import TARGET, build, check_trusted, with_weights
+from lightning_video.core.checkpoint_file import RECORD
 from lightning_video.core.devices import HOST, device_named
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.request import Request
@@ -67,6 +68,16 @@ def open_run(
         regime.on_best_device() if device is None else regime.to(device_named(device))
     regime.result.encode_requests(requests)
     return regime.restore(run).to(regime.device)
+
+
+def load_metadata(regime: "Regime", run: RunDir) -> None:
+    """Load a run's format, precision, seed and scores, but no weights."""
+    record, config = run.checkpoint()[RECORD], run.read_config()
+    regime.restored, regime.run_dir = run, run.path
+    regime.clip_format = regime.trained_format = ClipFormat(*record["clip_format"])
+    regime.precision = (config.get("trainer") or {}).get("precision", "32-true")
+    regime.seed = config.get("seed", 0)
+    regime.scores.load(record["scores"])
 
 
 def result_networks(regime: "Regime", run: RunDir) -> Networks:

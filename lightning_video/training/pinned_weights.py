@@ -65,8 +65,7 @@ def _replaced(value: Any, key: str, sources: Mapping[str, str]) -> Any:
 def set_sources(regime: Regime, sources: Mapping[str, str]) -> None:
     """Replace the regime's weight sources, by dotted key, and rebuild it if any has changed."""
     if other := {key: sources[key] for key, given in sources_of(regime).items() if sources[key] != given}:
-        regime.arguments = {name: _replaced(value, name, other) for name, value in regime.arguments.items()}
-        regime.rebuild()
+        regime.rebuild(**{name: _replaced(value, name, other) for name, value in regime.arguments.items()})
 
 
 def pin_weights(regime: Regime, recorded: Mapping[str, str]) -> None:

@@ -38,8 +38,7 @@ def move_trainer_arguments(regime: Regime, settings: RunSettings) -> RunSettings
                 raise UserError(f"trainer.gradient_clip_val: {name} is no argument of the regime; set its optim's clip")
             changes[name] = dataclasses.replace(role, optim=dataclasses.replace(role.optim, clip=clip or None))
     if changes:
-        regime.arguments = regime.arguments | changes
-        regime.rebuild()
+        regime.rebuild(**changes)
     return dataclasses.replace(settings, trainer=trainer)
 
 

@@ -275,7 +275,7 @@ def test_a_trainer_that_would_never_end_is_refused():
 def test_frames_leave_the_caller_s_gradients_and_precision_alone():
     regime = lv.load("starter:history", device="cpu")
     regime.precision = "bf16-mixed"
-    frames = regime.frames(regime.request(prompt="a ball", frames=2))
+    frames = regime.result.frames(regime.request(prompt="a ball", frames=2))
     assert [(torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) for _ in frames] == [(True, False)] * 2
 
 
