@@ -69,6 +69,15 @@ class Stock:
         return network.requires_grad_(False).eval()
 
 
+class NetworkSize(Architecture):
+    """The base of options that give a network's size. A subclass supplies `config`."""
+
+    def build(self) -> nn.Module:
+        name = f".{self.config()['_class_name']}"
+        part = next(part for part, paths in _CLASSES.items() if any(path.endswith(name) for path in paths))
+        return Stock(self.config(), part).build()
+
+
 def build_on_meta(architecture: Architecture) -> nn.Module:
     """Build the network with its parameters on the meta device, and with real buffers."""
     with init_empty_weights(include_buffers=False):

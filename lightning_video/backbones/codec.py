@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize, Stock
 from lightning_video.backbones.base import NetworkKind, kind_of
 from lightning_video.backbones.stored import open_weights, read_config
 from lightning_video.core.draws import Draws
@@ -31,7 +31,7 @@ def pixel_frames(latent_frames: int, time_stride: int = TIME_STRIDE) -> int:
 
 
 @option
-class WanVae:
+class WanVae(NetworkSize):
     """The size of an `AutoencoderKLWan`, under diffusers' names. The defaults are Wan 2.1's."""
 
     base_dim: Count = 96  # the width of the first level
@@ -58,12 +58,9 @@ class WanVae:
         }
         return Stock(dataclasses.asdict(self) | derived, "vae").config()
 
-    def build(self) -> nn.Module:
-        return Stock(self.config(), "vae").build()
-
 
 @option
-class VqVae:
+class VqVae(NetworkSize):
     """The size of a `VQModel`, which turns each frame into a grid of codes. The names are diffusers'."""
 
     block_out_channels: tuple[Count, ...] = (128, 256, 256, 512)  # widths; each level but the last halves the picture
@@ -86,7 +83,7 @@ class VqVae:
         return Stock({"_class_name": VQ, **dataclasses.asdict(self), **blocks}, "vae").config()
 
     def build(self) -> nn.Module:
-        vae: Any = Stock(self.config(), "vae").build()
+        vae: Any = super().build()
         # diffusers starts every code next to zero, where a few take all latents and the rest are never used.
         nn.init.uniform_(vae.quantize.embedding.weight, -0.5, 0.5)
         for name, parameter in vae.named_parameters():

@@ -39,14 +39,14 @@ def warn_of_changes(role: str, source: str | None, settings: Mapping[str, Any]) 
             )
 
 
-def check_encoders(role: str, source: str | None, fingerprints: Mapping[str, str]) -> None:
+def check_encoders(role: str, source: str | None, fingerprints: Mapping[str, str], codec: Any = FrozenCodec) -> None:
     """Refuse a codec or text encoder other than a run's, or a codec other than the one in a diffusers folder."""
     if source is None or is_hub_id(source):
         return
     if (record := record_of(source)) is not None:
         own, where = record["fingerprints"], "the one in that run's config.yaml"
     elif (root_of(source) / "vae").is_dir():
-        own, where = {"codec": FrozenCodec(Codec(weights=source)).fingerprint}, source
+        own, where = {"codec": codec(Codec(weights=source)).fingerprint}, source
     else:
         return
     for part, fingerprint in fingerprints.items():

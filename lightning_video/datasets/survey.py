@@ -53,7 +53,7 @@ def stamp(path: Path) -> str:
     return hashlib.sha256(repr((str(path), states)).encode()).hexdigest()
 
 
-def _content(path: Path) -> str:
+def hash_of(path: Path) -> str:
     digest = hashlib.sha256()
     for file in _files(path):
         with file.open("rb") as opened:
@@ -73,7 +73,7 @@ def _probe(path: Path, hashed: bool) -> FileInfo:
         if isinstance(error.__cause__, OSError) and error.__cause__.errno and error.__cause__.errno > 0:
             raise  # an OS error may be transient, so it is not cached
         return FileInfo(np.zeros(0), fault=str(error))
-    return FileInfo(np.array(times), *size, _content(path) if hashed else "", tuple(notes))
+    return FileInfo(np.array(times), *size, hash_of(path) if hashed else "", tuple(notes))
 
 
 def _key(path: Path) -> tuple[int, str, str]:
@@ -90,7 +90,7 @@ def recalled(path: Path, cache: Cache) -> FileInfo | None:
 def content_of(path: Path, cache: Cache | None) -> str:
     """The hash that `probe` gives, without decoding. It is empty for a file that cannot be read."""
     try:
-        return facts.content if cache and (facts := recalled(path, cache)) and facts.content else _content(path)
+        return facts.content if cache and (facts := recalled(path, cache)) and facts.content else hash_of(path)
     except (UserError, OSError):
         return ""
 

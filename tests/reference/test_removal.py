@@ -185,7 +185,7 @@ def test_the_regime_distils_from_bare_state_dicts(values, tmp_path):
     )
     regime.configure_model()
     clean, noise, condition = latents_of(group)
-    with mock.patch("lightning_video.methods.removal.image.regime.weighted", wraps=distillation.weighted) as weighted:
+    with mock.patch("lightning_video.methods.removal.distillation.weighted", wraps=distillation.weighted) as weighted:
         losses = regime.eval().denoising_losses(clean, condition, foreground_of(group), T(group["timesteps"]), noise)
     check_weights(losses, weighted.call_args.args[1], values["distill_tiny"])
     sum(losses.values()).backward()

@@ -3,9 +3,7 @@
 import dataclasses
 from typing import Any
 
-from torch import nn
-
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize, Stock
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, option
 
@@ -13,7 +11,7 @@ HELIOS = "HeliosTransformer3DModel"
 
 
 @option
-class Helios:
+class Helios(NetworkSize):
     """The size of a `HeliosTransformer3DModel`, under diffusers' names. The defaults are the published 14B model's."""
 
     num_layers: Count = 40  # transformer blocks
@@ -41,6 +39,3 @@ class Helios:
             "out_channels": self.in_channels,
         }
         return Stock(fields, "transformer").config()
-
-    def build(self) -> nn.Module:
-        return Stock(self.config(), "transformer").build()

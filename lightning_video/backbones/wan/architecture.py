@@ -4,16 +4,15 @@ import dataclasses
 from typing import Annotated, Any
 
 from pydantic import Field
-from torch import nn
 
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize, Stock
 from lightning_video.core.option import Count, option
 
 WAN = "WanTransformer3DModel"
 
 
 @option
-class Wan:
+class Wan(NetworkSize):
     """The size of a `WanTransformer3DModel`, under diffusers' names. The defaults are those of Wan 2.1 1.3B."""
 
     num_layers: Count = 30  # transformer blocks
@@ -30,6 +29,3 @@ class Wan:
 
     def config(self) -> dict[str, Any]:
         return Stock({"_class_name": WAN, **dataclasses.asdict(self)}, "transformer").config()
-
-    def build(self) -> nn.Module:
-        return Stock(self.config(), "transformer").build()

@@ -11,7 +11,7 @@ from diffusers import ConfigMixin, ModelMixin
 from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize, Stock
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, Whole, option
 from lightning_video.methods.ldr.keypoints import Motion, resize, roll_out, sample, soft_argmax
@@ -182,7 +182,7 @@ class LDRModel(ModelMixin, ConfigMixin):
 
 
 @option
-class LDR:
+class LDR(NetworkSize):
     """The size of an LDR network. The defaults are the paper's."""
 
     keypoints: Count = 16  # the number of keypoints that are tracked
@@ -211,6 +211,3 @@ class LDR:
 
     def config(self) -> dict[str, Any]:
         return Stock(dataclasses.asdict(self) | {"_class_name": LDRModel.__name__}, "predictor").config()
-
-    def build(self) -> nn.Module:
-        return Stock(self.config(), "predictor").build()

@@ -4,9 +4,8 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
-from torch import nn
 
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize, Stock
 from lightning_video.backbones.stored import canonical
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Location, Positive, Whole, option
@@ -36,7 +35,7 @@ class PromptTuning:
 
 
 @option
-class Perceiver:
+class Perceiver(NetworkSize):
     """One transformer for text, pictures and video. The defaults are the published base size."""
 
     layers: Count = 12  # the number of transformer blocks
@@ -82,6 +81,3 @@ class Perceiver:
         derived = {"mlp": self.mlp or 4 * self.width, "vocabulary": vocabulary, "spe": vocabulary - 1}
         derived_too = {"tokenizer": self.tokenizer and canonical(self.tokenizer), "_class_name": "PerceiverModel"}
         return Stock(dataclasses.asdict(self) | derived | derived_too, PART).config()
-
-    def build(self) -> nn.Module:
-        return Stock(self.config(), PART).build()

@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -41,7 +40,7 @@ class RemovingRegime(Regime):
 
     result_kind = RemovalResult
     request_kind = RemovalRequest
-    baselines: ClassVar[tuple[str, ...]] = BASELINES
+    baselines = (*BASELINES, "teacher")
     paste: Paste
 
     def check_request(self, request: RemovalRequest) -> None:

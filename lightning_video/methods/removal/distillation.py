@@ -5,17 +5,23 @@ Tensors are `[B, C, ...]`, of any rank. The terms are named `task`, `features`, 
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Annotated, Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Positive, Whole, option
+from lightning_video.engine.role import Role
+from lightning_video.methods.removal.probes import Probes
 
 Taps = Annotated[tuple[Whole, ...], Field(min_length=1)]
 Layer = Literal["tap", "output"]  # the last weight before the student's tap, or before its output
+# (whether it is the teacher's, the blocks to tap) -> a network's prediction and the outputs of those blocks
+Predict = Callable[[bool, Sequence[int]], tuple[Tensor, Sequence[Tensor]]]
 Norm = Callable[[str, Layer], Tensor]  # the norm of a term's gradient at that weight
 
 
@@ -110,3 +116,35 @@ def adaptive_factors(terms: Sequence[str], norm: Norm) -> dict[str, Tensor | flo
 def weighted(terms: Mapping[str, Tensor], weights: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
     """Scale each term's gradient by its weight, but keep its unweighted value for logging."""
     return {name: term.detach() + weights[name] * (term - term.detach()) for name, term in terms.items()}
+
+
+class Objective:
+    """The task's loss, with the terms of a teacher and a perceptual distance, and their weights."""
+
+    def __init__(
+        self, teacher: Role | None, copied: Distillation, perceptual: Perceptual | None, weight: float, adaptive: bool
+    ) -> None:
+        if teacher is None and copied != Distillation():
+            raise UserError("distillation has no effect without a teacher; add teacher=<a run of this experiment>")
+        if teacher is not None and teacher.optim is not None:
+            raise UserError("the teacher stays frozen; remove teacher.optim")
+        self.copies_output, self.taps = bool(teacher and copied.output), copied.features if teacher else None
+        self.perceptual, self.adaptive = perceptual, adaptive
+        self.weights = {"task": weight, "features": copied.weight, "output": copied.weight}
+        self.weights |= {"perceptual": perceptual.weight} if perceptual else {}
+
+    def __call__(
+        self, predict: Predict, probes: Probes, task: Callable[[Tensor], tuple[Tensor, Tensor]], clean: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the terms and the student's prediction, from which `task` gives its loss and the clean estimate."""
+        with probes.watching() if self.adaptive else nullcontext():
+            predicted, features = predict(False, self.taps.student if self.taps else ())
+        loss, estimate = task(predicted)
+        terms = {"task": loss} | ({"perceptual": self.perceptual(estimate, clean)} if self.perceptual else {})
+        if self.taps or self.copies_output:
+            with torch.no_grad():
+                taught, taught_features = predict(True, self.taps.teacher if self.taps else ())
+            terms |= {"features": self.taps(features, taught_features)} if self.taps else {}
+            terms |= {"output": F.mse_loss(predicted, taught)} if self.copies_output else {}
+        factors = adaptive_factors(list(terms), lambda t, at: probes.norm(terms[t], at)) if self.adaptive else {}
+        return weighted(terms, {name: self.weights[name] * factors.get(name, 1.0) for name in terms}), predicted

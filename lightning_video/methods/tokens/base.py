@@ -92,7 +92,14 @@ class TokenResult(Result):
 
 
 class TokenStage(Regime):
-    """Base class of the three stages: cross-entropy on the codes of the predicted frames, from clips or a row file."""
+    """Base class of the three stages: cross-entropy on the codes of the predicted frames, from clips or a row file.
+
+    Args:
+        codec: The frame tokenizer.
+        text: The text tokenizer, and the special ids.
+        caption_dropout: The share of samples that get the generic caption.
+        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
+    """
 
     result_kind = TokenResult
     part = PART
@@ -105,7 +112,6 @@ class TokenStage(Regime):
         roles: Mapping[str, Role],
         codec: Codec,
         text: TokenText,
-        *,
         frames: int,
         durations: tuple[float, ...],
         window: int | None,

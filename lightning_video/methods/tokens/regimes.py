@@ -70,14 +70,9 @@ class TokenImageRegime(TokenStage):
     """The text-to-image model that the video stages freeze. Every frame of a row is a picture of its own.
 
     Args:
-        transformer: The network.
-        codec: The frame tokenizer.
-        text: The text tokenizer, and the special ids.
         frames: The number of frames in a training row. With 1, stills can be used.
         durations: The seconds from a row's first frame to its last. They show the model the text of later stages.
         sampler: How pictures are sampled.
-        caption_dropout: The share of samples that get the generic caption.
-        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
     """
 
     result_kind = PictureResult
@@ -97,9 +92,8 @@ class TokenImageRegime(TokenStage):
         dropout: Dropout = 0.0,
         accumulate: Count = 1,
     ) -> None:
-        shared: Any = {"caption_dropout": caption_dropout, "dropout": dropout, "accumulate": accumulate}
         roles = {TRANSFORMER: transformer}
-        super().__init__(roles, codec, text, frames=frames, durations=durations, window=None, sampler=sampler, **shared)
+        super().__init__(roles, codec, text, frames, durations, None, sampler, caption_dropout, dropout, accumulate)
 
     def apply_text_dropout(self, texts: list[list[int]], draws: Draws) -> list[list[int]]:
         both = zip(super().apply_text_dropout(texts, draws), draws.chance(DURATION_DROPOUT).tolist(), strict=True)
@@ -138,10 +132,7 @@ class TokenRegime(VideoStage):
     """CogVideo's stage 1: key frames in order, after a first one. Only the temporal channel trains.
 
     Args:
-        transformer: The network. It starts from an image model, or from one that has a temporal channel already.
         interpolator: A frozen model of stage 2, which fills in generated clips. Without it they are key frames alone.
-        codec: The frame tokenizer.
-        text: The text tokenizer, and the special ids.
         frames: The number of frames in a training row.
         durations: The seconds from a row's first frame to its last. Generation takes the first.
         sets: How many sets of key frames a generated or validation clip has. Each continues from the previous one.
@@ -149,9 +140,6 @@ class TokenRegime(VideoStage):
         first_frame: How the first frame is sampled.
         sampler: How the other key frames are sampled.
         interpolation: How the interpolator's frames are sampled.
-        caption_dropout: The share of samples that get the generic caption.
-        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
-        random_backbone: Allow an image model that was never trained to be frozen.
         samples: Whether validation generates clips, which takes a network call for each code.
     """
 
@@ -183,10 +171,7 @@ class TokenRegime(VideoStage):
         if interpolator is not None and interpolator.optim is not None:
             raise UserError("interpolator.optim: it stays frozen here; remove that, and train tokens_interpolation")
         roles = {TRANSFORMER: transformer} | ({} if interpolator is None else {INTERPOLATOR: interpolator})
-        shared: Any = {"caption_dropout": caption_dropout, "dropout": dropout, "accumulate": accumulate}
-        super().__init__(
-            roles, codec, text, frames=frames, durations=durations, window=window, sampler=sampler, **shared
-        )
+        super().__init__(roles, codec, text, frames, durations, window, sampler, caption_dropout, dropout, accumulate)
         self.interpolator = None if interpolator is None else INTERPOLATOR
         self.first_frame, self.interpolation, self.sets, self.samples = first_frame, interpolation, sets, samples
 
@@ -294,16 +279,11 @@ class TokenInterpolationRegime(VideoStage):
     """CogVideo's stage 2: the odd frames of a row from its even ones. Only the temporal channel trains.
 
     Args:
-        transformer: The network. It starts from an image model, or from one that has a temporal channel already.
-        codec: The frame tokenizer.
-        text: The text tokenizer, and the special ids.
         frames: The number of frames in a training row. It must be odd.
         durations: The seconds from a row's first frame to its last: one for each round of interpolation.
         window: The side of the temporal channel's windows, in codes. Without it, they span the frame.
         sampler: How frames are sampled.
         caption_dropout: The share of samples that get the generic caption, as a clip without a prompt does.
-        dropout: The dropout rate on embeddings, attention probabilities and each MLP's output.
-        random_backbone: Allow an image model that was never trained to be frozen.
     """
 
     stage = INTERPOLATION
@@ -329,11 +309,8 @@ class TokenInterpolationRegime(VideoStage):
         check_backbone(transformer, random_backbone)
         if frames < 3 or frames % 2 == 0:
             raise UserError(f"frames={frames} must be odd and at least 3, so that given frames lie on both sides")
-        shared: Any = {"caption_dropout": caption_dropout, "dropout": dropout, "accumulate": accumulate}
         roles = {TRANSFORMER: transformer}
-        super().__init__(
-            roles, codec, text, frames=frames, durations=durations, window=window, sampler=sampler, **shared
-        )
+        super().__init__(roles, codec, text, frames, durations, window, sampler, caption_dropout, dropout, accumulate)
         self.interpolator, self.interpolation = TRANSFORMER, sampler
 
     def trained_on(self) -> tuple[int, Sequence[float]]:

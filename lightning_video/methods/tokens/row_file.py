@@ -93,8 +93,8 @@ class RowFile:
             raise UserError(f"{self.json} is not a JSON object ({error}); restore it") from error
         check_format(facts.pop("format", None), FORMAT, self.json)
         for name, value in facts.items():
-            if name not in (nearest_duration := [*_RECORDED, "rows", "held_out"]):
-                raise UserError(f"{self.json} has the unknown entry '{name}'; {suggestion(name, nearest_duration)}")
+            if name not in (known := [*_RECORDED, "rows", "held_out"]):
+                raise UserError(f"{self.json} has the unknown entry '{name}'; {suggestion(name, known)}")
             if name == "grid" and not (type(value) is list and [_is_whole(n, 1) for n in value] == [True, True]):
                 raise UserError(f"{self.json} has grid={value!r}; give [rows, columns]")
             if name not in ("grid", "codec", "text") and not _is_whole(value):

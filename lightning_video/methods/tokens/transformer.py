@@ -12,7 +12,7 @@ from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize
 from lightning_video.backbones.stored import Readers
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError
@@ -165,7 +165,7 @@ class TokenTransformerModel(ModelMixin, ConfigMixin):
 
 
 @option
-class TokenTransformer:
+class TokenTransformer(NetworkSize):
     """The size of a token transformer. The defaults are CogVideo's."""
 
     layers: Count = 48  # the number of transformer blocks
@@ -186,6 +186,3 @@ class TokenTransformer:
         """Return only the fields that are set. The regime fills in the rest."""
         given = {k: list(v) if k == "grid" else v for k, v in dataclasses.asdict(self).items() if v is not None}
         return {"_class_name": TokenTransformerModel.__name__, **given}
-
-    def build(self) -> nn.Module:
-        return Stock(self.config(), PART).build()

@@ -53,7 +53,12 @@ class VideoResult(TokenResult):
 
 
 class VideoStage(TokenStage):
-    """Base class of the two video stages. `interpolator` names the role that interpolates, if there is one."""
+    """Base class of the two video stages. `interpolator` names the role that interpolates, if there is one.
+
+    Args:
+        transformer: The network. It starts from an image model, or from one that has a temporal channel already.
+        random_backbone: Allow an image model that was never trained to be frozen.
+    """
 
     result_kind = VideoResult
     request_kind = VideoRequest

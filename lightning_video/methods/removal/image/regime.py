@@ -2,8 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,6 +14,7 @@ from torch.nn import functional as F
 
 from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.codec import Codec
+from lightning_video.backbones.provenance import check_encoders
 from lightning_video.backbones.still_codec import StillCodec
 from lightning_video.backbones.unet_files import PART
 from lightning_video.core.batches import ClipFormat
@@ -33,14 +33,13 @@ from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.removal.base import RemovalResult, RemovingRegime
-from lightning_video.methods.removal.distillation import Distillation, Perceptual, adaptive_factors, weighted
+from lightning_video.methods.removal.distillation import Distillation, Objective, Perceptual
 from lightning_video.methods.removal.image.crops import window_around
 from lightning_video.methods.removal.image.data import StillBatch, StillData
 from lightning_video.methods.removal.image.diffusion import BETAS, Ddim, NoiseSchedule, add_noise, cosine_loss, to_clean
 from lightning_video.methods.removal.image.image_set import ImageRemovalRequest
-from lightning_video.methods.removal.image.unet_origin import TASK, TASK_FILE, TASK_FORMAT, check_codec, task_of
+from lightning_video.methods.removal.image.unet_origin import TASK, TASK_FILE, TASK_FORMAT, task_of
 from lightning_video.methods.removal.image.unets import TokenUNetModel
-from lightning_video.methods.removal.metrics import BASELINES
 from lightning_video.methods.removal.paste import Paste, from_pixels, resized_mask, to_pixels
 from lightning_video.methods.removal.plain import PlainStills
 from lightning_video.methods.removal.probes import Probes
@@ -86,7 +85,6 @@ class ImageRemovalRegime(RemovingRegime):
     data_kind = StillData
     plain_kind = PlainStills
     request_kind = ImageRemovalRequest
-    baselines = (*BASELINES, "teacher")
 
     @described
     def __init__(
@@ -108,19 +106,13 @@ class ImageRemovalRegime(RemovingRegime):
         accumulate: Count = 1,
     ) -> None:
         super().__init__({"student": student} | ({} if teacher is None else {"teacher": teacher}), accumulate)
-        if teacher is None and distillation != Distillation():
-            raise UserError("distillation has no effect without a teacher; add teacher=<weights>")
-        if teacher is not None and teacher.optim is not None:
-            raise UserError("the teacher stays frozen; remove its optim")
+        self.objective = Objective(teacher, distillation, perceptual, task_weight, adaptive)
         if sampler.strength != 1:
             raise UserError("sampler.strength would show validation the object; give strength= to generate instead")
         if reset_unet and (student.weights is None or student.lora):
             raise UserError("reset_unet needs weights to take the tokens from, and a student that trains in full")
         self.codec, self.schedule, self.sampler, self.paste = StillCodec(codec), schedule, sampler, paste
-        self.latent_mask, self.task_weight, self.cosine, self.perceptual = latent_mask, task_weight, cosine, perceptual
-        self.distillation = None if teacher is None else distillation
-        self.adaptive, self.reset_unet = adaptive, reset_unet
-        self.taps = self.distillation.features if self.distillation else None
+        self.latent_mask, self.cosine, self.reset_unet = latent_mask, cosine, reset_unet
         self.guidance: dict[str, float] = {}  # the guidance scale of each role in validation
         self.knows_foreground = False
 
@@ -145,7 +137,7 @@ class ImageRemovalRegime(RemovingRegime):
         regime = cls(student=Role(weights=source, optim=Optim()), **defaults)
         regime.clip_format, regime.knows_foreground = ClipFormat(size, size, DEFAULT_FPS), task.get("foreground", False)
         regime._check_fit("student")
-        check_codec("student", source, regime.codec)
+        regime._check_codec("student", source)
         regime.networks = Networks({"student": Role(weights=source)}, PART, StrategyHooks(), regime.seed, {})
         return regime.on_best_device().eval()
 
@@ -171,6 +163,9 @@ class ImageRemovalRegime(RemovingRegime):
             )
         if side % (unit := self._unit(config)) or side == unit:
             raise UserError(f"data.size={side} does not fit the {role}; use a multiple of {unit}, from {2 * unit} on")
+
+    def _check_codec(self, role: str, source: str | None) -> None:
+        check_encoders(role, source, {"codec": self.codec.fingerprint}, StillCodec)
 
     def _inherited_task(self, role: str) -> dict[str, Any]:
         if (source := self.roles[role].weights) is None or (role == "student" and self.reset_unet):
@@ -198,18 +193,18 @@ class ImageRemovalRegime(RemovingRegime):
                 "regime.accumulate=%d: BatchNorm sees one part at a time, not one batch.",
                 self.accumulate,
             )
-        if self.taps is not None:
+        if taps := self.objective.taps:
             side = self.clip_format.height // self.codec.stride
             networks: list[Any] = [build_on_meta(role.architecture(PART)) for role in self.roles.values()]
             with about("regime.distillation.features"):
-                self.taps.check(*(network.tap_shapes(side) for network in networks))
+                taps.check(*(network.tap_shapes(side) for network in networks))
 
     def configure_model(self) -> None:
         if hasattr(self, "networks"):
             return
         with HOST:
             for name, role in self.roles.items():
-                check_codec(name, None if name == "student" and self.reset_unet else role.weights, self.codec)
+                self._check_codec(name, None if name == "student" and self.reset_unet else role.weights)
             super().configure_model()
             if self.reset_unet:
                 self.networks.reinitialise("student", "diff_model", PART, self.seed)
@@ -222,7 +217,7 @@ class ImageRemovalRegime(RemovingRegime):
         checkpoint[RECORD][TASK] = self.task
 
     def restore(self, run: RunDir) -> Self:
-        check_codec("student", run.source, self.codec)
+        self._check_codec("student", run.source)
         self.knows_foreground = task_of(run.source)["foreground"]
         return super().restore(run)
 
@@ -246,26 +241,19 @@ class ImageRemovalRegime(RemovingRegime):
         """Return terms with weighted gradients but unweighted values, since the weights change at every step."""
         noisy, target = add_noise(clean, noise, timestep), self.schedule.target(clean, noise, timestep)
         inputs = {"sample": torch.cat([noisy, condition], 1), "timestep": timestep, "foreground": foreground}
-        taps, student = self.taps, self.networks.network("student")
+        taps, student = self.objective.taps, self.networks.network("student")
         layers: dict[str, Any] = {"output": student.output_layer}
         layers |= {"tap": student.tap_layer(min(taps.student))} if taps else {}  # type: ignore[operator]
-        probes = Probes(self.networks, "student", layers)
-        with probes.watching() if self.adaptive else nullcontext():
-            predicted, *features = self.networks.call("student", **inputs, taps=taps.student if taps else ())
-        predicted = predicted.float()
 
-        terms, weights = {"task": F.mse_loss(predicted, target)}, {"task": self.task_weight}
-        if self.perceptual is not None:
+        def predict(is_teacher: bool, taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+            predicted, *features = self.networks.call("teacher" if is_teacher else "student", **inputs, taps=taps)
+            return predicted.float(), features
+
+        def task(predicted: Tensor) -> tuple[Tensor, Tensor]:
             estimate = to_clean(noisy, self.schedule.to_noise(predicted, noisy, timestep), timestep)
-            terms["perceptual"], weights["perceptual"] = self.perceptual(estimate, clean), self.perceptual.weight
-        if self.distillation is not None:
-            with torch.no_grad():
-                teacher_out, *teacher_taps = self.networks.call("teacher", **inputs, taps=taps.teacher if taps else ())
-            terms |= {"features": taps(features, teacher_taps)} if taps else {}
-            terms |= {"output": F.mse_loss(predicted, teacher_out.float())} if self.distillation.output else {}
-            weights |= dict.fromkeys(("features", "output"), self.distillation.weight)
-        factors = adaptive_factors(list(terms), lambda t, at: probes.norm(terms[t], at)) if self.adaptive else {}
-        losses = weighted(terms, {name: weights[name] * factors.get(name, 1.0) for name in terms})
+            return F.mse_loss(predicted, target), estimate
+
+        losses, predicted = self.objective(predict, Probes(self.networks, "student", layers), task, clean)
         return losses | ({"cosine": cosine_loss(predicted, target)} if self.cosine else {})
 
     # Filling holes.

@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.architecture import NetworkSize, Stock
 from lightning_video.backbones.unet_files import PART, with_tokens
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.option import Count, option
@@ -218,7 +218,7 @@ class TokenUNetModel(_TokenDenoiser):
 
 
 @option
-class Moebius:
+class Moebius(NetworkSize):
     """The size of an LλMI U-Net. The defaults are those of the published weights."""
 
     latent_channels: Count = 4  # the codec's latent channels
@@ -246,12 +246,9 @@ class Moebius:
         channels = {"in_channels": 2 * self.latent_channels + 1, "out_channels": self.latent_channels}
         return Stock({"_class_name": "MoebiusModel", **dataclasses.asdict(self), **channels}, PART).config()
 
-    def build(self) -> nn.Module:
-        return Stock(self.config(), PART).build()
-
 
 @option
-class StockUNet:
+class StockUNet(NetworkSize):
     """diffusers' `UNet2DConditionModel`, with a table of tokens as its context."""
 
     latent_channels: Count = 4  # the codec's latent channels
@@ -271,6 +268,3 @@ class StockUNet:
     def config(self) -> dict[str, Any]:
         channels = {"in_channels": 2 * self.latent_channels + 1, "out_channels": self.latent_channels}
         return Stock(with_tokens(self.unet | channels, self.num_embeddings), PART).config()
-
-    def build(self) -> nn.Module:
-        return Stock(self.config(), PART).build()

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -34,8 +33,7 @@ from lightning_video.engine.role import Role
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.base import Losses
 from lightning_video.methods.removal.base import RemovingRegime
-from lightning_video.methods.removal.distillation import Distillation, Perceptual, adaptive_factors, weighted
-from lightning_video.methods.removal.metrics import BASELINES
+from lightning_video.methods.removal.distillation import Distillation, Objective, Perceptual
 from lightning_video.methods.removal.paste import Box, Paste, close, focus
 from lightning_video.methods.removal.plain import PlainMaskedClips
 from lightning_video.methods.removal.probes import Probes
@@ -64,7 +62,6 @@ class RemovalRegime(RemovingRegime):
 
     data_kind = MaskedClipData
     plain_kind = PlainMaskedClips
-    baselines = (*BASELINES, "teacher")
 
     @described
     def __init__(
@@ -90,10 +87,7 @@ class RemovalRegime(RemovingRegime):
         accumulate: Count = 1,
     ) -> None:
         super().__init__({"transformer": transformer} | ({"teacher": teacher} if teacher else {}), accumulate)
-        if teacher is None and distillation != Distillation():
-            raise UserError("distillation has no effect without a teacher; add teacher=<a removal run>")
-        if teacher is not None and teacher.optim is not None:
-            raise UserError("the teacher stays frozen; remove teacher.optim")
+        self.objective = Objective(teacher, distillation, perceptual, task_weight, adaptive)
         if overlap is not None and (dropout or corruption):
             raise UserError(
                 "with an overlap there is no history to drop or corrupt; set dropout and corruption to null"
@@ -101,11 +95,9 @@ class RemovalRegime(RemovingRegime):
         if overlap is not None and overlap >= pixel_frames(window.chunk):
             raise UserError(f"overlap={overlap} leaves none of a chunk's {pixel_frames(window.chunk)} frames; lower it")
         self.codec, self.window, self.overlap = FrozenCodec(codec), window, overlap
-        self.distillation = distillation if teacher else None
-        self.perceptual, self.task_weight = perceptual, task_weight
         self.dropout, self.corruption, self.schedule, self.sampler = dropout, corruption, schedule, sampler
         self.paste, self.num_embeddings, self.hole_weight = paste, num_embeddings, hole_weight
-        self.adaptive, self.sees_source, self.trains_foreground = adaptive, sees_source, False
+        self.sees_source, self.trains_foreground = sees_source, False
 
     # Building.
 
@@ -150,11 +142,11 @@ class RemovalRegime(RemovingRegime):
         settings = {f"window.{name}": value for name, value in dataclasses.asdict(self.window).items()}
         for name, role in self.roles.items():
             warn_of_changes(name, role.weights, settings | {"overlap": self.overlap, "sees_source": self.sees_source})
-        if self.distillation and self.distillation.features:
+        if self.objective.taps:
             configs = [self.config_of(name) for name in self.roles]
             taps = [[(backbone_of(c).width,)] * c["num_layers"] for c in configs]
             with about("regime.distillation.features"):
-                self.distillation.features.check(*taps)
+                self.objective.taps.check(*taps)
 
     def order(self) -> RemovalDataSpec:
         for name, role in self.roles.items():
@@ -177,7 +169,7 @@ class RemovalRegime(RemovingRegime):
         return self.networks.heads[role]
 
     def fingerprints(self) -> dict[str, str]:
-        taught = self._stored("teacher") if self.distillation else None
+        taught = self._stored("teacher") if "teacher" in self.roles else None
         frozen = {"codec": self.codec.fingerprint} | ({"teacher's condition": taught.fingerprint()} if taught else {})
         return super().fingerprints() | frozen
 
@@ -225,28 +217,18 @@ class RemovalRegime(RemovingRegime):
         sigma = self.schedule.sigma(self.schedule.draw(draws), clean.shape)
         path = add_noise(clean, draws.like(clean), sigma)
         inputs = path.noisy, sigma, batch.condition, batch.foreground, history
-        taps = self.distillation and self.distillation.features
+        taps = self.objective.taps
         layers = {"output": "proj_out"} | ({"tap": f"blocks.{min(taps.student)}.ffn.net.2"} if taps else {})
-        probes = Probes(self.networks, role, layers)
-        with probes.watching() if self.adaptive else nullcontext():
-            velocity, features = self.predict(role, *inputs, taps.student if taps else ())
-
         root = hole_emphasis(batch.condition, self.hole_weight).sqrt()
-        terms = {"task": self.schedule.loss(root * velocity, root * path.velocity, sigma).mean()}
-        weights = {"task": self.task_weight}
-        if self.distillation:
-            with torch.no_grad():
-                taught, taught_features = self.predict("teacher", *inputs, taps.teacher if taps else ())
-            terms |= {"features": taps(features, taught_features)} if taps else {}
-            terms |= {"output": (velocity - taught).square().mean()} if self.distillation.output else {}
-            weights |= dict.fromkeys(("features", "output"), self.distillation.weight)
-        if self.perceptual:
-            terms["perceptual"] = self.perceptual(path.noisy - per_sample(sigma).to(clean) * velocity, clean)
-            weights["perceptual"] = self.perceptual.weight
-        if self.adaptive:
-            factors = adaptive_factors(list(terms), lambda term, layer: probes.norm(terms[term], layer))
-            return weighted(terms, {name: weights[name] * factor for name, factor in factors.items()})
-        return weighted(terms, weights)
+
+        def predict(is_teacher: bool, blocks: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+            return self.predict("teacher" if is_teacher else role, *inputs, blocks)
+
+        def task(velocity: Tensor) -> tuple[Tensor, Tensor]:
+            loss = self.schedule.loss(root * velocity, root * path.velocity, sigma).mean()
+            return loss, path.noisy - per_sample(sigma).to(clean) * velocity
+
+        return self.objective(predict, Probes(self.networks, role, layers), task, clean)[0]
 
     # Filling.
 

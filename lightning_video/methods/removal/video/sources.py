@@ -21,8 +21,8 @@ from lightning_video.core.option import Count, Location, Positive, Probability, 
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.held_files import SplitRow, Traces, frames_of, left_to_train, marked, scored_in
 from lightning_video.datasets.listing import files_under
-from lightning_video.datasets.survey import content_of
-from lightning_video.media.pictures import DEFAULT_FPS, frame_files
+from lightning_video.datasets.survey import content_of, hash_of
+from lightning_video.media.pictures import DEFAULT_FPS
 from lightning_video.media.video_in import VIDEO_SUFFIXES, frame_rate, iter_frames, natural_order, resampled
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal.annotations import Row, read_annotations, unmarked
@@ -104,14 +104,6 @@ class MaskedScenes(MaskedClipData):
         return self.training, self.validation
 
 
-def _digest(path: Path | None) -> str:
-    digest = hashlib.sha256()
-    for file in [] if path is None else frame_files(path) if path.is_dir() else [path]:
-        with file.open("rb") as opened:
-            digest.update(hashlib.file_digest(opened, "sha256").digest())
-    return digest.hexdigest()
-
-
 def _measured(path: Path) -> tuple[int, int, int]:
     """Height, width and frames."""
     sizes = [pixels.shape[:2] for _, pixels in iter_frames(path)]
@@ -128,7 +120,8 @@ class RowClip:
     @cached_property
     def key(self) -> str:
         try:
-            contents = [_digest(path) for path in (self.row.source, self.row.mask, self.row.target)]
+            paths = self.row.source, self.row.mask, self.row.target
+            contents = [hash_of(path) if path else hashlib.sha256().hexdigest() for path in paths]
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read ({error.strerror}); replace or remove it") from error
         return repr((contents, self.kind, tuple(self.format), *(self.row.cut or ())))
