@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_video.backbones.base import Backbone, Conditions
-from lightning_video.backbones.lean.blocks import Reused, is_lean
+from lightning_video.backbones.lean.blocks import Reused, all_tokens, is_lean
 from lightning_video.core.batches import History, Lead, Picture, Text
 from lightning_video.core.errors import UserError
 from lightning_video.diffusion.flow import is_between, per_sample
@@ -90,10 +90,10 @@ class Denoiser:
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the velocity, and the target tokens after each of `blocks` as `[B, width, T, rows, columns]`."""
         grid = (noisy.shape[2], *(side // self.backbone.patch for side in noisy.shape[3:]))
-        features: list[Tensor] = []
+        seen: list[tuple[Any, Any]] = []
 
         def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-            features.append(output[0] if isinstance(output, tuple) else output)
+            seen.append((inputs, output))
 
         tapped = (self.network.get_submodule(f"{self.backbone.blocks}.{index}") for index in blocks)
         hooks = [block.register_forward_hook(keep) for block in tapped]
@@ -102,5 +102,5 @@ class Denoiser:
         finally:
             for hook in hooks:
                 hook.remove()
-        count = torch.Size(grid).numel()
+        count, features = torch.Size(grid).numel(), [all_tokens(*each) for each in seen]
         return velocity, [tokens[:, -count:].transpose(1, 2).unflatten(2, grid) for tokens in features]

@@ -80,7 +80,7 @@ def _wan_negative(own: str, *, _root_: DictConfig) -> str:
 
 def _offloads(*, _root_: DictConfig) -> bool:
     """Whether a frozen base is offloaded by default: where the model asks for it, and no strategy shards it."""
-    strategy = _root_.strategy if isinstance(_root_.strategy, str) else _root_.strategy.get("_target_")
+    strategy = _root_.strategy if isinstance(_root_.strategy, str) else _root_.strategy.get("_target_", "")
     is_sharded = strategy.lower().endswith(("fsdp", "deepspeed"))
     return _from_weights("model.offload", False, _root_=_root_) and _root_.lora is not None and not is_sharded
 
@@ -119,10 +119,17 @@ def _for_resume(overrides: list[str]) -> list[str]:
     return [f"++{each.lstrip('+')}" if _OF_EXPERIMENT.match(each) else each for each in overrides]
 
 
+def _for_strategy(overrides: list[str]) -> list[str]:
+    """Let a strategy's settings be typed without its name. They then apply to DDP, or to a resumed run's own."""
+    if any(each.startswith("strategy=") and each != "strategy=auto" for each in overrides):
+        return overrides
+    return [f"++{each}" if each.startswith("strategy.") else each for each in overrides]
+
+
 def _arranged(arguments: list[str]) -> list[str]:
     """Flags go first: Lightning starts further ranks with overrides added at the end, which must not follow one."""
     overrides = [argument for argument in arguments if re.match(r"~|[^-][^=]*=", argument)]
-    flags = [argument for argument in arguments if argument not in overrides]
+    flags, overrides = [argument for argument in arguments if argument not in overrides], _for_strategy(overrides)
     if SWEEP_JOB in os.environ:
         return [*flags, *overrides]
     if not {"-m", "--multirun"} & set(flags):

@@ -15,6 +15,7 @@ from lightning_video.cli.command import CONF, plain
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.datasets.base import RegimeData
+from lightning_video.engine import DDP
 from lightning_video.regimes import Regime
 from lightning_video.training.changes import carried, refusal
 from lightning_video.training.prepare import prepare
@@ -71,8 +72,15 @@ def _apart(logger: Any) -> Any:
     return {"wandb": {k: v for k, v in logger.items() if k not in others}, **others} if others else logger
 
 
+def _with_strategy(settings: dict[str, Any], before: Any = None) -> dict[str, Any]:
+    """Complete a strategy of which only settings were typed, from the strategy `before` or else as DDP."""
+    if not isinstance(given := settings.get("strategy"), dict) or config.TARGET in given:
+        return settings
+    return settings | {"strategy": (before if isinstance(before, dict) else config.describe(DDP())) | given}
+
+
 def _settings(values: dict[str, Any], typed: Sequence[str] = ()) -> RunSettings:
-    given = in_epochs({key: values[key] for key in _SETTINGS if key in values}, "steps" in typed)
+    given = in_epochs(_with_strategy({key: values[key] for key in _SETTINGS if key in values}), "steps" in typed)
     settings: RunSettings = config.build(given, "", trust=True, kind=RunSettings)
     return settings
 
@@ -106,9 +114,8 @@ def _resume(values: dict[str, Any], typed: Sequence[str], sweep: Path | None) ->
     """The run's own config.yaml decides, apart from what the command line names."""
     resumed = Resumed(values["resume"], trust=values["trust"] is True)
     changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
-    changed = in_epochs(changed, "steps" in typed)
-    if "strategy" in changed and "strategy" not in typed:
-        raise UserError("to change a strategy's settings on a resume, name it too, as in strategy=fsdp")
+    before = None if "strategy" in typed else resumed.saved.get("strategy")
+    changed = in_epochs(_with_strategy(changed, before), "steps" in typed)
     trainer = {name: value for name, value in values["trainer"].items() if _is_typed(f"trainer.{name}", typed)}
     settings = resumed.settings(changed | {key: values[key] for key in ("resume", "objective")}, trainer)
     regime, data = _resumed_objects(resumed, values, typed)

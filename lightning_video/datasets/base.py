@@ -19,6 +19,7 @@ from lightning_video.datasets.epochs import Epoch, data_step, fit_to_epochs
 from lightning_video.datasets.held_files import Frames, SplitRow, Traces, left_to_train, report_unused, scored_in
 from lightning_video.datasets.learner import Learner, learner_of
 from lightning_video.datasets.order import TrainingIndices, bucketed_indices
+from lightning_video.datasets.ranks import Replicas
 from lightning_video.datasets.recovery import Batches, collated, recovered
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class RegimeData(LightningDataModule):
 
     def fits_previews(self, count: int) -> bool:
         """Whether the checkpoint's previews can be of this many held-out samples."""
-        ranks = self.trainer.world_size if self.trainer else 1
+        ranks = Replicas.of(self.trainer).size
         return self._traces.allow_count(count, min(self.validation_batch_size, math.ceil(count / ranks)))
 
     def _past_in(self, regime: Learner, checkpoint: dict[str, Any], run: RunDir | None) -> dict[str, Any]:
@@ -172,7 +173,7 @@ class RegimeData(LightningDataModule):
             if not self.comparable:
                 log.warning("The checkpoint does not say what was held out, so the run may have seen what is now.")
         self.step_size = self.batch_size * regime.accumulate
-        self.epoch = self.epoch_steps(self.step_size * regime.trainer.world_size)
+        self.epoch = self.epoch_steps(self.step_size * Replicas.of(regime.trainer).size)
         if regime.trainer.state.fn == "fit" and not self.endless:
             fit_to_epochs(regime.trainer, self.epoch, type(self).__name__)
         self._inventory = None if (lines := self.inventory()) is None else packed(lines)
@@ -189,11 +190,11 @@ class RegimeData(LightningDataModule):
         return recovered(batch, samples, getattr(self, "cache", None), trainer)
 
     def training_indices(self, trainer: Trainer, step: Callable[[], int]) -> Iterable[Any]:
-        return TrainingIndices(self.step_size, trainer.global_rank, trainer.world_size, step)
+        return TrainingIndices(self.step_size, *Replicas.of(trainer), step)
 
     def validation_indices(self, trainer: Trainer) -> Sequence[Any]:
         counts = self.buckets(self._validation)
-        return bucketed_indices(counts, self.validation_batch_size, trainer.global_rank, trainer.world_size)
+        return bucketed_indices(counts, self.validation_batch_size, *Replicas.of(trainer))
 
     def train_dataloader(self) -> Epoch:
         assert self.trainer is not None

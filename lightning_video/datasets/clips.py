@@ -29,7 +29,7 @@ from lightning_video.datasets.cache import Cache, CacheError, Clip, Entry, Joine
 from lightning_video.datasets.changes import digest
 from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import Mixture
-from lightning_video.datasets.ranks import Ranks, progress
+from lightning_video.datasets.ranks import Ranks, Replicas, progress
 
 log = logging.getLogger(__name__)
 
@@ -245,7 +245,7 @@ class ClipData(RegimeData):
         needs = self.settle(regime, ranks := Ranks.of(regime.trainer.strategy), regime.check)
         texts, (training, held_out) = self.fill(needs, ranks), self.splits
         self._order = order = mixture(
-            training, self.weights, self.batch_size * regime.accumulate * ranks.size, regime.seed
+            training, self.weights, self.batch_size * regime.accumulate * Replicas.of(regime.trainer).size, regime.seed
         )
         # The preview comes from the first batch, so the fullest bucket goes first.
         counts = Counter(item.bucket for item in held_out)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.epochs import data_step
 from lightning_video.datasets.learner import Learner, learner_of
+from lightning_video.datasets.ranks import Replicas
 from lightning_video.media.video_in import DEFAULT_FPS, Video, frames_at
 
 Row = dict[str, Any]
@@ -185,9 +186,12 @@ class Plain(RegimeData):
             if isinstance(sampler := getattr(held_out, "sampler", None), DistributedSampler):
                 count = len(sampler.dataset)  # type: ignore[arg-type]  # it repeats some, to give every rank as many
         # The ranks take turns, as under Lightning's sampler, so a sample's noise is the same on any number of them.
-        sample_indices = [(before + n) * trainer.world_size + trainer.global_rank for n in range(len(rows))]
+        own, replicas = Replicas.of(trainer)
+        sample_indices = [(before + n) * replicas + own for n in range(len(rows))]
         with about("data"), torch.no_grad(), torch.autocast("cpu", enabled=False):
             made = self.build_batch(rows, sample_indices, index is None)
         where = torch.tensor(sample_indices)
         made = made._replace(sample_index=where, valid=where < count)
+        if replicas < trainer.world_size:  # a loader's random transforms differ between the ranks that share a sample
+            made = cast(Any, trainer.strategy).of_replica(made)
         return self.transfer_batch_to_device(made, trainer.strategy.root_device, 0)

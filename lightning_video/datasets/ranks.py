@@ -1,4 +1,4 @@
-"""Sharing the work of filling the cache."""
+"""How ranks share the batches, and the work of filling the cache."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -13,6 +13,18 @@ T = TypeVar("T")
 
 def progress(work: Iterable[T], label: str, total: int | None = None, shown: bool = True) -> Iterator[T]:
     yield from tqdm(work, label, total, delay=2, mininterval=1, leave=False, disable=not shown)
+
+
+class Replicas(NamedTuple):
+    """The sets of ranks that read different batches. Each is one rank, or the ranks that split a sample's tokens."""
+
+    own: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, trainer: Any) -> Self:
+        given = getattr(trainer, "distributed_sampler_kwargs", None)
+        return cls(given["rank"], given["num_replicas"]) if given else cls()
 
 
 class Ranks(NamedTuple):

@@ -16,6 +16,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.option import global_seed
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.plain import Plain
+from lightning_video.datasets.ranks import Replicas
 from lightning_video.engine.description import describe
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.role import Role
@@ -28,6 +29,7 @@ from lightning_video.engine.summary import role_table
 class RoleModule(LightningModule):
     """The base of `Regime`, and the whole interface that the engine and its callbacks use."""
 
+    part: ClassVar[str] = "transformer"  # the main network's name in a diffusers folder
     baselines: ClassVar[tuple[str, ...]] = ()  # the subjects in `scores` that the model is compared with
     optional_scores: ClassVar[dict[str, str]] = {}  # scores that a run may lack, each with what it needs
     networks: Networks
@@ -99,7 +101,7 @@ class RoleModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """Refuse unsupported Trainer settings. This is the Trainer's first hook, so no time is lost."""
         trainer = self.trainer
-        hooks_of(trainer.strategy).check(self.roles)
+        hooks_of(trainer.strategy).check(self.roles, self.part)
         if trainer.state.fn == "fit":
             self._fit_seed = global_seed()
         if trainer.state.fn == "fit" and trainer.accumulate_grad_batches != 1:
@@ -126,7 +128,7 @@ class RoleModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.stepper.begin(self)
-        set_learning_rates(self, (self.data.step_size if self.data else 1) * self.trainer.world_size)
+        set_learning_rates(self, (self.data.step_size if self.data else 1) * Replicas.of(self.trainer).size)
 
     def convert_batch(self, batch: Any, index: int | None = None) -> Any:
         """Convert any loader's batch to the regime's own type. `index` numbers a validation batch."""
@@ -134,7 +136,7 @@ class RoleModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         self.stepper.iterate(self, batch := self.convert_batch(batch))
-        self.global_batch = len(batch.sample_index) * self.trainer.world_size
+        self.global_batch = len(batch.sample_index) * Replicas.of(self.trainer).size
         set_learning_rates(self, self.global_batch)
         self.log_dict({**self.stepper.latest, "step": float(self.global_step)}, batch_size=len(batch.sample_index))
 
@@ -149,7 +151,9 @@ class RoleModule(LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         self._validating.enter_context(self.networks.averaged())
-        self.scores.begin(at_start=self.global_step == 0 and self.trainer.sanity_checking)
+        self.scores.begin(
+            at_start=self.global_step == 0 and self.trainer.sanity_checking, group=self.networks.hooks.replica_group
+        )
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = self.convert_batch(batch, batch_idx)

@@ -31,8 +31,9 @@ class Scores:
     def clear(self) -> None:
         self.values, self.clips, self.captions, self.teacher = {}, {}, (), {}
 
-    def begin(self, at_start: bool) -> None:
-        self.at_start, self.interrupted = at_start, False
+    def begin(self, at_start: bool, group: Any = None) -> None:
+        """Begin a validation, whose metrics are joined over the process `group`, or by default over all ranks."""
+        self.at_start, self.interrupted, self._group = at_start, False, group
         self._metrics: dict[str, Metric] = {}
         self._traits: dict[str, dict[str, Metric]] = {}
         self._batches = 0
@@ -58,17 +59,22 @@ class Scores:
     def _key(self, name: str, subject: str = "") -> str:
         return f"val/{name}_{self._subject(subject)}".rstrip("_")
 
+    def _made(self, kind: Callable[[], Metric]) -> Metric:
+        metric = kind().to(self.valid.device)
+        metric.process_group = self._group
+        return metric
+
     def metric(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
         key = self._key(name, subject)
         if key not in self._metrics:
-            self._metrics[key] = kind().to(self.valid.device)
+            self._metrics[key] = self._made(kind)
         return self._metrics[key]
 
     def trait(self, name: str, kind: Callable[[], Metric], subject: str = "") -> Metric:
         """Return a metric that is logged only as the ratio of the student's value to the teacher's."""
         traits = self._traits.setdefault(subject, {})
         if name not in traits:
-            traits[name] = kind().to(self.valid.device)
+            traits[name] = self._made(kind)
         return traits[name]
 
     def add_comparison(self, compare: Callable[[Traits, Traits], Traits]) -> None:

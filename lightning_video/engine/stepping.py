@@ -109,7 +109,7 @@ class Stepper:
             with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, sample_indices[0]):
                 sums, figures, learning = self._backward(regime, batch, sample_indices, role, step)
                 check_untrained(self._untrained)
-                rate = _rate(trainee, step // period, len(sample_indices) * hooks.ranks)
+                rate = _rate(trainee, step // period, len(sample_indices) * hooks.replicas(hooks.ranks))
                 norm = hooks.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.commit_batch_norm(role, keep=norm < float("inf"))

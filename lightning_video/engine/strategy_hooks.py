@@ -9,8 +9,9 @@ from lightning import LightningModule
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 
+from lightning_video.backbones.base import kind_of
 from lightning_video.core.checkpoint_file import Piece
-from lightning_video.core.errors import UserError
+from lightning_video.core.errors import UserError, about
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 
@@ -94,6 +95,8 @@ class StrategyHooks:
     """The single-device hooks, which each of our strategies inherits and overrides."""
 
     shards = False  # whether a rank holds only part of the weights or the optimizer
+    sequence = 1  # the ranks of a replica, which read the same batch and split its tokens
+    replica_group: Any = None  # a process group with one rank of each replica; None is all ranks
 
     @property
     def ranks(self) -> int:
@@ -102,8 +105,23 @@ class StrategyHooks:
     def of_rank_zero(self, value: T) -> T:
         return self.broadcast(value) if isinstance(self, Strategy) and self.ranks > 1 else value
 
-    def check(self, roles: Mapping[str, Role]) -> None:
-        """Refuse what this strategy cannot train."""
+    def replicas(self, ranks: int) -> int:
+        """Return the number of different batches that `ranks` ranks read in a step."""
+        if ranks % self.sequence:
+            raise UserError(
+                f"strategy.sequence={self.sequence} does not divide the number of devices, which is {ranks}; "
+                f"set trainer.devices to a multiple of {self.sequence}, or lower strategy.sequence"
+            )
+        return ranks // self.sequence
+
+    def check(self, roles: Mapping[str, Role], part: str) -> None:
+        """Refuse what this strategy cannot train. `part` is the networks' folder in a diffusers pipeline."""
+        for name, role in roles.items() if self.sequence > 1 else ():
+            with about(f"regime.{name}"):
+                if role.own or not kind_of(role.architecture(part).config()).has_lean_pass:
+                    raise UserError("only a Wan or Helios transformer can split its tokens; set strategy.sequence=1")
+                if not role.lean:
+                    raise UserError("strategy.sequence splits tokens in the lean pass; remove lean=false")
 
     def layout(self, ranks: int) -> str:
         """Name the optimizer state's layout. A run can be resumed under any strategy with the same one."""

@@ -43,7 +43,6 @@ class Regime(RoleModule):
         accumulate: Batches whose gradients are averaged into one update.
     """
 
-    part: ClassVar[str] = "transformer"  # the main network's name in a diffusers folder
     data_kind: ClassVar[type[RegimeData]] = RegimeData  # the class of data module that it trains on
     plain_kind: ClassVar[type[Plain]] = PlainClips  # the class that reads the batches of any other loader
     request_kind: ClassVar[type[Request]] = Request  # the settings that `generate` takes

@@ -91,13 +91,14 @@ class Launch:
         if settings.dry_run and on_gpu and isinstance(devices, int) and devices > (count := torch.cuda.device_count()):
             log.warning("This machine has %d GPUs, and could not make this run on %d.", count, devices)
             self.arguments["accelerator"] = "cpu"  # a plan for another machine is checked all the same
-        timeout = getattr(settings.strategy, "arguments", {}).get("timeout")
-        self._group = DDP() if timeout is None else DDP(timeout=timeout)
+        given = getattr(settings.strategy, "arguments", {})
+        self._group = DDP(**{name: given[name] for name in ("sequence", "timeout") if name in given})
         placement = {name: self.arguments[name] for name in _PLACEMENT}
         quiet = {"barebones": True, "plugins": _environment()}
         probe = _trainer(settings.trainer, **placement, **quiet, strategy="auto")
         self.ranks, self.probe = probe.num_devices * probe.num_nodes, probe
         self.strategy: Any = settings.strategy
+        self.replicas = self.hooks.replicas(self.ranks)
         if self.ranks > 1:
             self._check_several()
             self.probe = _trainer(settings.trainer, **placement, **quiet, strategy=self._group)

@@ -66,7 +66,7 @@ def check_finished(regime: Regime, data: RegimeData, start: Start, description: 
 
 
 def keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: int) -> None:
-    """Adjust the batch size and accumulation, so that the global batch is the same on another number of ranks."""
+    """Adjust the batch size and accumulation, so that the global batch is the same when `ranks` ranks read batches."""
     wanted, each = start.global_batch, data.batch_size * regime.accumulate
     if wanted is None or wanted == each * ranks:
         return
@@ -75,7 +75,11 @@ def keep_global_batch(regime: Regime, data: RegimeData, start: Start, ranks: int
     if now != (saved["data"].get("batch_size", now[0]), saved["regime"].get("accumulate", now[1])):
         raise refusal(start.run, f"the global batch was {wanted} and is now {each * ranks}", "Put data.batch_size back")
     if wanted % ranks:
-        raise refusal(start.run, f"{ranks} ranks cannot share the global batch of {wanted}", "Change trainer.devices")
+        raise refusal(
+            start.run,
+            f"{ranks} ranks cannot share the global batch of {wanted}",
+            "Change trainer.devices or strategy.sequence",
+        )
     data.batch_size = data.arguments["batch_size"] = math.gcd(wanted // ranks, data.batch_size)
     regime.accumulate = regime.arguments["accumulate"] = wanted // ranks // data.batch_size
     log.info("To keep the global batch: data.batch_size=%d, regime.accumulate=%d.", data.batch_size, regime.accumulate)

@@ -119,7 +119,8 @@ def _fit(
         _drop_weights_at_end(trainer, regime)
     where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
     where += "" if isinstance(launch.strategy, str) else f" under {type(launch.strategy).__name__}"
-    span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.ranks
+    where += f", {launch.hooks.sequence} to a sample" * (launch.hooks.sequence > 1)
+    span, batch = f"from step {start.step} to {settings.steps}", data.batch_size * regime.accumulate * launch.replicas
     log.info("Training %s %s on %s, %d samples a step, in %s", settings.name, span, where, batch, run.path)
     with signals, tracking(loggers if launch.is_leader else [], place):
         try:
@@ -163,14 +164,14 @@ def train(
         launch = Launch(settings := move_trainer_arguments(regime, settings))
         launch.trainer([], [], dry=True)
         resumes = prepare_resume(regime, data, settings)
-        launch.hooks.check(regime.roles)
+        launch.hooks.check(regime.roles, regime.part)
         regime.seed = settings.seed
         if not resumes:
             check_bases(regime)
         regime.check_once(data)
         if settings.dry_run:
             path = directory.choose(settings).run.path
-            batch = data.batch_size * regime.accumulate * launch.ranks
+            batch = data.batch_size * regime.accumulate * launch.replicas
             log.info(
                 "The settings are sound, for %d samples a step. No weights were loaded and nothing was written.", batch
             )
@@ -186,7 +187,7 @@ def train(
             regime.check_once(data)
         layout = launch.hooks.layout(launch.ranks)
         start = launch.led(lambda: directory.claim(settings, layout, held))
-        keep_global_batch(regime, data, start, launch.ranks)
+        keep_global_batch(regime, data, start, launch.replicas)
         checkpoint = read_checkpoint(start.checkpoint) if start.checkpoint else None
         if needs_epochs(settings):
             data.follow(regime, checkpoint, start.run)

@@ -9,7 +9,7 @@ from tests.tiny import assert_same_weights, command, state
 pytestmark = [pytest.mark.slow, pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 
 
-def _settings(*roles):
+def exact(*roles):
     """In fp32, and with an eps under which a gradient of the wrong size shows."""
     optim = [f"++regime.{role}.optim.{key}" for role in roles for key in ("eps=1e-3", "lr=1e-2", "warmup=0")]
     frozen = [f"regime.{role}.frozen_dtype=float32" for role in (*roles, *["teacher"] * ("student" in roles))]
@@ -20,9 +20,9 @@ def _wan(tmp_path):
     lines = {}
     for name in (name for name in variants.LAYOUTS if name.startswith("wan")):
         (folder := tmp_path / name).mkdir()
-        lines[name, "fsdp"] = variants.tuning(name, folder, *_settings("transformer"))
+        lines[name, "fsdp"] = variants.tuning(name, folder, *exact("transformer"))
     for name in ("wan22_i2v", "wan22_ti2v"):
-        student = variants.distilling(name, tmp_path / name / "base", *_settings("student", "critic"))
+        student = variants.distilling(name, tmp_path / name / "base", *exact("student", "critic"))
         lines[f"{name}_student", "fsdp"] = student
     return lines | {
         (name, other): lines[name, "fsdp"] for name in ("wan22_i2v", "wan22_i2v_student") for other in ("ddp", "zero3")
@@ -32,7 +32,7 @@ def _wan(tmp_path):
 def _ltx2(tmp_path):
     """In full, each block also holds frozen layers, and some that are never called."""
     kinds = {"ltx2": [], "ltx2_full": ["lora=null"]}
-    lines = {name: variants.tuning("ltx2", tmp_path, *_settings("transformer"), *own) for name, own in kinds.items()}
+    lines = {name: variants.tuning("ltx2", tmp_path, *exact("transformer"), *own) for name, own in kinds.items()}
     return {(name, strategy): line for name, line in lines.items() for strategy in ("fsdp", "ddp", "zero3")}
 
 

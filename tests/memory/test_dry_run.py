@@ -131,6 +131,16 @@ def test_strategies_split_what_they_say(predicted):
         assert (fsdp.parts["trained"], fsdp.parts["optimizer"]) == (weights / ranks, one.parts["optimizer"] / ranks)
 
 
+def test_splitting_samples_is_offered_where_one_sample_is_too_large(planned):
+    size = ["data.batch_size=16", "model.ffn_dim=512", "regime.bare=0", "+trainer.limit_val_batches=0"]
+    line = overrides("history", *ONE_BLOCK, *size, "regime.transformer.recompute=true", "trainer.devices=6")
+    whole = dry_run.predict(plan := planned(*line)).phases["training"]["activations"]
+    typed, halved = dry_run._split(plan)
+    assert typed == ["strategy.sequence=2", "regime.accumulate=2"]
+    assert dry_run._split(halved)[0] == ["strategy.sequence=6", "regime.accumulate=6"]
+    assert 0.5 < dry_run.predict(planned(*line, typed[0])).phases["training"]["activations"] / whole < 0.65
+
+
 def test_the_named_settings_make_it_fit(predicted, caplog):
     line = overrides("history", *BRIEF, "data.batch_size=32", "device_memory=0.024")
     before = predicted(*line).peak

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from lightning_video.backbones.helios.restricted import can_cache
 from lightning_video.backbones.lean.blocks import Reused, as_latents, default_plan, run_blocks, trimmed
 from lightning_video.backbones.recompute import Plan
+from lightning_video.backbones.sequence import Split
 
 _SPANS = {"long": 4, "mid": 2, "short": 1}  # how many of the short tier's patches one patch of each tier spans
 
@@ -66,13 +67,14 @@ def forward(
     if (layout := tuple(tier.shape for tier in patches.values())) not in tables:
         tables[layout] = _rotary(network, patches, indices_hidden_states, dict(zip(history, indices, strict=True)))
     del patches
+    x = (split := Split.of(x, grid.numel())).own(x)
 
     text = trimmed(network, encoder_hidden_states, text_rows, plan)
     time, rows, embedded = network.condition_embedder(F.pad(timestep, (0, 1)), text.rows, not (reused and reused.text))
     rows = rows.float().unflatten(1, (6, -1))  # the last is that of timestep 0
     rows = torch.stack([rows[-1:].expand_as(rows[:-1]) if network.zero_history_timestep else rows[:-1], rows[:-1]], 1)
-    x = run_blocks(network, x, text._replace(rows=embedded), rows, tables[layout], grid.numel(), plan, reused)
+    x = run_blocks(network, x, text._replace(rows=embedded), rows, tables[layout], split, plan, reused)
 
-    x = network.norm_out(x, time[:-1, None].repeat(len(x) // len(timestep), 1, 1), grid.numel())
-    velocity = as_latents(network, network.proj_out(x), grid, plan)
+    x = network.norm_out(x, time[:-1, None].repeat(len(x) // len(timestep), 1, 1), split.own_targets)
+    velocity = as_latents(network, network.proj_out(x), grid, split, plan)
     return Transformer2DModelOutput(sample=velocity) if return_dict else (velocity,)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_video.backbones.lean.fused import rotated
+from lightning_video.backbones.sequence import UNSPLIT, Split
 
 Keys = tuple[Tensor, ...]  # keys and values, each [B, N, heads, d]; a text's may be followed by a picture's
 KeyCache = dict[nn.Module, Keys]  # by attention layer
@@ -45,6 +46,7 @@ class SelfAttention(_Processor):
         original_context_length: int,  # the number of target tokens
         target_only: bool = False,
         cache: KeyCache | None = None,
+        split: Split = UNSPLIT,
     ) -> Tensor:
         """Attend over history and target. With `target_only`, history supplies keys and values but no queries.
 
@@ -58,20 +60,23 @@ class SelfAttention(_Processor):
             query = _with_history_lora(query, attn.q_loras, x, past - first)
             key, value = (_with_history_lora(*pair, x, past) for pair in ((key, attn.k_loras), (value, attn.v_loras)))
         query, key = rotated(_heads(attn, query), rotary[:, first:]), rotated(_heads(attn, key), rotary)
-        value, results = _heads(attn, value), []
+        query, key, value = (split.by_heads(each) for each in (query, key, _heads(attn, value)))
+        past, results = past if split.ranks.size == 1 else split.past, []
 
-        if self.restricted and past > first:
+        if self.restricted and past and not target_only:
             results.append(self._attend(query[:, :past], key[:, :past], value[:, :past]))
             query = query[:, past:]
         if past and hasattr(attn, "history_key_scale"):
-            factor = 1 + (attn.max_scale - 1) * attn.history_key_scale.sigmoid().view(-1, 1)
+            factor = 1 + (attn.max_scale - 1) * split.own_heads(
+                attn.history_key_scale.sigmoid().view(-1, 1), attn.heads
+            )
             key = torch.cat([(key[:, :past] * factor).to(key), key[:, past:]], 1)
         if cache is not None and past:
             cache[attn] = key[:, :past].clone(), value[:, :past].clone()
         elif cache is not None and attn in cache:
             key, value = (torch.cat(pair, 1) for pair in zip(cache[attn], (key, value), strict=True))
         results.append(self._attend(query, key, value))
-        result = torch.cat(results, 1) if len(results) > 1 else results[0]
+        result = split.by_tokens(torch.cat(results, 1) if len(results) > 1 else results[0], attn.heads)
         return torch.as_tensor(attn.to_out[0](result.flatten(2).type_as(query)))
 
 

@@ -19,6 +19,7 @@ from lightning_video.backbones.lean.activations import block_bytes, spares_histo
 from lightning_video.backbones.lean.attention import KeyCache, Keys, SelfAttention, TextAttention, text_keys
 from lightning_video.backbones.lean.fused import gated, modulated, rms_normed
 from lightning_video.backbones.recompute import Budget, Plan
+from lightning_video.backbones.sequence import Split
 
 _MOST_GRAPHS = 64  # torch's own limit is 8
 
@@ -51,12 +52,12 @@ def _update(
     past: int,
     target_only: bool,
     history: KeyCache | None,
+    split: Split,
 ) -> Tensor:
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.scale_shift_table + modulation).unbind(2)
     normed = modulated(x, 1 + scale, shift, past, block.norm1.eps)
-    attended = block.attn1(
-        normed, None, None, rotary, original_context_length=x.shape[1] - past, target_only=target_only, cache=history
-    )
+    how = {"target_only": target_only, "cache": history, "split": split}
+    attended = block.attn1(normed, None, None, rotary, original_context_length=x.shape[1] - past, **how)
     if target_only:
         x, past = x[:, past:], 0
     x = gated(x, attended, gate, past)
@@ -92,7 +93,7 @@ def _block(
     text: Tensor,
     modulation: Tensor,
     rotary: Tensor,
-    targets: int,
+    split: Split,
     bias: Tensor | None,
     last: bool,
     compiled: bool,
@@ -101,11 +102,11 @@ def _block(
 ) -> Tensor:
     known = reused.text if reused else {}
     keys = known[block] = known.get(block) or text_keys(block.attn2, text, picture)
-    past, history = x.shape[1] - targets, reused.history if reused else None
+    past, history = split.own_past, reused.history if reused else None
     if compiled:  # a first or last block that differed from the others would need a graph of its own
         x = x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
-        return _compiled_update()(block, x, keys, bias, modulation, rotary, past, False, None)
-    return _update(block, x, keys, bias, modulation, rotary, past, last, history)
+        return _compiled_update()(block, x, keys, bias, modulation, rotary, past, False, None, split)
+    return _update(block, x, keys, bias, modulation, rotary, past, last, history, split)
 
 
 def _is_watched(block: nn.Module) -> bool:
@@ -137,20 +138,21 @@ def run_blocks(
     text: Context,
     modulation: Tensor,
     rotary: Tensor,
-    targets: int,
+    split: Split,
     plan: Plan,
     reused: Reused | None,
     targets_only: bool = True,
 ) -> Tensor:
-    """Run all blocks on tokens `[B, N, width]`, of which the last `targets` are being denoised.
+    """Run all blocks on `split.own` of the tokens `[B, N, width]`, whose last `split.targets` are being denoised.
 
     `modulation` is `[B, 2, 6, width]`: that of the other tokens, then the targets'. `text` may hold several texts for
     each sample, a whole batch after another. The result then has a row for each. With `targets_only` it may lack
     the other tokens.
     """
+    rotary = split.own(rotary)
     blocks, bias, copies = network.blocks, text.bias, len(text.rows) // len(x)
     length = text.length + (0 if text.picture is None else text.picture.shape[1])
-    size = copies * block_bytes(blocks[0], x, targets, length) if torch.is_grad_enabled() else 0
+    size = copies * block_bytes(blocks[0], x, split.own_targets, length) if torch.is_grad_enabled() else 0
     kept = plan.budget.take(len(blocks), size) if size else len(blocks)
     compiled = plan.compiled and (reused is None or reused.history is None)
     if compiled:
@@ -162,17 +164,23 @@ def run_blocks(
         # The last blocks are those that keep their activations: they have freed them before another is recomputed.
         run = block if index >= len(blocks) - kept else partial(network._gradient_checkpointing_func, block)
         how = targets_only and index == len(blocks) - 1, compiled and not _is_watched(block), reused, text.picture
-        x = run(x, text.rows, modulation, rotary, targets, bias, *how)
+        x = run(x, text.rows, modulation, rotary, split, bias, *how)
     return x
 
 
-def as_latents(network: Any, tokens: Tensor, grid: Sequence[int], plan: Plan) -> Tensor:
+def as_latents(network: Any, tokens: Tensor, grid: Sequence[int], split: Split, plan: Plan) -> Tensor:
     """Unpatchify the output layer's tokens. A backward pass through the result frees the plan's budget."""
-    x = tokens.view(len(tokens), *grid, *network.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+    x = split.joined(tokens).view(len(tokens), *grid, *network.config.patch_size, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
     velocity = x.flatten(6, 7).flatten(4, 5).flatten(2, 3)
     if velocity.requires_grad:
         velocity.register_hook(plan.budget.free)
     return velocity
+
+
+def all_tokens(inputs: Sequence[Any], output: Any) -> Tensor:
+    """Return the tokens that a forward hook saw leave any backbone's block, joined with those of the other ranks."""
+    split = next((each for each in inputs if isinstance(each, Split)), Split())
+    return split.joined(output[0] if isinstance(output, tuple) else output)
 
 
 def make_lean(network: Any, forward: Callable[..., Any]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_video.backbones.lean.blocks import Reused, as_latents, default_plan, run_blocks, trimmed
 from lightning_video.backbones.lean.fused import modulated
 from lightning_video.backbones.recompute import Plan
+from lightning_video.backbones.sequence import Split
 
 
 def forward(
@@ -39,10 +40,11 @@ def forward(
         timesteps.flatten(), text.rows, encoder_hidden_states_image
     )
     time, rows = (each.unflatten(0, timesteps.shape).expand(-1, 2, -1).float() for each in (time, rows))
-    text, targets = text._replace(rows=embedded, picture=picture), x.shape[1] - first
-    x = run_blocks(network, x, text, rows.unflatten(2, (6, -1)), rotary, targets, plan, reused, targets_only=False)
+    text, split = text._replace(rows=embedded, picture=picture), Split.of(x, x.shape[1] - first)
+    x = split.own(x)
+    x = run_blocks(network, x, text, rows.unflatten(2, (6, -1)), rotary, split, plan, reused, targets_only=False)
 
     shift, scale = (network.scale_shift_table + time[:, :, None]).repeat(len(x) // len(time), 1, 1, 1).unbind(2)
-    x = network.proj_out(modulated(x, 1 + scale, shift, first, network.norm_out.eps))
-    velocity = as_latents(network, x, grid, plan)
+    x = network.proj_out(modulated(x, 1 + scale, shift, split.own_past, network.norm_out.eps))
+    velocity = as_latents(network, x, grid, split, plan)
     return Transformer2DModelOutput(sample=velocity) if return_dict else (velocity,)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from lightning_video.core.checkpoint_file import Piece
 from lightning_video.core.errors import UserError
-from lightning_video.core.option import Positive, described
+from lightning_video.core.option import Count, Positive, described
 from lightning_video.engine.optim import fused, stepping_only
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingHooks
@@ -39,6 +39,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
     Args:
         stage: 1 splits the optimizer states, 2 also the gradients, and 3 also the weights.
         offload: Keep the optimizer states, and step, on the CPU.
+        sequence: Ranks that share each sample of a Wan or Helios model, and each hold a part of its tokens.
         timeout: Seconds that a rank waits for the others before the run fails.
     """
 
@@ -46,7 +47,9 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
     config: Any
 
     @described
-    def __init__(self, *, stage: Literal[1, 2, 3] = 2, offload: bool = False, timeout: Positive = 1800) -> None:
+    def __init__(
+        self, *, stage: Literal[1, 2, 3] = 2, offload: bool = False, sequence: Count = 1, timeout: Positive = 1800
+    ) -> None:
         if importlib.util.find_spec("deepspeed") is None:
             raise UserError("DeepSpeed is not installed; install this package with its extra, as '.[deepspeed]'")
         if not torch.cuda.is_available():
@@ -67,10 +70,10 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
             "zero_optimization": zero | ({"offload_optimizer": {"device": "cpu"}} if offload else {}),
         }
         super().__init__(config=config, timeout=timedelta(seconds=timeout), logging_level=logging.ERROR)
-        self.stage, self.offload = stage, offload
+        self.stage, self.offload, self.sequence = stage, offload, sequence
         self.scale, self.good_steps = 2.0**16, 0  # the fp16 loss scale, and the steps since it changed
 
-    def check(self, roles: Mapping[str, Role]) -> None:
+    def check(self, roles: Mapping[str, Role], part: str) -> None:
         for name, role in roles.items():
             if role.optim and role.optim.kind != "adamw":
                 raise UserError(
@@ -81,7 +84,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
                     f"regime.{name}.compile would skip the hooks by which ZeRO-3 gathers weights; "
                     "remove it, or use strategy.stage=2 or strategy=fsdp"
                 )
-        super().check(roles)
+        super().check(roles, part)
 
     def layout(self, ranks: int) -> str:
         return f"deepspeed stage {self.stage} on {ranks} ranks"
@@ -107,8 +110,17 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
     def setup_environment(self) -> None:
         import deepspeed
 
-        if self.root_device.type != "cpu":
-            return super().setup_environment()
+        if self.root_device.type == "cpu":
+            self._setup_cpu_ranks()
+        else:
+            super().setup_environment()
+        self.setup_groups()
+        # It would make this copy of the world's group itself, with torch's default timeout.
+        deepspeed.utils.groups._WORLD_GROUP = self.own_group([range(self.world_size)])
+
+    def _setup_cpu_ranks(self) -> None:
+        import deepspeed
+
         if deepspeed.get_accelerator().device_name() != "cpu":
             raise UserError(
                 "DeepSpeed has chosen the GPU; for CPU ranks set the environment variable DS_ACCELERATOR=cpu"
@@ -116,7 +128,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles an extension for minutes
         self.parallel_devices = [torch.device("cpu", index) for index in range(self.num_processes)]
         self.config["zero_optimization"]["reduce_bucket_size"] = 2_000_000  # a bucket is allocated for every pass
-        return DDPStrategy.setup_environment(self)
+        DDPStrategy.setup_environment(self)
 
     def _format_config(self) -> None:
         plugin: Any = self.precision_plugin

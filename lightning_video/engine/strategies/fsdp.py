@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_video.core.checkpoint_file import Piece, converted, whole
-from lightning_video.core.option import Positive, described
+from lightning_video.core.option import Count, Positive, described
 from lightning_video.engine.strategies.sharded import ShardingHooks
 from lightning_video.engine.strategy_hooks import Buffers, Read, Sizes, blocks_of
 
@@ -28,21 +28,27 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
 
     Args:
         hybrid: Shard within each node and replicate across nodes, so that only gradients cross the network.
+        sequence: Ranks that share each sample of a Wan or Helios model, and each hold a part of its tokens.
         timeout: Seconds that a rank waits for the others before the run fails.
     """
 
     @described
-    def __init__(self, *, hybrid: bool = False, timeout: Positive = 1800) -> None:
+    def __init__(self, *, hybrid: bool = False, sequence: Count = 1, timeout: Positive = 1800) -> None:
         super().__init__(tensor_parallel_size=1, timeout=timedelta(seconds=timeout))
-        self.hybrid = hybrid
+        self.hybrid, self.sequence = hybrid, sequence
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes  # by default a node would share its data
         super().setup_environment()
-        self.mesh = self.device_mesh["data_parallel"]
+        self.setup_groups()
+        # A mesh that makes its own groups gives them torch's default timeout.
+        kind, ranks = self.root_device.type, torch.arange(self.world_size, device="cpu")
         if self.hybrid:
-            shape, names = (self.num_nodes, self.num_processes), ("replicate", "shard")
-            self.mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+            node, across = self.rows_and_columns(self.num_processes)
+            grid, names = ranks.view(self.num_nodes, -1), ("replicate", "shard")
+            self.mesh = DeviceMesh.from_group([across, node], kind, grid, mesh_dim_names=names)
+        else:
+            self.mesh = DeviceMesh.from_group(self.own_group([ranks.tolist()]), kind, mesh_dim_names=("shard",))
 
     @property
     def writers(self) -> int:

@@ -11,15 +11,16 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.files import discard
 from lightning_video.engine.checkpoint_io import write_sharded
 from lightning_video.engine.role import Role
-from lightning_video.engine.strategy_hooks import StrategyHooks
+from lightning_video.engine.strategies.parallel import ParallelHooks
 
 
-class ShardingHooks(StrategyHooks):
+class ShardingHooks(ParallelHooks):
     shards = True
     lightning_module: Any
     lightning_restore_optimizer = True
 
-    def check(self, roles: Mapping[str, Role]) -> None:
+    def check(self, roles: Mapping[str, Role], part: str) -> None:
+        super().check(roles, part)
         for name, role in roles.items():
             if role.offload:
                 raise UserError(f"regime.{name}.offload keeps whole blocks on the host; remove it, or use strategy=ddp")

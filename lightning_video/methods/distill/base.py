@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from lightning_video.core.batches import LatentBatch
 from lightning_video.core.draws import Draws
+from lightning_video.datasets.ranks import Replicas
 from lightning_video.diffusion.samplers import Sampler
 from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.methods.distill.collapse import GAP, collapses, ratios
@@ -69,7 +70,7 @@ class DistillationRegime(LatentRegime):
         """Count the seeds for each prompt. It takes two or more to show that a student ignores its noise."""
         held_out = len(splits.validation) if (splits := getattr(self.data, "splits", None)) else MAX_COMPARED_PROMPTS
         if isinstance(batches := self.trainer.limit_val_batches, int) and self.data is not None:
-            held_out = min(held_out, batches * self.data.validation_batch_size * self.trainer.world_size)
+            held_out = min(held_out, batches * self.data.validation_batch_size * Replicas.of(self.trainer).size)
         return max(math.ceil(MIN_COMPARED_SAMPLES / held_out), 2)
 
     def _measure(self, pixels: Tensor, prompt_ids: list[str], subject: str) -> None:

@@ -142,7 +142,8 @@ class HistoryRegime(FlowRegime):
         super().training_step(batch, batch_idx)
         if self.recycling is not None:
             own, self._errors = map(torch.cat, zip(*self._errors, strict=True)), []
-            errors = Errors(*(self.trainer.strategy.all_gather(each).view(-1, *each.shape[1:]) for each in own))
+            gathered = (self.trainer.strategy.all_gather(each).view(-1, *each.shape) for each in own)
+            errors = Errors(*(each[:: self.networks.hooks.sequence].flatten(0, 1) for each in gathered))
             self.recycling.store(self.banks, errors, Draws((self.seed, self.global_step, "recycling"), ()).shared)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -75,7 +75,17 @@ def _one_sample(plan: Plan) -> Change:
 
 def _sharded(plan: Plan) -> Change:
     useful = plan.devices * plan.nodes > 1 and "frozen" not in plan.hooks.shares(plan.devices, plan.nodes)
-    return ["strategy=fsdp"] * useful, plan._replace(hooks=FSDP())
+    return ["strategy=fsdp"] * useful, plan._replace(hooks=FSDP(sequence=plan.hooks.sequence))
+
+
+def _split(plan: Plan) -> Change:
+    """Split each sample over the next larger number of ranks, and accumulate gradients to keep the global batch."""
+    hooks, before = copy.copy(plan.hooks), plan.hooks.sequence
+    replicas = hooks.replicas(plan.devices * plan.nodes)
+    factor = next((count for count in range(2, replicas + 1) if replicas % count == 0), 1)
+    hooks.sequence, accumulate = before * factor, plan.regime.accumulate * factor
+    typed = [f"strategy.sequence={hooks.sequence}", f"regime.accumulate={accumulate}"] * (factor > 1)
+    return typed, plan._replace(regime=rebuilt(plan.regime, accumulate=accumulate), hooks=hooks)
 
 
 def _mixed_precision(plan: Plan) -> Change:
@@ -129,7 +139,7 @@ def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Pla
     """Predict the peak with a remedy. Return None if it is in use already, or is refused."""
     try:
         typed, changed = remedy(plan)
-        changed.hooks.check(changed.regime.roles)
+        changed.hooks.check(changed.regime.roles, changed.regime.part)
         return (typed, changed, predict(changed).peak) if typed else None
     except (UserError, ValueError, UnpredictableError):
         return None
@@ -137,7 +147,8 @@ def _tried(remedy: Callable[[Plan], Change], plan: Plan) -> tuple[list[str], Pla
 
 def remedies(plan: Plan, peak: float, limit: float, has_host: bool) -> Iterator[tuple[list[str], float]]:
     """Yield overrides, each with the peak so far, until the run fits. Those that change results come last."""
-    exact = [_recompute, _one_sample, _recompute, _sharded]  # twice, as it gains nothing while validation is the peak
+    # Recomputation comes twice, as it gains nothing while validation is the peak.
+    exact = [_recompute, _one_sample, _recompute, _sharded, *[_split] * 3]
     frozen = [_bfloat16, _float8, *[_offload] * has_host]
     for remedy in (*exact, _mixed_precision, *frozen, _small_adapter, *frozen):
         if peak <= limit:
@@ -209,11 +220,13 @@ def report_memory(regime: Regime, data: RegimeData, launch: Launch) -> None:
         log.info("%s in %s.", "It fits" if max(peaks.values()) <= limit else "Training and validation fit", room)
         return
     log.info("It does not fit in %s. Trying settings, each on top of those before it:", room)
-    overrides = []
+    overrides: dict[str, str] = {}
     for typed, peak in remedies(plan, prediction.peak, limit, on_gpu):
         log.info("  %9s  %s", _size(peak), " ".join(typed))
-        overrides += typed
+        overrides |= {each.partition("=")[0]: each for each in typed}
     if peak <= limit:
-        log.info("To make it fit, add: %s", " ".join(overrides))
+        log.info("To make it fit, add: %s", " ".join(overrides.values()))
     else:
-        log.info("No such setting is enough. Lower data.size, or use more devices with strategy=fsdp.")
+        log.info(
+            "No such setting is enough. Lower data.size, or use more devices with strategy=fsdp and strategy.sequence."
+        )

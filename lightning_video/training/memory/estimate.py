@@ -12,8 +12,9 @@ import torch
 from diffusers.models.attention import AttentionModuleMixin
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_video.backbones.sequence import SequenceRanks, splitting
 from lightning_video.core.batches import slice_batch
 from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
@@ -106,6 +107,11 @@ class _FakeStrategy(StrategyHooks, SingleDeviceStrategy):
         module.zero_grad()
         self.tracker.add("buffers", self.passing)
         return norm
+
+
+class _FakeRanks(SequenceRanks):
+    def exchanged(self, x: Tensor, scatter: int, gather: int) -> Tensor:
+        return torch.cat(x.chunk(self.size, scatter), gather)
 
 
 class _Ignored:
@@ -240,7 +246,7 @@ def predict(plan: Plan) -> Prediction:
     try:
         with _quietly():
             copied = _copied(plan)
-            with estimating(tracker, choices):
+            with estimating(tracker, choices), splitting(_FakeRanks(plan.hooks.sequence)):
                 return _estimated(copied, tracker, choices)
     except Exception as error:  # a regime may hold any code
         raise UnpredictableError(_reason(error)) from error

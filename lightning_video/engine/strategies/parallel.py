@@ -1,0 +1,61 @@
+"""The base of the strategies with several ranks: which of them share a sample, and which hold different ones."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from lightning_video.backbones.sequence import SequenceRanks, splitting
+from lightning_video.engine.strategy_hooks import StrategyHooks, T
+
+
+class ParallelHooks(StrategyHooks):
+    """Each run of `sequence` consecutive ranks is one replica: it reads one batch, and splits its tokens."""
+
+    global_rank: Any
+    world_size: Any
+    _timeout: timedelta | None
+    _sharing = SequenceRanks()
+
+    def own_group(self, groups: Iterable[Iterable[int]]) -> Any:
+        """Make process groups with this strategy's timeout, on every rank, and return this rank's."""
+        return torch.distributed.new_subgroups_by_enumeration([list(each) for each in groups], self._timeout)[0]
+
+    def rows_and_columns(self, width: int) -> tuple[Any, Any]:
+        """Return this rank's two groups, where all ranks stand in rows of `width`."""
+        grid = torch.arange(self.world_size, device="cpu").view(-1, width)
+        return self.own_group(grid.tolist()), self.own_group(grid.T.tolist())
+
+    def setup_groups(self) -> None:
+        self.replicas(self.world_size)
+        if self.sequence > 1:
+            group, self.replica_group = self.rows_and_columns(self.sequence)
+            self._sharing = SequenceRanks(self.sequence, self.global_rank % self.sequence, group)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.replicas(self.world_size), "rank": self.global_rank // self.sequence}
+
+    def of_replica(self, value: T) -> T:
+        """Return the value that the first rank of this replica has."""
+        torch.distributed.broadcast_object_list(values := [value], group=self._sharing.group, group_src=0)
+        return values[0]
+
+    # Tokens are split only inside the steps, so that a callback or a script may still call a network on one rank.
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with splitting(self._sharing):
+            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with splitting(self._sharing):
+            return super().validation_step(*args, **kwargs)  # type: ignore[misc]
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with splitting(self._sharing):
+            return super().test_step(*args, **kwargs)  # type: ignore[misc]
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with splitting(self._sharing):
+            return super().predict_step(*args, **kwargs)  # type: ignore[misc]
