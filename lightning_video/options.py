@@ -13,17 +13,19 @@ from lightning_video.diffusion.corruption import Blur, Corruption, InputCorrupti
 from lightning_video.diffusion.distill import AnnealedBeta, Decoupled, ScoreTime
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import DynamicShift, FlowSchedule
+from lightning_video.diffusion.flow_map import FlowMapSampler
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
 from lightning_video.diffusion.pyramid import Pyramid
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, ZeroStar
 from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.engine.optim import Decay, Optim, Prodigy, Schedule
-from lightning_video.engine.role import Ema, Role
+from lightning_video.engine.role import Ema, PowerEma, Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.methods.distill.gan import Gan, Penalty
 from lightning_video.methods.distill.regression import OdeRegression, Pairs
 from lightning_video.methods.distill.regularizers import Consistency, MeanVariance, Smoothness
 from lightning_video.methods.distill.reward import MotionReward, Reward
+from lightning_video.methods.distill.scm import Scm
 from lightning_video.methods.distill.self_rollout import ChunkRange, SelfRollout
 from lightning_video.methods.flow.recycling import Recycling
 from lightning_video.methods.ldr.data import PhyWorldFiles
@@ -71,6 +73,7 @@ __all__ = [
     "FeatureTaps",
     "FewStepSampler",
     "Figure",
+    "FlowMapSampler",
     "FlowSampler",
     "FlowSchedule",
     "Frames",
@@ -102,6 +105,7 @@ __all__ = [
     "Perceptual",
     "PhyWorldFiles",
     "PixelPyramid",
+    "PowerEma",
     "Prodigy",
     "PromptTuning",
     "Pyramid",
@@ -115,6 +119,7 @@ __all__ = [
     "Role",
     "Saturation",
     "Schedule",
+    "Scm",
     "ScoreTime",
     "SelfRollout",
     "Smoothness",

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # By the name of the network's class, which is `_class_name` in its config. A new backbone adds its line here.
 BACKBONES = {
+    "AnyFlowTransformer3DModel": "lightning_video.backbones.anyflow.backbone.AnyFlowBackbone",
     "HeliosTransformer3DModel": "lightning_video.backbones.helios.backbone.HeliosBackbone",
     "LTX2VideoTransformer3DModel": "lightning_video.backbones.ltx2.backbone.Ltx2Backbone",
     "WanTransformer3DModel": "lightning_video.backbones.wan.backbone.WanBackbone",
@@ -43,6 +44,7 @@ class Conditions(NamedTuple):
     history: TieredHistory | None = None
     picture: Picture | None = None
     fps: float | None = None  # the video's frame rate, for a model whose positions are in seconds
+    end: Tensor | None = None  # the noise level that a flow map jumps to
 
 
 class Expert(NamedTuple):

@@ -31,8 +31,11 @@ class Denoiser:
     fps: float | None = None  # for a model that takes it
     on_any_rank: Callable[[Tensor], list[Any]] = Tensor.tolist  # ranks that share weights must call the same experts
 
-    def __call__(self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: Lead | None) -> Tensor:
-        return self._run(noisy, sigma, self._conditions(text, history), None)
+    def __call__(
+        self, noisy: Tensor, sigma: Tensor, text: Text | Tensor, history: Lead | None, end: Tensor | None = None
+    ) -> Tensor:
+        """With `end`, a flow map gives its mean velocity from `sigma` down to that noise level."""
+        return self._run(noisy, sigma, self._conditions(text, history, end), None)
 
     def bind(self, text: Text, history: Lead | None, reuse: bool = True) -> Velocity:
         """Fix the conditions, for a sampler. The result is valid only while the weights stay as they are.
@@ -40,14 +43,20 @@ class Denoiser:
         With `reuse`, calls without gradient compute what depends on the conditions alone once.
         """
         given, reused = self._conditions(text, history), Reused() if reuse else None
-        return lambda noisy, sigma: self._run(noisy, sigma, given, None if torch.is_grad_enabled() else reused)
 
-    def _conditions(self, text: Text | Tensor, history: Lead | None) -> Conditions:
+        def velocity(noisy: Tensor, sigma: Tensor, end: Tensor | None = None) -> Tensor:
+            own = given if end is None else self._conditions(text, history, end)
+            return self._run(noisy, sigma, own, None if torch.is_grad_enabled() else reused)
+
+        return velocity
+
+    def _conditions(self, text: Text | Tensor, history: Lead | None, end: Tensor | None = None) -> Conditions:
         given = Conditions(
             text if isinstance(text, Text) else Text(text, text.shape[1]),
             self.window.tiered(history) if self.window and isinstance(history, History) else None,
             history if isinstance(history, Picture) else None,
             self.fps,
+            end,
         )
         for name, value in given._asdict().items():
             if value is not None and name not in self.backbone.takes:

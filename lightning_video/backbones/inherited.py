@@ -113,6 +113,8 @@ def _of_model(source: str, is_run: bool, name: str) -> Any:
     known = published_config(source, "transformer") if is_hub_id(source) else None
     config = backbone_of(known).in_pipeline({}, set()) if known else read_config(source, "transformer")
     found = backbone_of(config).defaults()
+    if "history" in backbone_of(config).takes and (not is_run or regime_of(source).get("history", True)):
+        found["has_history"] = True
     if "size" in found:
         found["one_size"] = found["size"][0]
     if is_run:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from diffusers.models.attention_dispatch import SeqAllToAllDim
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 _TOKENS, _HEADS = 1, 2  # dimensions of [B, N, heads, d]
@@ -31,7 +32,9 @@ class SequenceRanks:
 
     def exchanged(self, x: Tensor, scatter: int, gather: int) -> Tensor:
         """Send each rank its part of one dimension, and join what arrives along another."""
-        return torch.as_tensor(SeqAllToAllDim.apply(self.group, x, scatter, gather))
+        x, tangent = forward_ad.unpack_dual(x)  # diffusers' exchange has no forward-mode rule
+        x = torch.as_tensor(SeqAllToAllDim.apply(self.group, x, scatter, gather))
+        return x if tangent is None else forward_ad.make_dual(x, self.exchanged(tangent, scatter, gather))
 
 
 _ALONE = SequenceRanks()

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Self
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -26,6 +27,8 @@ from lightning_video.diffusion.flow import (
 from lightning_video.diffusion.history import Velocity
 from lightning_video.diffusion.pyramid import local_level
 from lightning_video.diffusion.samplers import StagedSampler, full_batch, truncated
+
+Timestep = Annotated[int | float, Field(gt=0, le=LEVELS)]
 
 
 class Step(NamedTuple):
@@ -54,16 +57,23 @@ class Simulated(NamedTuple):
         return Simulated(*map(torch.where, rows, self, other))
 
 
-def _run(velocity: Velocity, start: Tensor, grid: list[Step], graph: bool, draws: Draws | None) -> list[Tensor]:
+def estimates(
+    velocity: Velocity, start: Tensor, times: list[Tensor], sigmas: list[Tensor], graph: bool, draws: Draws | None
+) -> list[Tensor]:
     """Return each step's x0 estimate. Steps are re-noised with `start`, or with fresh noise if `draws` is given."""
-    estimates: list[Tensor] = []
-    for j, step in enumerate(grid):
-        noisy, sigma = start, full_batch(step.sigma, start)
-        if estimates:
-            noisy = add_noise(estimates[-1], start.detach() if draws is None else draws.like(start), sigma).noisy
-        with torch.set_grad_enabled(torch.is_grad_enabled() and graph and j == len(grid) - 1):
-            estimates.append(to_clean(noisy, velocity(noisy, full_batch(step.time, start)), sigma))
-    return estimates
+    found: list[Tensor] = []
+    for j, (time, sigma) in enumerate(zip(times, sigmas, strict=True)):
+        noisy = start
+        if found:
+            noisy = add_noise(found[-1], start.detach() if draws is None else draws.like(start), sigma).noisy
+        with torch.set_grad_enabled(torch.is_grad_enabled() and graph and j == len(times) - 1):
+            found.append(to_clean(noisy, velocity(noisy, time), sigma))
+    return found
+
+
+def _run(velocity: Velocity, start: Tensor, grid: list[Step], graph: bool, draws: Draws | None) -> list[Tensor]:
+    times, sigmas = ([full_batch(level, start) for level in levels] for levels in zip(*grid, strict=True))
+    return estimates(velocity, start, times, sigmas, graph, draws)
 
 
 def _simulated(stages: Sequence[list[Tensor]], chunk: Tensor, scored: Tensor, exit_time: float) -> Simulated:
@@ -163,19 +173,14 @@ class FewStepSampler(StagedSampler):
 class StepListSampler:
     """A few steps at full size, with fresh noise between them, as in Self Forcing."""
 
-    # falling, from 1000 for pure noise
-    timesteps: Annotated[tuple[Annotated[int, Field(gt=0, le=LEVELS)], ...], Field(min_length=1)] = (
-        1000,
-        750,
-        500,
-        250,
-    )
+    # falling, before the shift; the first step is given pure noise, which is 1000
+    timesteps: Annotated[tuple[Timestep, ...], Field(min_length=1)] = (1000, 750, 500, 250)
     shift: Shift = 5.0
     frames: Count | None = None  # latent frames whose tokens a dynamic shift counts; a chunk's by default
 
     def __post_init__(self) -> None:
-        if self.timesteps[0] != LEVELS or any(a <= b for a, b in itertools.pairwise(self.timesteps)):
-            raise UserError(f"timesteps={list(self.timesteps)} must fall, from {LEVELS}")
+        if any(a <= b for a, b in itertools.pairwise(self.timesteps)):
+            raise UserError(f"timesteps={list(self.timesteps)} must fall")
         if self.frames is not None and not isinstance(self.shift, DynamicShift):
             raise UserError("frames has no effect without a dynamic shift; remove it")
 
@@ -198,9 +203,18 @@ class StepListSampler:
         return shift_at(self.shift, (self.frames or shape[-3], *shape[-2:]))
 
     def grid(self, shape: Sequence[int]) -> list[Step]:
-        factor = self.factor(shape)
-        times = shifted(torch.tensor(self.timesteps, dtype=torch.float64) / LEVELS, max(factor, 1.0))
-        return [Step(*pair) for pair in zip(times.tolist(), score_sigma(times, factor).tolist(), strict=True)]
+        times = shifted(torch.tensor(self.timesteps, dtype=torch.float64) / LEVELS, max(self.factor(shape), 1.0))
+        return [Step(*pair) for pair in zip(times.tolist(), self.sigma_at(0, shape, times).tolist(), strict=True)]
+
+    def sigma_at(self, k: int, shape: Sequence[int], times: Tensor) -> Tensor:
+        """Return the sigmas of shifted `times`, which differ from them only under a shift below 1."""
+        return times if (factor := self.factor(shape)) >= 1 else score_sigma(times, factor)
+
+    def with_steps(self, steps: int) -> Self:
+        """Spread another number of steps evenly along this list, which ends at 0."""
+        places = np.arange(steps) * self.calls / steps
+        timesteps = np.interp(places, range(self.calls + 1), [*self.timesteps, 0])
+        return dataclasses.replace(self, timesteps=tuple(timesteps.tolist()))
 
     def sample(self, velocity: Velocity, shape: Sequence[int], draws: Draws) -> Tensor:
         return _run(velocity, draws.normal(*shape), self.grid(shape), False, draws)[-1]
@@ -215,5 +229,5 @@ class StepListSampler:
         output: StageOutput | None = None,
     ) -> Simulated:
         """Sample up to step `exits[0]`. There is only one stage, so the last two arguments are ignored."""
-        estimates = _run(velocity, draws.normal(*shape), self.grid(shape)[: exits[0] + 1], True, draws)
-        return _simulated([estimates], estimates[-1], estimates[-1], self.timesteps[exits[0]] / LEVELS)
+        found = _run(velocity, draws.normal(*shape), self.grid(shape)[: exits[0] + 1], True, draws)
+        return _simulated([found], found[-1], found[-1], self.timesteps[exits[0]] / LEVELS)

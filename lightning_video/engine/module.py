@@ -1,6 +1,6 @@
 """A regime's Lightning hooks: the training step, and validation with the EMA weights."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
@@ -83,6 +83,16 @@ class RoleModule(LightningModule):
     def period(self, role: str) -> int:
         """Return the number of steps between two updates of the role."""
         return 1
+
+    def updates(self, role: str, step: int) -> int:
+        """Count the role's updates before `step`. Replace it where they do not come at a fixed `period`."""
+        return -(-step // self.period(role))
+
+    def is_due(self, role: str, step: int) -> bool:
+        return self.updates(role, step + 1) > self.updates(role, step)
+
+    def begin_update(self, role: str, parts: Iterable[tuple[Any, Draws]]) -> None:
+        """Look at all the micro-batches of an update, each with its draws, before `losses` gets them one by one."""
 
     def validate(self, batch: Any, draws: Draws) -> None:
         """Add to `self.scores`: by default the main role's loss. The draws are the same at every validation."""

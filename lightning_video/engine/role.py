@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from diffusers.models import attention_dispatch
 from pydantic import BeforeValidator, Field
 
@@ -41,6 +42,21 @@ class Ema:
 
 
 @option
+class PowerEma:
+    """A moving average whose span grows with the run (Karras et al., 2024), in place of `Ema`."""
+
+    width: Annotated[float, Field(gt=0, lt=0.28)] = 0.1  # the spread of its weights, as a share of the run so far
+    start: Whole = 0  # until this step the average is a plain copy
+
+    @property
+    def exponent(self) -> float:
+        return float(np.roots([1, 7, 16 - self.width**-2, 12 - self.width**-2]).real.max())
+
+    def rate(self, updates: int) -> float:
+        return float((updates / (updates + 1)) ** (self.exponent + 1)) if updates > 0 else 0.0
+
+
+@option
 class Role:
     """One network in a regime: its architecture or starting weights, what trains and how."""
 
@@ -49,7 +65,7 @@ class Role:
     weights: Location | None = None  # a run directory, a diffusers folder, a Hub id or starter:<name>; random if absent
     lora: Lora | None = None  # train an adapter instead of the weights
     optim: Optim | None = None  # frozen if absent
-    ema: Ema | None = None
+    ema: Ema | PowerEma | None = None
     recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
     compile: bool = False  # run a Wan or Helios transformer's blocks through torch.compile
     # The dtype of frozen weights; trained ones are fp32. float8 is for the blocks' linear layers, beside bfloat16.

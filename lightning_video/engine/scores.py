@@ -77,11 +77,11 @@ class Scores:
             traits[name] = self._made(kind)
         return traits[name]
 
-    def add_comparison(self, compare: Callable[[Traits, Traits], Traits]) -> None:
-        """Add the scores that `compare` derives from the student's and teacher's traits. Call it after `end`."""
+    def add_comparison(self, compare: Callable[[Traits, Traits], Traits], subject: str = "") -> None:
+        """Add the scores that `compare` derives from a subject's and the teacher's traits. Call it after `end`."""
         self.teacher = self._measured.get("teacher", self.teacher)
-        if "" in self._measured:
-            self.values |= {self._key(name): value for name, value in compare(self._measured[""], self.teacher).items()}
+        if (traits := self._measured.get(subject)) is not None:
+            self.values |= {self._key(name): value for name, value in compare(traits, self.teacher).items()}
 
     def mean(self, name: str, values: Tensor | float, subject: str = "") -> None:
         """Average a value of each sample over the validation set."""

@@ -1,7 +1,6 @@
 """One training step: backward passes, a clipped optimizer step and an EMA update for each role that is due."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -76,8 +75,8 @@ def _rate(trainee: Trainee, updates: int, batch: int) -> float:
 
 def set_learning_rates(regime: "RoleModule", batch: int) -> None:
     """Write the next step's learning rates into the optimizers, where callbacks read them before it begins."""
-    trainees = regime.networks.trainees()
-    rates = {each.name: _rate(each, regime.global_step // regime.period(each.name), batch) for each in trainees}
+    trainees, ahead = regime.networks.trainees(), regime.global_step + 1
+    rates = {each.name: _rate(each, max(regime.updates(each.name, ahead) - 1, 0), batch) for each in trainees}
     for group in (group for optimizer in regime.trainer.optimizers for group in optimizer.param_groups):
         group["lr"] = rates[group["role"]] * group.get("lr_factor", 1)
 
@@ -96,7 +95,7 @@ class Stepper:
 
     def iterate(self, regime: "RoleModule", batch: Any) -> None:
         step, trainees, hooks = regime.global_step, regime.networks.trainees(), regime.networks.hooks
-        due = [trainee for trainee in trainees if step % regime.period(trainee.name) == 0]
+        due = [trainee for trainee in trainees if regime.is_due(trainee.name, step)]
         if not due:  # Lightning counts steps by those of the optimizers, and would stay at this one for ever
             steps = regime.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
             steps.increment_ready()
@@ -104,12 +103,12 @@ class Stepper:
         # The host waits for the device here and at each update's norm, and not between.
         sample_indices = batch.sample_index.tolist()
         for trainee in due:
-            role, period = trainee.name, regime.period(trainee.name)
+            role, updates = trainee.name, regime.updates(trainee.name, step)
             idle = [p for other in trainees if other is not trainee for p in other.parameters()]
             with hooks.phase(idle), _no_autocast_cache(), _seeded_dropout(regime, role, sample_indices[0]):
                 sums, figures, learning = self._backward(regime, batch, sample_indices, role, step)
                 check_untrained(self._untrained)
-                rate = _rate(trainee, step // period, len(sample_indices) * hooks.replicas(hooks.ranks))
+                rate = _rate(trainee, updates, len(sample_indices) * hooks.replicas(hooks.ranks))
                 norm = hooks.update(regime, trainee, rate, counted=trainee is due[-1])
             regime.zero_grad()
             regime.networks.commit_batch_norm(role, keep=norm < float("inf"))
@@ -124,7 +123,7 @@ class Stepper:
                 continue
             self.skips[role] = 0
             if (ema := regime.roles[role].ema) is not None:
-                regime.networks.update_average(role, ema.rate(step // period - math.ceil(ema.start / period)))
+                regime.networks.update_average(role, ema.rate(updates - regime.updates(role, ema.start)))
 
     def _backward(
         self, regime: "RoleModule", batch: Any, sample_indices: list[int], role: str, step: int
@@ -132,12 +131,17 @@ class Stepper:
         """Run a role's backward passes. Return each term's mean, the figures' names, and the names with gradient."""
         sums: dict[str, Any] = defaultdict(float)
         figures, learning = set[str](), set[str]()
-        for own in parts_of(len(sample_indices), regime.accumulate):
+
+        def part(own: slice) -> tuple[Any, Draws]:
+            return slice_batch(batch, own), Draws((regime.seed, step, role), sample_indices[own], regime.device)
+
+        slices = parts_of(len(sample_indices), regime.accumulate)
+        regime.begin_update(role, map(part, slices))
+        for own in slices:
             parts = len(sample_indices) / len(sample_indices[own])  # a plain loader's last batch may be uneven
             with regime.networks.hooks.accumulating() if own.stop < len(sample_indices) else nullcontext():
-                results = regime.losses(
-                    slice_batch(batch, own), role, Draws((regime.seed, step, role), sample_indices[own], regime.device)
-                )
+                samples, draws = part(own)
+                results = regime.losses(samples, role, draws)
                 for losses in [results] if isinstance(results, Mapping) else results:
                     total = torch.as_tensor(sum(v for v in losses.values() if not isinstance(v, Figure))) / parts
                     if not total.requires_grad:

@@ -103,7 +103,7 @@ def check_rates(run: RunDir, saved: dict[str, Any], regime: Regime, step: int, s
         old = (section.get("optim") if isinstance(section, dict) else None) or {}
         if isinstance(optim, LayerwiseOptim) and step:
             _check_groups(run, key, optim, old)
-        first, last = math.ceil(step / regime.period(name)), (steps - 1) // regime.period(name)
+        first, last = regime.updates(name, step), regime.updates(name, steps) - 1
         if last < max(first, optim.warmup) or optim.rate(last) > 0:
             continue
         is_as_planned = steps == saved.get("steps") and not any(config.changes(old, config.describe(optim), key))

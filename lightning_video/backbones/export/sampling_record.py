@@ -8,6 +8,7 @@ from lightning_video.backbones.export.step_scheduler import ROUNDING
 from lightning_video.backbones.text import FrozenText
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import LEVELS, shift_at, shifted
+from lightning_video.diffusion.flow_map import FlowMapSampler
 from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, Sampler, WanSampler
 
 
@@ -53,13 +54,17 @@ def sampling_record(
     elif isinstance(sampler, StepListSampler):
         record = {"steps": sampler.calls, "shift": sampler.factor(shape), "timesteps": list(sampler.timesteps)}
     else:
-        assert isinstance(sampler, FlowSampler)
+        assert isinstance(sampler, FlowSampler | FlowMapSampler)
         record = {"steps": sampler.steps, "shift": shift_at(sampler.shift, shape)}
     if isinstance(sampler, FlowSampler | PyramidSampler):
         record["solver"] = sampler.solver
     if low := getattr(sampler, "guidance_low", None):
         record["guidance_low"] = low
-    comfyui = None if history else _comfyui(sampler, shape, record["shift"] if comfyui_shifts else None)
+    comfyui = (
+        None
+        if history or isinstance(sampler, FlowMapSampler)
+        else _comfyui(sampler, shape, record["shift"] if comfyui_shifts else None)
+    )
     return record | {"guidance": sampler.guidance, "comfyui": comfyui}
 
 

@@ -1,7 +1,8 @@
 """The pointwise steps of a block, in few passes over memory and with little kept for the backward pass.
 
 Tokens are `[B, N, width]`, of which the first `past` are history. `rows` of modulation are `[B, 2, width]`: one for the
-history and one for the target. A compiler gets each step as its plain formula, which it fuses itself.
+history and one for the target. A compiler gets each step as its plain formula, which it fuses itself. So does a
+forward-mode derivative.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+
+from lightning_video.backbones.tangents import carries_tangents
+
+
+def _is_plain() -> bool:
+    return torch.compiler.is_compiling() or carries_tangents()
 
 
 def _parts(past: int, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
@@ -69,7 +76,7 @@ class _Modulated(torch.autograd.Function):
 
 def modulated(x: Tensor, scale: Tensor, shift: Tensor, past: int, eps: float) -> Tensor:
     """layer_norm(x) * scale + shift, computed in fp32."""
-    if torch.compiler.is_compiling():
+    if _is_plain():
         normed = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
         return (normed * _spread(scale, x, past) + _spread(shift, x, past)).to(x.dtype)
     return torch.as_tensor(_Modulated.apply(x, scale, shift, past, eps))
@@ -95,7 +102,7 @@ class _Gated(torch.autograd.Function):
 
 def gated(x: Tensor, update: Tensor, gate: Tensor, past: int) -> Tensor:
     """x + update * gate, computed in fp32."""
-    if torch.compiler.is_compiling():
+    if _is_plain():
         return (x + update * _spread(gate, x, past)).to(x.dtype)
     return torch.as_tensor(_Gated.apply(x, update, gate, past))
 
@@ -121,7 +128,7 @@ class _RmsNormed(torch.autograd.Function):
 
 def rms_normed(layer: nn.RMSNorm, x: Tensor) -> Tensor:
     """Apply an RMSNorm, with a leaner version on the CPU, for which torch has no fused kernel."""
-    if torch.compiler.is_compiling() or x.device.type != "cpu":
+    if _is_plain() or x.device.type != "cpu":
         return nn.RMSNorm.forward(layer, x).to(x.dtype)  # a GPU's autocast gives fp32, which attention would round
     return torch.as_tensor(_RmsNormed.apply(x, layer.weight, layer.eps))
 

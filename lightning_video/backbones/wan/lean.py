@@ -22,6 +22,7 @@ def forward(
     text_rows: int | None = None,
     reused: Reused | None = None,
     plan: Plan | None = None,
+    **embedded_too: Tensor,
 ) -> Any:
     """Replace the stock `forward`. It takes the stock arguments, and those of `trimmed` and `run_blocks`.
 
@@ -37,7 +38,7 @@ def forward(
 
     text = trimmed(network, encoder_hidden_states, text_rows, plan)
     time, rows, embedded, picture = network.condition_embedder(
-        timesteps.flatten(), text.rows, encoder_hidden_states_image
+        timesteps.flatten(), text.rows, encoder_hidden_states_image, **embedded_too
     )
     time, rows = (each.unflatten(0, timesteps.shape).expand(-1, 2, -1).float() for each in (time, rows))
     text, split = text._replace(rows=embedded, picture=picture), Split.of(x, x.shape[1] - first)

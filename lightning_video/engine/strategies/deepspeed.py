@@ -139,6 +139,9 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
 
     def init_deepspeed(self) -> None:
         super().init_deepspeed()
+        for module in self.lightning_module.modules():  # ZeRO-3's identity functions would refuse a dual tensor
+            for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
+                getattr(module, name).jvp = staticmethod(lambda _, tangent: tangent.detach())
         if self._scales and self.lightning_module.trainer.training:
             # With autocast, ZeRO would clip the gradient before its own scaler had undone the scale.
             self.model.optimizer.torch_autocast_gradscaler = None

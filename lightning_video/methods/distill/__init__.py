@@ -1,1 +1,1 @@
-"""Distilling a many-step model into a few-step one: DMD and ODE regression."""
+"""Distilling a many-step model into a few-step one: DMD, ODE regression and the consistency methods."""

@@ -44,6 +44,12 @@ def ratios(student: Mapping[str, float], teacher: Mapping[str, float]) -> dict[s
     return found | {GAP.removeprefix("val/"): gap}
 
 
+def suffixed_ratios(suffix: str, student: Mapping[str, float], teacher: Mapping[str, float]) -> dict[str, float]:
+    """Return the `ratios` of the student at another number of steps, which leave the judge's score out."""
+    found = ratios(student, {name: teacher[name] for name in _FLOORS})
+    return {f"{name}_{suffix}": value for name, value in found.items()}
+
+
 def collapses(scores: Mapping[str, float], remedies: Mapping[str, str]) -> Iterator[str]:
     """Yield a warning for each collapse that the logged scores show, with its advice from `remedies`."""
     if math.isnan(scores.get(GAP, 0.0)):

@@ -1,9 +1,7 @@
 """Few-step distillation: stage 3 of Helios, after DMD and DMD2 (Yin et al., 2024)."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +9,8 @@ from torch import Tensor
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.image_encoder import ImageEncoder
-from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.text import TextEncoder
-from lightning_video.core.batches import LatentBatch, Lead, Text
+from lightning_video.core.batches import LatentBatch, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Probability, described
@@ -23,7 +20,7 @@ from lightning_video.diffusion.distill import Decoupled, ScoreTime, distribution
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import Shift, add_noise, sample_mean, shift_at, to_clean
 from lightning_video.diffusion.history import HistoryDropout, HistoryWindow
-from lightning_video.diffusion.samplers import FlowSampler, Sampler, text_guided
+from lightning_video.diffusion.samplers import FlowSampler, Sampler
 from lightning_video.engine.networks import Heads
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
@@ -32,6 +29,7 @@ from lightning_video.methods.base import Losses
 from lightning_video.methods.distill.base import DistillationRegime
 from lightning_video.methods.distill.discriminator import Discriminator
 from lightning_video.methods.distill.gan import Gan
+from lightning_video.methods.distill.matching import Matching, Noising, with_critic
 from lightning_video.methods.distill.regression import OdeRegression
 from lightning_video.methods.distill.regularizers import Consistency, Regularizer, Rollout, Smoothness
 from lightning_video.methods.distill.reward import Reward
@@ -62,6 +60,7 @@ class DMDRegime(DistillationRegime):
         history: Without it the networks are plain Wan models, and a chunk is a whole video.
         image_encoder: The CLIP model of Wan 2.1's I2V and FLF2V; by default the one beside the codec.
         text_only: The share of samples trained without their picture, if the model allows that. By default 0.3.
+        validation_steps: Further numbers of steps at which validation scores a student with a step list.
     """
 
     chunks_per_sample = 2  # chunk 0 trains the student, and chunk 1 the critic
@@ -99,6 +98,7 @@ class DMDRegime(DistillationRegime):
         saturation: Saturation | None = None,
         image_encoder: ImageEncoder | None = None,
         text_only: Probability | None = None,
+        validation_steps: tuple[Count, ...] = (),
         accumulate: Count = 1,
     ) -> None:
         roles = {"student": student, "critic": critic, "teacher": teacher, **teacher_role(ode, ode_teacher)}
@@ -116,6 +116,7 @@ class DMDRegime(DistillationRegime):
             text_only=text_only,
             accumulate=accumulate,
         )
+        self.validate_also_at(validation_steps)
         self.teacher_sampler, self.ratio, self.score_shift = teacher_sampler, ratio, score_shift
         self.guidance = {"teacher": teacher_guidance, "critic": critic_guidance}
         self.times = {"student": student_time, "critic": critic_time}
@@ -126,16 +127,13 @@ class DMDRegime(DistillationRegime):
             self, sampler, self_rollout, score_shift, last_step_only, stage_output, keep_all_graphs
         )
         self.discriminator = None if gan is None else Discriminator(self, gan)
-        if critic.optim is None or teacher.optim is not None:
-            raise UserError("the critic must train and the teacher must not; give an optim to the critic alone")
-        if critic.ema is not None:
-            raise UserError("critic.ema would never be used; remove it")
+        self.matching = Matching(self, *(1 if decoupled else 1 + w for w in (teacher_guidance, critic_guidance)))
         if isinstance(score_shift, float) and score_shift < 1:
             raise UserError(f"score_shift={score_shift} has no effect below 1; raise it, or set it to null")
         if self_rollout is not None:
             self_rollout.check(window)
         self.refuse_without_history(self_rollout=self_rollout)
-        self.trajectories = None if ode is None else Trajectories(self, ode, last_step_only)
+        self.trajectories = None if ode is None else Trajectories(self, sampler, ode, last_step_only)
         self._check_combination(gan)
 
     def _check_combination(self, gan: Gan | None) -> None:
@@ -185,12 +183,7 @@ class DMDRegime(DistillationRegime):
 
     @classmethod
     def fill_pretrained_arguments(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Start the critic from the teacher's weights, by default with the student's LoRA and optimizer settings."""
-        if "critic" in given or "teacher" not in given:
-            return arguments
-        weights, student = given["teacher"].weights, arguments["student"]
-        critic = arguments.get("critic") or Role(weights=weights, lora=student.lora, optim=student.optim)
-        return arguments | {"critic": dataclasses.replace(critic, weights=weights)}
+        return with_critic(arguments, given)
 
     def period(self, role: str) -> int:
         return self.ratio if role == "student" else 1
@@ -211,10 +204,8 @@ class DMDRegime(DistillationRegime):
         """Noise the student's sample, and move it along the teacher's prediction minus the critic's."""
         x, pixels = self.simulator.window_of(sample, "student", draws)
         time = self.times["student"].draw(draws, self.global_step, self._shift(x))
-        noisy = self._noised(x.detach(), time, draws)
-        teacher_x0 = self._predict_x0("teacher", noisy, time, sample.history, batch)
-        critic_x0 = self._predict_x0("critic", noisy, time, sample.history, batch)
-        losses = {"dmd": distribution_matching(x, teacher_x0, critic_x0 - teacher_x0)}
+        at = Noising(draws.like(x), time, score_sigma(time, self._shift(x)))
+        losses = {"dmd": self.matching.student_loss(x, at, sample.history, batch)}
         if self.decoupled is not None:
             losses["guidance"] = self._decoupled_guidance(self.decoupled, x, sample, batch, draws)
         if self.discriminator and self.discriminator.has_started:
@@ -227,12 +218,11 @@ class DMDRegime(DistillationRegime):
         x, history = self.simulator.window_of(sample, "critic", draws)[0], sample.history
         time = self.times["critic"].draw(draws, self.global_step, self._shift(x))
         noise, sigma = draws.like(x), score_sigma(time, self._shift(x))
-        fake = add_noise(x, noise, sigma)
         if self.discriminator and self.discriminator.has_started:
-            real = add_noise(real, noise, sigma).noisy
+            fake, real = add_noise(x, noise, sigma), add_noise(real, noise, sigma).noisy
             yield from self.discriminator.critic_losses(fake, real, time, text, history, draws)
         else:
-            yield {"flow": fake.error(self.denoiser("critic")(fake.noisy, time, text, history))}
+            yield {"flow": self.matching.critic_loss(x, Noising(noise, time, sigma), history, text).mean()}
 
     # Helpers of the step.
 
@@ -244,12 +234,6 @@ class DMDRegime(DistillationRegime):
 
     def _x0(self, noisy: Tensor, velocity: Tensor, time: Tensor) -> Tensor:
         return to_clean(noisy, velocity, score_sigma(time, self._shift(noisy)))
-
-    @torch.no_grad()
-    def _predict_x0(self, role: str, noisy: Tensor, time: Tensor, history: Lead | None, batch: LatentBatch) -> Tensor:
-        """Predict the clean sample with the teacher or the critic, under that role's guidance."""
-        bind, scale = partial(self.denoiser(role).bind, reuse=False), 1 if self.decoupled else 1 + self.guidance[role]
-        return self._x0(noisy, text_guided(bind, batch.text, batch.negative, history, scale)(noisy, time), time)
 
     def _decoupled_guidance(
         self, decoupled: Decoupled, x: Tensor, sample: Sample, batch: LatentBatch, draws: Draws
@@ -299,13 +283,9 @@ class DMDRegime(DistillationRegime):
             raise UserError(
                 "data: prompts alone give no real history or chunks; set regime.self_rollout={chunks:1} regime.gan=null"
             )
-        with about("regime.teacher_sampler"):
-            self.backbone(self.config_of("teacher")).sampler(self.teacher_sampler)
+        self.check_teacher(self.teacher_sampler, "teacher", "critic")
         if self.trajectories is not None:
             self.trajectories.check(data)
-        for name in ("teacher", "critic"):
-            if "pyramid" in regime_of(self.roles[name].weights).get("sampler", {}):
-                raise UserError(f"teacher: the {name}'s weights denoise in stages, not at one size; give a history run")
         if self.reward is not None:
             self.reward.check()
         with about("regime.gan"), torch.device("meta"):
@@ -319,8 +299,8 @@ class DMDRegime(DistillationRegime):
                 term.to(self.device)
         if self.dropout is not None and self.simulator.always_rolls_out:
             log.warning("regime.dropout acts on real history, which this self-rollout never uses.")
-        if self.discriminator and 0 <= self.trainer.max_steps <= (start := self.discriminator.gan.start):
-            log.warning("The GAN begins at regime.gan.start=%d, so this run ends before it is used.", start)
+        if self.discriminator:
+            self.warn_if_unused("The GAN", "gan.start", self.discriminator.gan.start)
 
     def remedies(self) -> dict[str, str]:
         calmer = "a lower regime.student.optim.lr, or a higher regime.ratio so that the critic keeps up"

@@ -18,7 +18,7 @@ from lightning_video.datasets.helios_cache import pickles_in
 from lightning_video.diffusion.few_step import FewStepSampler
 from lightning_video.diffusion.flow import LEVELS
 from lightning_video.engine.role import Role
-from lightning_video.methods.distill.regression import OdeRegression, Pairs, StageTrajectory, Trajectory
+from lightning_video.methods.distill.regression import OdeRegression, Pairs, StageTrajectory, Student, Trajectory
 from lightning_video.methods.latent import LatentRegime
 
 TEACHER = "ode_teacher"
@@ -47,10 +47,16 @@ def _unflat(values: Tensor, layout: list[list[list[list[int]]]]) -> Trajectory:
 
 
 class Trajectories:
-    def __init__(self, regime: LatentRegime, ode: OdeRegression, last_only: bool) -> None:
-        if not isinstance(regime.sampler, FewStepSampler):
-            raise UserError("ode follows a teacher through the pyramid; give the student a sampler with stages")
-        self.regime, self.ode, self.last_only, self.sampler = regime, ode, last_only, regime.sampler
+    def __init__(self, regime: LatentRegime, sampler: Student, ode: OdeRegression, last_only: bool) -> None:
+        self.regime, self.ode, self.last_only, self.sampler = regime, ode, last_only, sampler
+        self.is_staged = isinstance(sampler, FewStepSampler)
+        if ode.pairs_path is not None and not self.is_staged:
+            raise UserError("ode.pairs_path holds pairs of a pyramid; give the student a sampler with stages")
+        if not regime.history and (self.is_staged or (ode.pairs or Pairs()).chunks > 1):
+            raise UserError(
+                "history=false makes one chunk at one size; add regime/sampler=step_list, and set ode.chunks=1 and "
+                "ode.pairs.chunks=1"
+            )
 
     @cached_property
     def files(self) -> list[Path]:
@@ -59,14 +65,23 @@ class Trajectories:
 
     def check(self, data: ClipData) -> None:
         self.cache = data.cache
+        if self.regime.pictures is not None:
+            raise UserError(
+                "regime.ode samples from captions alone, and this model takes a picture; use +experiment=dcm"
+            )
         if self.ode.pairs_path is not None:
             self._read(self.files[0])
-        elif (trained := regime_of(self.regime.roles[TEACHER].weights)) and "pyramid" not in trained.get("sampler", {}):
-            raise UserError(f"regime.{TEACHER}: these weights denoise at one size, not in stages; give a pyramid run")
+        elif (trained := regime_of(self.regime.roles[TEACHER].weights)) and self.is_staged != (
+            "pyramid" in trained.get("sampler", {})
+        ):
+            fault = "at one size, not in stages; give a pyramid run, or add regime/sampler=step_list"
+            fault = fault if self.is_staged else "in stages, not at one size; give a history run"
+            raise UserError(f"regime.{TEACHER}: these weights denoise {fault}")
 
     def _read(self, path: Path) -> tuple[Trajectory, Text]:
         """Read one of Helios's pair files. Refuse it if its size or timesteps differ from the student's."""
         file, sampler, shape = read_pickle(path, "ode_latents", "prompt_embed"), self.sampler, self.regime.shape
+        assert isinstance(sampler, FewStepSampler)
         trajectory = [
             [
                 StageTrajectory(torch.as_tensor(leg["timesteps"]).double() / LEVELS, leg["latents"][:, 0].float())

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -160,7 +161,7 @@ def _copied(plan: Plan) -> Plan:
 
 
 def _set_up(plan: Plan, strategy: _FakeStrategy) -> None:
-    """Give the regime fake weights, and put it at the last step in which every role is due."""
+    """Give the regime fake weights."""
     regime, data, tracker = plan.regime, plan.data, strategy.tracker
     if plan.devices * plan.nodes * data.batch_size > 1:  # some sample may need each kind of call
         vars(regime)["on_any_rank"] = lambda flags: [True] * len(flags)
@@ -171,9 +172,6 @@ def _set_up(plan: Plan, strategy: _FakeStrategy) -> None:
     Regime.configure_model(regime)
     regime.networks.fingerprints = dict.fromkeys(regime.roles, "")
     strategy.setup_optimizers(trainer)
-    trained = [name for name, role in regime.roles.items() if role.optim]
-    step = next(n for n in range(max(plan.steps - 1, 0), -1, -1) if not any(n % regime.period(r) for r in trained))
-    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
 
     for average in regime.networks.averages.buffers():
         tracker.relabel(average, "averages")
@@ -185,6 +183,14 @@ def _set_up(plan: Plan, strategy: _FakeStrategy) -> None:
             for value in vars(layer).values():
                 if isinstance(value, Fake):
                     tracker.relabel(value, "offloaded")
+
+
+def _last_steps(plan: Plan) -> list[int]:
+    """Return the last step in which every role is due, or if they take turns the last one of each."""
+    regime, steps = plan.regime, range(max(plan.steps, 1))[::-1]
+    roles = [name for name, role in regime.roles.items() if role.optim and regime.updates(name, len(steps))]
+    together = next(([n] for n in steps if all(regime.is_due(role, n) for role in roles)), None)
+    return together or [next(n for n in steps if regime.is_due(role, n)) for role in roles]
 
 
 def _validate(regime: Regime, strategy: _FakeStrategy, batch: Any) -> None:
@@ -232,7 +238,8 @@ def _estimated(plan: Plan, tracker: AllocationTracker, choices: Extremes) -> Pre
         except Exception as error:
             unvalidated = _reason(error)
         tracker.restart()
-        for batch in training:
+        for batch, step in itertools.product(training, _last_steps(plan)):
+            regime.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
             _train(regime, strategy, batch, choices)
         peaks = {"training": tracker.at_peak, **peaks}
     phases = {n: {kind: size * tracker.shares.get(kind, 1) for kind, size in held.items()} for n, held in peaks.items()}

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_video.backbones.tangents import carries_tangents
+
 MAX_REAL_ELEMENTS = 2**23  # the most elements that a tensor may have and still be computed for real
 
 Kind = Literal[
@@ -275,7 +277,7 @@ def replay_without_gradient(network: nn.Module, tracker: AllocationTracker) -> N
     adapted = [vars(module) for module in modules if "_active_adapter" in vars(module)][:1]
 
     def replaying(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or carries_tangents():
             return forward(*args, **kwargs)
         state = sum(len(module._forward_hooks) for module in modules), [layer["_active_adapter"] for layer in adapted]
         if (key := repr((_state([args, list(kwargs), kwargs]), state))) in seen:

@@ -89,7 +89,7 @@ def histories_seen(dmd):
     def spy(role):
         own = denoiser(role)
         conditions = own._conditions
-        own._conditions = lambda text, history: seen.append((role, history)) or conditions(text, history)
+        own._conditions = lambda *given: seen.append((role, given[1])) or conditions(*given)
         return own
 
     dmd.denoiser = spy

@@ -1,0 +1,23 @@
+# What discrete consistency, sCM, rCM and AnyFlow share.
+defaults:
+  - _frozen
+  - _self_
+
+student:
+  weights: ${weights}
+  lora: ${lora}
+  optim: {lr: 1e-4, betas: [0.9, 0.99], weight_decay: 0.0, clip: null, warmup: 10, decay: null}
+  ema: {decay: 0.95}
+  recompute: false
+teacher:
+  weights: ${teacher}
+teacher_sampler:
+  steps: ${from_weights:model.steps,30}
+  guidance: ${from_weights:model.guidance,5.0}
+  guidance_low: ${from_weights:model.guidance_low,null}
+  solver: ${from_weights:scheduler.solver,unipc}
+  shift: ${from_weights:scheduler.shift,3.0}
+  solver_settings: ${from_weights:scheduler.solver_settings,null}
+teacher_guidance: 1.0
+samples_per_prompt: null
+validation_steps: []

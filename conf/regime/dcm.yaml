@@ -1,0 +1,7 @@
+defaults: [_any_backbone, _self_]
+
+_target_: lightning_video.regimes.DCMRegime
+form: angle
+levels: 12
+teacher_steps: 1
+shift: 5.0
