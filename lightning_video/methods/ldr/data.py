@@ -39,12 +39,20 @@ def _sample(clip: Clip, size: int, in_distribution: bool, index: int, valid: boo
     return PhysicsBatch(resized(clip[0], size), clip[1], *map(torch.tensor, (in_distribution, index, valid)))
 
 
+def _recoloured(frames: Tensor, rng: random.Random) -> Tensor:
+    """Give the red and the blue ball other colours, each with a dark channel, so that it stands out from white."""
+    inks = torch.tensor([rng.sample([rng.uniform(0.7, 1), rng.random(), rng.random()], 3) for _ in range(2)])
+    return (255 - (255.0 - frames[..., [2, 0]]) @ inks).clamp(min=0).round().byte()
+
+
 class _TrainingSet(Dataset[PhysicsBatch]):
-    def __init__(self, read: Callable[[int], Clip], size: int, mirror: float, seed: int) -> None:
-        self.read, self.size, self.mirror, self.seed = read, size, mirror, seed
+    def __init__(self, read: Callable[[int], Clip], size: int, mirror: float, recolour: float, seed: int) -> None:
+        self.read, self.size, self.mirror, self.recolour, self.seed = read, size, mirror, recolour, seed
 
     def __getitem__(self, index: int) -> PhysicsBatch:
         sample = _sample(self.read(index), self.size, True, index)
+        if (rng := random.Random(seed_of(self.seed, "colour", index))).random() < self.recolour:
+            sample = sample._replace(frames=_recoloured(sample.frames, rng))
         if random.Random(seed_of(self.seed, "mirror", index)).random() < self.mirror:
             return sample._replace(frames=sample.frames.flip(2), truth=sample.truth.mirrored())
         return sample
@@ -66,6 +74,7 @@ class PhysicsData(RegimeData):
     """Base class of the physics data modules. Subclasses implement `clips`, and `check_clips` if they read files."""
 
     tasks: Sequence[Task]
+    recolour = 0.0
 
     def __init__(self, size: int, mirror: float, batch_size: int, validation_batch_size: int, workers: int) -> None:
         super().__init__(batch_size, validation_batch_size, workers)
@@ -84,7 +93,7 @@ class PhysicsData(RegimeData):
     def datasets(self, regime: Learner) -> tuple[Dataset[Any], Dataset[Any]]:
         read, groups = self.clips(regime.needs(self).frames, regime.seed)
         mixed = [clip for row in itertools.zip_longest(*groups) for clip in row if clip]  # so previews show each task
-        return _TrainingSet(read, self.size, self.mirror, regime.seed), _ValidationSet(mixed, self.size)
+        return _TrainingSet(read, self.size, self.mirror, self.recolour, regime.seed), _ValidationSet(mixed, self.size)
 
 
 def _simulated(task: Task, in_distribution: bool, frames: int, *key: int | str) -> Clip:
@@ -100,9 +109,10 @@ class SimulatedPhysics(PhysicsData):
     """Simulated clips. Every training clip is a new in-distribution scene; held-out clips are the same for every seed.
 
     Args:
-        tasks: One or more of uniform, parabola, collision, bouncing and looming, which get equal shares.
+        tasks: One or more of uniform, parabola, collision, bouncing, looming and billiards, which get equal shares.
         size: The height and width of a frame. Scenes are painted at 256 and resized.
         mirror: The share of training clips that are mirrored, and so move leftwards.
+        recolour: The share of training clips whose balls get random colours.
         validation_clips: The number of in-distribution clips, and of out-of-distribution clips, for each task.
     """
 
@@ -113,6 +123,7 @@ class SimulatedPhysics(PhysicsData):
         tasks: tuple[Task, ...] = ("uniform",),
         size: Count = 32,
         mirror: Probability = 0.5,
+        recolour: Probability = 0.0,
         validation_clips: Count = 64,
         batch_size: Count = 4,
         validation_batch_size: Count = 8,
@@ -121,7 +132,7 @@ class SimulatedPhysics(PhysicsData):
         super().__init__(size, mirror, batch_size, validation_batch_size, workers)
         if not tasks or len(set(tasks)) < len(tasks):
             raise UserError(f"tasks={list(tasks)} must name one or more of {', '.join(TASKS)}, each once")
-        self.tasks, self.validation_clips = tasks, validation_clips
+        self.tasks, self.recolour, self.validation_clips = tasks, recolour, validation_clips
 
     def clips(self, frames: int, seed: int) -> tuple[Callable[[int], Clip], list[list[HeldOut]]]:
         return partial(_simulated_at, self.tasks, frames, seed), [
@@ -220,6 +231,7 @@ class PhyWorld(PhysicsData):
         collision: PhyWorldFiles | None = None,
         bouncing: PhyWorldFiles | None = None,
         looming: PhyWorldFiles | None = None,
+        billiards: PhyWorldFiles | None = None,
         size: Count = 32,
         mirror: Probability = 0.5,
         validation_clips: Count | None = 64,
@@ -228,7 +240,7 @@ class PhyWorld(PhysicsData):
         workers: Whole = 0,
     ) -> None:
         super().__init__(size, mirror, batch_size, validation_batch_size, workers)
-        given = zip(TASKS, (uniform, parabola, collision, bouncing, looming), strict=True)
+        given = zip(TASKS, (uniform, parabola, collision, bouncing, looming, billiards), strict=True)
         self.files = {task: files for task, files in given if files is not None}
         if not self.files:
             raise UserError(f"no file is named; add +data.<task>.path=<file>, for one or more of {', '.join(TASKS)}")

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchmetrics import Metric
 
 from lightning_video.core.errors import UserError
@@ -98,12 +99,15 @@ class _ByDistribution(Metric):
         super().__init__()
         self.add_state("sums", torch.zeros(2, len(self.means + self.counts), 2, dtype=torch.float64), "sum")
 
+    def tracks(self, video: Tensor, truth: Truth) -> Iterator[Track]:
+        return tracks(video, truth)
+
     def figures(self, track: Track) -> Figures:
         raise NotImplementedError
 
     def update(self, video: Tensor, truth: Truth, in_distribution: Tensor) -> None:
         """`video` is `[B, 3, T, S, S]` in [-1, 1], and starts with the three given frames, which are not scored."""
-        for track, inside in zip(tracks(video, truth), in_distribution.tolist(), strict=True):
+        for track, inside in zip(self.tracks(video, truth), in_distribution.tolist(), strict=True):
             figures = self.figures(track)
             row = [figures.get(name, (0, 0)) for name in self.means + self.counts]
             self.sums[0 if inside else 1] += self.sums.new_tensor(row)
@@ -149,6 +153,28 @@ class PositionError(_ByDistribution):
         if {"id_pos", "ood_pos"} <= results.keys():
             results["pos_gap"] = (results["ood_pos"] - results["id_pos"]).clamp(min=0)
         return results
+
+
+class ExtrapolationError(PositionError):
+    """The error of a baseline that needs no learning: balls go on as they move in the given frames of `video`.
+
+    They keep their velocity, or with `accelerates` their acceleration, and stop at the picture's edge.
+    """
+
+    def __init__(self, accelerates: bool) -> None:
+        super().__init__()
+        self.accelerates = accelerates
+
+    def tracks(self, video: Tensor, truth: Truth) -> Iterator[Track]:
+        red, green, blue = video[:, :, :GIVEN].cpu().double().unbind(1)
+        cover = F.threshold(torch.stack([red - green, blue - green], 2), 0.1, 0)  # finer than a pixel, unlike a mask
+        size, steps = video.shape[-1], torch.arange(1 - GIVEN, video.shape[2] - GIVEN + 1).view(-1, 1, 1)
+        centres = torch.stack([(cover.sum(axis) * torch.arange(size)).sum(-1) for axis in (-2, -1)], -1)
+        first, second, third = (centres / cover.sum((-2, -1))[..., None] * WORLD / size).split(1, 1)
+        curve = self.accelerates * steps * (steps + 1) / 2 * (third - 2 * second + first)
+        paths = (third + steps * (third - second) + curve).clamp(0, WORLD).numpy()
+        for track, path in zip(tracks(video, truth), paths, strict=True):
+            yield track._replace(found=path[:, : track.found.shape[1]])
 
 
 class RadiusError(_ByDistribution):

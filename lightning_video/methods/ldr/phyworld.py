@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Task = Literal["uniform", "parabola", "collision", "bouncing", "looming"]
+Task = Literal["uniform", "parabola", "collision", "bouncing", "looming", "billiards"]
 TASKS: tuple[Task, ...] = get_args(Task)
 WORLD = 10.0  # the side of the picture, in world units
 FRAME_TIME = 0.1  # seconds

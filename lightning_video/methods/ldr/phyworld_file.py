@@ -23,7 +23,7 @@ from lightning_video.methods.ldr.simulator import FRAMES, SIZE, draw_scene, pain
 
 VIDEO, POSITION, INIT, RADIUS = (f"{name}_streams" for name in ("video", "position", "init", "radius"))
 SHARD_CLIPS = 1000
-_INIT_WIDTH = {"uniform": 2, "parabola": 2, "collision": 4, "bouncing": 2, "looming": 3}
+_INIT_WIDTH = {"uniform": 2, "parabola": 2, "collision": 4, "bouncing": 2, "looming": 3, "billiards": 2}
 _PROBED = 16  # clips of each shard whose motion is checked against the task
 
 
@@ -67,8 +67,8 @@ def _possible_tasks(init: np.ndarray, positions: np.ndarray) -> list[Task]:
     if np.ptp(heights, axis=1).max() < 0.05:
         return ["uniform", "looming"]
     if np.diff(heights).max() > 0.01:
-        return ["bouncing"]
-    return ["parabola"] if heights.min() < 0 else ["parabola", "bouncing"]
+        return ["bouncing", "billiards"]
+    return ["parabola"] if heights.min() < 0 else ["parabola", "bouncing", "billiards"]
 
 
 def _open_unlocked(path: Path) -> h5py.File:
@@ -215,7 +215,7 @@ def write_phyworld(
 
     Args:
         path: A new HDF5 file.
-        task: uniform, parabola, collision, bouncing or looming.
+        task: uniform, parabola, collision, bouncing, looming or billiards.
         clips: The number of in-distribution clips. They come first.
         ood_clips: The number of out-of-distribution clips.
         frames: The length of every clip.

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -24,7 +25,7 @@ from lightning_video.methods.base import Losses, Regime
 from lightning_video.methods.ldr.data import PhysicsData
 from lightning_video.methods.ldr.image_distance import Distance, PixelPyramid, ResNetPyramid, VggPyramid
 from lightning_video.methods.ldr.keypoints import horizon_at
-from lightning_video.methods.ldr.metrics import PositionError, RadiusError
+from lightning_video.methods.ldr.metrics import ExtrapolationError, PositionError, RadiusError
 from lightning_video.methods.ldr.network import ENCODER_STRIDE, Prediction
 from lightning_video.methods.ldr.phyworld import GIVEN, TASKS, PhysicsBatch, Truth, resized, to_pixels
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, shard_name
@@ -78,7 +79,7 @@ class LDRRegime(Regime):
     data_kind = PhysicsData
     plain_kind = PlainPhysics
     request_kind = RolloutRequest
-    baselines = ("true_frames", "repeat_last")
+    baselines = ("true_frames", "repeat_last", "extrapolated")
 
     @described
     def __init__(
@@ -150,8 +151,10 @@ class LDRRegime(Regime):
         tasks = ["", *self.tasks] if len(self.tasks) > 1 else [""] * len(self.tasks)  # all together, and each alone
         self._errors: dict[tuple[str, str], list[Metric]] = {
             key: [PositionError().to(self.device), RadiusError().to(self.device)]
-            for key in itertools.product(tasks, ("", *self.baselines))
+            for key in itertools.product(tasks, ("", "true_frames", "repeat_last"))
         }
+        for task in tasks:
+            self._errors[task, "extrapolated"] = [ExtrapolationError(each).to(self.device) for each in (False, True)]
         self._least_background = [MeanMetric().to(self.device)]  # in a list, so that it is not a submodule
 
     def validate(self, batch: PhysicsBatch, draws: Draws) -> None:
@@ -159,6 +162,7 @@ class LDRRegime(Regime):
         given, result = pixels[:, :, :GIVEN], self._predict(pixels[:, :, :GIVEN], self.length - GIVEN)
         videos = {
             "true_frames": pixels,
+            "extrapolated": pixels,
             "repeat_last": torch.cat([given, given[:, :, -1:].expand_as(result.pixels)], 2),
             "": torch.cat([given, result.pixels], 2),
         }
@@ -185,7 +189,8 @@ class LDRRegime(Regime):
         for (task, subject), metrics in self._errors.items():
             subject = subject or "before" * self.scores.at_start
             for name, value in itertools.chain.from_iterable(metric.compute().items() for metric in metrics):
-                values["val/" + "_".join(filter(None, (task, name, subject)))] = float(value)
+                key = "val/" + "_".join(filter(None, (task, name, subject)))
+                values[key] = min(float(value), values.get(key, math.inf) if subject == "extrapolated" else math.inf)
         self.scores.values = values
         if self._least_background[0].compute() > COLLAPSED:
             log.warning(

@@ -1,5 +1,6 @@
-"""PhyWorld's five tasks (Kang et al., 2024): drawing a scene, moving its balls and painting them."""
+"""PhyWorld's five tasks (Kang et al., 2024), and billiards: drawing a scene, moving its balls and painting them."""
 
+import cmath
 import math
 import random
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_video.methods.ldr.phyworld import FRAME_TIME, WORLD, Task, Truth, truth_of
+from lightning_video.methods.ldr.phyworld import FRAME_TIME, GIVEN, WORLD, Task, Truth, truth_of
 
 SIZE = 256  # pixels
 FRAMES = 32  # the length of PhyWorld's clips
@@ -34,10 +35,27 @@ class Scene(NamedTuple):
     init: list[float]  # radius and speed; looming adds the growth; collision has both radii, then both speeds
     xs: list[float]  # where each ball starts
     y: float
+    heading: float = 0.0  # radians anticlockwise from rightwards
 
 
 def _within(values: list[float], ends: tuple[float, float]) -> bool:
     return all(ends[0] <= value <= ends[1] for value in values)
+
+
+def _before_a_cushion(r: float, speed: float, frames: int, rng: random.Random) -> Scene | None:
+    """Start a ball so that it first meets an edge of the picture after the given frames, and well before the last."""
+    distance = speed * FRAME_TIME * (GIVEN + rng.uniform(0, 0.5) * (frames - GIVEN))
+    quarter, slant = 1j ** rng.randrange(4), rng.uniform(-1.2, 1.2)
+    contact = (WORLD / 2 - r) * complex(1, rng.uniform(-1, 1))  # on the right edge, from the picture's centre
+    start, heading = quarter * (contact - cmath.rect(distance, slant)), cmath.phase(quarter) + slant
+    if max(abs(start.real), abs(start.imag)) > WORLD / 2 - r:
+        return None
+    return Scene("billiards", [r, speed], [WORLD / 2 + start.real], WORLD / 2 + start.imag, heading)
+
+
+def _reflected(position: float, r: float) -> float:
+    room = WORLD - 2 * r
+    return r + room - abs((position - r) % (2 * room) - room)
 
 
 def _attempt(task: Task, in_distribution: bool, frames: int, rng: random.Random) -> Scene | None:
@@ -56,6 +74,8 @@ def _attempt(task: Task, in_distribution: bool, frames: int, rng: random.Random)
         gap = rng.uniform(least, most)
         left = radii[0] + rng.uniform(0, room - gap)
         return Scene(task, init, [left, left + sum(radii) + gap], y)
+    if task == "billiards":
+        return _before_a_cushion(r, speeds[0], frames, rng)
     if task == "looming":
         init.append(rng.choice((-1, 1)) * rng.uniform(*ranges.growth))
         if r + init[2] * (frames - 1) < LEAST_RADIUS:
@@ -74,9 +94,9 @@ def draw_scene(task: Task, in_distribution: bool, frames: int, seed: int) -> Sce
 
 def simulate(scene: Scene, frames: int) -> Truth:
     """Integrate by semi-implicit Euler in steps of 0.01 s. Frame i is taken after 10 i + 1 steps."""
-    task, init, xs, y = scene
-    tick, rise, r = FRAME_TIME / SUBSTEPS, 0.0, init[0]
-    speeds, positions = [init[2], -init[3]] if task == "collision" else [init[1]], []
+    task, init, xs, y, heading = scene
+    tick, rise, r = FRAME_TIME / SUBSTEPS, init[1] * math.sin(heading), init[0]
+    speeds, positions = [init[2], -init[3]] if task == "collision" else [init[1] * math.cos(heading)], []
     for step in range(SUBSTEPS * (frames - 1) + 1):
         rise -= GRAVITY.get(task, 0.0) * tick
         xs, y = [x + speed * tick for x, speed in zip(xs, speeds, strict=True)], y + rise * tick
@@ -88,7 +108,7 @@ def simulate(scene: Scene, frames: int) -> Truth:
             xs = [x + 2 * (common - speed) * since for x, speed in zip(xs, speeds, strict=True)]
             speeds = [2 * common - speed for speed in speeds]
         if step % SUBSTEPS == 0:
-            positions.append([[x, y] for x in xs])
+            positions.append([[_reflected(each, r) if task == "billiards" else each for each in (x, y)] for x in xs])
     radii = [max(r + init[2] * index, LEAST_RADIUS) for index in range(frames)] if task == "looming" else None
     return truth_of(task, init, positions, radii)
 

@@ -1,6 +1,7 @@
 """The simulator, PhyWorld's files and the scores of position and radius."""
 
 import json
+import math
 import pickle
 import shutil
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from lightning_video.core.batches import DataSpec
 from lightning_video.core.errors import UserError
 from lightning_video.data import PhyWorld, SimulatedPhysics, write_phyworld
 from lightning_video.media.video_out import write_video
-from lightning_video.methods.ldr.metrics import detect_balls
+from lightning_video.methods.ldr.metrics import ExtrapolationError, detect_balls
 from lightning_video.methods.ldr.phyworld import TASKS, resized, to_pixels, truth_of
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, read_split
 from lightning_video.methods.ldr.simulator import Scene, draw_scene, paint, simulate
@@ -33,7 +34,7 @@ def same(a, b, atol=0.0):
     torch.testing.assert_close(a, b, atol=atol, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", TASKS[:5])
 def test_the_simulator_repeats_the_sample(task):
     frames, truth = PhyWorldFile(SAMPLE).clip(task, f"{TASKS.index(task):05d}", 0, 32)
     init = truth.init[: {"collision": 4, "looming": 3}.get(task, 2)].tolist()
@@ -49,7 +50,7 @@ def test_the_simulator_repeats_the_sample(task):
 @pytest.mark.parametrize("inside", [True, False])
 def test_scenes_keep_to_their_distribution(task, inside):
     scenes, balls = [draw_scene(task, inside, 32, seed) for seed in range(300)], 1 + (task == "collision")
-    init, xs, y = (np.array(column) for column in list(zip(*scenes, strict=True))[1:])
+    init, xs, y = (np.array(column) for column in list(zip(*scenes, strict=True))[1:4])
     r, v = init[:, :balls], init[:, balls : 2 * balls]
     assert (((r >= 0.7) & (r <= 1.4) & (v >= 1) & (v <= 4)).all(1) == inside).all()
     ends = (0.7, 1.4, 1, 4) if inside else (0.6, 2, 0.05, 6)
@@ -63,6 +64,34 @@ def test_scenes_keep_to_their_distribution(task, inside):
     if task == "collision":
         contact = (xs[:, 1] - xs[:, 0] - r.sum(1)) / v.sum(1)
         assert 0.8 <= contact.min() < contact.max() <= 2.4
+
+
+def test_a_billiard_ball_goes_any_way_and_rebounds_at_its_speed():
+    scenes = [draw_scene("billiards", seed % 2 == 0, 16, seed) for seed in range(100)]
+    assert len({int(scene.heading % math.tau / math.tau * 8) for scene in scenes}) == 8
+    for scene in scenes:
+        (r, speed), path = scene.init, simulate(scene, 16).positions[:, 0]
+        steps = path.diff(dim=0)
+        assert r - 1e-9 <= path.min() <= path.max() <= 10 - r + 1e-9
+        same(steps[1], steps[0], atol=1e-9)  # the given frames show no rebound
+        assert (steps * steps[0] < 0).any()
+        assert steps.norm(dim=1).median() == pytest.approx(speed / 10)
+
+
+def test_recolouring_keeps_the_ball_in_place_and_spares_validation():
+    (plain, held), (coloured, held_too) = (datasets(SimulatedPhysics(recolour=share)) for share in (0, 1))
+    darkest = [coloured[n].frames[0].flatten(0, 1).amin(0) for n in range(12)]
+    assert {int(colour.argmin()) for colour in darkest} == {0, 1, 2}
+    assert torch.equal((coloured[0].frames < 255).any(-1), (plain[0].frames < 255).any(-1))
+    same(held[0], held_too[0])
+
+
+@pytest.mark.parametrize(("task", "solved_by"), [("uniform", {0, 1}), ("parabola", {1}), ("billiards", set())])
+def test_extrapolation_solves_what_it_should(task, solved_by):
+    batch = default_collate([datasets(SimulatedPhysics(tasks=[task]), 12)[1][n] for n in range(0, 8, 2)])
+    for accelerates in (False, True):
+        error = ExtrapolationError(accelerates)(to_pixels(batch.frames), batch.truth, batch.in_distribution)
+        assert error["id_pos_centred"] < 0.2 if accelerates in solved_by else error["id_pos_centred"] > 0.4
 
 
 def test_small_sizes_are_averaged_and_128_is_bilinear():
@@ -84,7 +113,7 @@ def test_mirroring_takes_the_labels_along_and_spares_validation(task):
 
 
 def test_training_follows_the_seed_and_validation_does_not():
-    data = SimulatedPhysics(tasks=TASKS, validation_clips=1)
+    data = SimulatedPhysics(tasks=TASKS[:5], validation_clips=1)
     (training, held), (other, held_too) = datasets(data), datasets(data, seed=1)
     assert sorted(training[place].truth.task for place in range(5)) == [0, 1, 2, 3, 4]
     inits = [tuple(each[place].truth.init.tolist()) for each in (training, other, held) for place in range(5)]

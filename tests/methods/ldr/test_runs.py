@@ -45,6 +45,9 @@ def test_the_starter_predicts_simulated_and_stored_clips(starter):
         scores = validated(starter, data)
         for kind in ("id", "ood"):
             assert scores[f"val/{kind}_pos_centred"] < 0.25 < 1 < scores[f"val/{kind}_pos_centred_repeat_last"]
+            assert scores[f"val/{kind}_pos_extrapolated"] == pytest.approx(
+                scores[f"val/{kind}_pos_true_frames"], abs=0.05
+            )
 
 
 def test_a_collapsed_blend_is_reported(starter, caplog):
