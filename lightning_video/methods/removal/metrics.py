@@ -4,15 +4,17 @@ Scores over whole frames would mostly measure the part that was never touched.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.functional.image import peak_signal_noise_ratio
 
+from lightning_video.methods.removal.baselines import interpolated, mean_fill, nearest_frame
 from lightning_video.scoring.base import MeanOverClips
 
-BASELINES = ("input", "mean_fill", "ceiling")
+BASELINES = ("input", "mean_fill", "interpolated", "nearest_frame", "ceiling")
 
 
 class _InHoles(MeanOverClips):
@@ -34,6 +36,18 @@ class HolePsnr(_InHoles):
         for clip, true, hole in zip(result, target, mask, strict=True):
             if hole.any():
                 self._add(peak_signal_noise_ratio(clip[hole].double(), true[hole].double(), 255.0).clamp(max=100)[None])
+
+
+class _BaselinePsnr(HolePsnr):
+    """`HolePsnr` of what `fill` makes of each clip."""
+
+    def __init__(self, fill: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.fill = fill
+
+    def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
+        for clip, true, hole in zip(result, target, mask, strict=True):
+            super().update(self.fill(clip, hole)[None], true[None], hole[None])
 
 
 class Flicker(_InHoles):
@@ -79,14 +93,6 @@ class OutsideChange(Metric):
         return self.largest
 
 
-def mean_fill(source: Tensor, mask: Tensor) -> Tensor:
-    """A baseline that fills each frame's holes with the mean colour of the rest, or with grey if it is all hole."""
-    known = ~mask[..., None]
-    area = known.sum((-3, -2), keepdim=True)
-    colour = torch.where(area > 0, (source * known).sum((-3, -2), keepdim=True) / area, 128)
-    return torch.where(known, source, colour.round().byte())
-
-
 def score_fills(
     metric: Callable[[str, Callable[[], Metric], str], Metric],
     fills: Mapping[str, Tensor],
@@ -96,13 +102,15 @@ def score_fills(
     region: Tensor,
     seams: Sequence[int] = (),
 ) -> None:
-    """Score the valid samples of a batch, along with two baselines: the untouched input and a mean-colour fill.
+    """Score the valid samples of a batch, along with the untouched input and the fills that need no learning.
 
     Args:
         metric: `Scores.metric`.
         fills: Pasted results by subject: "" for the network's, and "ceiling" for the codec's copy of the target.
         region: The edit region.
     """
+    for fill in (interpolated, nearest_frame) if source.shape[1] > 1 else (interpolated,):
+        metric("hole_psnr", partial(_BaselinePsnr, fill), fill.__name__).update(source, target, mask)
     for subject, result in {"input": source, "mean_fill": mean_fill(source, mask), **fills}.items():
         metric("hole_psnr", HolePsnr, subject).update(result, target, mask)
         if source.shape[1] > 1:

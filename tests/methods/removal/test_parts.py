@@ -10,7 +10,9 @@ from torch.nn import functional as F
 
 from lightning_video.backbones.codec import FrozenCodec
 from lightning_video.core.batches import History
-from lightning_video.methods.removal.metrics import mean_fill
+from lightning_video.media.video_out import to_frames
+from lightning_video.methods.removal import baselines
+from lightning_video.methods.removal.baselines import mean_fill
 from lightning_video.methods.removal.paste import bounds, close, focus, to_pixels
 from lightning_video.methods.removal.video.data import MaskVariant, RemovalDataSpec
 from lightning_video.methods.removal.video.filling import Filler
@@ -193,3 +195,34 @@ def test_later_chunks_see_what_is_filled_and_frames_are_read_as_needed(overlap):
         assert condition[0, :4, :, 0, 0].T.flatten().tolist() == [0] * 7 + [1] * 5
         known = F.pad(torch.stack(results[5:9], 1).movedim(-1, 1) / 127.5 - 1, (0, 0, 0, 0, 0, 5))
         torch.testing.assert_close(condition[:, 4:], codec.encode(known, None))
+
+
+def hole_psnr(fill, world, number):
+    source, target, mask = scene("validation", number, 9, world)
+    return HolePsnr()(fill(to_frames(source), mask)[None], to_frames(target)[None], mask[None])
+
+
+@pytest.mark.parametrize("side", [32, 200])  # the larger hole is solved at a lower resolution
+def test_interpolation_continues_a_ramp_and_reads_nothing_in_the_hole(side):
+    ramp = torch.linspace(20, 230, side).round().byte().expand(1, 3, side, side).movedim(1, -1)
+    mask = torch.zeros(1, side, side, dtype=torch.bool)
+    mask[:, side // 4 : -side // 4, side // 4 : -side // 4] = True
+    filled = baselines.interpolated(ramp.masked_fill(mask[..., None], 255), mask)
+    assert (filled.float() - ramp).abs().max() <= 4
+    assert torch.equal(filled[~mask], ramp[~mask])
+    assert (baselines.interpolated(ramp, mask | True) == 128).all()
+
+
+def test_the_nearest_frame_is_found_behind_a_still_hole_in_a_pan():
+    wide = to_frames(scene("validation", 0).target)[0]
+    clip = torch.stack([wide[:40, 2 * frame : 2 * frame + 40] for frame in range(9)])
+    mask = torch.zeros(9, 40, 40, dtype=torch.bool)
+    mask[:, 10:30, 18:24] = True
+    assert (baselines.nearest_frame(clip.masked_fill(mask[..., None], 255), mask).float() - clip).abs().max() <= 1
+
+
+def test_baselines_solve_the_waves_but_not_the_discs():
+    for number in range(3):
+        assert hole_psnr(baselines.nearest_frame, "waves", number) > 40
+        assert hole_psnr(baselines.interpolated, "waves", number) > 28
+        assert max(hole_psnr(fill, "discs", number) for fill in (baselines.nearest_frame, baselines.interpolated)) < 13

@@ -20,7 +20,7 @@ import lightning_video as lv
 from lightning_video.data import read_mask, read_video
 from lightning_video.media.video_in import frame_rate
 from lightning_video.media.video_out import to_frames, write_video
-from lightning_video.methods.removal.metrics import mean_fill
+from lightning_video.methods.removal.baselines import mean_fill
 from lightning_video.methods.removal.request import RemovalRequest
 from lightning_video.methods.removal.video.condition import stored_condition
 from lightning_video.methods.removal.video.scenes import scene

@@ -17,7 +17,7 @@ from lightning_video.media.video_in import DEFAULT_FPS
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal.paste import dilate
 from lightning_video.methods.removal.random_masks import RandomMasks
-from lightning_video.methods.removal.video.scenes import SIZE, scene
+from lightning_video.methods.removal.video.scenes import SIZE, World, scene
 
 
 class Still(NamedTuple):
@@ -78,8 +78,8 @@ class StillData(RegimeData):
         return _TrainingSet(self, regime.seed), _ValidationSet(self.validation_sample, self.held_out)
 
 
-def _still(split: str, number: int) -> Still:
-    source, target, mask = scene(split, number)
+def _still(split: str, number: int, world: World) -> Still:
+    source, target, mask = scene(split, number, world=world)
     return Still(to_frames(source)[0], to_frames(target)[0], mask[0])
 
 
@@ -87,6 +87,8 @@ class ImageScenes(StillData):
     """Endless 64x64 scenes of an object on a textured background, whose pixels behind it are known exactly.
 
     Args:
+        world: In `waves` the object lies on the background. In `discs` it hides the core of a disc, so that the fill
+            can be inferred, but not interpolated.
         foreground: The share of samples that teach the model to draw the object, which guidance steers away from.
         masks: The holes of a tenth of the other samples. The rest have the object's shape, 1 or 2 pixels wider.
         validation_scenes: Held-out scenes.
@@ -96,6 +98,7 @@ class ImageScenes(StillData):
     def __init__(
         self,
         *,
+        world: World = "waves",
         foreground: Probability = 0.0625,
         masks: RandomMasks = RandomMasks(area=(0.0, 0.2)),
         validation_scenes: Count = 192,
@@ -104,7 +107,7 @@ class ImageScenes(StillData):
         workers: Whole = 0,
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers)
-        self.foreground, self.masks, self.validation_scenes = foreground, masks, validation_scenes
+        self.world, self.foreground, self.masks, self.validation_scenes = world, foreground, masks, validation_scenes
 
     @property
     def has_foreground(self) -> bool:
@@ -120,7 +123,7 @@ class ImageScenes(StillData):
         return ClipFormat(SIZE, SIZE, DEFAULT_FPS)
 
     def training_sample(self, index: int, seed: int, rng: random.Random) -> Still:
-        source, target, mask, _ = _still(f"training {seed}", index)
+        source, target, mask, _ = _still(f"training {seed}", index, self.world)
         mask = dilate(mask, 1 + 2 * rng.randint(1, 2))
         # Spaced evenly, since BatchNorm pools a batch's tokens and a varying share would make its statistics noisy.
         if int((index + 1) * self.foreground) > int(index * self.foreground):
@@ -128,4 +131,4 @@ class ImageScenes(StillData):
         return Still(target, target, self.masks.draw(SIZE, SIZE, rng) if rng.random() < 0.1 else mask)
 
     def validation_sample(self, index: int) -> Still:
-        return _still("validation", index)
+        return _still("validation", index, self.world)

@@ -41,6 +41,7 @@ class Scene(NamedTuple):
     number: int
     length: int  # in chunks
     kind: str = "paired"
+    world: scenes.World = "waves"
 
     @property
     def name(self) -> str:
@@ -48,10 +49,11 @@ class Scene(NamedTuple):
 
     @property
     def key(self) -> str:
-        return repr(("scene", *self, scenes.WAVES, scenes.RADII))
+        discs = (scenes.DISC, scenes.CORE, scenes.SOFTNESS, scenes.LIDS) * (self.world == "discs")
+        return repr(("scene", *self[:4], scenes.WAVES, scenes.RADII, *discs))
 
     def shots(self, frames: int) -> Iterator[Shot]:
-        source, target, mask = scenes.scene(self.split, self.number, frames * self.length)
+        source, target, mask = scenes.scene(self.split, self.number, frames * self.length, self.world)
         if self.kind != "paired":
             source = target = source if self.kind == "foreground" else target
         for parts in zip(*(each.split(frames) for each in (to_frames(source), to_frames(target), mask)), strict=True):
@@ -59,9 +61,11 @@ class Scene(NamedTuple):
 
 
 class MaskedScenes(MaskedClipData):
-    """64x64 clips in which an object crosses a drifting, textured background, with exact pairs and masks.
+    """64x64 clips of an object in front of a drifting, textured background, with exact pairs and masks.
 
     Args:
+        world: In `waves` the object crosses the background. In `discs` it hides the core of a disc in every frame, so
+            that the fill can be inferred, but neither interpolated nor copied.
         clips: Training clips.
         chunks: The length of every clip.
         validation_clips: Held-out clips, all of them pairs.
@@ -73,6 +77,7 @@ class MaskedScenes(MaskedClipData):
     def __init__(
         self,
         *,
+        world: scenes.World = "waves",
         clips: Count = 600,
         chunks: Count = 2,
         validation_clips: Count = 48,
@@ -89,8 +94,8 @@ class MaskedScenes(MaskedClipData):
             raise UserError(f"background={background} and foreground={foreground} add up to over 1; lower them")
         kinds = ["background"] * round(background * clips) + ["foreground"] * round(foreground * clips)
         kinds = (kinds + ["paired"] * clips)[:clips]
-        self.training = [Scene("training", number, chunks, kind) for number, kind in enumerate(kinds)]
-        self.validation = [Scene("validation", number, chunks) for number in range(validation_clips)]
+        self.training = [Scene("training", number, chunks, kind, world) for number, kind in enumerate(kinds)]
+        self.validation = [Scene("validation", number, chunks, "paired", world) for number in range(validation_clips)]
 
     def check(self) -> ClipFormat:
         with about("data.masks.shapes"):
