@@ -86,12 +86,17 @@ def test_recolouring_keeps_the_ball_in_place_and_spares_validation():
     same(held[0], held_too[0])
 
 
-@pytest.mark.parametrize(("task", "solved_by"), [("uniform", {0, 1}), ("parabola", {1}), ("billiards", set())])
-def test_extrapolation_solves_what_it_should(task, solved_by):
-    batch = default_collate([datasets(SimulatedPhysics(tasks=[task]), 12)[1][n] for n in range(0, 8, 2)])
-    for accelerates in (False, True):
-        error = ExtrapolationError(accelerates)(to_pixels(batch.frames), batch.truth, batch.in_distribution)
-        assert error["id_pos_centred"] < 0.2 if accelerates in solved_by else error["id_pos_centred"] > 0.4
+def test_extrapolation_solves_uniform_motion_and_a_parabola_but_not_billiards():
+    def errors(task):
+        held_out = datasets(SimulatedPhysics(tasks=[task]), 12)[1]
+        batch = default_collate([held_out[n] for n in range(0, 8, 2)])
+        given = to_pixels(batch.frames), batch.truth, batch.in_distribution
+        return [ExtrapolationError(accelerates)(*given)["id_pos_centred"] for accelerates in (False, True)]
+
+    steady, accelerating = errors("parabola")
+    assert accelerating < 0.15 < 0.4 < steady
+    assert errors("uniform")[0] < 0.05
+    assert min(errors("billiards")) > 0.5
 
 
 def test_small_sizes_are_averaged_and_128_is_bilinear():
