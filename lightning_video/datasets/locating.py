@@ -9,9 +9,9 @@ from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 from lightning_video.core.errors import UserError
-from lightning_video.media.video_in import IMAGE_SUFFIXES, PHONE_PHOTOS, VIDEO_SUFFIXES
+from lightning_video.media.video_in import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
-MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | PHONE_PHOTOS
+MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 _SUBFOLDERS = ("", "videos", "clips", "images")  # where bare names are looked for
 
 

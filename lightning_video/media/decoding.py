@@ -174,4 +174,5 @@ def clip_frames(path: Path, note: Note, start: float = 0.0, *, seek: bool = True
             if not 0.95 < frame.width / frame.height / shape < 1.05:
                 raise UserError(f"{path} changes shape at {time - origin:.2f} s; split it there")
             if time - origin > start - 1e-6:
-                yield LazyFrame(time - origin, display.size, partial(_pixels, path, display, frame))
+                pixels, stored = partial(_pixels, path, display, frame), (first.height, first.width)
+                yield LazyFrame(time - origin, display.size, pixels, stored, display.turned)

@@ -47,7 +47,9 @@ class Display:
         return np.array(over_black(Image.fromarray(pixels)).reduce(shrink)) if alpha else pixels
 
     def pixels(self, frame: av.VideoFrame, shrink: int) -> np.ndarray:
-        pixels = self._rgb(frame, shrink)
+        return self.turned(self._rgb(frame, shrink))
+
+    def turned(self, pixels: np.ndarray) -> np.ndarray:
         pixels = (pixels.transpose(1, 0, 2) if self.transposed else pixels)[:: self.steps[0], :: self.steps[1]]
         if abs(self.tilt) > 0.05:
             return np.array(Image.fromarray(pixels).rotate(-self.tilt, Image.Resampling.BICUBIC))

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageCms
 
 from lightning_video.core.errors import UserError
-from lightning_video.media import limits
+from lightning_video.media import colour, limits
 
 IMAGE_SUFFIXES = frozenset(
     {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".jp2", ".tga"}
-    | {".ppm", ".pgm"}
+    | {".ppm", ".pgm", ".heic", ".heif", ".hif"}
 )
 DEFAULT_FPS = 16.0  # the rate given to pictures, which have none
-_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "TGA")
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "TGA")
 _ANIMATED = ("PNG", "WEBP", "AVIF", "GIF")  # a JPEG's further pictures are depth and gain maps, and a TIFF's, pages
 _CLUTTER = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
 
@@ -33,6 +34,8 @@ _ORIENTATIONS: dict[Any, Image.Transpose] = {
     8: Image.Transpose.ROTATE_90,
 }
 
+pillow_heif.register_heif_opener()
+
 Note = Callable[[str], None]  # a callback for warnings about a file that can still be read
 
 
@@ -42,6 +45,8 @@ class LazyFrame(NamedTuple):
     time: float  # seconds from the first frame
     size: tuple[int, int]  # height and width, as displayed
     pixels: Callable[[int], np.ndarray]  # shrink factor -> uint8 [H, W, 3]
+    stored: tuple[int, int]  # height and width in the file, before it is turned and its pixels are made square
+    turned: Callable[[np.ndarray], np.ndarray]  # turns other pixels as the file's own are turned for display
 
 
 def is_clutter(path: Path) -> bool:
@@ -97,12 +102,26 @@ def _displayed(image: Image.Image, shrink: int) -> np.ndarray:
     return np.array(over_black(_in_srgb(_eight_bit(upright(image)), image.info.get("icc_profile"))).reduce(shrink))
 
 
+def _by_colour_tags(image: Image.Image, file: Path) -> Image.Image:
+    """Convert a HEIC photo that states HDR or a wide gamut as video does, from all its bits."""
+    stated = image.info.get("nclx_profile") or {}
+    tags = stated.get("transfer_characteristics", colour.BT709), stated.get("color_primaries", colour.BT709)
+    if not colour.needs_mapping(*tags) or (image.info.get("icc_profile") and tags[0] not in (colour.PQ, colour.HLG)):
+        return image
+    codes = np.atleast_3d(np.asarray(pillow_heif.open_heif(file, convert_hdr_to_8bit=False)))
+    codes = codes * np.uint16(257) if codes.dtype == np.uint8 else codes
+    mapped = Image.fromarray(colour.to_sdr(codes[..., [0, 1, 2] if codes.shape[2] > 2 else [0, 0, 0]], *tags))
+    if image.has_transparency_data:
+        mapped.putalpha(image.getchannel("A"))
+    return mapped
+
+
 @contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(file, formats=_FORMATS) as image:
             limits.check_frame(file, image.height, image.width)
-            yield image
+            yield _by_colour_tags(image, file)
     except UserError:
         raise
     except Image.DecompressionBombError as error:
@@ -112,11 +131,16 @@ def _opened(file: Path) -> Iterator[Image.Image]:
         raise UserError(f"{file} cannot be read as a picture ({cause}); replace or remove it") from error
 
 
+def _turned(orientation: Any, pixels: np.ndarray) -> np.ndarray:
+    turn = _ORIENTATIONS.get(orientation)
+    return pixels if turn is None else np.array(Image.fromarray(pixels).transpose(turn))
+
+
 def _lazy_frame(image: Image.Image, time: float) -> LazyFrame:
     image.load()
-    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    size = image.size if turned else (image.height, image.width)
-    return LazyFrame(time, size, partial(_displayed, image.copy()))
+    orientation, stored = image.getexif().get(ExifTags.Base.Orientation), (image.height, image.width)
+    size = image.size if orientation in (5, 6, 7, 8) else stored
+    return LazyFrame(time, size, partial(_displayed, image.copy()), stored, partial(_turned, orientation))
 
 
 def picture_frames(path: Path) -> Iterator[LazyFrame]:
@@ -125,7 +149,8 @@ def picture_frames(path: Path) -> Iterator[LazyFrame]:
         count, time = getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1, 0.0
         poster = count > 1 and bool(image.info.get("default_image"))  # an APNG's poster is not in its animation
         for index in range(poster, count):
-            image.seek(index)
+            if count > 1:  # a HEIC file opens at its main picture, which need not be the first
+                image.seek(index)
             yield _lazy_frame(image, time)
             delay = image.info.get("duration") or 0
             time += (delay if delay > 10 else 100) / 1000  # browsers play very short delays as 100 ms

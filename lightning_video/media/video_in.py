@@ -50,7 +50,6 @@ VIDEO_SUFFIXES = frozenset(
     | {".mpg", ".mpeg", ".m2v", ".vob", ".mod", ".ts", ".mts", ".m2t", ".m2ts", ".flv", ".ogv", ".mxf", ".dv", ".nut"}
     | {".y4m", ".ivf", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"}
 )
-PHONE_PHOTOS = frozenset({".heic", ".heif"})  # FFmpeg would give one tile of these, and Pillow cannot open them
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +84,6 @@ class Video(NamedTuple):
 def _is_pictures(path: Path) -> bool:
     if not path.exists():
         raise UserError(f"{path} does not exist; give a video, a picture or a folder of frames")
-    if path.suffix.lower() in PHONE_PHOTOS:
-        raise UserError(f"{path} is a HEIC photo, which cannot be read; export it as JPEG")
     return path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES
 
 

@@ -213,7 +213,7 @@ def test_files_that_cannot_be_opened_stop_nothing(tmp_path):
     (tmp_path / "c.mp4").symlink_to("gone")
     samples, skipped = scan(make(tmp_path, {f"{name}.txt": A for name in "abc"}))
     assert [sample.path.name for sample in samples] == ["a.mp4"]
-    assert "export it as JPEG" in skipped[0].reason
+    assert "cannot be read as a picture" in skipped[0].reason
     assert "does not exist" in skipped[1].reason
 
 
