@@ -19,7 +19,8 @@ data:
 regime:
   history: false
   window:
-    chunk: ${from_weights:window.chunk,9}  # latent frames: clips of 33 frames
+    # Latent frames: the model's published length, such as 21 for Wan 2.1's 81 frames. Shorter clips train whole.
+    chunk: ${of_resumed:regime.window.chunk,${from_weights:model.chunk,${from_weights:window.chunk,9}}}
   dropout: null
   corruption: null
   saturation: null

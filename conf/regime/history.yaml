@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 _target_: lightning_video.regimes.HistoryRegime
-schedule: {weighting: logit_normal, shift: 3.0}
+schedule: {weighting: logit_normal, shift: 3.0, noise_range: null}
 sampler:
   steps: 20
   guidance: 2.0

@@ -107,12 +107,21 @@ def _of_pipeline(given: str, key: str) -> Any:
     }.get(key)
 
 
+def _has_own_sampling(given: str) -> bool:
+    """Whether it is an export, which records the length that it was trained at."""
+    if (source := pipeline_of(given)) is None or (is_hub_id(source) and published_config(source, "vae")):
+        return False
+    return bool(read_json(source, "sampling.json"))
+
+
 def _of_model(source: str, is_run: bool, name: str) -> Any:
     """Return a model's size, rate or sampling setting: the run's own, or else the publisher's default."""
     # Hydra also asks about an experiment's default weights before it applies the user's, so those are not fetched.
     known = published_config(source, "transformer") if is_hub_id(source) else None
     config = backbone_of(known).in_pipeline({}, set()) if known else read_config(source, "transformer")
     found = backbone_of(config).defaults()
+    if name == "chunk" and (is_run or _has_own_sampling(source)):
+        return inherited(source, "window.chunk")
     if "history" in backbone_of(config).takes and (not is_run or regime_of(source).get("history", True)):
         found["has_history"] = True
     if "size" in found:

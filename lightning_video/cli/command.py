@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from lightning_video.cli.help import help_text
-from lightning_video.core.errors import Stopped, UserError, suggestion
+from lightning_video.core.errors import Stopped, UserError, about, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -85,6 +85,20 @@ def _offloads(*, _root_: DictConfig) -> bool:
     return _from_weights("model.offload", False, _root_=_root_) and _root_.lora is not None and not is_sharded
 
 
+def _of_resumed(key: str, default: Any, *, _root_: DictConfig) -> Any:
+    """A resumed run keeps its own value, whatever the default has become."""
+    from lightning_video.core.run_dir import RunDir
+
+    if _root_.resume is None:
+        return default
+    with about("resume"):
+        value: Any = RunDir.open(_root_.resume).read_config()
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return default if value is None else value
+
+
+OmegaConf.register_new_resolver("of_resumed", _of_resumed, replace=True)
 OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)
 OmegaConf.register_new_resolver("offloads", _offloads, replace=True)
 OmegaConf.register_new_resolver("wan_negative", _wan_negative, replace=True)

@@ -94,6 +94,7 @@ class LatentBatch(NamedTuple):
     captions: Sequence[str]
     sample_index: Tensor
     valid: Tensor
+    masks: Sequence[Tensor] = ()  # each chunk's loss weights `[B, 1, T, h, w]`, if any clip of the data has a mask
 
 
 def slice_batch(batch: Any, index: slice) -> Any:
@@ -198,6 +199,8 @@ class DataSpec(NamedTuple):
     builder: BatchBuilder | None = None  # in place of `encoding`
     history: bool = True  # whether a sample reaches over several chunks, which must then follow one another
     time_stride: int = 4  # a shorter chunk has a multiple of this many frames, and one more
+    takes_masks: bool = False  # whether a clip's mask weights its loss
+    takes_small_sets_whole: bool = False  # whether a few clips are all trained on by default, and scored as such
 
     @property
     def pictures(self) -> PictureEncoder | None:

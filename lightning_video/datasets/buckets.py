@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lightning_video.core.errors import UserError
 
 Size = tuple[int, int]  # height and width
+Shape = tuple[int, int, int]  # frames, height and width
 MAX_ASPECT = 3  # the largest aspect ratio of a bucket
 STEPS = 8  # the short side shrinks by about 1 / STEPS of the square's from one bucket to the next
 
@@ -32,6 +33,15 @@ def same_area(size: Sequence[int], shape: Sequence[int], unit: int) -> Size:
     return unit * max(round(shape[0] * scale), 1), unit * max(round(shape[1] * scale), 1)
 
 
+def largest(shapes: Sequence[Shape]) -> list[Shape]:
+    """The shapes that no other matches in both length and area, longest first."""
+    found: list[Shape] = []
+    for shape in sorted(shapes, key=lambda shape: (-shape[0], -math.prod(shape))):
+        if not found or math.prod(shape[1:]) > math.prod(found[-1][1:]):
+            found.append(shape)
+    return found
+
+
 def length_bucket(frames: int, lengths: Sequence[int]) -> int:
     return max((length for length in lengths if length <= frames), default=frames)
 
@@ -45,6 +55,13 @@ def chunking(frames: int, chunk: int, shorter: bool, fps: float | None, time_str
         return 1, frames - (frames - 1) % time_stride
     has = "is a still" if fps is None else f"has {frames} frames at {fps:g} fps"
     raise UserError(f"it is too short: it {has}, and this experiment needs at least {least} frames")
+
+
+def window_starts(frames: int, length: int, stride: int | None, windows: int | None) -> list[int]:
+    """The first frames of windows that begin every `stride` frames, or of so many evenly spaced ones, end to end."""
+    if windows is None:
+        return [*range(0, frames - length + 1, stride or frames)]
+    return sorted({number * (frames - length) // max(windows - 1, 1) for number in range(windows)})
 
 
 def chunk_starts(frames: int, count: int, length: int, to_end: bool) -> list[int]:

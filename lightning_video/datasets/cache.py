@@ -154,7 +154,7 @@ class Cache:
                 return entry
         raise LostError(path)
 
-    def clip(self, clip: Clip, frames: int, codec: Encoder | None) -> Entry:
+    def clip(self, clip: Clip, frames: int, codec: Encoder | None, kind: str = "latents") -> Entry:
         """The entry of a clip, `[chunks, C, T, H, W]`: latents, or uint8 pixels if there is no codec."""
 
         def parts() -> Iterator[Tensor]:
@@ -168,14 +168,14 @@ class Cache:
                     yield codec.encode(pixels, Draws((clip.key,), range(done, done + len(pixels))))
                 done += len(pixels)
 
-        kind, key = ("latents", (clip.key, frames, codec.fingerprint)) if codec else ("pixels", (clip.key, frames))
+        kind, key = (kind, (clip.key, frames, codec.fingerprint)) if codec else ("pixels", (clip.key, frames))
         entry = self._entry(kind, key, lambda: (parts(), None))
-        self._clips[entry.path] = partial(self._remake_clip, clip, frames, codec)
+        self._clips[entry.path] = partial(self._remake_clip, clip, frames, codec, kind)
         return entry
 
-    def _remake_clip(self, clip: Clip, frames: int, codec: Encoder | None) -> Entry:
+    def _remake_clip(self, clip: Clip, frames: int, codec: Encoder | None, kind: str) -> Entry:
         with about(f"data.cache has lost {clip.name}, which cannot be encoded again"):
-            return self.clip(clip, frames, codec)
+            return self.clip(clip, frames, codec, kind)
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
         """The entry of a caption, `[tokens, width]`. An fp32 entry also serves a bf16 encoder, but not the reverse."""

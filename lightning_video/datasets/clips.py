@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import Dataset
 
 from lightning_video.core.batches import (
@@ -22,14 +24,18 @@ from lightning_video.core.batches import (
     Picture,
     Text,
 )
-from lightning_video.core.draws import seed_of
+from lightning_video.core.draws import Draws, seed_of
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.buckets import Shape
 from lightning_video.datasets.cache import Cache, CacheError, Clip, Entry, Joined
 from lightning_video.datasets.changes import digest
 from lightning_video.datasets.learner import Learner
 from lightning_video.datasets.order import Mixture
 from lightning_video.datasets.ranks import Ranks, Replicas, progress
+
+TRAINING_SET_LOSS = "training_set_loss"  # validation's loss where nothing is held out
+BLACK = 0.02  # a mask that is nowhere brighter than this leaves nothing to learn
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +59,7 @@ class Item(NamedTuple):
     spans: tuple[Span, ...] = ()  # where each chunk of the entry comes from
     split: Literal["train", "validation"] | None = None  # the side that the user has put it on
     picture: tuple[Entry, ...] = ()  # for each chunk, the latents and any rows of an image-to-video model's picture
+    mask: Entry | None = None  # each chunk's loss weights
 
     @property
     def bucket(self) -> tuple[int, ...]:
@@ -69,6 +76,22 @@ def digest_of(items: list[Item]) -> str:
     return digest([(item.clip.key, item.clip.caption, item.chunks) for item in items])
 
 
+class LossWeights(NamedTuple):
+    """Averages a mask's red channel over the pixels and frames of each latent, to `[B, 1, T, h, w]` in [0, 1]."""
+
+    stride: int
+    time_stride: int
+
+    @property
+    def fingerprint(self) -> str:
+        return repr(self)
+
+    def encode(self, pixels: Tensor, draws: Draws) -> Tensor:
+        first = pixels[:, :1, :1].expand(-1, -1, self.time_stride - 1, -1, -1)  # it has a latent frame to itself
+        weights = (torch.cat([first, pixels[:, :1]], 2) + 1) / 2
+        return F.avg_pool3d(weights, (self.time_stride, self.stride, self.stride)).clamp(0, 1)
+
+
 def _pieces(clip: Clip) -> Sequence[Clip]:
     """Return the parts of a clip that are cached separately: itself, or its chunks and an overlapping last one."""
     return getattr(clip, "pieces", (clip,))
@@ -82,6 +105,7 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
     ) -> None:
         self.items, self.texts, self.order = items, texts, order
         self.encoded = encoding is not None
+        self.has_masks = any(item.mask for item in items)
         if encoding is not None:  # the encoders themselves stay out of loader workers
             self.window, self.chunks_per_sample = encoding.window, encoding.chunks_per_sample
             self.length, self.negative = encoding.text.length, encoding.text.negative
@@ -109,6 +133,9 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         latents, history = self.window.cut(chunks.transpose(0, 1).flatten(1, 2)[None], len(chunks) - 1)
         return Chunk(item.target.read(index) if item.target else latents[0], History(*(part[0] for part in history)))
 
+    def _mask(self, item: Item, index: int) -> Tensor:
+        return item.mask.read(index) if item.mask else torch.ones(1, *item.entry.shape[2:])
+
     def __getitem__(self, sample_index: int) -> ClipBatch | LatentBatch:
         count = len(self.items)
         item = self.items[sample_index % count if self.order is None else self.order.at(sample_index)]
@@ -116,14 +143,18 @@ class Samples(Dataset[ClipBatch | LatentBatch]):
         where = torch.tensor(sample_index), torch.tensor(self.order is not None or sample_index < count)
         if not self.encoded:
             return ClipBatch(item.entry.read(pick(item.chunks)) / 127.5 - 1, *where, cast(Any, item.clip.caption))
-        chunks = [self._chunk(item, pick(item.chunks)) for _ in range(self.chunks_per_sample)]
-        return LatentBatch(chunks, self._text(item.clip.caption), self._text(self.negative), item.clip.caption, *where)
+        indices = [pick(item.chunks) for _ in range(self.chunks_per_sample)]
+        chunks = [self._chunk(item, index) for index in indices]
+        masks = [self._mask(item, index) for index in indices if self.has_masks]
+        texts = self._text(item.clip.caption), self._text(self.negative)
+        return LatentBatch(chunks, *texts, item.clip.caption, *where, masks)
 
 
-def mixture(items: list[Item], weights: Sequence[float], batch: int, seed: int) -> Mixture:
+def mixture(items: list[Item], weights: Sequence[float], batch: int, seed: int, repeats: Sequence[int] = ()) -> Mixture:
+    """Order the items by their sources' weights or, with `repeats`, as one source that lists each item so often."""
     sources: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, item in enumerate(items):
-        sources[item.source][item.bucket].append(index)
+        sources[0 if repeats else item.source][item.bucket] += [index] * (repeats[item.source] if repeats else 1)
     return Mixture([list(each.values()) for each in sources.values()], [weights[n] for n in sources], batch, seed)
 
 
@@ -133,6 +164,8 @@ class ClipData(RegimeData):
     has_clips = True
     is_demo_world = False  # whether the ball judge can score samples
     weights: Sequence[float] = (1.0,)  # the sampling weight of each source
+    repeats: Sequence[int] = ()  # in place of the weights: how often an epoch shows each source's items
+    must_hold_out = False  # whether the run goes by `val/loss`, so that even a small set is split
     model_rate: float | None = None  # the frame rate that the regime's weights were trained at, if known
     unit: int | None = None  # what each side must be a multiple of; a regime that sets it takes several sizes
     needs: DataSpec  # set by `fill`
@@ -147,12 +180,21 @@ class ClipData(RegimeData):
         """Whether, without history, clips are used up to their last frame. A resumed run keeps its choice."""
         return self.past is None or bool(self.past.get("ends"))
 
+    @property
+    def scores_training_set(self) -> bool:
+        """Whether validation is on clips that are also trained on."""
+        return any(record.get("trained") for record in self.held_out)
+
     def rate(self) -> float:
         return self.check().fps
 
     def sizes(self) -> list[tuple[int, int]]:
         """List each (height, width) that batches come in, starting with that of `check`."""
         return [self.check()[:2]]
+
+    def shapes(self, needs: DataSpec) -> list[Shape]:
+        """List the largest (frames, height, width) that batches may come in."""
+        return [(needs.frames, *size) for size in self.sizes()]
 
     def check_smaller(self, height: int, width: int) -> None:
         if self.unit is not None and (height % self.unit or width % self.unit):
@@ -187,16 +229,28 @@ class ClipData(RegimeData):
     def picture_of(self, clip: Clip, needs: DataSpec) -> tuple[Entry, ...]:
         return tuple(self._entry(clip, needs.frames, part) for part in needs.pictures.parts) if needs.pictures else ()
 
+    def _mask_of(self, clip: Clip, needs: DataSpec) -> Entry | None:
+        if (mask := getattr(clip, "mask", None)) is None or needs.codec is None:
+            return None
+        return self.cache.clip(mask, needs.frames, LossWeights(needs.codec.stride, needs.time_stride), "masks")
+
     def _cached(self, clips: Sequence[Clip], needs: DataSpec, ranks: Ranks) -> list[Item]:
         items, skipped = [], []
         pieces = {piece.key: piece for clip in clips for piece in _pieces(clip)}
         for clip in ranks.share(list(pieces.values()), "Encoding clips"):
             with contextlib.suppress(UserError):  # every rank meets it again below
                 self._entry(clip, needs.frames, needs.codec), self.picture_of(clip, needs)
+        for clip in ranks.share([clip for clip in clips if getattr(clip, "mask", None)], "Reading masks"):
+            with contextlib.suppress(UserError):
+                self._mask_of(clip, needs)
         for clip in progress(clips, "Encoding clips"):
             try:
-                entry = self._entry(clip, needs.frames, needs.codec)
-                items.append(Item(clip, entry, range(entry.length), picture=self.picture_of(clip, needs)))
+                entry, mask = self._entry(clip, needs.frames, needs.codec), self._mask_of(clip, needs)
+                items.append(Item(clip, entry, range(entry.length), picture=self.picture_of(clip, needs), mask=mask))
+                if mask and mask.read().max() < BLACK:
+                    log.warning(
+                        "The mask of %s is black, so nothing is learnt from it; paint white what to learn.", clip.name
+                    )
             except CacheError:
                 raise
             except UserError as error:
@@ -243,9 +297,15 @@ class ClipData(RegimeData):
 
     def datasets(self, regime: Learner) -> tuple[Samples, Samples]:
         needs = self.settle(regime, ranks := Ranks.of(regime.trainer.strategy), regime.check)
+        monitored = (getattr(each, "monitor", None) or "" for each in regime.trainer.callbacks)  # type: ignore[attr-defined]
+        self.must_hold_out |= any(name.startswith("val/loss") for name in monitored)
         texts, (training, held_out) = self.fill(needs, ranks), self.splits
         self._order = order = mixture(
-            training, self.weights, self.batch_size * regime.accumulate * Replicas.of(regime.trainer).size, regime.seed
+            training,
+            self.weights,
+            self.batch_size * regime.accumulate * Replicas.of(regime.trainer).size,
+            regime.seed,
+            self.repeats,
         )
         # The preview comes from the first batch, so the fullest bucket goes first.
         counts = Counter(item.bucket for item in held_out)

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.listing import Sample
+from lightning_video.datasets.mask_clip import MaskClip
 from lightning_video.datasets.survey import READER, stamp
 from lightning_video.media.pictures import LazyFrame
 from lightning_video.media.video_in import fitted, lazy_frames, resampled
@@ -45,6 +46,7 @@ class FileClip(NamedTuple):
     skip: int = 0  # frames before the first chunk
     left_out: int = 0  # frames after the last
     spans: tuple[tuple[int, int], ...] = ()  # each chunk's `[first, end)` among the file's own frames
+    mask: MaskClip | None = None
 
     @property
     def name(self) -> str:
@@ -72,7 +74,7 @@ class FileClip(NamedTuple):
     def captioned(self, caption: str) -> Self:
         return self._replace(sample=self.sample._replace(caption=caption))
 
-    def _fitted(self, shown: LazyFrame) -> Tensor:
+    def fitted(self, shown: LazyFrame) -> Tensor:
         (rows, columns), (height, width, _) = shown.size, self.format
         left, right, top, bottom = self.sample.crop or (0, columns, 0, rows)
         pixels = shown.pixels(max(min((bottom - top) // height, (right - left) // width) // OVERSAMPLING, 1))
@@ -89,7 +91,7 @@ class FileClip(NamedTuple):
             shown = resampled(((frame.time, frame) for frame in shown), self.format.fps)
         for frame in itertools.islice(shown, wanted.start, wanted.stop, wanted.step):
             count += 1
-            yield self._fitted(frame)
+            yield self.fitted(frame)
         if count < len(wanted) or not path.exists() or stamp(path) != self.stamp:
             raise UserError("it changed while it was being read; run again once it is whole")
 

@@ -20,9 +20,9 @@ from lightning_video.core.pickles import read_pickle
 from lightning_video.datasets.cache import Clip, Entry
 from lightning_video.datasets.changes import Line, digest
 from lightning_video.datasets.clips import ClipData, Item, Span
-from lightning_video.datasets.folder import Share, Sources, sources_of
 from lightning_video.datasets.ranks import Ranks, progress
-from lightning_video.datasets.run_split import run_split
+from lightning_video.datasets.run_split import Share, run_split
+from lightning_video.datasets.sources import Source, Sources, shares_of, sources_of
 from lightning_video.media.video_in import is_clutter
 
 _NAME = re.compile(r"(?P<id>.+)_(?P<frames>\d+)_(?P<height>\d+)_(?P<width>\d+)")
@@ -112,7 +112,9 @@ class HeliosCache(ClipData):
         cache: Location | None = None,
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers, cache)
-        self.sources, self.weights = sources_of(path, sources)
+        found = sources_of(path, sources, Source)
+        self.sources = {key: Path(each.path) for key, each in found.items()}
+        self.weights, self.repeats = shares_of(found.values())
         self.smaller = smaller
         self.size, self.fps, self.least_frames, self.validation = size, fps, least_frames, validation
 

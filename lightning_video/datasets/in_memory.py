@@ -16,9 +16,8 @@ from lightning_video.core.option import Count, Location, Positive, Whole, descri
 from lightning_video.datasets.cache import Clip
 from lightning_video.datasets.changes import Line
 from lightning_video.datasets.clips import ClipData, Item, Span, Splits
-from lightning_video.datasets.folder import Share
 from lightning_video.datasets.ranks import progress
-from lightning_video.datasets.run_split import run_split
+from lightning_video.datasets.run_split import Share, run_split
 from lightning_video.media.video_in import DEFAULT_FPS, Video, fitted
 
 log = logging.getLogger(__name__)
@@ -89,7 +88,7 @@ class Clips(ClipData):
             encoded once, so an item must be the same at every reading.
         size: A side or (height, width), which frames are scaled and cropped to. By default, that of the first clip.
         fps: The rate of the frames.
-        validation: The share of chunks that is held out.
+        validation: The share of chunks that is held out. By default 0.1, but a fine-tune keeps a small set whole.
     """
 
     @described
@@ -99,7 +98,7 @@ class Clips(ClipData):
         *,
         size: Count | tuple[Count, Count] | None = None,
         fps: Positive = DEFAULT_FPS,
-        validation: Share = 0.1,
+        validation: Share | None = None,
         batch_size: Count = 8,
         validation_batch_size: Count = 8,
         workers: Whole = 0,

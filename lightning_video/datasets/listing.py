@@ -16,6 +16,7 @@ from lightning_video.datasets.columns import MARKS, caption_in, fields_of, plain
 from lightning_video.datasets.found_tables import check_agreement, gives_marks, is_notes
 from lightning_video.datasets.json_files import parsed, read_json
 from lightning_video.datasets.locating import MEDIA_SUFFIXES, Locator, folded, is_media
+from lightning_video.datasets.mask_files import Masks
 from lightning_video.datasets.samples import (
     Found,
     Rows,
@@ -65,7 +66,7 @@ def _preferred(sidecars: Iterable[Path | None]) -> Path | None:
 
 
 class Folder:
-    """What one folder holds, without clutter and in natural order.
+    """What one folder holds, without clutter and in natural order. Masks are not among its media.
 
     Args:
         training: Also leave out what this package has written.
@@ -78,9 +79,10 @@ class Folder:
         self.left_out = [Skipped(path, own_output.reason(kind))] if kind else []
         entries = {entry: is_folder for entry, is_folder in entries.items() if entry.name not in ours}
         order = sorted(sorted(entries), key=lambda entry: natural_order(Path(entry.name)))
-        self.path, self.folders = path, [entry for entry in order if entries[entry]]
+        self.path, self.masks = path, Masks(entries)
+        self.folders = [entry for entry in order if entries[entry] and entry not in self.masks.owners]
         self.files = [entry for entry in order if not entries[entry]]
-        self.media = [file for file in self.files if file.suffix.lower() in MEDIA_SUFFIXES]
+        self.media = [f for f in self.files if f.suffix.lower() in MEDIA_SUFFIXES and f not in self.masks.owners]
         self._named: dict[str, Path] = {folded(file.name): file for file in self.files}
         self._named |= {f"/{file.name}": file for file in self.files}
 
@@ -94,6 +96,27 @@ class Folder:
         if not clip.is_dir():
             return _with_sidecar(clip, self.sidecar(clip.name, clip.stem), training)
         return _with_sidecar(clip, _preferred([self.sidecar(clip.name), Folder(clip).sidecar(*_INSIDE)]), training)
+
+    def captioned_by(self, suffix: str, training: bool) -> list[Sample | Skipped]:
+        """Make the samples of its own files, from the sidecars with this suffix alone."""
+        names = {file: file.stem + suffix for file in self.media}
+        sidecars = {file: self._named.get(f"/{name}") or self._named.get(folded(name)) for file, name in names.items()}
+        return [
+            _with_sidecar(file, sidecar, training)
+            if sidecar
+            else Skipped(file, f"its caption is missing; write one in {names[file]} beside it")
+            for file, sidecar in sidecars.items()
+        ]
+
+    def doubtful_masks(self) -> Iterator[Skipped]:
+        """Explain the masks that may have been meant otherwise: those with a caption, and those without a clip."""
+        for mask, clip in self.masks.owners.items():
+            if clip not in self.masks.clips:
+                yield Skipped(mask, f"it is named as a mask, and no clip beside it is named {clip}; rename it")
+            elif self.sidecar(mask.name, mask.stem):
+                yield Skipped(
+                    mask, f"it is taken for the mask of {clip}, despite its caption; to train on it, rename it"
+                )
 
     def _shared_files(self) -> list[Path]:
         """The files that are not about a single clip, unlike a sidecar or a downloader's `clip.info.json`."""
@@ -261,6 +284,7 @@ class Walk:
             yield _with_sidecar(folder.path, caption, self.training)
         else:
             yield from _from_sidecars(folder, self.training)
+        yield from folder.doubtful_masks()
         for inner in self.below(folder):
             try:
                 yield from [inner] if isinstance(inner, Skipped) else self.found(inner, folder.sidecar(inner.path.name))
@@ -303,13 +327,39 @@ def walked(path: Path, walk: Walk) -> list[Sample | Skipped]:
     return walk.rows(path)
 
 
-def listed(path: str | Path, training: bool = True) -> Scan:
+def _with_masks(found: list[Sample | Skipped], known: list[Folder]) -> Found:
+    """Give each sample the mask beside it, and leave out the masks that a manifest lists as clips."""
+    of_folder = {folder.path: folder.masks for folder in known}
+    masks_in = functools.cache(lambda path: of_folder.get(path) or Masks.inside(path))
+    for item in found:
+        try:
+            if isinstance(item, Sample):
+                if item.path in (masks := masks_in(item.path.parent)).owners:
+                    raise UserError("it is taken for a mask; to train on it, rename it")
+                if item.path.is_dir() and masks_in(item.path).owners:
+                    raise UserError(f"it has masks among its frames; move them to a folder {item.path.name}_mask")
+                item = item._replace(mask=masks.of(item.path))
+            yield item
+        except UserError as error:
+            yield Skipped(item.path, str(error))
+
+
+def listed(path: str | Path, training: bool = True, caption_suffix: str | None = None) -> Scan:
     """List the samples of a folder, a manifest or a single clip, without opening any clip.
 
     Args:
-        training: Leave out test rows, and what this package has written.
+        training: Leave out test rows, masks, and what this package has written.
+        caption_suffix: Read only the folder's own files, each with its caption in the file with this suffix.
     """
-    found = walked(Path(path).expanduser(), walk := Walk(training))
+    path, walk = Path(path).expanduser(), Walk(training)
+    if caption_suffix is None:
+        found = walked(path, walk)
+    elif path.is_dir():
+        found = [*(folder := _opened(path, training)).captioned_by(caption_suffix, training), *folder.doubtful_masks()]
+    else:
+        raise UserError(f"'{path}' is no folder; give a folder of clips, or remove caption_suffix")
+    if training:
+        found = list(_with_masks(found, walk.folders))
     if any(isinstance(item, Skipped) and "has no caption" in item.reason for item in found):
         stems = {stem for item in found if item.path.name for stem in (item.path, item.path.with_suffix(""))}
         tables = (file for folder in walk.folders for file in folder.files if file.suffix.lower() in _TABLES)

@@ -58,7 +58,7 @@ class PassingCache(Cache):
         self._encoded: Any = functools.lru_cache(KEPT_CAPTIONS)(lambda caption, text: text.encode(caption))
         self._has_cut = False
 
-    def clip(self, clip: Clip, frames: int, codec: Encoder | None) -> Entry:
+    def clip(self, clip: Clip, frames: int, codec: Encoder | None, kind: str = "latents") -> Entry:
         return cast(Entry, _Chunks(clip.key, list(clip.chunks(frames)), codec))
 
     def caption(self, caption: str, text: CaptionEncoder) -> Entry:
@@ -101,6 +101,7 @@ class PlainClips(Plain, ClipData):
     def begin(self, row: Row) -> None:
         height, width = row["video"].shape[1:3]
         self.cache, self._format = PassingCache(), ClipFormat(height, width, self.fps)
+        self.held_out = []
 
     def check(self) -> ClipFormat:
         return self._format

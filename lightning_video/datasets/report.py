@@ -27,6 +27,7 @@ FORMAT = 1
 REPORT, SHEETS = "report.json", "contact_sheet*.png"
 COLUMNS, ROWS, MOST_SHEETS = 4, 10, 10
 SIDE, FRAMES, LINE, GAP = 128, 3, 14, 10  # a frame is fitted into a square of this side
+MASKED = 0.25  # the brightness of what a mask hides
 _FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 
 log = logging.getLogger(__name__)
@@ -68,11 +69,14 @@ def check_folder(folder: Path) -> None:
 
 
 def _preview(clip: FileClip, cache: Cache) -> Tensor:
-    """The start, middle and end of the first chunk, as uint8 `[N, H, W, 3]`."""
-    key = (clip.key, clip.length, SIDE)
+    """The start, middle and end of the first chunk, as uint8 `[N, H, W, 3]`. What its mask hides is dimmed."""
+    key, step = (clip.mask.key if clip.mask else clip.key, clip.length, SIDE), max(clip.length // (FRAMES - 1), 1)
     if (found := cache.recall("previews", key)) is not None:
         return found[0]
-    frames = torch.stack(list(clip.frames(range(0, clip.length, max(clip.length // (FRAMES - 1), 1)))))
+    frames = torch.stack(list(clip.frames(range(clip.skip, clip.skip + clip.length, step))))
+    if clip.mask is not None:
+        weights = (next(clip.mask.chunks(clip.length))[0, ::step, None] + 1) / 2
+        frames = (frames + 1) * (MASKED + (1 - MASKED) * weights) - 1
     if (scale := SIDE / max(frames.shape[2:])) < 1:
         frames = F.interpolate(frames, [max(round(scale * n), 1) for n in frames.shape[2:]], mode="area")
     pixels = ((frames[:FRAMES] + 1) * 127.5).round().byte().permute(0, 2, 3, 1).contiguous()
@@ -122,6 +126,7 @@ def write_report(folder: Path, data: VideoFolder) -> None:
         {"number": number, "path": printable(clip.sample.path), "caption": clip.caption}
         | {"cut": clip.sample.cut, "crop": clip.sample.crop, "height": clip.format.height, "width": clip.format.width}
         | {"chunks": len(clip.spans), "frames": clip.length, "left_out": clip.left_out}
+        | {"source": clip.source, "start": clip.skip, "mask": clip.mask and printable(clip.mask.path)}
         for number, clip in enumerate(data.clips, 1)
     ]
     skipped = [{"path": printable(path), "reason": printable(reason)} for path, reason in data.skipped]

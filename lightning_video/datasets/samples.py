@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     crop: tuple[int, ...] | None = None  # x0, x1, y0, y1
     labelled_by: str = ""  # the model that wrote the caption, if it is marked as model-labelled
     split: Split | None = None  # the side that its manifest puts it on
+    mask: Path | None = None  # the picture, video or frame folder that weights its loss
 
 
 class Skipped(NamedTuple):

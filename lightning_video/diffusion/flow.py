@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchmetrics.functional.image import peak_signal_noise_ratio
 
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.core.option import Count, NonNegative, Positive, option
+from lightning_video.core.option import Count, NonNegative, Positive, Probability, option
 
 LEVELS = 1000  # noise levels in every training table
 EXPONENTIAL_CAP = 7.0
@@ -135,15 +136,20 @@ class FlowSchedule:
     logit_std: Positive = 1.0  # the standard deviation of "logit_normal"
     mode_scale: NonNegative = 1.29  # the scale of "mode"
     shift: Shift = None
+    noise_range: tuple[Probability, Probability] | None = None  # train only these sigmas, after the shift
 
     def __post_init__(self) -> None:
         if self.weighting != "logit_normal" and (self.logit_mean, self.logit_std) != (0.0, 1.0):
             raise UserError(f"logit_mean and logit_std need weighting=logit_normal, not {self.weighting}")
         if self.weighting != "mode" and self.mode_scale != FlowSchedule.mode_scale:
             raise UserError(f"mode_scale needs weighting=mode, not {self.weighting}")
+        if self.noise_range and self.noise_range[0] >= self.noise_range[1]:
+            raise UserError(f"noise_range={list(self.noise_range)} is empty; write [lowest, highest], such as [0, 0.9]")
 
     def draw(self, draws: Draws) -> Tensor:
         """Draw u in [0, 1] for each sample. `sigma` turns it into a noise level."""
+        if self.noise_range:
+            return draws.uniform()
         if self.weighting == "logit_normal":
             return torch.sigmoid(self.logit_mean + self.logit_std * draws.normal())
         return self._from_uniform(draws.uniform())
@@ -155,19 +161,32 @@ class FlowSchedule:
             return 1 - v - self.mode_scale * (torch.cos(math.pi * v / 2) ** 2 - 1 + v)
         return v
 
-    def between(self, v: Tensor, shape: Sequence[int], lowest: float, below: float) -> Tensor:
+    def _level(self, u: Tensor, shape: Sequence[int]) -> Tensor:
+        return shifted(1 - level_index(u).double() / LEVELS, shift_at(self.shift, shape))
+
+    def quantiles(self, shape: Sequence[int], lowest: float = 0.0, below: float = math.inf) -> Tensor:
+        """List equally likely sigmas of this distribution, cut to [lowest, below) and to `noise_range`."""
+        sigmas = self._level(self._from_uniform((torch.arange(_QUANTILES, device="cpu") + 0.5) / _QUANTILES), shape)
+        least, most = self.noise_range or (0, 1)
+        return sigmas[is_between(sigmas, lowest, below) & (sigmas > least - 1e-9) & (sigmas < most + 1e-9)]
+
+    def between(self, v: Tensor, shape: Sequence[int], lowest: float = 0.0, below: float = math.inf) -> Tensor:
         """Map uniform v in [0, 1) to sigmas from this distribution, cut to [lowest, below) after the shift."""
-        sigmas = self.sigma(self._from_uniform((torch.arange(_QUANTILES, device="cpu") + 0.5) / _QUANTILES), shape)
-        if not len(inside := sigmas[is_between(sigmas, lowest, below)]):
-            raise UserError(f"regime.schedule never draws a noise level from {lowest} to {below}; change its shift")
+        if not len(inside := self.quantiles(shape, lowest, below)):
+            least, most = self.noise_range or (lowest, below)
+            fix = "widen its noise_range" if self.noise_range else "change its shift"
+            raise UserError(f"regime.schedule never draws a noise level from {least} to {most}; {fix}")
         return inside.to(v.device, non_blocking=True)[(v * len(inside)).long()]
 
     def sigma(self, u: Tensor, shape: Sequence[int]) -> Tensor:
-        return shifted(1 - level_index(u).double() / LEVELS, shift_at(self.shift, shape))
+        return self.between(u, shape) if self.noise_range else self._level(u, shape)
 
-    def loss(self, prediction: Tensor, target: Tensor, sigma: Tensor) -> Tensor:
-        """Return the weighted squared error of each sample."""
-        error = sample_mean((prediction - target) ** 2)
+    def loss(self, prediction: Tensor, target: Tensor, sigma: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the weighted squared error of each sample. `mask` weights each latent's, and is shrunk to fit."""
+        error = (prediction - target) ** 2
+        if mask is not None:
+            error = error * F.avg_pool3d(mask, (1, *[mask.shape[-1] // error.shape[-1]] * 2))
+        error = sample_mean(error)
         sigma = sigma.to(error)
         if self.weighting == "sigma_sqrt":
             return error / sigma**2

@@ -15,6 +15,7 @@ from lightning_video.core.building import PUBLIC
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import joined
 from lightning_video.core.run_dir import RunDir
+from lightning_video.datasets.run_split import USUAL_SHARE
 from lightning_video.methods.perceiver.role import LayerwiseOptim
 from lightning_video.methods.removal.annotations import SUFFIX
 from lightning_video.regimes import Regime
@@ -75,7 +76,8 @@ def changed(run: RunDir, saved: dict[str, Any], description: dict[str, Any]) -> 
 def _is_allowed(change: Change, fps: float | None) -> bool:
     moved = _DATA_PATH.fullmatch(change.key) and change.old is not None and change.new is not None
     keeps_rate = change.key == "data.fps" and change.new in (None, fps)
-    return bool(moved or keeps_rate or _FREE.fullmatch(change.key))
+    keeps_split = change.key == "data.validation" and (change.old, change.new) == (USUAL_SHARE, None)
+    return bool(moved or keeps_rate or keeps_split or _FREE.fullmatch(change.key))
 
 
 def check_changes(run: RunDir, saved: dict[str, Any], description: dict[str, Any], fps: float | None) -> None:

@@ -173,6 +173,8 @@ class Evaluator:
             write_comparison(draft / COMPARISON, regime)
         if regime.scores.values:
             log.info("\n%s", score_table(regime))
+        if isinstance(self.data, ClipData) and self.data.scores_training_set:
+            log.warning("This run holds nothing out, so its own captions and reference clips are ones it trained on.")
         if _takes_prompts(regime) and not self.prompts and isinstance(self.data, ClipData):
             items = {item.clip.caption: item for item in self.data.splits.validation}
             self.prompts = list(items)[:HELD_OUT_PROMPTS]

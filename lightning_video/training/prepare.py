@@ -33,6 +33,7 @@ def prepare(regime: Regime, data: RegimeData, settings: RunSettings, check: Call
     with messages():
         launch = Launch(settings)
         folder = absolute(settings.output_dir or Path("runs", "prepare", time.strftime("%Y-%m-%d_%H-%M-%S")))
+        data.must_hold_out = settings.watches_held_out_loss
         check(data)
         launch.join()
         if not launch.is_leader:

@@ -18,6 +18,7 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from lightning_video.core.checkpoint_file import RECORD, read_checkpoint
 from lightning_video.core.errors import Stopped, UserError, suggestion
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.clips import ClipData
 from lightning_video.engine.callbacks.checkpoints import Checkpoints
 from lightning_video.engine.callbacks.loggers import MetricsFile
 from lightning_video.engine.callbacks.report import Report, refresh_report, score_table, write_results
@@ -168,6 +169,8 @@ def train(
         regime.seed = settings.seed
         if not resumes:
             check_bases(regime)
+        if isinstance(data, ClipData):
+            data.must_hold_out = settings.watches_held_out_loss
         regime.check_once(data)
         if settings.dry_run:
             path = directory.choose(settings).run.path

@@ -83,6 +83,13 @@ class RunSettings:
         return [] if self.logger is None else [self.logger]
 
     @property
+    def watches_held_out_loss(self) -> bool:
+        """Whether a checkpoint, an early stop or a sweeper goes by `val/loss`."""
+        names = [self.objective, self.keep_best and self.keep_best.metric]
+        names += [getattr(each, "monitor", None) for each in self.own_callbacks]
+        return any(str(name).startswith("val/loss") for name in names)
+
+    @property
     def own_callbacks(self) -> list[Callback]:
         return [each for each in self.callbacks.values() if each is not None]
 

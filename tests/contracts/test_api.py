@@ -172,8 +172,8 @@ def test_clips_from_python_are_recorded_by_name_and_passed_again(micro, tmp_path
     run = lv.fit(tuned(micro), given_clips(), steps=1, output_dir=tmp_path, **QUIET)
     assert RunDir(run).read_config()["data"]["dataset"] == "list"
     assert "pass them again" in refusal("run", f"resume={run}", "steps=2")
-    assert summary(lv.fit(data=given_clips(), resume=run, steps=2))["val/loss"] > 0
-    assert lv.score(lv.load(run), given_clips())["val/loss"] == pytest.approx(summary(run)["val/loss"], rel=1e-5)
+    assert summary(lv.fit(data=given_clips(), resume=run, steps=2))[loss := "val/training_set_loss"] > 0
+    assert lv.score(lv.load(run), given_clips())[loss] == pytest.approx(summary(run)[loss], rel=1e-5)
     fast = Video(given_clips()[0][0], torch.arange(18) / 30)
     with pytest.raises(UserError, match="is at 30 fps"):
         lv.score(lv.load(run), [(fast, "a")])

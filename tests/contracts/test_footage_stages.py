@@ -13,7 +13,14 @@ CLIP = FOOTAGE / "clips" / "plain_bt709.mp4"
 
 def test_prepare_then_two_stages(micro, tmp_path, caplog):
     data = ["data=folder", f"data.path={CLIP}", f"data.cache={tmp_path}/cache", "steps=0", "text.prefix=ohwx, "]
-    first = [*data, f"weights={micro}", "data.size=[32,48]", "data.fps=12", f"output_dir={tmp_path}/first"]
+    first = [
+        *data,
+        f"weights={micro}",
+        "data.size=[32,48]",
+        "data.fps=12",
+        "data.validation=0.1",
+        f"output_dir={tmp_path}/first",
+    ]
     command("prepare", *overrides("history", *first, "data.lengths=[9]"))
     command("run", *overrides("history", *first))
     assert "1 chunks to train on, 1 held out" in caplog.text

@@ -4,3 +4,4 @@ size: null    # the encoder's own; with another, the encoder's positions are ada
 frames: null  # in a view; by default as many as the encoder takes
 fps: 4.0      # the rate at which they are taken
 mix: weighted
+validation: 0.1

@@ -6,3 +6,4 @@ masks:       # the holes of background rows
   still: 0.5
   speed: 3.0
 versions: 4  # sets of holes for each clip
+validation: 0.1

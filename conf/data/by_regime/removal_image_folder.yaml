@@ -6,3 +6,4 @@ use_rand_mask: true
 use_extra_fg_mask: null  # if there are foreground rows
 extra_masks_path: null
 batch_size: 16
+validation: 0.1

@@ -93,6 +93,18 @@ class HistoryRegime(FlowRegime):
         super().check(data)
         if self.recycling and (self.trained_experts() or self.pictures):
             raise UserError("regime.recycling is for a text-to-video model with one transformer; remove it")
+        self._check_noise_range()
+
+    def _check_noise_range(self) -> None:
+        if (wanted := self.schedule.noise_range) is None:
+            return
+        self.schedule.sigma(torch.zeros(1), self.shape)  # refuses a range that is never drawn
+        for name, expert in self.trained_experts().items():
+            if not len(self.schedule.quantiles(self.shape, expert.lowest, expert.below)):
+                raise UserError(
+                    f"regime.schedule.noise_range={list(wanted)} has no level of the {name} expert; widen it, or set "
+                    f"regime.experts={'low' if name == 'high' else 'high'}"
+                )
 
     def trained_experts(self) -> dict[str, Expert]:
         experts = backbone_of(self.main_config()).experts
@@ -101,15 +113,20 @@ class HistoryRegime(FlowRegime):
     def _velocity(self, seen: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: Lead | None) -> Tensor:
         return self.denoiser("transformer")(add_noise(seen, noise, sigma).noisy, sigma, text, history)
 
-    def _loss(self, prediction: Tensor, target: Tensor, sigma: Tensor, history: Lead | None) -> Tensor:
+    def _loss(
+        self, prediction: Tensor, target: Tensor, sigma: Tensor, history: Lead | None, mask: Tensor | None = None
+    ) -> Tensor:
         """Return the loss of each sample, leaving out a first frame that the picture supplies."""
         if not (isinstance(history, Picture) and backbone_of(self.main_config()).picture_is_first_frame):
-            return self.schedule.loss(prediction, target, sigma)
+            return self.schedule.loss(prediction, target, sigma, mask)
         generated = ~history.covers(target)
-        return self.schedule.loss(prediction * generated, target * generated, sigma) / sample_mean(generated.float())
+        loss = self.schedule.loss(prediction * generated, target * generated, sigma, mask)
+        return loss / sample_mean(generated.float())
 
-    def flow_loss(self, clean: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: Lead | None) -> Tensor:
-        return self._loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma, history)
+    def flow_loss(
+        self, clean: Tensor, noise: Tensor, sigma: Tensor, text: Text, history: Lead | None, mask: Tensor | None = None
+    ) -> Tensor:
+        return self._loss(self._velocity(clean, noise, sigma, text, history), noise - clean, sigma, history, mask)
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses | Iterator[Losses]:
         if not (experts := self.trained_experts()):
@@ -135,7 +152,7 @@ class HistoryRegime(FlowRegime):
             self._errors.append(
                 Errors(*errors_of(prediction, noise - clean, sigma), bins, spared.long(), batch.sample_index)
             )
-        return self._loss(prediction, noise - clean, sigma, history).mean()
+        return self._loss(prediction, noise - clean, sigma, history, *batch.masks).mean()
 
     def training_step(self, batch: LatentBatch, batch_idx: int) -> None:
         """Train, then store the errors of all ranks, so that the banks are equal and are saved only once."""
@@ -158,10 +175,10 @@ class HistoryRegime(FlowRegime):
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
         clean, history = batch.chunks[0]
         if not (experts := self.trained_experts()):
-            return self.flow_loss(clean, noise, self.schedule.sigma(u, clean.shape), batch.text, history)
+            return self.flow_loss(clean, noise, self.schedule.sigma(u, clean.shape), batch.text, history, *batch.masks)
         losses = []
         for name, expert in experts.items():
             sigma = self.schedule.between(u, clean.shape, expert.lowest, expert.below)
-            losses.append(self.flow_loss(clean, noise, sigma, batch.text, history))
-            self.scores.mean(f"loss_{name}", losses[-1])
+            losses.append(self.flow_loss(clean, noise, sigma, batch.text, history, *batch.masks))
+            self.scores.mean(f"{self.loss_name}_{name}", losses[-1])
         return torch.stack(losses).mean(0)

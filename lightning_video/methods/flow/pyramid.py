@@ -76,14 +76,17 @@ class PyramidRegime(FlowRegime):
             raise UserError(f"items={list(items)} needs a count for each of {self.pyramid.stages} stages, not all 0")
         if schedule.shift is not None:
             raise UserError("schedule.shift does not apply to pyramid training; use sampler.pyramid.shift")
+        if schedule.noise_range is not None:
+            raise UserError("schedule.noise_range does not apply to pyramid stages, which have their own; use items")
 
-    def item_loss(self, items: Sequence[Item], text: Text, history: Lead) -> Tensor:
+    def item_loss(self, items: Sequence[Item], text: Text, history: Lead, mask: Tensor | None = None) -> Tensor:
         """Return the losses `[items, samples]` of one stage's items, from a single network call."""
         item = Item(*map(torch.cat, zip(*items, strict=True)))
         if len(items) > 1:
             text, history = Text.cat([text] * len(items)), History(*(torch.cat([x] * len(items)) for x in history))
+            mask = None if mask is None else torch.cat([mask] * len(items))
         prediction = self.denoiser("transformer")(item.noisy, item.time, text, history)
-        return self.schedule.loss(prediction, item.velocity, item.level).view(len(items), -1)
+        return self.schedule.loss(prediction, item.velocity, item.level, mask).view(len(items), -1)
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Iterator[Losses]:
         clean, (text, history) = batch.chunks[0].latents, self.conditions(batch, draws)
@@ -91,10 +94,10 @@ class PyramidRegime(FlowRegime):
         corrupt = None if self.input_corruption is None else partial(self.input_corruption, draws=draws)
         for k, count in Counter(stages).items() if self.packed else [(k, 1) for k in stages]:
             items = [self.pyramid.item(clean, noise, k, self.schedule.draw(draws), corrupt) for _ in range(count)]
-            loss = self.item_loss(items, text, history).mean(1).sum() / len(stages)
+            loss = self.item_loss(items, text, history, *batch.masks).mean(1).sum() / len(stages)
             yield {"flow" if self.one_item else f"stage_{k}": loss}
 
     def held_out_loss(self, batch: LatentBatch, noise: Tensor, u: Tensor) -> Tensor:
         clean, history = batch.chunks[0]
         items = [self.pyramid.item(clean, noise, k, u) for k in self.stages]
-        return torch.cat([self.item_loss([item], batch.text, history) for item in items]).mean(0)
+        return torch.cat([self.item_loss([item], batch.text, history, *batch.masks) for item in items]).mean(0)

@@ -11,9 +11,10 @@ from torch.utils.data import default_collate
 
 from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.codec import pixel_frames
-from lightning_video.core.batches import Chunk, ClipBatch, History, LatentBatch, Picture, Text, Window
+from lightning_video.core.batches import Chunk, ClipBatch, DataSpec, History, LatentBatch, Picture, Text, Window
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
+from lightning_video.datasets.buckets import largest
 from lightning_video.datasets.clips import ClipData, Splits
 from lightning_video.methods.distill.base import MIN_COMPARED_SAMPLES
 from lightning_video.methods.ldr.data import PhysicsData
@@ -88,22 +89,28 @@ def _tasks(data: TaskData, regime: Regime) -> Examples:
     return Examples(found, [], "it decodes captions word by word")
 
 
+def _clip_sample(regime: Regime, needs: DataSpec, frames: int, height: int, width: int) -> Any:
+    caption: Any = "a caption"
+    if needs.encoding is None:
+        return ClipBatch(torch.zeros(3, frames, height, width), *_WHERE, caption)
+    codec, text, window, chunks_per_sample, *_ = needs.encoding
+    latents, history = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
+    chunk = Chunk(latents[:, : 1 + (frames - 1) // needs.time_stride], history)
+    if picture := backbone_of(regime.config_of(regime.main_role)).example_picture(chunk.latents[None]):
+        chunk = chunk._replace(history=Picture(*(part[0] for part in picture)))
+    rows = Text(torch.ones(text.length, text.width), text.length)  # as long as a caption may be
+    return LatentBatch([chunk] * chunks_per_sample, rows, rows, caption, *_WHERE)
+
+
 @examples.register
 def _clips(data: ClipData, regime: Regime) -> Examples:
-    needs, (height, width) = regime.needs(data), max(data.sizes(), key=lambda size: size[0] * size[1])
+    needs = regime.needs(data)
     data.splits = Splits([], [cast(Any, None)] * MIN_COMPARED_SAMPLES)  # a regime may ask how many are held out
     if needs.builder is not None:
         return _rows(data, cast(TokenStage, regime))
-    caption: Any = "a caption"
-    sample: Any = ClipBatch(torch.zeros(3, needs.frames, height, width), *_WHERE, caption)
-    if needs.encoding is not None:
-        codec, text, window, chunks_per_sample, *_ = needs.encoding
-        chunk = _chunk(window, codec.channels, height // codec.stride, width // codec.stride)
-        if picture := backbone_of(regime.config_of(regime.main_role)).example_picture(chunk.latents[None]):
-            chunk = chunk._replace(history=Picture(*(part[0] for part in picture)))
-        rows = Text(torch.ones(text.length, text.width), text.length)  # as long as a caption may be
-        sample = LatentBatch([chunk] * chunks_per_sample, rows, rows, caption, *_WHERE)
-    return _batches(data, regime, sample, sample)
+    samples = [_clip_sample(regime, needs, *shape) for shape in largest(data.shapes(needs))]
+    each = [_batches(data, regime, sample, sample) for sample in samples]
+    return Examples([found.training[0] for found in each], [found.validation[0] for found in each])
 
 
 @examples.register

@@ -1,11 +1,14 @@
 """The predicted memory of what comes before and after training: encoding the data, and `generate`."""
 
+import math
+
 import torch
 from torch import nn
 
 from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.codec import PIXELS_AT_ONCE, FrozenCodec
 from lightning_video.backbones.text import FrozenText
+from lightning_video.datasets.buckets import largest
 from lightning_video.datasets.cache import CHUNKS_AT_ONCE
 from lightning_video.datasets.clips import ClipData
 from lightning_video.diffusion.history import HistoryWindow
@@ -38,14 +41,15 @@ def _codec(plan: Plan) -> tuple[float, float]:
         isinstance(codec, FrozenCodec | FrameTokenizer) and hasattr(data, "cache") and getattr(data, "has_clips", True)
     ):
         return 0.0, 0.0
-    sizes = data.sizes() if isinstance(data, ClipData) else [plan.regime.clip_format[:2]]
-    height, width = max(sizes, key=lambda size: size[0] * size[1])
     frames = (
         codec.pixel_frames(window.chunk) if isinstance(codec, FrozenCodec) and isinstance(window, HistoryWindow) else 1
     )
-    count = min(max(PIXELS_AT_ONCE // (frames * height * width), 1), CHUNKS_AT_ONCE)
+    shapes = data.shapes(plan.regime.needs(data)) if isinstance(data, ClipData) else []
     with estimating(tracker, Extremes()), tracker:
-        codec.encode(tracker.fake(torch.empty(count, 3, frames, height, width, device="meta")), None)
+        for length, height, width in largest(shapes or [(frames, *plan.regime.clip_format[:2])]):
+            shape = min(length, frames), height, width
+            count = min(max(PIXELS_AT_ONCE // math.prod(shape), 1), CHUNKS_AT_ONCE)
+            codec.encode(tracker.fake(torch.empty(count, 3, *shape, device="meta")), None)
         return tracker.peak, tracker.live["encoders"]
 
 
