@@ -1,12 +1,10 @@
 """Translating a whole Helios recipe into an experiment file."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 
 from lightning_video import config
@@ -16,8 +14,8 @@ from lightning_video.cli.helios_recipe import distillation, flow, networks
 from lightning_video.cli.helios_recipe.ignored import IGNORED
 from lightning_video.cli.helios_recipe.networks import Tree
 from lightning_video.cli.helios_recipe.reading import Recipe
-from lightning_video.core.errors import UserError, about
-from lightning_video.core.files import check_writable, write_text
+from lightning_video.cli.imported import arguments_for, write_experiment
+from lightning_video.core.errors import about
 
 KEEP_ALL = 10**6
 _PRECISIONS = {"no": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
@@ -163,24 +161,13 @@ def translate(r: Recipe) -> Tree:
 
 
 def import_recipe(paths: Sequence[Path], output: Path) -> None:
-    if output.exists() or output.suffix != ".yaml":
-        raise UserError(
-            f"output: {output} exists, or does not end in .yaml; give a new file, such as conf/experiment/mine.yaml"
-        )
-    with about("output"):
-        check_writable(output)
     with about("recipe"):
         recipe = Recipe.of(paths)
         tree = translate(recipe)
-    header = f"# @package _global_\n# From the Helios recipe {' + '.join(path.name for path in paths)}.\n"
-    write_text(
-        output, header + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
-    )
     by_reason = defaultdict(list)
     for key, reason in recipe.ignored().items():
         by_reason[reason].append(key.rpartition(".")[2])
-    for reason, names in by_reason.items():
-        print(f"Ignored, since {reason}:\n{textwrap.indent(textwrap.fill(', '.join(names), 100), '    ')}")
+    write_experiment(output, f"the Helios recipe {' + '.join(path.name for path in paths)}", tree, by_reason)
     if tree["regime"]["sampler"].get("count") == "stage":
         remake = ", on pairs that are made anew" * bool(tree["regime"]["ode"])
         print(
@@ -189,7 +176,4 @@ def import_recipe(paths: Sequence[Path], output: Path) -> None:
     if tree.get("offload"):
         print("With strategy=fsdp or strategy=deepspeed, add offload=false.")
     print(f"Translated {len(recipe.values) - len(recipe.ignored())} of {len(recipe.values)} settings into {output}")
-    folder = (
-        output.parents[1] if output.parent.name == "experiment" else "<the folder above an experiment/ that holds it>"
-    )
-    print(f"Run it with: python -m lightning_video.run --config-dir {folder} +experiment={output.stem}")
+    print(f"Run it with: python -m lightning_video.run {arguments_for(output)}")
