@@ -16,7 +16,8 @@ from lightning_video.core.files import absolute
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
-from lightning_video.methods.opening import open_run, regime_from_run
+from lightning_video.methods.base_model import regime_from
+from lightning_video.methods.opening import open_run
 from lightning_video.regimes import Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
@@ -99,12 +100,12 @@ def load(
     """A run's result, ready to `generate` and `export`.
 
     Args:
-        run: A run directory, or `starter:<name>`.
+        run: A run directory or `starter:<name>`; or, only to generate, a base model or an export.
         device: Such as `cpu` or `cuda:1`. By default a GPU, if there is one.
         ema: Take the moving average of the weights, or the last trained ones. By default, the average if there is one.
         trust: Allow the run's config to name code from outside this package.
     """
-    return open_run(*regime_from_run(run, trust, ema), device)
+    return open_run(*regime_from(run, trust, ema), device)
 
 
 def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:

@@ -14,7 +14,10 @@ def weights_in(node: Any, key: str = "") -> dict[str, str]:
     """Every source of weights that a description names, by dotted key."""
     if isinstance(node, Mapping):
         return {k: v for name, value in node.items() for k, v in weights_in(value, joined(key, name)).items()}
-    return {key: node} if isinstance(node, str) and key.rpartition(".")[2] == "weights" else {}
+    if key.rpartition(".")[2] != "weights":
+        return {}
+    listed = {joined(key, n): each for n, each in enumerate(node)} if isinstance(node, list) else {key: node}
+    return {name: source for name, source in listed.items() if isinstance(source, str)}
 
 
 class Change(NamedTuple):

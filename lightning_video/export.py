@@ -25,7 +25,8 @@ def task(composed: DictConfig) -> None:
 
     request: Request = config.build(plain(composed), "", trust=False, kind=Request)
     regime, run = opening.regime_from_run(request.run, request.trust, request.ema)
-    regime.result.check_export(folder := absolute(request.output_dir or run.export_dir(request.format)), request.format)
+    folder = absolute(request.output_dir or run.export_dir(request.format, run.checkpoint(verify=False)["global_step"]))
+    regime.result.check_export(folder, request.format)
     with messages():
         regime.result.open_for_export(run)
         print(f"Export: {regime.export(folder, request.format)}")

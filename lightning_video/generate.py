@@ -31,8 +31,8 @@ def _output(given: str | None, suffix: str) -> Path:
 
 
 def _jobs(where: Destination, path: str, settings: dict[str, Any]) -> dict[Path, dict[str, Any]]:
-    """The file to write for each prompt in `path`, with its settings."""
-    from lightning_video.datasets.prompts import read_prompts
+    """The file to write, without its suffix, for each prompt in `path`, with its settings."""
+    from lightning_video.datasets.prompt_lines import read_requests
     from lightning_video.media.video_out import check_output
 
     output = _output(where.output, "")
@@ -43,8 +43,8 @@ def _jobs(where: Destination, path: str, settings: dict[str, Any]) -> dict[Path,
     if settings["prompt"] is not None:
         raise UserError("prompt and prompts exclude each other; remove one")
     with about("prompts"):
-        prompts = read_prompts(absolute(path))
-    return {output / f"{n:04d}.mp4": settings | {"prompt": prompt} for n, prompt in enumerate(prompts, 1)}
+        lines = [settings | own for own in read_requests(absolute(path), columns=False).values()]
+    return {output / f"{n:04d}": each for n, each in enumerate(lines, 1)}
 
 
 def _change_text(regime: "Regime", changes: dict[str, Any]) -> None:
@@ -65,26 +65,30 @@ def task(composed: DictConfig) -> None:
     from lightning_video import config
     from lightning_video.datasets.own_output import GENERATED
     from lightning_video.media.video_out import is_picture
-    from lightning_video.methods import opening
+    from lightning_video.methods.base_model import regime_from
+    from lightning_video.methods.opening import open_run
 
     settings = plain(composed)
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}
     where: Destination = config.build(own, "", trust=False, kind=Destination)
     jobs = {} if where.prompts is None else _jobs(where, where.prompts, settings)
-    regime, run = opening.regime_from_run(where.run, where.trust, where.ema)
+    regime, run = regime_from(where.run, where.trust, where.ema)
     _change_text(regime, {name: value for name, value in where.text.items() if value is not None})
-    requests = {output: regime.request(**each) for output, each in jobs.items()}
+    requests: dict[Path, Any] = {}
+    for stem, each in jobs.items():
+        request = regime.request(**each)
+        requests[stem.with_suffix(regime.result.output_suffix(request))] = request
     if where.prompts is None:
         request = regime.request(**settings)
         requests = {(output := _output(where.output, regime.result.output_suffix(request))): request}
         with about("output"):
             regime.result.check_output(request, output)
-    opening.open_run(regime, run, where.device, requests.values())
+    open_run(regime, run, where.device, requests.values())
     for output, request in requests.items():
         regime.result.write(request, output)
         if where.prompts is not None:
             write_text(output.with_name(GENERATED), "")
-            write_text(output.with_suffix(".txt"), jobs[output]["prompt"] + "\n")
+            write_text(output.with_suffix(".txt"), jobs[output.with_suffix("")]["prompt"] + "\n")
         print(f"{'Picture' if is_picture(output) else 'Video'}: {output}")
 
 

@@ -47,10 +47,11 @@ from lightning_video.methods.removal.image.unets import Moebius, StockUNet
 from lightning_video.methods.removal.paste import Paste
 from lightning_video.methods.removal.random_masks import RandomMasks
 from lightning_video.methods.removal.video.holes import MovingMasks
+from lightning_video.methods.samples import SamplePrompt, Samples
 from lightning_video.methods.tokens.sampling import Clusters, TokenSampler
 from lightning_video.methods.tokens.tokenizers import TokenText
 from lightning_video.methods.tokens.transformer import TokenTransformer
-from lightning_video.weights.lora import Lora
+from lightning_video.weights.lora import Lora, LoraFile
 
 __all__ = [
     "LDR",
@@ -87,6 +88,7 @@ __all__ = [
     "KeepBest",
     "LayerwiseOptim",
     "Lora",
+    "LoraFile",
     "Masking",
     "MeanVariance",
     "Mixup",
@@ -117,6 +119,8 @@ __all__ = [
     "ResNetPyramid",
     "Reward",
     "Role",
+    "SamplePrompt",
+    "Samples",
     "Saturation",
     "Schedule",
     "Scm",

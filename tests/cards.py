@@ -12,7 +12,7 @@ def assert_generates(regime, stock, surplus=0):
     """On stock's noise, and in as many network calls, but for stock's `surplus`."""
     draws = Replay(**stock["drawn"])
     assert stock["prompt"] == regime.text.prefix + "your prompt"
-    with mock.patch("lightning_video.methods.latent_result.Draws", return_value=draws), watching() as ours:
+    with mock.patch("lightning_video.methods.prompting.Draws", return_value=draws), watching() as ours:
         frames = regime.generate("your prompt").frames
     found, expected = (torch.cat(each["latents"], 2) for each in (stock, ours))
     error = (found - expected).norm() / expected.norm()

@@ -57,7 +57,7 @@ def tuning(name, folder, *extra):
     base = folder / "base" if (folder / "base").exists() else getattr(layouts, name)(folder / "base")
     own = [f"weights={base}", f"data.path={clips(folder, name)}", "data.validation=0.3", "regime.sampler.steps=3"]
     experiment = ["+experiment=ltx2", "text.length=16"] if name.startswith("ltx") else ["+experiment=wan"]
-    return _line(*experiment, *SMALL, *ON_CPU, *own, f"output_dir={folder / 'tuned'}", *extra)
+    return _line(*experiment, *SMALL, *ON_CPU, *own, "samples=null", f"output_dir={folder / 'tuned'}", *extra)
 
 
 def distilling(name, weights, *extra):

@@ -9,7 +9,9 @@ defaults:
 name: wan
 steps: 1000
 weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
-lora: {rank: 16, targets: [blocks]}
+lora: {rank: 16, targets: [blocks], weights: null}
+export_every: ${if_set:${regime.transformer.lora},250}
+samples: {every: 250}
 trainer: {limit_val_batches: 64}  # so that a validation takes minutes
 data:
   size: ${from_weights:model.size,[[480,832],[832,480],[624,624]]}

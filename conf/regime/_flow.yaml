@@ -7,6 +7,7 @@ transformer:
   model: ${if_null:${weights},${model}}
   weights: ${weights}
   lora: ${lora}
+  base_loras: ${base_loras}
   optim:
     kind: adamw
     lr: 5e-4

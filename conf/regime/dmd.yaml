@@ -9,16 +9,19 @@ _target_: lightning_video.regimes.DMDRegime
 student:
   weights: ${weights}
   lora: ${lora}
+  base_loras: ${base_loras}
   optim: {lr: 1e-4, betas: [0.0, 0.999], weight_decay: 0.0, clip: 10.0, decay: {start: 20, end: 80, floor: 0.1}}
   ema: {decay: 0.9, start: 0}
   recompute: false
 critic:
   weights: ${teacher}
   lora: ${lora}
+  base_loras: ${base_loras}
   optim: {lr: 6e-4, betas: [0.0, 0.999], weight_decay: 0.0, clip: 10.0, decay: null}
   recompute: false
 teacher:
   weights: ${teacher}
+  base_loras: ${base_loras}
 teacher_sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
 ratio: 5
 teacher_guidance: 1.0

@@ -6,17 +6,16 @@ from typing import Any
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.still_codec import StillCodec
-from lightning_video.backbones.stored import open_start, open_weights
+from lightning_video.backbones.stored import open_weights, recorded_start
 from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 
 
-def _fingerprint(name: str, source: str, record: dict[str, Any], section: dict[str, Any]) -> str | None:
-    part, config = record["part"], record["config"]
+def _fingerprint(run: RunDir, name: str, source: str, record: dict[str, Any], section: dict[str, Any]) -> str | None:
     with suppress(UserError):  # a damaged checkpoint is not the one
         if name != "codec":
-            return open_start(source, part, section.get("checkpoint_path"), config).fingerprint()
-        if part == "token_transformer":
+            return recorded_start(run, source, section, record).fingerprint()
+        if record["part"] == "token_transformer":
             return open_weights(source, "vae").fingerprint()
         return StillCodec(Codec(weights=source)).fingerprint
     return None
@@ -36,6 +35,6 @@ def as_trained(run: RunDir, only: Collection[str] | None = None) -> dict[str, An
         with suppress(UserError):  # loading the run reports any fault in it
             record = run.record()
             if wanted := record["fingerprints"].get(name):
-                found = (each for each in meanings if _fingerprint(name, each, record, section) == wanted)
+                found = (each for each in meanings if _fingerprint(run, name, each, record, section) == wanted)
                 regime[name] = section | {"weights": next(found, source)}
     return regime

@@ -210,6 +210,10 @@ class Backbone(NetworkKind, ABC):
     def comfyui_name(self, layer: str) -> str:
         """Return the name under which ComfyUI looks for a layer's LoRA."""
 
+    def diffusers_name(self, original: str) -> str:
+        """Return the name of a tensor that ComfyUI and the model's original code call `original`."""
+        return original
+
     def without_history(self) -> "Backbone":
         """Return the backbone that a model is exported as, if it was trained without history."""
         return self

@@ -23,27 +23,33 @@ _SCHEDULERS = ("UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler", "He
 def sampler_of(pipeline: str) -> dict[str, Any]:
     """Return the `FlowSampler` settings that match the pipeline's scheduler."""
     config = read_json(pipeline, SCHEDULER)
-    if (name := config.get("_class_name")) not in _SCHEDULERS:
+    if config.get("_class_name") not in _SCHEDULERS:
         return _levels(config)
-    defaults = inspect.signature(getattr(diffusers, name)).parameters
+    return _levels(config) | {"solver_settings": solver_settings(config) if _levels(config) else None}
+
+
+def solver_settings(config: Mapping[str, Any]) -> Any:
+    """Return the `SolverSettings` in which a scheduler's config differs from its class's defaults, or None."""
+    defaults = inspect.signature(getattr(diffusers, config["_class_name"])).parameters
     known = SolverSettings.__annotations__.keys() & defaults.keys() & config.keys()
-    changed = {key: config[key] for key in sorted(known) if config[key] != defaults[key].default}
-    return _levels(config) | {"solver_settings": changed if _levels(config) and changed else None}
+    return {key: config[key] for key in sorted(known) if config[key] != defaults[key].default} or None
+
+
+def dynamic_shift(config: Mapping[str, Any]) -> Any:
+    """Return the shift in a Helios scheduler's config: a `DynamicShift`'s settings, a constant, or None."""
+    names = {"kind": "time_shift_type", "base_tokens": "base_image_seq_len", "max_tokens": "max_image_seq_len"}
+    names |= {"base_shift": "base_shift", "max_shift": "max_shift"}
+    dynamic = {name: config[key] for name, key in names.items() if key in config}
+    level = dynamic.get("kind") == "linear" and dynamic.get("base_shift", 0) == dynamic.get("max_shift")
+    return (dynamic["base_shift"] if level else dynamic) if config.get("use_dynamic_shifting") else None
 
 
 def _levels(config: dict[str, Any]) -> dict[str, Any]:
     """Return the shift and solver of a many-step, single-stage scheduler, and nothing for any other."""
     kind = config.get("_class_name")
     if kind == "HeliosScheduler" and config.get("stages") == 1:
-        names = {"kind": "time_shift_type", "base_tokens": "base_image_seq_len", "max_tokens": "max_image_seq_len"}
-        names |= {"base_shift": "base_shift", "max_shift": "max_shift"}
-        dynamic = {name: config[key] for name, key in names.items() if key in config}
-        level = dynamic.get("kind") == "linear" and dynamic.get("base_shift", 0) == dynamic.get("max_shift")
-        shift = dynamic["base_shift"] if level else dynamic
-        return {
-            "shift": shift if config.get("use_dynamic_shifting") else 1.0,
-            "solver": config.get("scheduler_type", "unipc"),
-        }
+        shift = dynamic_shift(config)
+        return {"shift": 1.0 if shift is None else shift, "solver": config.get("scheduler_type", "unipc")}
     if kind == "FlowMatchEulerDiscreteScheduler" and not config.get("stochastic_sampling"):
         return {"shift": config.get("shift", 1.0), "solver": "euler"}
     return {"shift": config["flow_shift"], "solver": "unipc"} if "flow_shift" in config else {}

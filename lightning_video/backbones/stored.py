@@ -16,16 +16,19 @@ from torch import Tensor
 
 from lightning_video.backbones import unet_files
 from lightning_video.backbones.base import kind_of
+from lightning_video.backbones.loras import frozen_patches
 from lightning_video.backbones.published import published_config
 from lightning_video.backbones.wan.single_file import single_files
 from lightning_video.backbones.wan.single_source import parsed
+from lightning_video.core.building import build, with_weights
 from lightning_video.core.checkpoint_file import RECORD, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
 from lightning_video.core.hub import SOURCES, HubId, UnreachableError, is_hub_id
 from lightning_video.core.run_dir import STARTER, RunDir, locate
 from lightning_video.weights import shards
-from lightning_video.weights.lora import merged
+from lightning_video.weights.lora import Lora, merged
+from lightning_video.weights.patch import Patch
 from lightning_video.weights.spaced import spaced_values
 
 MODEL_INDEX = "model_index.json"
@@ -46,6 +49,7 @@ class Stored(NamedTuple):
     tensors: Readers
     unmerged: Readers | None = None  # base and adapters as they are stored, where `tensors` adds them up
     adapted: Adapted | None = None
+    patches: tuple[Patch, ...] = ()  # what LoRA files have added, apart from the adapters in `adapted`
 
     def fingerprint(self) -> str:
         """Hash evenly spaced values of every tensor, to identify these weights.
@@ -68,14 +72,24 @@ class Stored(NamedTuple):
             return {key.removeprefix(f"{name}."): read for key, read in tensors.items() if key.startswith(f"{name}.")}
 
         adapted = self.adapted and Adapted(self.adapted.base, tuple((own(a), by) for a, by in self.adapted.adapters))
-        return Stored(dict(config), own(self.tensors), None, adapted)
+        patches = tuple(patch.inside(f"{name}.") for patch in self.patches)
+        return Stored(dict(config), own(self.tensors), None, adapted, patches)
 
     def with_adapter(self, source: str, adapter: Readers, scale: float) -> "Stored":
         """Return these weights, which were opened from `source`, with an adapter merged in."""
         below, (base, earlier) = self.unmerged or self.tensors, self.adapted or (source, ())
         unmerged = {**below, **{f"{len(below)}.{scale}.{name}": read for name, read in adapter.items()}}
         adapted = Adapted(base, (*earlier, (adapter, scale)))
-        return Stored(self.config, merged(self.tensors, adapter, scale), unmerged, adapted)
+        return Stored(self.config, merged(self.tensors, adapter, scale), unmerged, adapted, self.patches)
+
+    def with_patch(self, source: str, patch: Patch) -> "Stored":
+        """Return these weights with a LoRA file merged in. The factors of a continued one count as an adapter."""
+        below = self.unmerged or self.tensors
+        unmerged = {**below, **{f"{len(below)}.{name}": read for name, read in patch.stored().items()}}
+        own = self
+        if patch.continued and patch.factors:
+            own, patch = self.with_adapter(source, patch.adapter(), 1.0), patch._replace(factors={})
+        return own._replace(tensors=patch.merged(own.tensors), unmerged=unmerged, patches=(*self.patches, patch))
 
 
 def canonical(source: str) -> str:
@@ -220,14 +234,23 @@ def _from_run(run: RunDir) -> Stored:
     for meaning in run.meanings(source):
         try:
             with about(f"the base of the LoRA in {run.config_file}"):
-                base = open_start(meaning, record["part"], role.get("checkpoint_path"), record["config"])
+                base = recorded_start(run, meaning, role, record)
         except UserError as error:
             refusal = refusal or error
             continue
         if base.fingerprint() == record["fingerprints"][record["product"]]:
             named = run.needed(source) if meaning == run.pinned(source) else meaning
             return base.with_adapter(named, trained, record["lora_scale"])._replace(config=record["config"])
-    raise refusal or UserError(f"{source} has changed since {run.path} trained its LoRA on it; restore those weights")
+    changed = " or ".join([source, *(each["path"] for each in role.get("base_loras") or ())])
+    raise refusal or UserError(f"{changed} has changed since {run.path} trained its LoRA on it; restore those weights")
+
+
+def recorded_start(run: RunDir, source: str, role: Mapping[str, Any], record: Mapping[str, Any]) -> Stored:
+    """Open `source` as the starting weights of a role in a run's config."""
+    base_loras = build(role.get("base_loras") or [], "base_loras", trust=False)
+    continued = with_weights(role.get("lora") or {}, run.pinned).get("weights")
+    patches = frozen_patches(base_loras, Lora(weights=continued), record["config"])
+    return open_start(source, record["part"], role.get("checkpoint_path"), record["config"], patches)
 
 
 def read_weights(source: str, part: str, config: dict[str, Any]) -> Stored:
@@ -247,13 +270,25 @@ def open_weights(source: str, part: str) -> Stored:
     return read_weights(source, part, read_config(source, part))
 
 
-def open_start(source: str, part: str, checkpoint_path: str | None, config: Mapping[str, Any] | None = None) -> Stored:
-    """Open a role's starting weights as the class of `config`, merging any checkpoint of the original trainer."""
+def open_start(
+    source: str,
+    part: str,
+    checkpoint_path: str | None,
+    config: Mapping[str, Any] | None = None,
+    patches: Sequence[Patch] = (),
+) -> Stored:
+    """Open a role's starting weights as the class of `config`, with any trainer's checkpoint and LoRA files merged."""
     base = open_weights(source, part)
     if config is not None and config.get("_class_name") != base.config.get("_class_name"):
         base = kind_of(config).adopt(base)
-    if checkpoint_path is None:
-        return base
+    if checkpoint_path is not None:
+        base = _with_checkpoint(base, source, checkpoint_path)
+    for patch in patches:
+        base = base.with_patch(source, patch)
+    return base
+
+
+def _with_checkpoint(base: Stored, source: str, checkpoint_path: str) -> Stored:
     tensors, scale, changes = kind_of(base.config).trainer_checkpoint(checkpoint_path)
     for name in (name.replace(".lora_A.", ".") for name in tensors if ".lora_A." in name):
         if name not in base.tensors:

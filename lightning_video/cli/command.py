@@ -24,6 +24,11 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 # Values that are taken as typed, although Hydra's grammar gives commas, brackets and the like a meaning.
 _TEXT_KEYS = (
     "prompt",
+    "negative",
+    "prefix",
+    "last",
+    "samples.negative",
+    "samples.prefix",
     "recipe",
     "overlay",
     "prompts",
@@ -48,6 +53,8 @@ _TEXT_KEYS = (
     "data.path",
     "data.cache",
 )
+# And these, unless they are a list or a mapping.
+_FILE_KEYS = ("loras", "base_loras", "lora.weights", "samples.loras", "samples.prompts")
 SWEEP_JOB = "LIGHTNING_VIDEO_SWEEP_JOB"  # set for the process of one job, whose overrides are in Hydra's grammar
 _PLACEMENT_KEYS = ("strategy", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 _OF_EXPERIMENT = re.compile(r"\+*((regime|data|model|codec|text|lora)\.|(weights|teacher|lora)=)")
@@ -119,7 +126,8 @@ def quoted(text: str) -> str:
 def _as_typed(argument: str) -> str:
     key, _, value = argument.partition("=")
     in_quotes = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
-    if key not in _TEXT_KEYS or not value or value == "null":
+    is_file = key.lstrip("+") in _FILE_KEYS and not value.startswith(("[", "{"))
+    if not (key in _TEXT_KEYS or is_file) or not value or value == "null":
         return argument
     value = value[1:-1] if in_quotes else value
     return f"{key}={quoted(value)}"

@@ -115,4 +115,10 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
 def with_weights(node: Any, change: Callable[[str], str]) -> Any:
     if not isinstance(node, Mapping):
         return node
-    return {k: change(v) if k == "weights" and isinstance(v, str) else with_weights(v, change) for k, v in node.items()}
+
+    def changed(source: Any) -> Any:
+        if isinstance(source, list):  # a LoRA's files
+            return list(map(changed, source))
+        return change(source) if isinstance(source, str) else with_weights(source, change)
+
+    return {k: changed(v) if k == "weights" else with_weights(v, change) for k, v in node.items()}

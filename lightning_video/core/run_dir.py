@@ -4,9 +4,12 @@ import copy
 import filecmp
 import functools
 import json
+import os
 import re
 import shutil
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +77,9 @@ class RunDir:
         self.sample_dir = self.path / "samples"
         self.comparison_file = self.sample_dir / "comparison.mp4"
         self.sample_index_file = self.sample_dir / "index.json"
+        self.prompt_dir = self.sample_dir / "prompts"
+        self.prompt_index_file = self.prompt_dir / "index.json"
+        self.lora_dir = self.path / "loras"
         self.metrics_file = self.path / "metrics.csv"
         self.log_file = self.path / "run.log"
         self.report_file = self.path / "report.html"
@@ -113,8 +119,16 @@ class RunDir:
                 raise UserError(f"{self.config_file} has no settings under {key}; restore it")
         return config
 
-    def export_dir(self, format: str) -> Path:
-        """Return the default export folder. A starter's is outside the installed package."""
+    def export_dir(self, format: str, step: int) -> Path:
+        """Return the default export folder. It is named for the step if the usual one holds that of another."""
+        if (facts := (usual := self._export_dir(format)) / "export.json").is_file():
+            with suppress(ValueError, KeyError, TypeError):
+                if json.loads(facts.read_bytes())["step"] != step:
+                    return usual.with_name(f"{usual.name}_step{step}")
+        return usual
+
+    def _export_dir(self, format: str) -> Path:
+        """A starter's is outside the installed package."""
         suffix = "" if format == "diffusers" else f"_{format}"
         if self.alone:
             return self.path.with_name(f"{self.path.stem}_export{suffix}")
@@ -180,17 +194,21 @@ class RunDir:
         earlier = base.checkpoints() if base.path.is_absolute() and base.exists() and not base.chosen else []
         return [self.pinned(source), *(f"{path}{source.removeprefix(named)}" for path in reversed(earlier))]
 
+    def _copy_of(self, source: str) -> Path:
+        if source.startswith(STARTER):
+            return self.path / "starters" / source.removeprefix(STARTER)
+        return self.path / "starters" / f"{zlib.crc32(os.fsencode(source)):08x}" / Path(source).name
+
     def pin(self, source: str) -> None:
-        """Copy a starter into the run, so that the run outlives the release whose starters it was built on."""
-        kept = self.path / "starters" / source.removeprefix(STARTER)
-        if source.startswith(STARTER) and not kept.exists():
+        """Copy a starter, or a LoRA that training starts from, into the run, so that the run outlives the original."""
+        if not (kept := self._copy_of(source)).exists() and not locate(source).is_relative_to(self.path / "starters"):
             with publishing(kept) as draft:
-                shutil.copytree(locate(source), draft, copy_function=shutil.copyfile)
+                copy_tree = functools.partial(shutil.copytree, copy_function=shutil.copyfile)
+                (copy_tree if locate(source).is_dir() else shutil.copyfile)(locate(source), draft)
 
     def pinned(self, source: str) -> str:
-        """Return this run's copy of `source` if it is a pinned starter, and otherwise `source`."""
-        kept = self.path / "starters" / source.removeprefix(STARTER)
-        return str(kept) if source.startswith(STARTER) and kept.exists() else source
+        """Return this run's copy of `source` if it has one, and otherwise `source`."""
+        return str(kept) if (kept := self._copy_of(source)).exists() else source
 
     def needed(self, source: str) -> str:
         """Return this run's copy of a starter if the installed one differs, and otherwise `source`."""

@@ -38,7 +38,7 @@ def _is_header(cells: list[str]) -> bool:
     return is_certain or (bool(names) and all(len(cell.split()) < 2 or cell.istitle() for cell in cells))
 
 
-_SPEC = TableSpec(
+SPEC = TableSpec(
     wanted="add a header with a column named prompt, or save whole lines as .txt",
     is_header=_is_header,
     columns_of=lambda cells: ["prompt"],
@@ -50,7 +50,7 @@ _SPEC = TableSpec(
 
 def _check_first_line(path: Path) -> None:
     """Refuse a one-column table whose first line could be a title, a header or a prompt."""
-    if (layout := layout_of(start := start_of(path), _SPEC)) is None or len(layout.columns) > 1:
+    if (layout := layout_of(start := start_of(path), SPEC)) is None or len(layout.columns) > 1:
         return
     lines = [(number, line.strip(' \t,;|"\ufeff')) for number, line in lines_of(start)]
     rows = [(number, line) for number, line in lines if line and line.lower() != "sep="]
@@ -67,11 +67,11 @@ def _check_first_line(path: Path) -> None:
     is_short = all(len(cell.split()) < 3 for cell in re.split(r"[\t,;|]", first))
     is_only_word = re.fullmatch(r"[!-~]+", first) and any(" " in line for _, line in rows)
     if is_only_word or (is_short and re.search("prompt|caption|_", first, re.IGNORECASE)):
-        raise UserError(f"line {number} of {path}, {first[:80]!r}, may be a header or a prompt; {_SPEC.wanted}")
+        raise UserError(f"line {number} of {path}, {first[:80]!r}, may be a header or a prompt; {SPEC.wanted}")
 
 
 def _from_table(path: Path) -> Iterator[str]:
-    for place, value, fault in read_table(path, _SPEC):
+    for place, value, fault in read_table(path, SPEC):
         if isinstance(value, list):
             fault = 'is a list, whose items have no names; write a text, or {"prompt": ...}'
         prompt = caption_in(fields_of(value)) if isinstance(value, dict) else first_text(value)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import build_on_meta, check_names
 from lightning_video.backbones.base import kind_of
+from lightning_video.backbones.loras import LoraStart
 from lightning_video.backbones.own import OwnNetwork
 from lightning_video.backbones.recompute import Plan
 from lightning_video.backbones.stored import Readers, Stored
@@ -122,8 +123,8 @@ class Networks(nn.Module):
         self.bases[base] = network = build_on_meta(architecture)
         check_names(network, tensors)
         kind = kind_of(architecture.config())
-        adapted = {name: (user.lora, kind.adapted(user.lora, network)) for name, user in users.items() if user.lora}
-        for name, (lora, layers) in adapted.items():
+        starts = {name: LoraStart.of(user.lora, network, kind.config) for name, user in users.items() if user.lora}
+        for name, (lora, layers, _) in starts.items():
             lora.inject(network, name, layers)
         precise = getattr(network, "_keep_in_fp32_modules", None) or []
         for name, parameter in network.named_parameters():
@@ -145,9 +146,9 @@ class Networks(nn.Module):
             network.enable_gradient_checkpointing(self.adapters[base].checkpointed)  # type: ignore[operator]
 
         def read(name: str, shape: torch.Size) -> Tensor:
-            if _ADAPTER.fullmatch(name):
+            if adapter := _ADAPTER.fullmatch(name):
                 with _seeded(seed, name):
-                    return torch.randn(shape) / shape[0] if ".lora_A." in name else torch.zeros(shape)
+                    return starts[adapter["role"]].value(adapter["layer"], shape)
             tensor = tensors[_stock_name(name)]()
             if tensor.shape != shape:
                 raise UserError(f"{name} is {list(tensor.shape)} in the weights, but {list(shape)} by their config")
@@ -191,9 +192,10 @@ class Networks(nn.Module):
         if role in self.averages:
             self.update_average(role, keep=0.0)
 
-    def set_adapter(self, role: str, tensors: Readers) -> None:
-        """Load a trained adapter's weights into the role's LoRA."""
-        self._write((parameter.detach(), tensors[name]()) for name, parameter in self.trained_parameters(role).items())
+    def set_weights(self, role: str, tensors: Readers) -> None:
+        """Load trained weights into the role's LoRA, or without one into its whole network."""
+        parameters = self.trained_parameters(role) or dict(self.network(role).named_parameters())
+        self._write((parameter.detach(), tensors[name]()) for name, parameter in parameters.items())
 
     def network(self, role: str) -> nn.Module:
         return self.bases[self.base_of[role]]

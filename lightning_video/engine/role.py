@@ -10,13 +10,15 @@ from pydantic import BeforeValidator, Field
 from lightning_video.backbones.architecture import Architecture, Stock, class_of
 from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.history_attention import HistoryAttention
+from lightning_video.backbones.loras import frozen_patches
 from lightning_video.backbones.own import OwnNetwork, as_architecture
 from lightning_video.backbones.recompute import Budget, Plan, Recompute
 from lightning_video.backbones.stored import Stored, canonical, open_start, read_config
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.option import Location, Whole, option
 from lightning_video.engine.optim import Optim
-from lightning_video.weights.lora import Lora
+from lightning_video.weights.lora import Lora, LoraFiles
+from lightning_video.weights.patch import Patch
 
 
 def _check_backend(name: str) -> None:
@@ -64,6 +66,7 @@ class Role:
     model: Annotated[Architecture | None, BeforeValidator(as_architecture)] = None
     weights: Location | None = None  # a run directory, a diffusers folder, a Hub id or starter:<name>; random if absent
     lora: Lora | None = None  # train an adapter instead of the weights
+    base_loras: LoraFiles = ()  # LoRA files that are merged into `weights`, and stay out of an exported LoRA
     optim: Optim | None = None  # frozen if absent
     ema: Ema | PowerEma | None = None
     recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
@@ -87,6 +90,8 @@ class Role:
             raise UserError("lora, ema and recompute need a role that trains; give it an optim, or remove them")
         if self.checkpoint_path is not None and self.weights is None:
             raise UserError("checkpoint_path holds only what training changed; give its base as weights")
+        if self.base_loras and self.weights is None:
+            raise UserError("base_loras hold only changes to a model; give that model as weights")
         if self.optim is None and self.attention is not None and self.attention.trained:
             raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
         if self.offload and not (self.shares_base and (self.optim is None or self.recompute is True)):
@@ -105,7 +110,9 @@ class Role:
 
     def _check_own(self, own: OwnNetwork) -> None:
         name, asked = type(own.module).__name__, {"frozen_dtype=float8": self.frozen_dtype == "float8"}
-        asked |= {key: bool(getattr(self, key)) for key in ("lora", "offload", "attention", "checkpoint_path")}
+        asked |= {
+            key: bool(getattr(self, key)) for key in ("lora", "base_loras", "offload", "attention", "checkpoint_path")
+        }
         if unused := [key for key, is_set in asked.items() if is_set]:
             raise UserError(f"{unused[0]} is not for a module of your own, such as this {name}; remove it")
         if self.recompute and not getattr(own.module, "_supports_gradient_checkpointing", False):
@@ -134,14 +141,23 @@ class Role:
         if not self.shares_base or self.full or self.own:
             return None
         how = (self.frozen_dtype, self.checkpoint_path, self.attention, self.attention_backend, self.offload, self.lean)
-        return canonical(self.weights or ""), *how
+        return canonical(self.weights or ""), *how, *((patch.file, patch.continued) for patch in self.patches())
 
-    def for_inference(self, weights: str) -> "Role":
+    def patches(self) -> list[Patch]:
+        """Return what LoRA files add to the starting weights. Only their headers are read."""
+        if not (self.base_loras or (self.lora and self.lora.weights)):
+            return []
+        config = self.model.config() if self.model else read_config(self.weights or "", "transformer")
+        return frozen_patches(self.base_loras, self.lora, config)
+
+    def for_inference(self, weights: str, apart: bool = False) -> "Role":
         """Return the role that loads the run at `weights` for sampling.
 
-        Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays apart. A float8 base is
+        Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays `apart`. A float8 base is
         offloaded in bf16 instead.
         """
+        if self.frozen_dtype == "float32" and apart:
+            return dataclasses.replace(self, ema=None, compile=False)
         if self.frozen_dtype == "float32":
             return Role(model=self.own, weights=weights, offload=self.offload, lean=self.lean)
         offload = self.offload or self.frozen_dtype == "float8"
@@ -157,7 +173,8 @@ class Role:
 
     def start(self, part: str) -> Stored:
         assert self.weights is not None
-        return open_start(self.weights, part, self.checkpoint_path, self.model.config() if self.model else None)
+        config = self.model.config() if self.model else None
+        return open_start(self.weights, part, self.checkpoint_path, config, self.patches())
 
     def architecture(self, part: str) -> Architecture:
         """Return the network's architecture, from configs alone. `part` is its folder in a diffusers pipeline."""

@@ -1,10 +1,12 @@
 """Videos inside HTML, for notebooks and reports."""
 
 import base64
+import io
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -30,6 +32,13 @@ def playable(frames: Iterable[Tensor], fps: float) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         encode(path := Path(folder, "clip.mp4"), map(_for_browsers, frames), fps, crf=22)
         return path.read_bytes()
+
+
+def picture(frame: Tensor) -> str:
+    Image.fromarray(_for_browsers(frame).numpy()).save(jpeg := io.BytesIO(), "JPEG", quality=90)
+    return (
+        f'<img alt="" style="max-width:100%" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+    )
 
 
 def player(mp4: bytes, width: int | None = None) -> str:

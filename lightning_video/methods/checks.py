@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lightning_video.backbones.architecture import build_on_meta
-from lightning_video.backbones.base import kind_of
+from lightning_video.backbones.loras import LoraStart
 from lightning_video.backbones.pipelines import check_trainable
 from lightning_video.core.errors import UserError, about
 from lightning_video.datasets.base import RegimeData
@@ -42,7 +42,8 @@ def check_roles(regime: "Regime") -> None:
         if role.lora is not None or role.offload or role.frozen_dtype == "float8":
             check_blocks(name, role, network := build_on_meta(role.architecture(regime.part)))
         if role.lora is not None:
-            kind_of(config).adapted(role.lora, network)
+            LoraStart.of(role.lora, network, config)
+        role.patches()
 
 
 def check_bases(regime: "Regime") -> None:

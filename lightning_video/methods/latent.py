@@ -35,8 +35,9 @@ from lightning_video.diffusion.rollout import rollout, whole_video
 from lightning_video.diffusion.samplers import FlowSampler, Sampler, StagedSampler
 from lightning_video.engine.role import Role
 from lightning_video.methods.base import Regime
-from lightning_video.methods.latent_result import LatentResult, PromptRequest
+from lightning_video.methods.latent_result import LatentResult
 from lightning_video.methods.pretrained import settings_of
+from lightning_video.methods.prompt_request import PromptRequest
 from lightning_video.scoring.ball import FollowsPicture, FollowsPrompt, StartSpread
 
 SCORED_CHUNKS = 2  # the length of validation samples: the second chunk shows whether history is followed
@@ -140,24 +141,33 @@ class LatentRegime(Regime):
 
     def check_data(self, data: ClipData) -> None:
         """Run the checks that data preparation needs, and tell the data what its sizes must be a multiple of."""
-        stages = self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
-        patch = backbone_of(self.config_of(self.main_role)).patch
+        config = self.config_of(self.main_role)
         with about("codec.weights"):
-            data.unit = unit = self.codec.stride * patch * 2 ** (stages - 1)
+            data.unit = self._unit(config)
         with about("text.weights"):
             _ = self.text.width
         if self.text.length % (rows := self.text.kind.length_unit):
             raise UserError(f"text.length={self.text.length} does not suit this text encoder; use a multiple of {rows}")
         data.model_rate = inherited(self.roles[self.main_role].weights, "data.fps")
-        self.sizes, least = data.sizes(), self.codec.kind.least_side
+        self.sizes = data.sizes()
         for height, width in self.sizes:
-            if height % unit or width % unit:
-                halved = f"cannot be halved for {stages} pyramid stages"
-                reason = halved if stages > 1 else "does not divide into patches"
-                nearest = [max(round(side / unit) * unit, unit, least) for side in (height, width)]
-                raise UserError(f"data.size: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
-            if min(height, width) < least:
-                raise UserError(f"data.size: {height}x{width} is too small for this VAE; use sides of {least} or more")
+            self.check_size("data.size", height, width)
+
+    @property
+    def _stages(self) -> int:
+        return self.sampler.pyramid.stages if isinstance(self.sampler, StagedSampler) else 1
+
+    def _unit(self, config: Mapping[str, Any]) -> int:
+        return int(self.codec.stride * backbone_of(config).patch * 2 ** (self._stages - 1))
+
+    def check_size(self, key: str, height: int, width: int) -> None:
+        unit, least, stages = self._unit(self.main_config()), self.codec.kind.least_side, self._stages
+        if height % unit or width % unit:
+            reason = f"cannot be halved for {stages} pyramid stages" if stages > 1 else "does not divide into patches"
+            nearest = [max(round(side / unit) * unit, unit, least) for side in (height, width)]
+            raise UserError(f"{key}: {height}x{width} {reason}; use multiples of {unit}, such as {nearest}")
+        if min(height, width) < least:
+            raise UserError(f"{key}: {height}x{width} is too small for this VAE; use sides of {least} or more")
 
     def check(self, data: ClipData) -> None:
         self.check_data(data)

@@ -56,17 +56,20 @@ def regime_from_run(
         raise UserError(f"{run} holds a {type(regime).__name__}, not a {kind.__name__}; open it with lv.load")
     if ema and regime.roles[role := regime.main_role].ema is None:
         raise UserError(f"ema=true, but this run kept no average; remove it, or train with regime.{role}.ema")
-    folder.live, regime.loaded = ema is False, True
+    folder.live, regime.loaded, regime.restored = ema is False, True, folder
     return regime, folder
 
 
 def open_run(
-    regime: "Regime", run: RunDir, device: str | torch.device | None = None, requests: Iterable[Request] = ()
+    regime: "Regime", run: RunDir | None, device: str | torch.device | None = None, requests: Iterable[Request] = ()
 ) -> "Regime":
     """Restore onto a device, by default the best one, once the text of `requests` has been encoded there."""
     with about("device"):
         regime.on_best_device() if device is None else regime.to(device_named(device))
     regime.result.encode_requests(requests)
+    if run is None:  # a base model or an export
+        regime.configure_model()
+        return regime.eval().to(regime.device)
     return regime.restore(run).to(regime.device)
 
 
@@ -83,17 +86,17 @@ def load_metadata(regime: "Regime", run: RunDir) -> None:
 def result_networks(regime: "Regime", run: RunDir) -> Networks:
     """Load the run's main network, frozen."""
     name, role = regime.main_role, regime.roles[regime.main_role]
-    if role.frozen_dtype != "float32":
+    if (apart := regime.result.keeps_lora_apart) or role.frozen_dtype != "float32":
         role = dataclasses.replace(role, weights=run.pinned(as_trained(run, only=[name])[name]["weights"]))
         if regime.part == "transformer":
             role = roles_for_history({name: role}, regime.uses_history, run.path)[name]
-    role = role.for_inference(run.source)
+    role = role.for_inference(run.source, apart)
     with HOST:
         networks = Networks({name: role}, regime.part, StrategyHooks(), regime.seed, {}, regime.device)
     if role.lora is not None:
         adapted = open_weights(run.source, regime.part).adapted
         assert adapted is not None
-        networks.set_adapter(name, adapted.adapters[-1][0])
+        networks.set_weights(name, adapted.adapters[-1][0])
     return networks
 
 

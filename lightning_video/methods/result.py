@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.export.card import public_name, write_card
-from lightning_video.backbones.stored import Stored, open_weights
+from lightning_video.backbones.stored import Readers, Stored, open_weights
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute, check_writable, is_taken, publishing, unused
 from lightning_video.core.request import Request
@@ -29,6 +29,7 @@ class Result:
     """Implements `generate` and `export` on top of a regime's `stream` and `save`."""
 
     formats: ClassVar[tuple[str, ...]] = ("diffusers",)  # the formats that `export` accepts
+    keeps_lora_apart = False  # whether a run's LoRA is loaded beside an fp32 base, and not merged into it
 
     def __init__(self, regime: "Regime") -> None:
         self.regime = regime
@@ -66,14 +67,20 @@ class Result:
 
     def frames(self, request: Request) -> Iterator[Tensor]:
         self.check_built()
+        with self.evaluating():
+            with self.inference():
+                stream = self.regime.stream(request)
+            # Enter inference mode for each frame, so that it does not leak into the caller's loop.
+            yield from iter(self.inference()(partial(next, stream, None)), None)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Put the networks in eval mode, with their averaged weights."""
         training = [module for module in self.regime.modules() if module.training]
         self.regime.eval()
         try:
             with self.regime.networks.averaged():
-                with self.inference():
-                    stream = self.regime.stream(request)
-                # Enter inference mode for each frame, so that it does not leak into the caller's loop.
-                yield from iter(self.inference()(partial(next, stream, None)), None)
+                yield
         finally:
             for module in training:
                 module.training = True
@@ -107,6 +114,12 @@ class Result:
         adapter = {
             name: state[key].cpu for name, key in self.regime.networks.trained_keys(self.regime.main_role).items()
         }
+        return self.with_adapter(adapter)
+
+    def with_adapter(self, adapter: Readers) -> Stored:
+        """Return the main network's starting weights, with these tensors as its LoRA."""
+        role = self.regime.roles[self.regime.main_role]
+        assert role.lora is not None and role.weights is not None
         base = role.start(self.regime.part).with_adapter(role.weights, adapter, role.lora.scale)
         return base._replace(config=self.regime.networks.configs[self.regime.main_role])
 
@@ -120,6 +133,11 @@ class Result:
             return own.save(folder, {name: read() for name, read in self.stored().tensors.items()})
         (network := self.stock_network()).save_pretrained(folder)
         torch.testing.assert_close(type(network).from_pretrained(folder).state_dict(), network.state_dict())
+
+    @property
+    def step(self) -> int:
+        run = self.regime.restored
+        return self.regime.global_step if run is None else int(run.checkpoint(verify=False)["global_step"])
 
     def stock_class(self) -> str:
         return str(self.regime.networks.configs[self.regime.main_role]["_class_name"])
@@ -140,7 +158,7 @@ class Result:
         if output_dir is None:
             if self.regime.run_dir is None:
                 raise UserError("output_dir is missing, and this regime has no run directory; give a folder")
-            output_dir = unused(RunDir(self.regime.run_dir).export_dir(format))
+            output_dir = unused(RunDir(self.regime.run_dir).export_dir(format, self.step))
         self.check_export(folder := absolute(output_dir), format)
         with publishing(folder) as draft:
             self.regime.save(draft) if format == "diffusers" else self.save_adapter(draft, format)
@@ -154,6 +172,10 @@ class Result:
     def notes(self, format: str) -> list[str]:
         return self.regime.export_notes(format)
 
+    def further_facts(self, stored: Stored) -> dict[str, Any]:
+        """Return more entries for `export.json`."""
+        return {}
+
     def _write_card(self, folder: Path, format: str) -> None:
         run, role, stored = self.regime.restored, self.regime.roles[self.regime.main_role], self.stored()
         live = run is not None and run.live
@@ -161,10 +183,11 @@ class Result:
             "kind": format,
             "regime": type(self.regime).__name__,
             "class": self.stock_class(),
-            "step": self.regime.global_step if run is None else run.checkpoint()["global_step"],
+            "step": self.step,
             "ema": role.ema is not None and not live,
             "base": public_name(stored.adapted.base if stored.adapted else role.weights),
             **self.regime.clip_format._asdict(),
+            **self.further_facts(stored),
         }
         scores = {} if live and role.ema else self.regime.scores.values  # the scores were measured with the EMA
         write_card(folder, facts, scores, self.notes(format))

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import publishing
 from lightning_video.media.decoding import opened
-from lightning_video.media.playing import playable, player
+from lightning_video.media.playing import picture, playable, player
 from lightning_video.media.video_in import frame_rate, read_video
 from lightning_video.reports import charts
 
@@ -42,9 +42,11 @@ def _playable_bytes(path: Path) -> bytes | None:
     return path.read_bytes() if plays and path.stat().st_size < MOST_BYTES else None
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=256)
 def _embedded(path: Path, changed: int) -> Markup:
     try:
+        if path.suffix == ".png":
+            return Markup(picture(read_video(path).frames[0]))
         return Markup(player(_playable_bytes(path) or playable(read_video(path).frames, frame_rate(path) or 1)))
     except UserError as error:
         return Markup("<p class='failed'>{}</p>").format(str(error).replace(str(path), path.name))

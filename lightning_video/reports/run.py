@@ -1,12 +1,15 @@
 """A run's report: scores beside baselines, samples over time, curves and config."""
 
 from pathlib import Path
+from typing import Any
 
 from lightning_video.core.run_dir import RunDir, by_step
 from lightning_video.reports.charts import Chart, chart
 from lightning_video.reports.page import video, write_page
 from lightning_video.reports.reading import INDEX_FORMAT, curves_of, figure, label, read_json, score_lines, scores_of
 
+PROMPTS_FORMAT = 1  # the format number of samples/prompts/index.json
+BASE_SAMPLE = "base"  # the name of a prompt's sample of the model that a run starts from
 MOST_SAMPLES = 8
 LOG_LINES = 300
 
@@ -15,6 +18,28 @@ def _spread(videos: list[Path]) -> list[Path]:
     """Pick up to `MOST_SAMPLES` evenly spaced videos, including the first and the last."""
     last = len(videos) - 1
     return [videos[n] for n in sorted({round(n * last / (MOST_SAMPLES - 1)) for n in range(MOST_SAMPLES) if videos})]
+
+
+def _setting(name: str, value: Any) -> str:
+    if name == "loras":
+        return "through " + ", ".join(f"{Path(each['path']).name} at {each['strength']:g}" for each in value)
+    if name == "size":
+        return f"{value[1]} wide, {value[0]} high"
+    return f"{name} {Path(value).name if name in ('input', 'last') else repr(value)}"
+
+
+def _prompt(run: RunDir, entry: dict[str, Any]) -> dict[str, Any]:
+    """One of the run's own prompts, with its samples from the base model on."""
+    settings, folder = dict(entry["settings"]), run.prompt_dir / Path(entry["folder"]).name
+    texts = {"prompt": entry["prompt"]} | ({"negative": settings.pop("negative")} if "negative" in settings else {})
+    suffix = ".png" if settings.get("frames") == 1 else ".mp4"
+    steps = {path: f"Step {step}" for step, path in by_step(folder, suffix).items()}
+    files = dict.fromkeys(folder.glob(BASE_SAMPLE + suffix), "Base model") | {p: steps[p] for p in _spread(list(steps))}
+    return {
+        "captions": texts,  # which keep any slashes
+        "settings": "; ".join(_setting(name, value) for name, value in settings.items()),
+        "samples": [(text, video(path)) for path, text in files.items()],
+    }
 
 
 def _charts(run: RunDir, main_role: str) -> dict[str, list[Chart]]:
@@ -47,6 +72,7 @@ def write_run_report(run: RunDir) -> Path:
         evaluated=[["score", "value"], *([name, figure(name, value)] for name, value in evaluated.items())],
         evaluated_at=evaluation.get("step"),
         samples=[(int(path.stem.removeprefix("step_")), video(path)) for path in reversed(samples)],
+        prompts=[_prompt(run, each) for each in read_json(run.prompt_index_file, PROMPTS_FORMAT).get("prompts", ())],
         captions=index.get("captions", []),
         charts=_charts(run, main_role),
         config=config,

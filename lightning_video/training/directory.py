@@ -102,8 +102,9 @@ def _is_attempt(run: RunDir) -> bool:
 
 
 def _check_free(run: RunDir) -> None:
-    """Refuse an output folder that is in use. A run that ended before its first checkpoint may be replaced."""
-    if run.exists() and (run.summary_file.exists() or not all(map(is_draft, run.checkpoint_dir.glob("*")))):
+    """Refuse an output folder that is in use. A run that ended before it saved any weights may be replaced."""
+    saved = [*run.checkpoint_dir.glob("*"), *run.lora_dir.glob("*")]
+    if run.exists() and (run.summary_file.exists() or not all(map(is_draft, saved))):
         raise UserError(f"output_dir: {run.path} holds a run already; give a new folder, or continue it with resume=")
     if run.path.exists() and not _is_attempt(run):
         own = (_LOCK, *_PREPARED, *[run.environment_file.name] * bool(_read_environment(run)))
@@ -180,7 +181,7 @@ def _environment() -> dict[str, Any]:
 def _clear_attempt(run: RunDir) -> None:
     """Remove what an attempt that ended before its first checkpoint has written, and nothing else."""
     saved = run.read_config()
-    samples = [*by_step(run.sample_dir, ".mp4").values(), run.comparison_file, run.sample_index_file]
+    samples = [*by_step(run.sample_dir, ".mp4").values(), run.comparison_file, run.sample_index_file, run.prompt_dir]
     others = [run.path / "starters", run.path / "wandb" / "run.json", run.log_file, run.report_file]
     for left in (*samples, *changes.annotations(run, saved["data"]), *others):
         discard(left)
@@ -242,7 +243,7 @@ def write(start: Start, description: dict[str, Any]) -> None:
         write_json(run.environment_file, _environment())
         run.write_config(description)
         _copy_annotations(start, description["data"])
-        for source in config.weights_in(description["regime"]).values():
-            keep_available(run, source)
+        for key, source in config.weights_in(description["regime"]).items():
+            keep_available(run, key, source)
     except OSError as error:
         raise _unwritable(run, error) from error

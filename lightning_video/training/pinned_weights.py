@@ -10,7 +10,7 @@ from lightning_video import config
 from lightning_video.core.errors import UserError, WriteError
 from lightning_video.core.hub import HubError, HubId, is_hub_id
 from lightning_video.core.option import joined
-from lightning_video.core.run_dir import BEST, LIVE, RunDir
+from lightning_video.core.run_dir import BEST, LIVE, STARTER, RunDir
 from lightning_video.regimes import Regime
 from lightning_video.training.messages import log
 
@@ -75,9 +75,10 @@ def pin_weights(regime: Regime, recorded: Mapping[str, str]) -> None:
     set_sources(regime, {key: _pinned(source) for key, source in (given | known).items()})
 
 
-def keep_available(run: RunDir, source: str) -> None:
-    """Keep `source` available to `run`: copy a starter, or protect a checkpoint from `keep_last`."""
-    run.pin(source)
+def keep_available(run: RunDir, key: str, source: str) -> None:
+    """Keep `source` available to `run`: copy a starter or a LoRA, or protect a checkpoint from `keep_last`."""
+    if source.startswith(STARTER) or ".lora.weights" in key:
+        run.pin(source)
     if (base := _base(source)) is not None and base.chosen is not None:
         try:
             base.keep(base.chosen, f"{run.path} stands on it.")

@@ -26,15 +26,18 @@ from lightning_video.engine.callbacks.signals import StopSignals
 from lightning_video.engine.callbacks.speed import Speed
 from lightning_video.engine.callbacks.trackers import Place, tracking
 from lightning_video.methods.checks import check_bases
+from lightning_video.methods.samples import requests_of
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
 from lightning_video.training import directory
 from lightning_video.training.directory import Start
 from lightning_video.training.launch import Launch
+from lightning_video.training.lora_exports import LoraExports, check_lora_exports
 from lightning_video.training.memory.dry_run import report_memory
 from lightning_video.training.messages import log, messages, plainly
 from lightning_video.training.pinned_weights import set_sources, sources_of
 from lightning_video.training.resume_checks import check_finished, check_length, keep_global_batch, prepare_resume
+from lightning_video.training.samples import Sampler
 from lightning_video.training.settings import RunSettings, describe_run
 from lightning_video.training.trainer_arguments import epochs_to_steps, move_trainer_arguments, needs_epochs
 
@@ -92,7 +95,8 @@ def _fit(
     metrics, timings = MetricsFile(run.metrics_file), MetricsFile(run.path / "speed.csv")
     loggers: list[Logger] = [metrics, *settings.loggers]
     place = Place(run.path, settings.name, sweep, None if start.checkpoint is None else start.step)
-    checkpoints = Checkpoints(run, settings.checkpoint_every, settings.keep_last, settings.keep_best, signals)
+    keep_last = settings.keep_last or sys.maxsize
+    checkpoints = Checkpoints(run, settings.checkpoint_every, keep_last, settings.keep_best, signals)
     description = describe_run(regime, data, settings)
 
     def begin(trainer: Trainer, module: object) -> None:
@@ -115,7 +119,12 @@ def _fit(
         schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
         launch.arguments["profiler"] = PyTorchProfiler(run.path / "profile", "profile", schedule=schedule)
     speed = Speed([timings, *settings.loggers])
-    trainer = launch.trainer([checkpoints, speed, Report(run), LambdaCallback(on_train_start=begin)], loggers)
+    callbacks = [checkpoints, speed, Report(run), LambdaCallback(on_train_start=begin)]
+    if settings.export_every:
+        callbacks.append(LoraExports(run, settings.name, settings.export_every))
+    if settings.samples:
+        callbacks.append(Sampler(run, settings.samples, signals, speed.on_train_start))
+    trainer = launch.trainer(callbacks, loggers)
     if not keep_weights:
         _drop_weights_at_end(trainer, regime)
     where = f"{launch.ranks} x " * (launch.ranks > 1) + trainer.strategy.root_device.type
@@ -149,6 +158,8 @@ def _report(regime: Regime, start: Start, step: int) -> None:
         log.info("\n%s\n\nVideo:   %s", score_table(regime), run.comparison_file)
     if run.best_file.exists():
         log.info("Best:    %s", run.checkpoint_dir / json.loads(run.best_file.read_text())["checkpoint"])
+    if run.lora_dir.exists():
+        log.info("LoRAs:   %s", run.lora_dir)
     refresh_report(run)
     log.info("Report:  %s", run.report_file)
     log.info("Results: %s", run.path)
@@ -172,6 +183,8 @@ def train(
         if isinstance(data, ClipData):
             data.must_hold_out = settings.watches_held_out_loss
         regime.check_once(data)
+        requests_of(settings.samples, regime)
+        check_lora_exports(settings.export_every, regime)
         if settings.dry_run:
             path = directory.choose(settings).run.path
             batch = data.batch_size * regime.accumulate * launch.replicas

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from lightning import Callback
 from lightning.pytorch.loggers import Logger
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
@@ -13,6 +13,7 @@ from lightning_video.core.option import Count, Location, Positive, Whole, global
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine import DDP, FSDP, DeepSpeed, TensorBoardLogger, WandbLogger
 from lightning_video.engine.callbacks.checkpoints import KeepBest
+from lightning_video.methods.samples import Samples
 from lightning_video.regimes import Regime
 
 RECORDED = (
@@ -23,6 +24,8 @@ RECORDED = (
     "keep_last",
     "keep_best",
     "validate_every",
+    "export_every",
+    "samples",
     "tf32",
     "strategy",
     "logger",
@@ -58,9 +61,11 @@ class RunSettings:
     name: str = "run"
     seed: Whole = dataclasses.field(default_factory=global_seed)
     checkpoint_every: Count = 500
-    keep_last: Count = 2
+    keep_last: Count | None = 2  # None keeps every checkpoint
     keep_best: KeepBest | None = None
     validate_every: Count | None = None  # besides the start and the end
+    export_every: Count | None = None  # steps between LoRA files
+    samples: Annotated[Samples | None, AfterValidator(lambda given: None if given == Samples() else given)] = None
     output_dir: Location | None = None
     resume: Location | None = None
     dry_run: bool = False

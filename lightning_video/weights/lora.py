@@ -1,23 +1,25 @@
 """Low-rank adapters, from peft: several on one frozen base, chosen for each call."""
 
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_video.core.errors import UserError
-from lightning_video.core.option import Count, Positive, option
+from lightning_video.core.option import Count, Location, Positive, option
 
 ALL_LINEAR = "all-linear"
 
@@ -27,7 +29,7 @@ def belongs(name: str, endings: Iterable[str]) -> bool:
     return any(f".{ending}." in f".{name}." for ending in endings)
 
 
-def _delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
+def delta(down: Tensor, up: Tensor, scale: float) -> Tensor:
     return scale * (up.flatten(1) @ down.flatten(1)).view(len(up), *down.shape[1:])
 
 
@@ -56,6 +58,30 @@ class _CausalConv(lora.Conv3d):
 
 
 @option
+class LoraFile:
+    """A LoRA in the layout of diffusers, ComfyUI or kohya. It may be written `<path>` or `<path>:<strength>`."""
+
+    path: Location  # a .safetensors file, or the folder of an exported LoRA
+    strength: float = 1.0  # the factor on all that it adds
+    # Which of a model's two experts it is for. By default the one that the file names, with high or low.
+    expert: Literal["high", "low", "both"] | None = None
+
+
+def _spelt_out(given: Any) -> Any:
+    if not isinstance(given, str | os.PathLike):
+        return given
+    short = re.fullmatch(r"(.+):\s*(-?\d*\.?\d+)", path := os.fspath(given))
+    return {"path": short[1], "strength": short[2]} if short else {"path": path}
+
+
+def _listed(given: Any) -> Any:
+    return [_spelt_out(each) for each in (given if isinstance(given, list | tuple) else filter(None, [given]))]
+
+
+LoraFiles = Annotated[tuple[LoraFile, ...], BeforeValidator(_listed)]
+
+
+@option
 class Lora:
     """Train a low-rank adapter and leave the weights themselves frozen."""
 
@@ -67,6 +93,14 @@ class Lora:
     exclude: tuple[str, ...] = ()  # endings of layer names that get no adapter after all
     full: tuple[str, ...] = ()  # endings of layer names, such as "norm_q" or "patch_mid", that are trained in full
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # dropout on the adapter's input
+    # A LoRA file to go on training, or one for each expert. Its layers join the targets, and its rank holds if higher.
+    weights: Location | tuple[Location, ...] | None = None
+
+    @property
+    def files(self) -> list[LoraFile]:
+        return [
+            LoraFile(path=path) for path in ([self.weights] if isinstance(self.weights, str) else self.weights or ())
+        ]
 
     @property
     def scale(self) -> float:
@@ -158,6 +192,22 @@ class Adapters:
         finally:
             self._set(before)
 
+    @contextmanager
+    def scaled(self, name: str, strength: float) -> Iterator[None]:
+        """Multiply all that one adapter adds by `strength`."""
+        before = [(layer, layer.scaling[name]) for layer in self.layers if name in layer.lora_A]
+
+        def set_strength(factor: float) -> None:
+            for layer, scale in before:
+                layer.scaling[name] = factor * scale
+            self._choices[name] = [_chosen(layer, name) for layer in self.layers]
+
+        set_strength(strength)
+        try:
+            yield
+        finally:
+            set_strength(1.0)
+
     def checkpointed(self, block: nn.Module, *args: Any) -> Any:
         """Run a block with gradient checkpointing, so that it is recomputed with the adapter that is active now."""
         names = self.active
@@ -180,7 +230,7 @@ def merged(
 
     def read(layer: str) -> Tensor:
         down, up = (adapter[f"{layer}.lora_{side}.weight"]().float() for side in "AB")
-        return base[f"{layer}.weight"]().float() + _delta(down, up, scale)
+        return base[f"{layer}.weight"]().float() + delta(down, up, scale)
 
     layers = [name.removesuffix(".lora_A.weight") for name in adapter if name.endswith(".lora_A.weight")]
     return {**base, **{f"{layer}.weight": partial(read, layer) for layer in layers}}
@@ -188,11 +238,11 @@ def merged(
 
 def folded(adapters: Sequence[tuple[Mapping[str, Callable[[], Tensor]], float]]) -> dict[str, Tensor]:
     """Combine (adapter, scale) pairs into one adapter of scale 1. Zero padding gives all layers one rank."""
-    result, ranks = {}, [len(next(read for name, read in each.items() if ".lora_A." in name)()) for each, _ in adapters]
+    result, ranks = {}, [max(len(read()) for name, read in each.items() if ".lora_A." in name) for each, _ in adapters]
     for index, (tensors, scale) in enumerate(adapters):
         for name, read in tensors.items():
             value, dim = (read().float(), 0) if ".lora_A." in name else (scale * read().float(), 1)
             if name not in result:
                 result[name] = value.new_zeros(*value.shape[:dim], sum(ranks), *value.shape[dim + 1 :])
-            result[name].narrow(dim, sum(ranks[:index]), ranks[index]).copy_(value)
+            result[name].narrow(dim, sum(ranks[:index]), value.shape[dim]).copy_(value)
     return result

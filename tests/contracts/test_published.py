@@ -27,7 +27,7 @@ from tests.hub import serving
 from tests.tiny import EXPERIMENTS, FOOTAGE, PROFILES, command, summary
 
 CLIPS = f"data.path={FOOTAGE / 'captions'}"
-SMALL = ["data.size=[32,48]", "regime.window.chunk=2", "data.validation=0", "trainer.accelerator=cpu"]
+SMALL = ["data.size=[32,48]", "regime.window.chunk=2", "data.validation=0", "trainer.accelerator=cpu", "samples=null"]
 
 
 @pytest.fixture(scope="module")

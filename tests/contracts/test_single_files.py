@@ -382,6 +382,7 @@ def test_a_run_from_three_files_trains_generates_and_exports(tmp_path, monkeypat
     line = ["+experiment=wan", f"weights=wan2.1-t2v:2heads:{file}", "data.path=clips", "data.size=16"]
     line += ["steps=1", "regime.window.chunk=2", "regime.sampler.steps=2", "text.length=16", "output_dir=run"]
     line += ["trainer.accelerator=cpu", "trainer.precision=32-true", "trainer.limit_val_batches=0", "lora.rank=2"]
+    line += ["samples=null"]
     assert re.search(r"codec\.weights.*text\.weights", refusal("run", *line))
     command("run", *line, f"codec.weights={vae}", f"text.weights={text}")
     recorded = (tmp_path / "run/config.yaml").read_text()

@@ -39,6 +39,7 @@ def table(rows: Mapping[str, str]) -> str:
 def write_card(folder: Path, facts: Mapping[str, Any], scores: Mapping[str, float], notes: list[str]) -> None:
     write_json(folder / "export.json", {"format": EXPORT_FORMAT, **facts})
     base, is_adapter = facts["base"], facts["kind"] != "diffusers"
+    below = [f"{code(each['name'])} at strength {each['strength']:g}" for each in facts.get("base_loras", ())]
     header = ModelCardData(
         base_model=HubId.of(base).repository if base is not None and is_hub_id(base) else None,
         library_name="diffusers",
@@ -47,6 +48,7 @@ def write_card(folder: Path, facts: Mapping[str, Any], scores: Mapping[str, floa
     rows = {
         "Trained by": f"lightning_video's `{facts['regime']}`, for {facts['step']} steps",
         "Base model": "none" if base is None else f"{code(base)}, whose licence applies",
+        **({"Base LoRAs": f"{', '.join(below)}: {'load them too' if is_adapter else 'merged in'}"} if below else {}),
         "Weights": "moving average" if facts["ema"] else "last step",
         "Frames": f"{facts['width']} wide, {facts['height']} high, {facts['fps']:g} a second",
         **{code(name): f"{value:.4g}" for name, value in scores.items()},

@@ -120,11 +120,15 @@ pipeline = diffusers.{{ pipeline }}(
 {% endfor %}
 )
 {% for part, file in adapters.items() %}
-{% if part == "transformer" %}
-pipeline.load_lora_weights(str(folder), weight_name="{{ file }}")
-{% else %}
-pipeline.load_lora_weights(str(folder), weight_name="{{ file }}", load_into_{{ part }}=True)
-{% endif %}
+pipeline.load_lora_weights(str(folder), weight_name="{{ file }}"{{ into(part) }})
+{% endfor %}
+{% for part, files in below.items() %}
+strengths = {}
+{% for file, strength in files %}
+strengths[name := "{{ part }}_{{ loop.index }}"] = {{ strength }}
+pipeline.load_lora_weights(str(folder), name, weight_name={{ file | literal }}{{ into(part) }})
+{% endfor %}
+{{ part }}.set_adapters(list({{ part }}.peft_config), [strengths.get(name, 1.0) for name in {{ part }}.peft_config])
 {% endfor %}
 {% endif %}
 {% if levels %}
@@ -168,6 +172,7 @@ def _literal(value: Any) -> str:
 
 _environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
 _environment.filters["literal"] = _literal
+_environment.globals["into"] = lambda part: "" if part == "transformer" else f", load_into_{part}=True"
 
 
 class _Sources:
@@ -225,6 +230,17 @@ def _class_path(library: str, name: str) -> str:
     return f"diffusers.{name}" if hasattr(diffusers, name) else f"diffusers.pipelines.{library}.{name}"
 
 
+def _base_loras(product: Stored) -> dict[str, list[tuple[str, float]]]:
+    """List the files and strengths of the base LoRAs, for each transformer that has any."""
+    experts, found = backbone_of(product.config).experts, dict[str, list[tuple[str, float]]]()
+    for prefix, part in ({f"{name}.": each.folder for name, each in experts.items()} or {"": "transformer"}).items():
+        for patch in (patch for patch in product.patches if not patch.continued):
+            reads: list[Any] = list(patch.inside(prefix).stored().values())
+            for read in reads[:1]:
+                found.setdefault(part, []).append((read.file.path.name, patch.file.strength))
+    return found
+
+
 def code_notes(
     adapters: dict[str, str],
     own_class: str,
@@ -265,6 +281,7 @@ def code_notes(
         new_layers=NEW_LAYERS,
         parts=parts,
         adapters=adapters,
+        below=(below := _base_loras(product) if adapters else {}),
         pictures=needed,
         pipeline=stock.pipeline.__name__,
         scheduler=type(stock.scheduler).__name__,
@@ -289,6 +306,8 @@ def code_notes(
             needs.append(f"Set `{name}` to the path of {code(path[2:])}, or link that here under its name.")
     for source in sources.single.values():
         needs.append(f"Put the whole path in {code(source)}, or link what it names here.")
+    if names := dict.fromkeys(code(name) for files in below.values() for name, _ in files):
+        needs.append(f"This LoRA was trained on top of {' and '.join(names)}, and does not include that. Link it here.")
     if stock.levels is not None:
         needs.append("No scheduler's config holds this model's noise levels, so the program sets them.")
     if needed:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,13 @@ from torch import Tensor
 from lightning_video.backbones.architecture import Stock
 from lightning_video.backbones.base import Backbone, backbone_of
 from lightning_video.backbones.denoiser import Denoiser
-from lightning_video.backbones.export.lora_files import file_name, load_in_stock, save_adapter
+from lightning_video.backbones.export.lora_files import (
+    base_loras,
+    differences_of,
+    file_name,
+    load_in_stock,
+    save_adapter,
+)
 from lightning_video.backbones.export.pipeline_files import part_folder
 from lightning_video.backbones.export.streamed import streamed
 from lightning_video.backbones.helios.from_wan import HISTORY_PATCHES, without_history
@@ -21,7 +29,7 @@ from lightning_video.backbones.provenance import regime_of
 from lightning_video.backbones.stored import Readers, Stored, open_start, read_config
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.core.files import write_json
+from lightning_video.core.files import publishing, write_json
 from lightning_video.diffusion.history import HistoryWindow
 from lightning_video.weights.lora import folded
 
@@ -105,6 +113,29 @@ class TransformerExport:
         del network
         self._compare(self.stock.kind.from_pretrained(folder))
 
+    def save_snapshot(self, file: Path, facts: Mapping[str, Any]) -> None:
+        """Write the LoRA unchecked and in bf16, under ComfyUI's names, or under diffusers' where it has none."""
+        assert self.product.adapted is not None
+        factors = folded([(self._named(tensors), scale) for tensors, scale in self.product.adapted.adapters if tensors])
+        rank, differences = (
+            len(next(v for k, v in factors.items() if ".lora_A." in k)),
+            differences_of(self.product.patches),
+        )
+        below = json.dumps(base_loras(self.product), ensure_ascii=False) if base_loras(self.product) else None
+        known = {**facts, "rank": rank, "expert": self.expert or None, "base_loras": below}
+        save = partial(
+            save_adapter,
+            file,
+            {name: value.bfloat16() for name, value in factors.items()},
+            backbone=self.backbone,
+            differences={name: value.bfloat16() for name, value in differences.items()},
+            facts={name: str(value) for name, value in known.items() if value is not None},
+        )
+        try:
+            save("comfyui")
+        except UserError:
+            save("lora")
+
     def save_adapter(self, folder: Path, format: str) -> None:
         """Write the LoRA and verify it layer by layer. If the base is of another class, also write `CONVERSION`."""
         adapted = self.product.adapted
@@ -112,6 +143,8 @@ class TransformerExport:
         converts = transformer_class(adapted.base) != self.stock.kind.__name__
         base = open_start(adapted.base, "transformer", None, self.product.config)
         base = base.of_expert(self.expert, self.product.config) if self.expert else base
+        for patch in self.product.patches:
+            base = base._replace(tensors=patch.merged(base.tensors))
         new = {name for name in base.tensors if converts and self.history and name.partition(".")[0] in HISTORY_PATCHES}
         layers, adapters = {name: base.tensors[name] for name in new}, list[tuple[Readers, float]]()
         for tensors, scale in adapted.adapters:
@@ -128,11 +161,15 @@ class TransformerExport:
                     f"format={format} cannot carry {name}={own}, which its base lacks; use format=diffusers"
                 )
         file = folder / file_name(format, self.expert)
-        save_adapter(file, folded([(tensors, scale) for tensors, scale in adapters if tensors]), format, self.backbone)
+        factors = folded([(tensors, scale) for tensors, scale in adapters if tensors])
+        save_adapter(file, factors, format, self.backbone)
         written = _save_conversion(folder, self.stock, layers) if converts else {}
         network = streamed(self.stock, self._named({**base.tensors, **written}))
         load_in_stock(network, file, self.backbone)
         self._compare(network)
+        if differences := differences_of(self.product.patches):  # stock drops some, so the check had them in its base
+            with publishing(file) as draft:
+                save_adapter(draft, factors, format, self.backbone, differences)
 
 
 def exports_of(product: Stored, window: HistoryWindow, history: bool) -> dict[str, TransformerExport]:

@@ -16,7 +16,7 @@ from lightning_video.backbones.lean.blocks import make_lean
 from lightning_video.backbones.stored import Readers, Stored
 from lightning_video.backbones.wan.architecture import WAN
 from lightning_video.backbones.wan.backbone import WanBackbone
-from lightning_video.backbones.wan.names import original_name
+from lightning_video.backbones.wan.names import diffusers_name, original_name
 from lightning_video.core.files import absolute
 from lightning_video.diffusion.flow import LEVELS
 from lightning_video.diffusion.history import HistoryWindow
@@ -70,6 +70,9 @@ class HeliosBackbone(Backbone):
 
     def comfyui_name(self, layer: str) -> str:
         return original_name(layer)
+
+    def diffusers_name(self, original: str) -> str:
+        return modern_name(diffusers_name(original))
 
     def without_history(self) -> Backbone:
         return WanBackbone(wan_config(self.config))

@@ -1,5 +1,6 @@
 """The stock Helios pipeline, scheduler and arguments that sample as each of our samplers does."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from diffusers import (
@@ -13,10 +14,19 @@ from diffusers import (
 from lightning_video.backbones.base import StockSampler
 from lightning_video.backbones.export.samplers import listed_levels, step_arguments
 from lightning_video.backbones.export.step_scheduler import time_differs_from_sigma
+from lightning_video.backbones.pipelines import dynamic_shift, solver_settings
 from lightning_video.core.errors import UserError
 from lightning_video.diffusion.few_step import FewStepSampler, StepListSampler
 from lightning_video.diffusion.flow import DynamicShift, Shift, token_count
-from lightning_video.diffusion.samplers import FlowSampler, PyramidSampler, Sampler, StagedSampler, scheduler_of
+from lightning_video.diffusion.pyramid import Pyramid
+from lightning_video.diffusion.samplers import (
+    FlowSampler,
+    PyramidSampler,
+    Sampler,
+    StagedSampler,
+    ZeroStar,
+    scheduler_of,
+)
 
 # The stock pipeline takes a Cholesky factor that does not exist at gamma = 1/3.
 STOCK_GAMMA = 0.333333
@@ -87,3 +97,26 @@ def stock_sampler(sampler: Sampler, shape: tuple[int, ...]) -> StockSampler:
         arguments["is_amplify_first_chunk"] = True
     flags = {"is_distilled": isinstance(sampler, FewStepSampler), "is_cfg_zero_star": "zero_steps" in arguments}
     return StockSampler(HeliosPyramidPipeline, flags, scheduler, arguments)
+
+
+def staged_sampler(scheduler: Mapping[str, Any], index: Mapping[str, Any], arguments: Mapping[str, Any]) -> Sampler:
+    """Invert `stock_sampler` for a pyramid, from its scheduler's config, `model_index.json` and call arguments."""
+    gamma, is_distilled = scheduler.get("gamma", STOCK_GAMMA), scheduler["_class_name"] == HeliosDMDScheduler.__name__
+    pyramid = Pyramid(
+        stages=(stages := scheduler["stages"]),
+        ranges=scheduler.get("stage_range"),
+        gamma=gamma if gamma < STOCK_GAMMA else 1 / 3,
+        shift=scheduler.get("shift", 1.0),
+    )
+    steps = arguments.get("pyramid_num_inference_steps_list", [2 if is_distilled else 20] * stages)
+    shared: dict[str, Any] = {"pyramid": pyramid, "steps": steps, "shift": dynamic_shift(scheduler)}
+    if is_distilled:
+        return FewStepSampler(**shared, amplify=arguments.get("is_amplify_first_chunk", False))
+    idle = (arguments.get("zero_steps", 1) + 1) * arguments.get("use_zero_init", True)
+    return PyramidSampler(
+        **shared,
+        guidance=arguments.get("guidance_scale", 5.0),
+        solver=scheduler.get("scheduler_type", "unipc"),
+        solver_settings=solver_settings(scheduler),
+        zero_star=ZeroStar(idle_steps=idle) if "zero_steps" in arguments or index.get("is_cfg_zero_star") else None,
+    )

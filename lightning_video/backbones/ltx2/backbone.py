@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from diffusers import LTX2Pipeline, LTX2VideoTransformer3DModel
+from diffusers.loaders.single_file_utils import convert_ltx2_transformer_to_diffusers
 from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 from torch import Tensor, nn
 
@@ -112,3 +113,7 @@ class Ltx2Backbone(Backbone):
     def comfyui_name(self, layer: str) -> str:
         first, dot, rest = layer.partition(".")
         return _ORIGINAL.get(first, first) + dot + rest
+
+    def diffusers_name(self, original: str) -> str:
+        name = next(iter(convert_ltx2_transformer_to_diffusers({original: None})), original)
+        return name.replace("prompt_adaln_single", "prompt_adaln")  # which that converter leaves

@@ -18,7 +18,7 @@ from lightning_video.backbones.lean.blocks import make_lean
 from lightning_video.backbones.pictures import FirstFrame
 from lightning_video.backbones.stored import Stored
 from lightning_video.backbones.wan.lean import forward
-from lightning_video.backbones.wan.names import original_name
+from lightning_video.backbones.wan.names import diffusers_name, original_name
 from lightning_video.backbones.wan.pictures import MASK_CHANNELS, MaskedClip
 from lightning_video.core.batches import Picture
 from lightning_video.core.errors import UserError
@@ -164,3 +164,6 @@ class WanBackbone(Backbone):
 
     def comfyui_name(self, layer: str) -> str:
         return original_name(layer)
+
+    def diffusers_name(self, original: str) -> str:
+        return diffusers_name(original)

@@ -2,6 +2,8 @@
 
 import re
 
+from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+
 from lightning_video.core.errors import UserError
 
 _ORIGINAL = {
@@ -23,3 +25,7 @@ def original_name(layer: str) -> str:
         if match := re.fullmatch(pattern, layer):
             return match.expand(name)
     raise UserError(f"format=comfyui cannot carry the LoRA on {layer}, which is a convolution; use format=lora")
+
+
+def diffusers_name(original: str) -> str:
+    return str(next(iter(convert_wan_transformer_to_diffusers({original: None}))))

@@ -39,7 +39,7 @@ class Tracker:
         """Start or resume tracking the run. It is called on rank 0, before anything is logged."""
         raise NotImplementedError
 
-    def show(self, video: Path, step: int) -> None:
+    def show(self, video: Path, step: int, name: str = "samples") -> None:
         raise NotImplementedError
 
     def close(self, failed: bool) -> None:
@@ -113,10 +113,11 @@ class WandbLogger(Tracker, loggers.WandbLogger):
         self._wandb_init |= own | {key: given[key] for key in ("name", "group") if given[key] is not None}
         self._save_dir = self._wandb_init["dir"] = str(place.folder)
 
-    def show(self, video: Path, step: int) -> None:
+    def show(self, video: Path, step: int, name: str = "samples") -> None:
         import wandb
 
-        self.log_metrics({"samples": wandb.Video(str(video), format="mp4")}, step)
+        shown = wandb.Image(str(video)) if video.suffix == ".png" else wandb.Video(str(video), format="mp4")
+        self.log_metrics({name: shown}, step)
 
     def close(self, failed: bool) -> None:
         """Finish the W&B run, unless it is one that the user had started."""
@@ -159,7 +160,7 @@ class TensorBoardLogger(Tracker, loggers.Logger):
         for name in metrics.keys() - {"epoch"}:
             self.experiment.add_scalar(name, metrics[name], step)
 
-    def show(self, video: Path, step: int) -> None:
+    def show(self, video: Path, step: int, name: str = "samples") -> None:
         from tensorboardX.proto.summary_pb2 import Summary
 
         frames, times = read_video(video)
@@ -169,7 +170,7 @@ class TensorBoardLogger(Tracker, loggers.Logger):
         milliseconds = 1000 * float(times[-1]) / max(len(rest), 1)
         first.save(gif := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
         image = Summary.Image(height=first.height, width=first.width, colorspace=3, encoded_image_string=gif.getvalue())
-        self.experiment.file_writer.add_summary(Summary(value=[Summary.Value(tag="samples", image=image)]), step)
+        self.experiment.file_writer.add_summary(Summary(value=[Summary.Value(tag=name, image=image)]), step)
 
     def finalize(self, status: str) -> None:
         if self._writer is not None:

@@ -82,7 +82,9 @@ def test_the_wan_experiment_takes_its_settings_from_the_weights(base, tmp_path):
     write_video(tmp_path / "a.mp4", torch.zeros(22, 32, 64, 3, dtype=torch.uint8), 24)
     (tmp_path / "a.txt").write_text("a cat")
     line = [f"weights={base}", f"data.path={tmp_path}", "data.size=[32,64]", "steps=1", NO_SCORES, *variants.ON_CPU]
-    command("run", "+experiment=wan", *line, f"data.cache={tmp_path}/cache", f"output_dir={tmp_path}/run")
+    command(
+        "run", "+experiment=wan", *line, "samples=null", f"data.cache={tmp_path}/cache", f"output_dir={tmp_path}/run"
+    )
     config = RunDir(tmp_path / "run").read_config()
     regime, sampler = config["regime"], config["regime"]["sampler"]
     assert (config["data"]["fps"], regime["text"]["length"], regime["window"]["chunk"]) == (24, 1024, 7)
