@@ -316,7 +316,9 @@ class LatentRegime(Regime):
     def _sampled(self, role: str, sampler: Sampler, batch: LatentBatch, count: int, *key: int) -> Tensor:
         draws = Draws((self.seed, "samples", *key), batch.sample_index.tolist(), self.device)
         latents, lead = batch.chunks[0]
-        lead = lead if isinstance(lead, Picture) else self.window.empty(latents)
+        is_short = latents.shape[2] < self.window.chunk  # such a bucket may be too large to sample at full length
+        if not isinstance(lead, Picture) or (is_short and latents.shape[2] == 1):
+            lead = self.window.empty(latents.new_empty(len(latents), *self.shape) if is_short else latents)
         chunks = self.chunks(role, sampler, lead, batch.text, batch.negative, draws)
         return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
 

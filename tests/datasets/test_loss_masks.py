@@ -151,7 +151,7 @@ def test_every_backbone_is_weighted_and_a_white_mask_changes_nothing(name, tmp_p
         if name in variants.LAYOUTS:
             command("run", *variants.tuning(name, tmp_path, *own, f"output_dir={tmp_path / label}"))
             return tmp_path / label
-        more = ["data.size=[128,128]", "data.reductions=[2]", *["+regime.packed=true"] * (name == "pyramid")]
+        more = ["data.size=[128,128]", "data.reductions=[2]", *["regime.packed=true"] * (name == "pyramid")]
         return train(name, tmp_path / label, "data=folder", "regime.window.chunk=2", *more, *own)
 
     for number in range(2):

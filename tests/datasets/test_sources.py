@@ -13,8 +13,9 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.clips import mixture
 from lightning_video.datasets.ranks import Ranks
 from lightning_video.diffusion.flow import FlowSchedule
+from lightning_video.regimes import HistoryRegime
 from lightning_video.training.memory.examples import examples
-from tests import variants
+from tests import layouts, variants
 from tests.datasets.fine_tuning import line, starter, still, surveyed, tuned
 from tests.distributed.launching import assert_close_runs, assert_identical_runs, on_two_ranks, run_cases
 from tests.made_footage import captioned
@@ -85,6 +86,8 @@ def test_a_small_set_trains_whole_and_its_loss_says_so(usual, tmp_path):
     assert "training_set_loss" in (run / "report.html").read_text()
     scores = lv.score(lv.load(run), data.VideoFolder(sources=usual, size=(32, 32)), accelerator="cpu")
     assert scores["val/training_set_loss"] == pytest.approx(summary(run)["val/training_set_loss"], rel=1e-4)
+    previews = RunDir(run).checkpoint()["lightning_video"]["scores"]["clips"][""]
+    assert previews.shape[1:4] == (9, 32, 32)  # not a long video at the size of the stills
 
 
 def test_a_run_that_goes_by_the_held_out_loss_holds_some_out(usual, tmp_path):
@@ -104,6 +107,20 @@ def test_twenty_clips_are_split_and_a_run_keeps_its_choice(tmp_path):
     large.past = small.state_dict()
     large.fill(large.needs, Ranks())
     assert (len(large.splits.training), large.held_out, large.comparable) == (20, small.held_out, True)
+
+
+@pytest.mark.parametrize(("name", "frames"), [("wan21_t2v", 81), ("wan22_ti2v", 121), ("ltx2", 121)])
+def test_a_clip_trains_whole_up_to_the_published_length(name, frames, tmp_path):
+    regime = HistoryRegime.from_pretrained(getattr(layouts, name)(tmp_path / "base"), history=False)
+    for count in (43, frames):
+        captioned(tmp_path / "clips" / f"{count}.mp4", count, 16, 16)
+    folder = data.VideoFolder(tmp_path / "clips", size=(64, 64))
+    folder.settle(regime, Ranks(), regime.check)
+    assert [clip.spans for clip in folder.clips] == [((0, 41),), ((0, frames),)]
+    folder.past = {"ends": True}  # as 0.1.0 left it
+    folder.settle(regime, Ranks(), regime.check)
+    assert folder.clips[0].spans == ((0, 41), (2, 43))
+    assert regime.codec.pixel_frames(regime.latent_frames(None)) == frames
 
 
 def test_a_run_with_the_earlier_defaults_resumes_under_its_command(tmp_path):
@@ -145,5 +162,5 @@ def test_repeats_buckets_and_masks_are_the_same_on_two_ranks_and_after_a_resume(
     again = {"rewind": [str(tmp_path / name) for name in ("two", "again")], "arguments": [f"resume={tmp_path}/again"]}
     ranks = run_cases(tmp_path, {"two": {"arguments": two}, "again": again})
     assert [case["status"] for rank in ranks for case in rank.values()] == [0] * 4
-    assert_close_runs(tmp_path / "two", tuned(tmp_path / "one", *own, "data.batch_size=2"))
+    assert_close_runs(tmp_path / "two", tuned(tmp_path / "one", *own, "data.batch_size=4"))
     assert_identical_runs(tmp_path / "again", tmp_path / "two")

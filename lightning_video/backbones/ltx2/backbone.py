@@ -51,6 +51,7 @@ class Ltx2Backbone(Backbone):
         return {
             "history": False,
             "fps": 24,
+            "chunk": 16,  # 121 frames
             "size": [[512, 768], [768, 512], [640, 640]],
             "steps": 30,
             "guidance": 3.0,

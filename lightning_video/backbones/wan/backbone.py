@@ -68,8 +68,9 @@ class WanBackbone(Backbone):
     def defaults(self) -> dict[str, Any]:
         """Return the publisher's settings, where they differ from those of Wan 2.1 T2V."""
         found: dict[str, Any] = {"history": False} if self.experts or "picture" in self.takes else {}
+        found["chunk"] = 31 if self.picture_is_first_frame else 21  # 121 or 81 frames
         if self.picture_is_first_frame:
-            found |= {"fps": 24, "size": [[704, 1280], [1280, 704], [960, 960]]}
+            found |= {"offload": True, "fps": 24, "size": [[704, 1280], [1280, 704], [960, 960]]}
         if self.config.get("pos_embed_seq_len"):
             found |= {"size": _720P}
         if self.experts:  # diffusers' converter gives both a shift of 3, at which the maker does not run them
