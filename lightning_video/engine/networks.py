@@ -22,7 +22,7 @@ from lightning_video.core.devices import HOST
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.engine.batch_norm import BatchStatistics
-from lightning_video.engine.offload import cast_to_float8, offload_frozen, offloaded_names
+from lightning_video.engine.offload import offload_frozen, offloaded_names, quantise, with_input_on_host
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategy_hooks import StrategyHooks, Trainee
 from lightning_video.weights.lora import Adapters, belongs
@@ -132,8 +132,6 @@ class Networks(nn.Module):
             parameter.requires_grad = kind.trains(name) and (adapts if role.shares_base else role.trains(name))
             if not parameter.requires_grad and not set(name.split(".")) & set(precise):
                 parameter.data = parameter.data.to(torch.float32 if role.frozen_dtype == "float32" else torch.bfloat16)
-        if role.frozen_dtype == "float8":
-            cast_to_float8(network)
         kind.prepare(network, role.lean)
         if kind.has_lean_pass and role.lean:
             self.plans |= {name: user.plan() for name, user in users.items()}
@@ -143,7 +141,8 @@ class Networks(nn.Module):
                     layer.set_attention_backend(role.attention_backend)
         self.adapters[base] = Adapters(network)
         if any(user.recompute for user in users.values()):
-            network.enable_gradient_checkpointing(self.adapters[base].checkpointed)  # type: ignore[operator]
+            run = self.adapters[base].checkpointed
+            network.enable_gradient_checkpointing(partial(with_input_on_host, run) if role.offload else run)  # type: ignore[operator]
 
         def read(name: str, shape: torch.Size) -> Tensor:
             if adapter := _ADAPTER.fullmatch(name):
@@ -160,7 +159,8 @@ class Networks(nn.Module):
         if role.own is not None:
             network.train(role.optim is not None)
         hosted = offloaded_names(network) if role.offload else set()
-        self.hooks.place(network, lambda name, shape: read(name, shape).to(HOST if name in hosted else device))
+        rounded = quantise(network, role.frozen_dtype, read) if role.is_quantised else read
+        self.hooks.place(network, lambda name, shape: rounded(name, shape).to(HOST if name in hosted else device))
         offload_frozen(network, role.offload)
 
     def _own_weights(self, own: OwnNetwork) -> Stored:

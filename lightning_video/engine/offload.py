@@ -1,6 +1,6 @@
-"""Frozen weights that take little of the device: kept in 8 bits, or in host memory, until their layer runs."""
+"""Frozen weights that take little of the device: kept in 8 or 4 bits, or in host memory, until their layer runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,11 @@ import torch
 from diffusers.hooks.layerwise_casting import apply_layerwise_casting_hook
 from torch import Tensor, nn
 
+from lightning_video.core.devices import HOST
 from lightning_video.core.errors import UserError
 from lightning_video.engine.role import Role
-from lightning_video.engine.strategy_hooks import blocks_of
+from lightning_video.engine.strategy_hooks import Read, blocks_of
+from lightning_video.weights.four_bits import make_packed, packed
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -18,26 +20,49 @@ Frozen = list[tuple[nn.Module, str, Tensor]]
 
 
 def check_blocks(name: str, role: Role, network: nn.Module) -> None:
-    for setting, wanted in (("offload", role.offload), ("frozen_dtype=float8", role.frozen_dtype == "float8")):
+    for setting, wanted in (("offload", role.offload), (f"frozen_dtype={role.frozen_dtype}", role.is_quantised)):
         if wanted and not blocks_of(network):
             kind = type(network).__name__
             raise UserError(f"regime.{name}.{setting} acts on a transformer's blocks, and {kind} has none; remove it")
 
 
-def _frozen_linears(network: nn.Module) -> Iterator[nn.Module]:
-    for block in blocks_of(network).values():
-        for layer in block.modules():
+def _frozen_linears(network: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
+    for prefix, block in blocks_of(network).items():
+        for name, layer in block.named_modules(prefix=prefix):
             if isinstance(layer, nn.Linear) and not any(p.requires_grad for p in layer.parameters()):
-                yield layer
+                yield name, layer
 
 
-def cast_to_float8(network: nn.Module) -> None:
-    """Have diffusers keep the blocks' frozen linear layers in float8, and widen each for its own call.
+def quantise(network: nn.Module, dtype: str, read: Read) -> Read:
+    """Keep the blocks' frozen linear layers in float8 or int4, and widen each for its own call.
 
-    The network is still on the meta device, so that each tensor is rounded as it is read.
+    The network is still on the meta device. Returns `read` for it, so that each tensor is rounded as it is read.
     """
-    for layer in _frozen_linears(network):
-        apply_layerwise_casting_hook(layer, FLOAT8, torch.bfloat16, non_blocking=False)
+    shapes = {}
+    for name, layer in _frozen_linears(network):
+        if dtype == "float8":
+            apply_layerwise_casting_hook(layer, FLOAT8, torch.bfloat16, non_blocking=False)
+        elif make_packed(layer):
+            shapes[f"{name}.weight"] = torch.Size((layer.out_features, layer.in_features))
+    return lambda name, shape: packed(read(name, shapes[name])) if name in shapes else read(name, shape)
+
+
+def on_host(x: Tensor) -> Tensor:
+    return x.to(HOST, copy=True)
+
+
+def with_input_on_host(checkpointed: Callable[..., Any], block: nn.Module, x: Tensor, *others: Any) -> Any:
+    """Run a checkpointed block, and keep its tokens in host memory until it is recomputed."""
+    tokens = id(x)  # the hooks live as long as the graph, so they must not hold `x` itself
+
+    def pack(saved: Tensor) -> tuple[Tensor, torch.device | None]:
+        return (on_host(saved.detach()), saved.device) if id(saved) == tokens else (saved.detach(), None)
+
+    def unpack(kept: tuple[Tensor, torch.device | None]) -> Tensor:
+        return kept[0] if kept[1] is None else kept[0].to(kept[1], non_blocking=True, copy=True)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        return checkpointed(block, x, *others)
 
 
 def offloaded_names(network: nn.Module) -> set[str]:

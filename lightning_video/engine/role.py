@@ -71,12 +71,12 @@ class Role:
     ema: Ema | PowerEma | None = None
     recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
     compile: bool = False  # run a Wan or Helios transformer's blocks through torch.compile
-    # The dtype of frozen weights; trained ones are fp32. float8 is for the blocks' linear layers, beside bfloat16.
-    frozen_dtype: Literal["float32", "bfloat16", "float8"] = "float32"
+    # The dtype of frozen weights; trained ones are fp32. float8 and int4 are for the blocks' linear layers.
+    frozen_dtype: Literal["float32", "bfloat16", "float8", "int4"] = "float32"
     checkpoint_path: Location | None = None  # a two-file checkpoint of Helios's trainer, merged into `weights`
     attention: HistoryAttention | None = None
     attention_backend: str | None = None  # one of diffusers', such as flash or xformers
-    offload: bool = False  # keep the frozen weights of the blocks in host memory
+    offload: bool = False  # keep the blocks' frozen weights, and their inputs for recompute, in host memory
     lean: bool = True  # use the backbone's faster forward pass, where it has one; false runs diffusers' own
 
     def __post_init__(self) -> None:
@@ -99,17 +99,19 @@ class Role:
                 "offload needs a frozen role, or a lora with recompute=true; set those, or offload=false "
                 "(it is on by default for the largest models)"
             )
-        if self.frozen_dtype == "float8" and self.lora and self.recompute is not True:
-            raise UserError("frozen_dtype=float8 saves nothing while a graph keeps widened copies; set recompute=true")
-        if self.frozen_dtype == "float8" and self.compile:
-            raise UserError("compiled blocks cannot widen float8 weights; remove compile, or set frozen_dtype=bfloat16")
+        if self.is_quantised and self.lora and self.recompute is not True:
+            raise UserError(f"frozen_dtype={self.frozen_dtype} needs gradient checkpointing; set recompute=true")
+        if self.is_quantised and self.compile:
+            raise UserError(
+                f"compiled blocks cannot widen {self.frozen_dtype} weights; remove compile, or use bfloat16"
+            )
         if self.attention_backend is not None:
             _check_backend(self.attention_backend)
         if not self.shares_base and self.frozen_dtype != "float32":
             raise UserError("frozen_dtype is for a frozen role or the base of a lora, and this is neither; remove it")
 
     def _check_own(self, own: OwnNetwork) -> None:
-        name, asked = type(own.module).__name__, {"frozen_dtype=float8": self.frozen_dtype == "float8"}
+        name, asked = type(own.module).__name__, {f"frozen_dtype={self.frozen_dtype}": self.is_quantised}
         asked |= {
             key: bool(getattr(self, key)) for key in ("lora", "base_loras", "offload", "attention", "checkpoint_path")
         }
@@ -124,6 +126,10 @@ class Role:
     def own(self) -> OwnNetwork | None:
         """The model, if it is a module of the user's own."""
         return self.model if isinstance(self.model, OwnNetwork) else None
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.frozen_dtype in ("float8", "int4")
 
     @property
     def shares_base(self) -> bool:
@@ -153,14 +159,14 @@ class Role:
     def for_inference(self, weights: str, apart: bool = False) -> "Role":
         """Return the role that loads the run at `weights` for sampling.
 
-        Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays `apart`. A float8 base is
-        offloaded in bf16 instead.
+        Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays `apart`. A quantised base
+        is offloaded in bf16 instead.
         """
         if self.frozen_dtype == "float32" and apart:
             return dataclasses.replace(self, ema=None, compile=False)
         if self.frozen_dtype == "float32":
             return Role(model=self.own, weights=weights, offload=self.offload, lean=self.lean)
-        offload = self.offload or self.frozen_dtype == "float8"
+        offload = self.offload or self.is_quantised
         return dataclasses.replace(self, ema=None, compile=False, frozen_dtype="bfloat16", offload=offload)
 
     def trains(self, name: str) -> bool:

@@ -6,10 +6,13 @@ from torch import nn
 
 from lightning_video.core.tables import aligned
 from lightning_video.engine.networks import Networks
+from lightning_video.weights.four_bits import weights_in
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> str:
-    return f"{sum(getattr(p, 'ds_numel', p.numel()) for p in parameters):,}"  # ZeRO-3 leaves an empty tensor in place
+    return (
+        f"{sum(getattr(p, 'ds_numel', weights_in(p)) for p in parameters):,}"  # ZeRO-3 leaves an empty tensor in place
+    )
 
 
 def role_table(networks: Networks) -> str:

@@ -39,7 +39,7 @@ def check_roles(regime: "Regime") -> None:
         regime.roles = convert_wan_to_helios(regime.roles, regime.uses_history)
     for name, role in regime.roles.items():
         config = regime.config_of(name)
-        if role.lora is not None or role.offload or role.frozen_dtype == "float8":
+        if role.lora is not None or role.offload or role.is_quantised:
             check_blocks(name, role, network := build_on_meta(role.architecture(regime.part)))
         if role.lora is not None:
             LoraStart.of(role.lora, network, config)

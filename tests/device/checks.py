@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.media.video_out import write_video
 from lightning_video.methods.opening import regime_from_run
 from tests import layouts, second_device, variants
+from tests.made_footage import captioned
 from tests.profiles import FOOTAGE
 from tests.profiles.perceiver import SMALL as SMALL_PERCEIVER
 from tests.profiles.removal_image import SMALL as SMALL_UNET
@@ -220,6 +222,17 @@ def test_offloaded_blocks_never_reach_the_device_but_for_their_call(quick, tmp_p
     assert {block.attn1.to_q.base_layer.weight.device.type for block in blocks} == {"cpu"}
     started(adapted(quick, recompute=True), tmp_path / "plain")
     assert_same_weights(tmp_path / "offloaded", tmp_path / "plain")
+
+
+def test_a_masked_clip_trains_on_offloaded_int4_weights(wan, tmp_path):
+    captioned(tmp_path / "clips" / "a.mp4", 5)
+    shutil.copy(tmp_path / "clips" / "a.mp4", tmp_path / "clips" / "a_mask.mp4")
+    own = ["regime.transformer.frozen_dtype=int4", "regime.transformer.offload=true", "regime.sampler.steps=1"]
+    own += [f"weights={wan}", f"data.path={tmp_path}/clips", "regime.schedule.noise_range=[0.2,0.9]"]
+    with computed() as seen:
+        command("run", "+experiment=wan", *SMALL_WAN, *own, f"output_dir={tmp_path}/run")
+    assert ran_in(seen, "WanTransformerBlock") == ON_DEVICE_IN_BF16
+    assert summary(tmp_path / "run")["val/training_set_loss"] > 0
 
 
 def test_weights_go_to_the_device_as_they_are_read(quick, tmp_path, monkeypatch):

@@ -1,8 +1,11 @@
-"""Frozen weights in 8 bits, and in host memory."""
+"""Frozen weights in 8 or 4 bits, and in host memory."""
 
+import gguf
 import pytest
 import torch
 from diffusers.hooks import apply_layerwise_casting
+from safetensors.torch import load_file
+from torch.autograd import forward_ad
 
 import lightning_video as lv
 from lightning_video import options as o
@@ -11,9 +14,13 @@ from lightning_video.core.errors import UserError
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.offload import check_blocks
 from lightning_video.engine.strategy_hooks import StrategyHooks
+from lightning_video.weights.four_bits import make_packed, packed
+from tests import variants
+from tests.distributed.launching import assert_identical_runs, on_two_ranks, run_cases, settings
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
 FLOAT8 = ["lora={rank:2}", "regime.transformer.recompute=true", "+regime.transformer.frozen_dtype=float8"]
+INT4 = [*FLOAT8[:2], "+regime.transformer.frozen_dtype=int4"]
 ADAPTED = {"weights": "starter:history", "optim": o.Optim(), "lora": o.Lora(rank=2), "recompute": True}
 
 
@@ -47,15 +54,46 @@ def test_float8_is_what_stock_layerwise_casting_computes():
     assert torch.cosine_similarity(gradient, precise, 0) > 0.98
 
 
-def test_float8_halves_the_blocks_also_after_a_recomputed_pass():
+def test_quantising_shrinks_the_blocks_also_after_a_recomputed_pass():
     def frozen_bytes(dtype):
         blocks = passed(frozen_dtype=dtype)[0].network("own").blocks
-        return sum(x.nbytes for name, x in blocks.state_dict().items() if ".base_layer." in name)
+        return sum(x.nbytes for name, x in blocks.state_dict().items() if ".base_layer.weight" in name)
 
-    assert 2 * frozen_bytes("float8") == frozen_bytes("bfloat16") > 0
+    assert 2 * frozen_bytes("float8") == frozen_bytes("bfloat16") == frozen_bytes("int4") * 16 / 4.5 > 0
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float8"])
+def q4(weight):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(weight.reshape(-1, 32).numpy(), kind), kind)).view_as(weight)
+
+
+def test_int4_is_the_stock_network_with_the_weights_that_gguf_gives_back():
+    stored = o.Role(weights="starter:history").start("transformer")
+    stock = Stock(stored.config, "transformer").filled(stored.tensors)
+    exact = stock(**inputs()).sample
+    for layer in stock.blocks.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = q4(layer.weight.data)
+    (_, output, gradient), (_, _, precise) = passed(frozen_dtype="int4"), passed()
+    assert error(output, stock(**inputs()).sample) < 0.25 * error(output, exact) < 0.05
+    assert torch.cosine_similarity(gradient, precise, 0) > 0.9
+
+
+def test_an_int4_layer_has_the_derivatives_of_a_plain_one_and_keeps_no_wide_weight():
+    weight, x, direction = torch.randn(3, 32, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    make_packed(layer := torch.nn.Linear(32, 32, bias=False, device="meta", dtype=torch.bfloat16))
+    layer.weight, wide = torch.nn.Parameter(packed(weight), False), q4(weight.float())
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, direction))).tangent
+    assert error(tangent.float(), direction.float() @ wide.T) < 0.01
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.dtype) or saved, lambda saved: saved):
+        layer(x.requires_grad_()).backward(direction)
+    assert error(x.grad.float(), direction.float() @ wide) < 0.01
+    assert kept == [torch.uint8]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float8", "int4"])
 def test_offloading_changes_no_value_and_leaves_nothing_to_move(dtype):
     (_, *plain), (networks, *offloaded) = passed(frozen_dtype=dtype), passed(frozen_dtype=dtype, offload=True)
     torch.testing.assert_close(offloaded, plain, atol=0, rtol=0)
@@ -63,9 +101,10 @@ def test_offloading_changes_no_value_and_leaves_nothing_to_move(dtype):
 
 
 @pytest.mark.slow
-def test_a_float8_run_resumes_exactly_and_its_adapter_is_not_rounded_away(tmp_path):
-    settings = (*FLOAT8, "regime.sampler.steps=1")
-    whole, parts = train("history", tmp_path / "a", *settings), train("history", tmp_path / "b", *settings, "steps=1")
+@pytest.mark.parametrize("quantised", [FLOAT8, INT4], ids=["float8", "int4"])
+def test_a_quantised_run_resumes_exactly_and_its_adapter_is_not_rounded_away(quantised, tmp_path):
+    own = (*quantised, "regime.sampler.steps=1")
+    whole, parts = train("history", tmp_path / "a", *own), train("history", tmp_path / "b", *own, "steps=1")
     command("run", f"resume={parts}", "steps=2")
     assert_same_weights(whole, parts)
     assert summary(whole)["val/loss"] != summary(whole)["val/loss_before"]
@@ -74,6 +113,36 @@ def test_a_float8_run_resumes_exactly_and_its_adapter_is_not_rounded_away(tmp_pa
     start = o.Role(weights="starter:history").start("transformer").tensors["blocks.0.attn1.to_q.weight"]
     assert torch.equal(weight, start().bfloat16())
     assert regime.generate("a ball", frames=2).frames.shape == (2, 64, 64, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan22_ti2v", "wan22_i2v", "ltx2"])
+def test_each_backbone_trains_on_int4_and_exports_over_the_original_weights(name, tmp_path):
+    run = variants.tuned(name, tmp_path, "regime.transformer.frozen_dtype=int4", "regime.transformer.optim.lr=1e-2")
+    assert summary(run)["val/loss"] != summary(run)["val/loss_before"]
+    regime = lv.load(run)
+    assert len(regime.generate("a cat", **variants.pictures(name, tmp_path)).frames) == variants.frames(name)
+    factors = load_file(next(regime.export(tmp_path / "lora", "lora").glob("*.safetensors")))
+    key = next(key for key in factors if key.endswith("attn1.to_q.lora_B.weight"))
+    change = factors[key].float() @ factors[key.replace("lora_B", "lora_A")].float()
+    before, after = (
+        load_file(next((folder / "transformer").glob("*.safetensors")))[key.partition(".")[2].replace("lora_B.", "")]
+        for folder in (tmp_path / "base", regime.export(tmp_path / "whole"))
+    )
+    assert error(after.float() - before.float(), change) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.multiprocess
+@pytest.mark.timeout(900)
+def test_int4_on_two_ranks_resumes_exactly(tmp_path, micro):
+    own = ["weights=starter:history", *INT4, "+regime.transformer.offload=true", "steps=2", "checkpoint_every=1"]
+    cases = {
+        "two": {"arguments": [*settings("history", micro, *own, *on_two_ranks("ddp")), f"output_dir={tmp_path}/two"]}
+    }
+    cases["again"] = {"rewind": [f"{tmp_path}/two", f"{tmp_path}/again"], "arguments": [f"resume={tmp_path}/again"]}
+    assert [case["status"] for rank in run_cases(tmp_path, cases) for case in rank.values()] == [0] * 4
+    assert_identical_runs(tmp_path / "again", tmp_path / "two")
 
 
 @pytest.mark.parametrize(
@@ -85,11 +154,11 @@ def test_a_float8_run_resumes_exactly_and_its_adapter_is_not_rounded_away(tmp_pa
         ("history", FLOAT8[1:], "the base of a lora"),
     ],
 )
-def test_float8_is_refused_where_it_cannot_work(experiment, settings, words, refusal):
+def test_quantising_is_refused_where_it_cannot_work(experiment, settings, words, refusal):
     assert words in refusal("run", *overrides(experiment, *settings, "dry_run=true"))
 
 
-@pytest.mark.parametrize("setting", [{"frozen_dtype": "float8"}, {"offload": True}])
-def test_a_network_without_blocks_refuses_both(setting):
+@pytest.mark.parametrize("setting", [{"frozen_dtype": "float8"}, {"frozen_dtype": "int4"}, {"offload": True}])
+def test_a_network_without_blocks_refuses_each(setting):
     with pytest.raises(UserError, match="acts on a transformer's blocks"):
         check_blocks("teacher", o.Role(weights="starter:history", **setting), torch.nn.Linear(1, 1))

@@ -119,7 +119,7 @@ def _bfloat16(plan: Plan) -> Change:
 
 
 def _with_recompute(plan: Plan, *change: Any) -> Change:
-    """Apply a change and turn on recompute, which float8 and offloading require of a LoRA role."""
+    """Apply a change and turn on recompute, which quantising and offloading require of a LoRA role."""
     needed, plan = _roles(plan, "recompute", True, "true", lambda role: role.lora and role.recompute is not True)
     typed, plan = _roles(plan, *change)
     return typed and needed + typed, plan
@@ -127,8 +127,12 @@ def _with_recompute(plan: Plan, *change: Any) -> Change:
 
 def _float8(plan: Plan) -> Change:
     return _with_recompute(
-        plan, "frozen_dtype", "float8", "float8", lambda role: role.shares_base and role.frozen_dtype != "float8"
+        plan, "frozen_dtype", "float8", "float8", lambda role: role.shares_base and not role.is_quantised
     )
+
+
+def _int4(plan: Plan) -> Change:
+    return _with_recompute(plan, "frozen_dtype", "int4", "int4", lambda r: r.shares_base and r.frozen_dtype != "int4")
 
 
 def _offload(plan: Plan) -> Change:
@@ -150,7 +154,7 @@ def remedies(plan: Plan, peak: float, limit: float, has_host: bool) -> Iterator[
     # Recomputation comes twice, as it gains nothing while validation is the peak.
     exact = [_recompute, _one_sample, _recompute, _sharded, *[_split] * 3]
     frozen = [_bfloat16, _float8, *[_offload] * has_host]
-    for remedy in (*exact, _mixed_precision, *frozen, _small_adapter, *frozen):
+    for remedy in (*exact, _mixed_precision, *frozen, _small_adapter, *frozen, _int4):
         if peak <= limit:
             return
         if (found := _tried(remedy, plan)) is None or found[2] > max(limit, 0.98 * peak):

@@ -26,6 +26,7 @@ from lightning_video.regimes import Regime
 from lightning_video.training.memory.examples import examples
 from lightning_video.training.memory.fakes import AllocationTracker, Fake, NeedsValuesError, replay_without_gradient
 from lightning_video.training.memory.stand_ins import Extremes, stand_ins
+from lightning_video.weights.four_bits import weights_in
 
 
 class Plan(NamedTuple):
@@ -96,7 +97,7 @@ class _FakeStrategy(StrategyHooks, SingleDeviceStrategy):
             owner, _, attribute = name.rpartition(".")
             fake = self.tracker.fake(like, "trained" if like.requires_grad else "frozen")
             setattr(network.get_submodule(owner), attribute, parameter := nn.Parameter(fake, like.requires_grad))
-            self.parameters += like.numel()
+            self.parameters += weights_in(like)
             if like.requires_grad:
                 self.trainable += like.numel()
                 parameter.register_post_accumulate_grad_hook(lambda p: self.tracker.relabel(p.grad, "gradients"))
@@ -243,7 +244,7 @@ def _estimated(plan: Plan, tracker: AllocationTracker, choices: Extremes) -> Pre
             _train(regime, strategy, batch, choices)
         peaks = {"training": tracker.at_peak, **peaks}
     phases = {n: {kind: size * tracker.shares.get(kind, 1) for kind, size in held.items()} for n, held in peaks.items()}
-    host = buffers.host + tracker.live["offloaded"]
+    host = buffers.host + max(tracker.live["offloaded"], tracker.most_offloaded)
     return Prediction(strategy.parameters, strategy.trainable, phases, host, unvalidated)
 
 

@@ -147,7 +147,8 @@ _results: dict[Any, Any] = {}
 @functools.cache
 def _only_writes(func: Any) -> bool:
     """Whether it changes the values of its first argument, and returns that or nothing."""
-    return func.__name__.partition(".")[0].endswith("_") and torch.Tag.inplace_view not in func.tags
+    name = func.__name__.partition(".")[0]  # that of an operator, such as `__rshift__`, has this ending too
+    return name.endswith("_") and func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
 
 
 def _by_position(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -169,6 +170,7 @@ class AllocationTracker(TorchDispatchMode):
         self.shares, self.live, self.total = shares, Counter[str](), 0.0
         self.kind: Kind = "activations"  # the kind that new tensors are counted as
         self._real: dict[int, tuple[Memory, Any]] = {}  # by storage
+        self.most_offloaded = 0
         self.restart()
 
     def restart(self) -> None:
@@ -191,6 +193,11 @@ class AllocationTracker(TorchDispatchMode):
 
     def fake(self, like: Tensor, kind: Kind | None = None) -> Fake:
         return Fake.of(_layout(like), Memory(self, like.nbytes, kind or self.kind))
+
+    def offloaded(self, like: Tensor) -> Fake:
+        """Stand in for a copy to the host."""
+        self.most_offloaded = max(self.most_offloaded, self.live["offloaded"] + like.nbytes)
+        return self.fake(like, "offloaded")
 
     def memory_of(self, x: Tensor) -> Memory:
         if type(x) is Fake:

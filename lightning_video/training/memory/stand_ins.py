@@ -18,7 +18,7 @@ from lightning_video.backbones.stored import Readers, Stored
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
-from lightning_video.engine import networks
+from lightning_video.engine import networks, offload
 from lightning_video.engine.role import Role
 from lightning_video.methods.ldr.image_distance import ResNetPyramid, VggFeatures, VggPyramid
 from lightning_video.methods.removal.video.condition import RemovalCondition
@@ -95,13 +95,14 @@ def _unknown_resnet(_: ResNetPyramid) -> nn.Module:
 
 @contextmanager
 def stand_ins(tracker: AllocationTracker, choices: Extremes) -> Iterator[None]:
-    """Replace each function that would read, draw or fingerprint weights, and `Draws.shared`."""
+    """Replace each function that would read, draw or fingerprint weights or copy to the host, and `Draws.shared`."""
     fake = partial(tracker.fake, kind="encoders")
     with ExitStack() as patches:
         for owner, name, replacement in (
             (stored, "read_weights", partial(_fake_weights, fake)),
             (networks, "random_weights", _meta_weights),
             (networks, "stored_weights", _meta_start),
+            (offload, "on_host", tracker.offloaded),
             (Stored, "fingerprint", lambda _: ""),
             (FrozenText, "fingerprint", ""),
             (VggPyramid, "load", lambda _: _fake_vgg(fake)),
