@@ -11,3 +11,4 @@ steps: 400
 weights: starter:wan
 teacher: ${from_weights:teacher.weights,${weights}}  # a distilled run keeps its own teacher
 lora: null
+data: {batch_size: 8}

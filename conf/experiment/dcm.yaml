@@ -7,7 +7,8 @@ defaults:
   - override /data: demo
 
 name: dcm
-steps: 400
+steps: 800
 weights: starter:wan
 teacher: ${from_weights:teacher.weights,${weights}}  # a distilled run keeps its own teacher
 lora: null
+data: {batch_size: 8}

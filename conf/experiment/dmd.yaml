@@ -11,5 +11,5 @@ steps: 400
 validate_every: 200
 keep_best: {metric: val/teacher_gap, mode: min}
 weights: starter:pyramid
-teacher: starter:history
+teacher: ${from_weights:teacher.weights,starter:history}  # a distilled run keeps its own teacher
 lora: null

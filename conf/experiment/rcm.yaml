@@ -7,7 +7,8 @@ defaults:
   - override /data: demo
 
 name: rcm
-steps: 400
+steps: 500
 weights: starter:wan
 teacher: ${from_weights:teacher.weights,${weights}}  # a distilled run keeps its own teacher
 lora: null
+data: {batch_size: 8}

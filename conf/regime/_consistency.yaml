@@ -6,8 +6,7 @@ defaults:
 student:
   weights: ${weights}
   lora: ${lora}
-  optim: {lr: 1e-4, betas: [0.9, 0.99], weight_decay: 0.0, clip: null, warmup: 10, decay: null}
-  ema: {decay: 0.95}
+  optim: {lr: 3e-4, betas: [0.9, 0.99], weight_decay: 0.0, clip: null, warmup: 10, decay: {start: 50, end: 400}}
   recompute: false
 teacher:
   weights: ${teacher}
@@ -20,4 +19,4 @@ teacher_sampler:
   solver_settings: ${from_weights:scheduler.solver_settings,null}
 teacher_guidance: 1.0
 samples_per_prompt: null
-validation_steps: []
+validation_steps: [1, 2]

@@ -20,6 +20,13 @@ def regime_of(source: str | None) -> dict[str, Any]:
     return dict(run.read_config()["regime"])
 
 
+def step_list_of(source: str | None) -> dict[str, Any]:
+    """Return the `sampler` and `history` of a run that was distilled to a step list, and otherwise nothing."""
+    regime = regime_of(source)
+    is_listed = "timesteps" in regime.get("sampler", {})
+    return {"sampler": regime["sampler"], "history": regime.get("history", True)} if is_listed else {}
+
+
 def warn_of_changes(role: str, source: str | None, settings: Mapping[str, Any]) -> None:
     """Warn where `settings`, by dotted key under the regime, differ from those that `source` trained with."""
     regime = regime_of(source)

@@ -10,8 +10,10 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_video import config
+from lightning_video.backbones.provenance import step_list_of
 from lightning_video.backbones.stored import read_config
 from lightning_video.cli.command import CONF, plain
+from lightning_video.core.building import check_trusted
 from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about, suggestion
 from lightning_video.datasets.base import RegimeData
@@ -36,6 +38,22 @@ def _check_root_keys(composed: DictConfig, typed: Sequence[str]) -> None:
             raise UserError(f"{key} is not a setting of this experiment; {suggestion(key, known)}")
     if composed.get("weights") is not None and any(key.split(".")[0] == "model" for key in typed):
         raise UserError(f"model has no effect, since weights={composed.weights} has its own size; add weights=null")
+
+
+def _after_student(values: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
+    """Let a student with a step list keep it under DMD, in place of a pyramid that is only the default."""
+    regime = values["regime"] if isinstance(values["regime"], dict) else {}
+    if not ("critic" in regime and "pyramid" in regime.get("sampler", ())) or any(
+        "sampler" in re.split("[./]", k) for k in typed
+    ):
+        return values
+    with about("weights"):
+        listed = step_list_of(values.get("weights"))
+    if listed and not listed["history"]:
+        listed |= dict.fromkeys(("dropout", "corruption", "saturation"))
+    untyped = {name: value for name, value in listed.items() if not _is_typed(f"regime.{name}", typed)}
+    check_trusted(untyped, "weights")
+    return values | {"regime": regime | untyped}
 
 
 def _values(composed: DictConfig) -> dict[str, Any]:
@@ -151,7 +169,7 @@ def run_experiment(composed: DictConfig, overrides: Sequence[str], job_dir: Path
     typed = _typed(overrides)
     if composed.resume is None or OmegaConf.select(composed, f"regime.{config.TARGET}"):
         _check_root_keys(composed, typed)
-    values = _values(composed)
+    values = _after_student(_values(composed), typed)
     if values["resume"] is not None:
         return _resume(values, typed, sweep)
     if values["regime"] is None:

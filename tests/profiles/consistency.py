@@ -1,8 +1,14 @@
-from tests.profiles import Profile
+from tests.profiles import FOOTAGE, Profile
 from tests.profiles.helios import DEMO_DATA
 
+METHODS = ("dcm", "scm", "rcm", "anyflow")
 _PROMPT = {"prompt": "a ball", "frames": 9}
-_TINY = [*DEMO_DATA, "regime.teacher_sampler.steps=1", "regime.sampler.timesteps=[1000,500]"]
+_TINY = [
+    *DEMO_DATA,
+    "regime.validation_steps=[]",
+    "regime.teacher_sampler.steps=1",
+    "regime.sampler.timesteps=[1000,500]",
+]
 _SCM = [*_TINY, "regime.scm.warmup=1"]
 
 
@@ -30,4 +36,5 @@ PROFILES = {
     "anyflow": _profile(
         [*_TINY[:-1], "regime.sampler.steps=2", "regime.dmd_start=1"], ["student", "critic"], plain_wan
     ),
+    **{f"{name}_1_3b": Profile(None, dry_run=[f"data.path={FOOTAGE / 'README.md'}"]) for name in METHODS},
 }

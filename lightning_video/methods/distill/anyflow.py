@@ -86,6 +86,8 @@ class AnyFlowRegime(ConsistencyRegime):
         self.guidance, self.step, self.caption_dropout = guidance, step, caption_dropout
         self.dmd_start, self.dmd_weight, self.rollout_steps = dmd_start, dmd_weight, rollout_steps
         self.matching = None if critic is None else Matching(self, self.teacher_scale)
+        if critic is None and dmd_start:
+            raise UserError(f"dmd_start={dmd_start} has no effect without a critic; set it to 0")
         self._batch = range(0)  # the sample indices of the update's global batch
         self._plain_error: Tensor | None = None  # the mean error of its first half, where that is measured ahead
 

@@ -51,9 +51,10 @@ class ConsistencyRegime(DistillationRegime):
 
     @classmethod
     def fill_pretrained_arguments(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        """Let the student's starting weights be the teacher, unless there is one."""
+        """By default the teacher is the student's start, or that run's own teacher if it was distilled."""
         student = arguments["student"]
-        teacher = Role(weights=student.weights, frozen_dtype=student.frozen_dtype, offload=student.offload)
+        weights = inherited(student.weights, "teacher.weights") or student.weights
+        teacher = Role(weights=weights, frozen_dtype=student.frozen_dtype, offload=student.offload)
         return {"teacher": teacher} | arguments
 
     def check(self, data: ClipData) -> None:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from lightning_video.backbones.codec import Codec
 from lightning_video.backbones.image_encoder import ImageEncoder
+from lightning_video.backbones.provenance import step_list_of
 from lightning_video.backbones.text import TextEncoder
 from lightning_video.core.batches import LatentBatch, Text
+from lightning_video.core.building import build
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Probability, described
@@ -177,7 +179,10 @@ class DMDRegime(DistillationRegime):
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
-        """Give a student without history a step list, as it cannot sample in stages."""
+        """Give a step list to a student that has one, or has no history and so cannot sample in stages."""
+        if listed := step_list_of(main_role.weights):
+            found = super().defaults_for({"history": listed["history"]} | given, main_role)
+            return found | {"sampler": build(listed["sampler"], "regime.sampler", trust=False)}
         found = super().defaults_for(given, main_role)
         return found if found.get("history", True) else {"sampler": StepListSampler()} | found
 

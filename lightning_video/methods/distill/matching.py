@@ -26,10 +26,10 @@ class Noising(NamedTuple):
 
 
 def with_critic(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Start the critic from a given teacher's weights, by default with the student's LoRA and optimizer settings."""
-    if "critic" in given or "teacher" not in given:
+    """Start the critic from the teacher's weights, by default with the student's LoRA and optimizer settings."""
+    if "critic" in given or "teacher" not in (given if arguments.get("critic") else arguments):
         return arguments
-    weights, student = given["teacher"].weights, arguments["student"]
+    weights, student = arguments["teacher"].weights, arguments["student"]
     critic = arguments.get("critic") or Role(weights=weights, lora=student.lora, optim=student.optim)
     return arguments | {"critic": dataclasses.replace(critic, weights=weights)}
 
