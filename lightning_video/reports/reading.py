@@ -1,6 +1,7 @@
 """Reading curves and scores from a run directory."""
 
 import csv
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -26,9 +27,10 @@ def read_json(path: Path, format: int | None = None) -> dict[str, Any]:
     return found
 
 
-def curves_of(run: RunDir) -> dict[str, list[tuple[float, float]]]:
+def curves_of(run: RunDir, file: Path | None = None) -> dict[str, list[tuple[float, float]]]:
     """Each logged name's values by step. An unfinished last line, which a kill may leave, is ignored."""
-    text = run.metrics_file.read_text(encoding="utf-8") if run.metrics_file.exists() else ""
+    file = file or run.metrics_file
+    text = file.read_text(encoding="utf-8") if file.exists() else ""
     curves: dict[str, dict[float, float]] = defaultdict(dict)
     for row in csv.DictReader(text.rpartition("\n")[0].splitlines()):
         step = float(row.pop("step"))
@@ -36,6 +38,13 @@ def curves_of(run: RunDir) -> dict[str, list[tuple[float, float]]]:
             if value:
                 curves[name][step] = float(value)
     return {name: sorted(points.items()) for name, points in curves.items()}
+
+
+def training_minutes(run: RunDir) -> float | None:
+    """The time of the run's logged steps, without validation and saving."""
+    points = curves_of(run, run.path / "speed.csv").get("speed/step_seconds", [])
+    spans = itertools.pairwise([(0.0, 0.0), *points])
+    return sum((step - before) * seconds for (before, _), (step, seconds) in spans) / 60 if points else None
 
 
 def by_subject(scores: Mapping[str, float], baselines: Iterable[str]) -> Table:
@@ -61,7 +70,7 @@ def label(subject: str, main_role: str) -> str:
 def figure(name: str, value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.0%}" if name in SHARES else f"{value:.4g}"
+    return f"{value:.0%}" if name.partition("_at_")[0] in SHARES else f"{value:.4g}"
 
 
 def score_lines(table: Table, main_role: str, most_columns: int = 8) -> list[list[str]]:

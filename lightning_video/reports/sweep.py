@@ -11,7 +11,16 @@ from lightning_video.core.sweep_dir import Job, SweepDir
 from lightning_video.core.tables import aligned, write_csv
 from lightning_video.reports.charts import chart
 from lightning_video.reports.page import video, write_page
-from lightning_video.reports.reading import INDEX_FORMAT, Table, curves_of, figure, read_json, score_lines, scores_of
+from lightning_video.reports.reading import (
+    INDEX_FORMAT,
+    Table,
+    curves_of,
+    figure,
+    read_json,
+    score_lines,
+    scores_of,
+    training_minutes,
+)
 
 MOST_PRINTED = 6  # scores in the printed table; the files have all of them
 MOST_VIDEOS = 24
@@ -41,11 +50,12 @@ def _short(text: str | None) -> str:
 
 def _lines(results: list[Result], varied: list[str], names: list[str]) -> list[list[str]]:
     return [
-        ["job", *varied, "status", *names],
+        ["job", *varied, "status", *names, "minutes"],
         *(
             [str(job.number), *(_short(settings.get(key)) for key in varied), job.status]
             + [figure(name, scores.get("", {}).get(name)) for name in names]
-            for job, _, settings, scores in results
+            + [figure("minutes", training_minutes(run))]
+            for job, run, settings, scores in results
         ),
     ]
 
@@ -78,7 +88,8 @@ def write_sweep_report(sweep: SweepDir) -> str:
             {"job": job.number, **{key: settings.get(key) for key in varied}, "status": job.status}
             | {"error": job.error, "run": job.run}
             | {f"val/{n}_{s}".rstrip("_"): value for s in reversed(scores) for n, value in scores[s].items()}
-            for job, _, settings, scores in results
+            | {"minutes": training_minutes(run)}
+            for job, run, settings, scores in results
         ),
     )
     curves = {f"job {each.job.number}": curves_of(each.run) for each in results}

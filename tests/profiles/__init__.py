@@ -18,6 +18,7 @@ class Profile(NamedTuple):
     dry_run: Sequence[str] = ()  # what a user has to supply
     request: Mapping[str, object] = {}  # for `generate`
     generated: tuple[int, ...] = (11, 64, 64, 3)  # the shape of what that gives
+    slow: Sequence[str] = ()  # "full" or "lora": the runs of the contract test that `make test` leaves out
     shown: int = 9  # frames that the comparison video has at least
 
 

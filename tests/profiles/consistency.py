@@ -21,20 +21,22 @@ def plain_wan(micro):
     return folder if folder.exists() else train("wan_starter", folder, "steps=1", *size)
 
 
-def _profile(tiny, roles, weights=lambda micro: micro, further=()):
+def _profile(tiny, roles, weights=lambda micro: micro, further=(), slow=("full", "lora")):
     def agreement(micro):
         recompute = (f"regime.{role}.recompute=true" for role in roles)
         return [f"weights={weights(micro)}", "data.validation_clips=3", *recompute, *further]
 
-    return Profile(tiny, roles, agreement, lora=[], request=_PROMPT, generated=(9, 64, 64, 3))
+    return Profile(tiny, roles, agreement, lora=[], request=_PROMPT, generated=(9, 64, 64, 3), slow=slow)
 
 
 PROFILES = {
     "dcm": _profile(_TINY, ["student"], further=["regime.form=flow"]),
     "scm": _profile(_SCM, ["student"], plain_wan),
-    "rcm": _profile([*_SCM, "regime.ratio=2"], ["student", "critic"]),
+    "rcm": _profile([*_SCM, "regime.ratio=2"], ["student", "critic"], slow=["lora"]),
     "anyflow": _profile(
-        [*_TINY[:-1], "regime.sampler.steps=2", "regime.dmd_start=1"], ["student", "critic"], plain_wan
+        [*_TINY[:-1], "regime.sampler.steps=2", "regime.dmd_start=1"], ["student", "critic"], plain_wan, slow=["full"]
     ),
+    "dmd_step_list": _profile([*_TINY, "regime.ratio=2"], []),
+    "ode_step_list": _profile([*DEMO_DATA, "regime.ode.pairs.steps=3", "regime.ode.pairs.variants=2"], []),
     **{f"{name}_1_3b": Profile(None, dry_run=[f"data.path={FOOTAGE / 'README.md'}"]) for name in METHODS},
 }
