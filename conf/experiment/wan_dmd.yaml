@@ -5,7 +5,7 @@ defaults: [dmd, /published: helios, override /data: prompts, override /regime/sa
 name: wan_dmd
 steps: 5000
 weights: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
-teacher: ${weights}
+teacher: ${from_weights:teacher.weights,${weights}}  # a distilled run keeps its own teacher
 lora: {rank: 64, targets: [blocks]}
 trainer: {limit_val_batches: 4}  # the teacher samples from each held-out prompt
 data:

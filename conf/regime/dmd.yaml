@@ -16,12 +16,12 @@ student:
 critic:
   weights: ${teacher}
   lora: ${lora}
-  base_loras: ${base_loras}
+  base_loras: ${first_set:${base_loras},${from_weights:teacher.base_loras,null}}
   optim: {lr: 6e-4, betas: [0.0, 0.999], weight_decay: 0.0, clip: 10.0, decay: null}
   recompute: false
 teacher:
   weights: ${teacher}
-  base_loras: ${base_loras}
+  base_loras: ${first_set:${base_loras},${from_weights:teacher.base_loras,null}}
 teacher_sampler: {steps: 20, guidance: 2.0, solver: unipc, shift: 3.0}
 ratio: 5
 teacher_guidance: 1.0

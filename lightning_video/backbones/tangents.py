@@ -106,6 +106,7 @@ def derivative(
         for layer in network.modules():
             if isinstance(layer, AttentionModuleMixin) and layer.processor._attention_backend is not None:
                 held.enter_context(_set(layer.processor, "_attention_backend", None))  # only torch's is replaced
+        held.enter_context(_set(F, "linear", torch._C._nn.linear))  # ZeRO-3 puts its own there, which has no tangent
         held.enter_context(torch.compiler.set_stance("force_eager"))
         with without_dropout(network), forward_ad.dual_level(), _AttentionInBlocks():
             duals = [x if dx is None else forward_ad.make_dual(x, dx) for x, dx in zip(at, along, strict=True)]

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, cast
 
 from lightning_video.core.errors import UserError
-from lightning_video.diffusion.flow import LEVELS
 from lightning_video.diffusion.samplers import Sampler, StagedSampler
 
 
@@ -15,8 +14,7 @@ def _steps(sampler: Any, steps: int | tuple[int, ...]) -> dict[str, Any]:
         raise UserError(f"steps={list(steps)} is for the stages of a pyramid, and this model has none; give one number")
     if not hasattr(sampler, "timesteps"):
         return {"steps": steps}
-    spaced = tuple(round(LEVELS * (1 - n / steps)) for n in range(steps))
-    return {} if steps == len(sampler.timesteps) else {"timesteps": spaced}
+    return {"timesteps": sampler.with_steps(steps).timesteps}
 
 
 def overridden(

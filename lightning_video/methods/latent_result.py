@@ -1,5 +1,6 @@
 """Exporting a trained latent model as a pipeline or a LoRA."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
 from lightning_video.methods.opening import load_metadata
 from lightning_video.methods.prompting import DEFAULT_CHUNKS, PromptResult
+
+log = logging.getLogger(__name__)
 
 
 class LatentResult(PromptResult):
@@ -78,11 +81,10 @@ class LatentResult(PromptResult):
     def save(self, folder: Path) -> None:
         stock, trained = self._stock_sampler(), self.stored()
         if stock.levels is not None:
-            raise UserError(
-                f"regime.sampler: no stock scheduler's config gives the noise levels of {self.regime.sampler}; export "
-                "a LoRA run with format=lora, whose card sets them in code, or distil with evenly spaced timesteps and "
-                "a shift of 1 or more"
-            )
+            unlisted = f"no stock scheduler's config gives the noise levels of {self.regime.sampler}"
+            if self.regime.roles[self.regime.main_role].lora is not None:
+                raise UserError(f"regime.sampler: {unlisted}; use format=lora, whose card sets them in code")
+            log.warning("Sample this export with the program on its card, as %s.", unlisted)
         entries = {}
         for part, export in self.exports(trained).items():
             export.save_merged(folder / part)

@@ -32,7 +32,10 @@ class AnyFlowBackbone(WanBackbone):
     def adopt(self, stored: Stored) -> Stored:
         if stored.config["_class_name"] == ANYFLOW:
             return stored
-        return stored.renamed(anyflow_tensors(stored.tensors))._replace(config=anyflow_config(stored.config))
+        if adapted := stored.adapted:
+            adapted = adapted._replace(adapters=tuple((anyflow_tensors(each), by) for each, by in adapted.adapters))
+        converted = stored.renamed(anyflow_tensors(stored.tensors))
+        return converted._replace(config=anyflow_config(stored.config), adapted=adapted)
 
     def prepare(self, network: nn.Module, lean: bool) -> None:
         if lean:

@@ -1,9 +1,10 @@
 """Converting Wan to AnyFlow. The second time embedder starts as a copy of the first, so both times equal gives Wan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_video.backbones.architecture import Architecture, Stock
 from lightning_video.backbones.base import backbone_of
@@ -23,8 +24,13 @@ def anyflow_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return Stock({**config, "_class_name": ANYFLOW}, "transformer").config()
 
 
+def _copy(read: Callable[[], Tensor]) -> Tensor:
+    return read().clone()  # safetensors refuses to save tensors that share memory
+
+
 def anyflow_tensors(wan: Readers) -> Readers:
-    return {**wan, **{name.replace(".time_embedder.", ".delta_embedder."): read for name, read in wan.items()}}
+    first = {name: read for name, read in wan.items() if ".time_embedder." in name}
+    return {**wan, **{name.replace(".time_", ".delta_"): partial(_copy, read) for name, read in first.items()}}
 
 
 class WithSecondTime(NamedTuple):

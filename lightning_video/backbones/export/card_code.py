@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 import jinja2
 
+from lightning_video.backbones.anyflow.from_wan import ANYFLOW
 from lightning_video.backbones.architecture import Stock, build_on_meta
 from lightning_video.backbones.base import StockSampler, backbone_of
 from lightning_video.backbones.codec import FrozenCodec
@@ -91,6 +92,8 @@ weights = transformer.state_dict()
 {% if own_class == helios %}
 weights["norm_out.scale_shift_table"] = weights.pop("scale_shift_table")
 weights |= {name: value.to(dtype) for name, value in load_file(folder / "{{ new_layers }}").items()}
+{% elif own_class == anyflow %}
+weights |= {name.replace(".time_", ".delta_"): weights[name].clone() for name in weights if ".time_embedder." in name}
 {% else %}
 weights["scale_shift_table"] = weights.pop("norm_out.scale_shift_table")
 {% endif %}
@@ -277,6 +280,7 @@ def code_notes(
         further=further,
         setup=stock.setup,
         helios=HELIOS,
+        anyflow=ANYFLOW,
         conversion=CONVERSION,
         new_layers=NEW_LAYERS,
         parts=parts,

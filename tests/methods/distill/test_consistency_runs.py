@@ -92,8 +92,8 @@ def test_the_student_is_given_samples_that_follow_their_prompts(tmp_path):
     assert len(list((tmp_path / "cache").glob(f"*/{KIND}/*"))) == 4
 
 
-def ours(run, stock, regime=None):
-    regime = regime or lv.load(run).cpu()
+def ours(run, stock):
+    regime = lv.load(run).cpu()
     with torch.no_grad():
         latents = next(regime.result.latents([stock["prompt"]], Replay(**stock["drawn"])))
         return (regime.codec.decode(latents)[0].movedim(0, -1) + 1) / 2
@@ -116,6 +116,17 @@ def test_the_card_s_program_samples_as_we_do(experiment, settings, format, tmp_p
     run = train(experiment, tmp_path / "run", *MOVED, *settings)
     stock = run_card(lv.load(run).export(format=format))
     assert_close(ours(run, stock), stock["pixels"][:9], 1e-3)
+
+
+@pytest.mark.slow
+def test_anyflow_s_lora_carries_a_fine_tune_of_the_time_embedder(tmp_path):
+    fast = ["regime.transformer.optim.lr=0.01", "regime.transformer.optim.warmup=0"]
+    tuned = train("wan_starter", tmp_path / "tuned", "weights=starter:wan", LORA, UNSCORED, *fast)
+    run = train("anyflow", tmp_path / "run", *MOVED, LORA, f"weights={tuned}")
+    stock = run_card(lv.load(run).export(format="lora"))
+    assert_close(ours(run, stock), stock["pixels"], 1e-3)
+    with pytest.raises(lv.UserError, match="no second time embedding"):
+        lv.load(run).export(format="comfyui")
 
 
 @pytest.mark.slow
