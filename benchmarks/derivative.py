@@ -1,4 +1,4 @@
-"""The memory and time of sCM's derivative at 1 and 10 times the tokens: `python benchmarks/derivative.py`.
+"""The memory of sCM's derivative at 1 and 10 times the tokens: `python benchmarks/derivative.py`.
 
 The baseline is torch's own forward-mode attention, which holds all the scores at once.
 """
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from _measure import DEVICE, peak_mb, reset_peak, seconds
+from _measure import DEVICE, peak_mb, reset_peak
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -21,6 +21,7 @@ from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.denoiser import Denoiser
 
 SIZE = o.Wan(num_layers=2, num_attention_heads=2, attention_head_dim=64, ffn_dim=512, text_dim=64)
+M_MMAP_THRESHOLD = -3
 FRAMES = (2, 20)  # of 16 x 16 tokens
 
 
@@ -31,6 +32,8 @@ def all_at_once(network: Any, function: Callable[..., Tensor], at: list[Tensor],
 
 
 def main() -> None:
+    if sys.platform == "linux":  # freed tensors go back to the system at once, so that each peak is its own
+        ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 2**14)
     backbone, network = backbone_of(SIZE.config()), SIZE.build().to(DEVICE)
     backbone.prepare(network, lean=True)
     text = torch.randn(1, 16, SIZE.text_dim, device=DEVICE)
@@ -40,21 +43,14 @@ def main() -> None:
         at = [torch.randn(1, SIZE.in_channels, frames, 32, 32, device=DEVICE), torch.full((1,), 0.5, device=DEVICE)]
         derivative(network, velocity, at, [torch.ones_like(x) for x in at])
 
-    print("| Attention | Tokens | Peak MB | Seconds |\n|---|--:|--:|--:|")
+    print("| Attention | Tokens | Peak MB |\n|---|--:|--:|")
     for name, derivative in (("In blocks of queries", tangents.derivative), ("All at once", all_at_once)):
         run(derivative, 1)
         for frames in FRAMES:
-            release()
             reset_peak()
             before = peak_mb()
-            took = seconds(partial(run, derivative, frames))
-            print(f"| {name} | {256 * frames} | {peak_mb() - before:.0f} | {took:.2f} |")
-
-
-def release() -> None:
-    """Give freed memory back to the system, so that the next peak counts all that it uses."""
-    if sys.platform == "linux":
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+            run(derivative, frames)
+            print(f"| {name} | {256 * frames} | {peak_mb() - before:.0f} |")
 
 
 if __name__ == "__main__":

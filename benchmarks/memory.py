@@ -192,7 +192,7 @@ def stand_ins(folder: Path) -> dict[str, list[str]]:
     return {
         "removal_wan": [clips, f"weights={folder}/wan", f"codec.weights={folder}/wan"],
         "removal_image_226m": [f"data.path={folder}/pictures", f"codec.weights={folder}/kl"],
-        "ode_14b|wan_dmd": [prompts],
+        "ode_14b|wan_dmd|(dcm|scm|rcm|anyflow)_1_3b": [prompts],
         "tokens_9b": [clips, "regime.random_backbone=true"],
         r"wan|ltx2|wan_(5b|a14b)|.*_(14b|1_3b).*": [clips],
         "perceiver_base": [f"datasets={CONF.parent}/tests/tasks", *(f"data.tasks.{name}=null" for name in NO_SAMPLES)],

@@ -33,6 +33,7 @@ def test_every_regime_has_a_page():
         "distillation": "development",  # a base for methods of your own
     }
     renamed |= dict.fromkeys(("token", "tokenimage", "tokeninterpolation"), "tokens")
+    renamed |= dict.fromkeys(("dcm", "scm", "rcm", "anyflow"), "consistency")
     assert {renamed.get(name, name) for name in names} <= {page.stem for page in PAGES}
 
 

@@ -90,6 +90,8 @@ def test_every_experiment_has_a_prediction(experiment, predicted, tmp_path, monk
     if limit := {"history_14b_24gb": 24e9, "dmd_14b_80gb": 80e9}.get(experiment):
         assert prediction.parameters > 14e9
         assert prediction.peak < dry_run.USABLE * limit
+    if experiment.endswith("_1_3b"):
+        assert prediction.parameters > 1.4e9 and prediction.peak < dry_run.USABLE * 80e9
 
 
 def test_it_reads_no_weights_writes_nothing_and_leaves_no_trace(tmp_path, monkeypatch, caplog):
