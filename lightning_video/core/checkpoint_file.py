@@ -9,7 +9,8 @@ import functools
 import math
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,14 +35,19 @@ class Piece(NamedTuple):
 class Sharded(NamedTuple):
     """A sharded tensor in a checkpoint that has been read. It takes no memory until it is joined."""
 
-    pieces: list[Tensor]
+    piece: Callable[[int], Tensor]  # by the rank that wrote it
+    writers: int
     shape: Sequence[int]
+
+
+def joined(pieces: Iterable[Tensor], shape: Sequence[int]) -> Tensor:
+    return torch.cat([piece.flatten() for piece in pieces])[: math.prod(shape)].view(*shape)
 
 
 def whole(value: Tensor | Sharded) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return torch.cat([piece.flatten() for piece in value.pieces])[: math.prod(value.shape)].view(*value.shape)
+    return joined(map(value.piece, range(value.writers)), value.shape)
 
 
 def converted(tree: Any, convert: Callable[[Any], Any]) -> Any:
@@ -58,7 +64,7 @@ def split(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
     def mark(value: Any) -> Any:
         if not isinstance(value, Piece):
             return value
-        pieces.append(value.local.detach().to("cpu", copy=True))
+        pieces.append(value.local.detach())
         return {_MARK: len(pieces) - 1, "shape": list(value.shape)}
 
     return converted(checkpoint, mark), pieces
@@ -98,15 +104,17 @@ def _version(path: Path) -> tuple[int, ...]:
 
 
 @functools.cache
-def _is_intact(path: Path, *version: int) -> bool:
-    """Verify the archive's checksums. This reads the whole file, so it is cached for each `version`."""
+def _is_intact(path: Path, start: Fraction, end: Fraction, *version: int) -> bool:
+    """Verify the checksums of the entries that begin in this part of an archive. It is cached for each `version`."""
+    size = path.stat().st_size
     with zipfile.ZipFile(path) as archive:
+        archive.filelist = [each for each in archive.filelist if start <= Fraction(each.header_offset, size) < end]
         return archive.testzip() is None
 
 
-def _read_file(path: Path, verify: bool) -> Any:
+def _read_file(path: Path, verified: tuple[Fraction, Fraction] | None = None) -> Any:
     try:
-        if verify and not _is_intact(path, *_version(path)):
+        if verified and not _is_intact(path, *verified, *_version(path)):
             raise ValueError
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except PermissionError as error:
@@ -116,17 +124,32 @@ def _read_file(path: Path, verify: bool) -> Any:
         raise DamagedError(f"{path} is damaged ({cause})") from error
 
 
-def read_checkpoint(path: Path, verify: bool = False) -> dict[str, Any]:
-    """Map a checkpoint into memory. `verify` reads all of it, once in a process, to check its checksums."""
-    checkpoint = _read_file(path / MAIN if path.is_dir() else path, verify)
+def read_checkpoint(path: Path, verify: bool = False, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
+    """Map a checkpoint into memory. A shard is opened when it is verified, or else when it is first needed.
+
+    `verify` reads all of it, once in a process, to check its checksums. Several `ranks` each check their part.
+    """
+    start, end = Fraction(rank, ranks), Fraction(rank + 1, ranks)
+    checkpoint = _read_file(path / MAIN if path.is_dir() else path, (start, end) if verify else None)
     record = checkpoint.get(RECORD, {}) if isinstance(checkpoint, dict) else {}
     check_format(record.get("format"), CHECKPOINT_FORMAT, path)
     if not path.is_dir():
         return dict(checkpoint)
-    shards = [_read_file(path / shard_name(rank), verify) for rank in range(checkpoint["shards"])]
+    count = checkpoint["shards"]
+    shards = {
+        number: _read_file(path / shard_name(number), (start * count - number, end * count - number))
+        for number in range(math.floor(start * count), math.ceil(end * count))
+        if verify
+    }
+
+    def piece(index: int, number: int) -> Tensor:
+        if number not in shards:
+            shards[number] = _read_file(path / shard_name(number))
+        return torch.as_tensor(shards[number][index])
 
     def join(value: Any) -> Any:
-        return Sharded([shard[value[_MARK]] for shard in shards], value["shape"]) if isinstance(value, dict) else value
+        is_marker = isinstance(value, dict)
+        return Sharded(functools.partial(piece, value[_MARK]), count, value["shape"]) if is_marker else value
 
     return dict(converted(checkpoint, join))
 

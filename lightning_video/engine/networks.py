@@ -19,27 +19,15 @@ from lightning_video.backbones.recompute import Plan
 from lightning_video.backbones.stored import Readers, Stored
 from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.devices import HOST
-from lightning_video.core.draws import seed_of
 from lightning_video.core.errors import UserError, about
 from lightning_video.engine.batch_norm import BatchStatistics
 from lightning_video.engine.offload import offload_frozen, offloaded_names, quantise, with_input_on_host
+from lightning_video.engine.random_start import random_weights, seeded
 from lightning_video.engine.role import Role
-from lightning_video.engine.strategy_hooks import StrategyHooks, Trainee
+from lightning_video.engine.strategy_hooks import Restored, StrategyHooks, Trainee
 from lightning_video.weights.lora import Adapters, belongs
 
 _ADAPTER = re.compile(r"(?P<layer>.+\.lora_[AB])\.(?P<role>\w+)\.weight")
-
-
-@contextmanager
-def _seeded(*key: int | str) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed_of(*key))
-        yield
-
-
-def random_weights(build: Callable[[], nn.Module], *key: int | str) -> Readers:
-    with _seeded(*key):
-        return {name: partial(torch.as_tensor, value) for name, value in build().state_dict().items()}
 
 
 def stored_weights(role: Role, part: str) -> Stored:
@@ -76,6 +64,7 @@ class Networks(nn.Module):
     ) -> None:
         super().__init__()
         self.roles, self.hooks = roles, hooks
+        device = HOST if hooks.reads_rows else device
         self.bases, self.heads, self.averages = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         self.adapters: dict[str, Adapters] = {}
         self.plans: dict[str, Plan] = {}  # for the roles that run the lean pass
@@ -146,7 +135,7 @@ class Networks(nn.Module):
 
         def read(name: str, shape: torch.Size) -> Tensor:
             if adapter := _ADAPTER.fullmatch(name):
-                with _seeded(seed, name):
+                with seeded(seed, name):
                     return starts[adapter["role"]].value(adapter["layer"], shape)
             tensor = tensors[_stock_name(name)]()
             if tensor.shape != shape:
@@ -186,7 +175,7 @@ class Networks(nn.Module):
         """Reset one submodule of a fully trained network to its random initial values."""
         fresh, network = random_weights(self.roles[role].architecture(part).build, seed, role), self.network(role)
         parameters = dict(network.get_submodule(module).named_parameters(module)).items()
-        self._write((self.hooks.local(p), self.hooks.share(fresh[name](), p)) for name, p in parameters)
+        self._restore(Restored(self.hooks.local(p), p, fresh[name]()) for name, p in parameters)
         statistics = self.statistics[role].buffers().items()
         self._write((buffer, fresh[name]()) for name, buffer in statistics if name.startswith(f"{module}."))
         if role in self.averages:
@@ -274,6 +263,10 @@ class Networks(nn.Module):
         for local, value in pairs:
             local.copy_(value)
 
+    def _restore(self, entries: Iterable[Restored]) -> None:
+        self.hooks.release()
+        self.hooks.restore(entries)
+
     def trained_keys(self, role: str, live: bool = False) -> dict[str, str]:
         """Map each tensor that the role trains to its state-dict key: that of its EMA, if any, unless `live`."""
         keys = {
@@ -320,9 +313,7 @@ class Networks(nn.Module):
         keys = [*(key for key, _, _ in self._checkpoint_tensors()), *self._unsharded()]
         if missing := [key for key in keys if key not in saved]:
             raise UserError(f"the checkpoint lacks {missing[0]}; resume with the settings that the run began with")
-        self._write(
-            (local, self.hooks.share(whole(saved[key]), like)) for key, local, like in self._checkpoint_tensors()
-        )
+        self._restore(Restored(local, like, saved[key]) for key, local, like in self._checkpoint_tensors())
         self._write((buffer, whole(saved[key])) for key, buffer in self._unsharded().items())
 
     def merged(self, role: str) -> Readers:

@@ -10,13 +10,22 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 
 from lightning_video.backbones.base import kind_of
-from lightning_video.core.checkpoint_file import Piece
+from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.errors import UserError, about
 from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 
 T = TypeVar("T")
 Read = Callable[[str, torch.Size], Tensor]  # a parameter's name and shape -> its starting value
+IN_BACKGROUND = {"background": True}  # `storage_options` with which a sharded save returns before it is written
+
+
+class Restored(NamedTuple):
+    """A rank's shard, the parameter that it is sharded like, and the full tensor to fill it from."""
+
+    local: Tensor
+    like: nn.Parameter
+    saved: Tensor | Sharded
 
 
 class Trainee(NamedTuple):
@@ -77,10 +86,10 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, network: nn.Module) -> "Sizes":
         blocks = [Weights.of(block.parameters()) for block in blocks_of(network).values()]
-        whole = Weights.of(network.parameters())
-        rest = Weights(whole.all - sum(b.all for b in blocks), whole.trained - sum(b.trained for b in blocks))
+        total = Weights.of(network.parameters())
+        rest = Weights(total.all - sum(b.all for b in blocks), total.trained - sum(b.trained for b in blocks))
         layer = max(Weights.of(module.parameters(recurse=False)) for module in network.modules())
-        return cls(whole, max(blocks, default=Weights(0, 0)), rest, layer)
+        return cls(total, max(blocks, default=Weights(0, 0)), rest, layer)
 
 
 class Buffers(NamedTuple):
@@ -95,6 +104,7 @@ class StrategyHooks:
     """The single-device hooks, which each of our strategies inherits and overrides."""
 
     shards = False  # whether a rank holds only part of the weights or the optimizer
+    reads_rows = False  # whether `place` wants its values on the host, and moves only this rank's rows
     sequence = 1  # the ranks of a replica, which read the same batch and split its tokens
     replica_group: Any = None  # a process group with one rank of each replica; None is all ranks
 
@@ -147,9 +157,17 @@ class StrategyHooks:
         """Return the checkpoint entry for a local tensor that is sharded `like` this parameter."""
         return local
 
-    def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
-        """Cut this rank's shard from a full tensor, sharded `like` this parameter."""
-        return whole
+    def restore(self, entries: Iterable[Restored]) -> None:
+        """Fill each shard with its part of the saved tensor."""
+        for local, _, saved in entries:
+            local.copy_(whole(saved))
+
+    def is_saving(self) -> bool:
+        """Whether any rank is still writing a checkpoint in the background. Every rank must ask at the same point."""
+        return False
+
+    def finish_saving(self) -> None:
+        """Wait for that checkpoint, and raise if it could not be written."""
 
     def release(self) -> None:
         """Drop gathered copies of parameters, before their shards are changed."""

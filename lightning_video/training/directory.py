@@ -8,6 +8,7 @@ import platform
 import shutil
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from lightning_video.core.files import (
 )
 from lightning_video.core.run_dir import RunDir, by_step
 from lightning_video.training import changes
+from lightning_video.training.launch import Launch
 from lightning_video.training.pinned_weights import keep_available
 from lightning_video.training.settings import RunSettings
 
@@ -112,31 +114,40 @@ def _check_free(run: RunDir) -> None:
             raise UserError(f"output_dir: {run.path} is not an empty folder; give a new one")
 
 
-def _find_checkpoint(start: Start, steps: int, layout: str) -> Start:
-    """Find the newest intact checkpoint to resume from. Damaged ones are renamed, not deleted."""
-    damaged: list[tuple[Path, DamagedError]] = []
-    for path in reversed(start.run.checkpoints()):
+def _from_checkpoint(start: Start, path: Path, steps: int, layout: str, damaged: dict[Path, DamagedError]) -> Start:
+    """Return the start at an intact checkpoint. Damaged ones after it are renamed, not deleted."""
+    checkpoint = read_checkpoint(path)
+    step, record = checkpoint["global_step"], checkpoint[RECORD]
+    if step > steps:
+        raise UserError(f"steps={steps}, but this run is at step {step} already; give a larger number")
+    if step == 0 < steps:  # it holds only the start, whose scores are still to be taken
+        return start
+    if step < steps and record["layout"] != layout:
+        raise UserError(
+            f"resume: the optimizer was saved for {record['layout']}, and cannot be read under {layout}; "
+            f"put strategy and trainer.devices back, or start a new run with weights={start.run.path}"
+        )
+    for bad, cause in damaged.items():
+        log.warning("%s. It is set aside, and the run continues from %s.", cause, path.name)
         try:
-            checkpoint = read_checkpoint(path, verify=True)
-        except DamagedError as error:
-            damaged.append((path, error))
-            continue
-        step, record = checkpoint["global_step"], checkpoint[RECORD]
-        if step > steps:
-            raise UserError(f"steps={steps}, but this run is at step {step} already; give a larger number")
-        if step == 0 < steps:  # it holds only the start, whose scores are still to be taken
-            return start
-        if step < steps and record["layout"] != layout:
-            raise UserError(
-                f"resume: the optimizer was saved for {record['layout']}, and cannot be read under {layout}; "
-                f"put strategy and trainer.devices back, or start a new run with weights={start.run.path}"
-            )
-        for bad, cause in damaged:
-            log.warning("%s. It is set aside, and the run continues from %s.", cause, path.name)
             bad.replace(bad.with_suffix(f".{time.time_ns()}.damaged"))
-        return start._replace(checkpoint=path, step=step, global_batch=record["global_batch"])
-    if damaged:
-        raise UserError(f"resume: {damaged[0][1]}, and there is no whole checkpoint before it; start a new run")
+        except OSError as error:
+            raise _unwritable(start.run, error) from error
+    return start._replace(checkpoint=path, step=step, global_batch=record["global_batch"])
+
+
+def find_checkpoint(start: Start, launch: Launch) -> Start:
+    """Find the newest intact checkpoint of a claimed run. Call it on every rank: each verifies its own part."""
+    damaged, layout = dict[Path, DamagedError](), launch.hooks.layout(launch.ranks)
+    for path in reversed(launch.led(start.run.checkpoints) if start.resumed else []):
+        try:
+            launch.divided(partial(read_checkpoint, path, True))
+        except DamagedError as error:
+            damaged[path] = error
+        else:
+            return launch.led(partial(_from_checkpoint, start, path, launch.settings.steps, layout, damaged))
+    for newest in damaged.values():
+        raise UserError(f"resume: {newest}, and there is no whole checkpoint before it; start a new run")
     return start
 
 
@@ -144,8 +155,8 @@ def _unwritable(run: RunDir, error: OSError) -> UserError:
     return UserError(f"output_dir: cannot write to {run.path} ({error.strerror}); free space or give another folder")
 
 
-def claim(settings: RunSettings, layout: str, held: ExitStack) -> Start:
-    """Lock the directory for as long as `held` lasts, and find the checkpoint to go on from."""
+def claim(settings: RunSettings, held: ExitStack) -> Start:
+    """Lock the directory for as long as `held` lasts."""
     start = choose(settings)
     run, named = start.run, start.resumed or settings.output_dir is not None
     try:
@@ -153,12 +164,11 @@ def claim(settings: RunSettings, layout: str, held: ExitStack) -> Start:
     except OSError as error:
         if named or not run.path.is_dir():
             raise _unwritable(run, error) from error
-        return claim(settings, layout, held)  # another job has taken this second's name
+        return claim(settings, held)  # another job has taken this second's name
     try:
         held.enter_context(filelock.FileLock(run.path / _LOCK, timeout=5))
-        if start.resumed:
-            return _find_checkpoint(start, settings.steps, layout)
-        _check_free(run)  # again: the process that held the lock may have filled it
+        if not start.resumed:
+            _check_free(run)  # again: the process that held the lock may have filled it
         return start
     except filelock.Timeout:
         raise UserError(f"another process is training in {run.path}; wait for it, or give another output_dir") from None

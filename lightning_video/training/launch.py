@@ -141,6 +141,21 @@ class Launch:
     def led(self, decide: Callable[[], T]) -> T:
         return decide() if self.ranks == 1 else on_rank_zero(self._group, decide)
 
+    def divided(self, check: Callable[[int, int], object]) -> None:
+        """Run `check(rank, ranks)` on every rank. If any raises a `UserError`, all raise the first."""
+        if self.ranks == 1:
+            check(0, 1)
+            return
+        errors: list[UserError | None] = [None] * self.ranks
+        own = None
+        try:
+            check(self._group.global_rank, self.ranks)
+        except UserError as error:
+            own = error
+        torch.distributed.all_gather_object(errors, own)
+        for first in filter(None, errors):
+            raise first
+
     def sharing(self) -> Ranks:
         """Return the `Ranks` for work that is divided between them without a Trainer."""
         return Ranks.of(self.probe.strategy)

@@ -8,7 +8,7 @@ from lightning import Callback, Trainer
 from torch import Tensor
 
 from lightning_video.backbones.export.card import public_name
-from lightning_video.core.checkpoint_file import Piece, Sharded, whole
+from lightning_video.core.checkpoint_file import Piece, joined
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import publishing
 from lightning_video.core.run_dir import RunDir
@@ -39,7 +39,7 @@ def _gathered(regime: LatentRegime) -> dict[str, Tensor]:
         return found
     ranks: list[Any] | None = [None] * regime.trainer.world_size if regime.trainer.is_global_zero else None
     torch.distributed.gather_object({name: each.clone() for name, each in pieces.items()}, ranks)
-    return {name: whole(Sharded([own[name] for own in ranks], found[name].shape)) for name in pieces} if ranks else {}
+    return {name: joined([own[name] for own in ranks], found[name].shape) for name in pieces} if ranks else {}
 
 
 class LoraExports(Callback):

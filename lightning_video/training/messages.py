@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 
-# Lightning's advice on choices that are ours, not the user's.
+# The libraries' advice on choices that are ours, not the user's.
 _ADVICE = (
     "does not have many workers",
     "LeafSpec",
+    "returned a view tensor",
     "in eval mode at the start",
     "not resumable",
     "sync_dist=True",

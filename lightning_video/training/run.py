@@ -201,8 +201,7 @@ def train(
             set_sources(regime, leading)
             regime.seed = settings.seed
             regime.check_once(data)
-        layout = launch.hooks.layout(launch.ranks)
-        start = launch.led(lambda: directory.claim(settings, layout, held))
+        start = directory.find_checkpoint(launch.led(lambda: directory.claim(settings, held)), launch)
         keep_global_batch(regime, data, start, launch.replicas)
         checkpoint = read_checkpoint(start.checkpoint) if start.checkpoint else None
         if needs_epochs(settings):

@@ -2,7 +2,10 @@
 
 import errno
 import os
+import re
 import signal
+import threading
+import zipfile
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -11,10 +14,13 @@ import torch
 from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.backbones.recompute import Budget
 from lightning_video.core.batches import History
+from lightning_video.core.checkpoint_file import Sharded, shard_name
 from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
 from lightning_video.engine.stepping import Stepper
+from lightning_video.engine.strategies import shard_files
 from lightning_video.engine.strategies.deepspeed import GatedAdamW
 from lightning_video.regimes import HistoryRegime, Regime
+from lightning_video.training import directory
 from lightning_video.weights.lora import Adapters
 
 
@@ -108,8 +114,82 @@ def disk_full_on_the_last_writer(rank):
 
 
 @contextmanager
+def slow_disk_on_rank_1(rank):
+    """Its third save waits for the end of the fourth step. Notes what is published at that time."""
+    notes, saves, trained = {}, [], threading.Event()
+
+    def write(original, value, path):
+        saves.append(path)
+        if rank == 1 and len(saves) == 3:
+            assert trained.wait(60), "training has waited for the save"
+        original(value, path)
+
+    def iterate(original, self, regime, batch):
+        original(self, regime, batch)
+        if regime.global_step == 4:
+            notes["published"] = sorted(path.name for path in regime.run_dir.glob("checkpoints/step_*"))
+            trained.set()
+
+    with around(checkpoint_io, "write_file", write), around(Stepper, "iterate", iterate):
+        yield notes
+
+
+@contextmanager
+def newest_shard_of_rank_1_rots(rank):
+    """Notes the shards that this rank verifies, and the number of saved tensors that it joins."""
+    notes = {"verified": [], "joined": 0}
+
+    def find(original, start, launch):
+        if rank == 1:
+            file = start.run.checkpoints()[-1] / shard_name(1)
+            largest = max(
+                (each for each in zipfile.ZipFile(file).filelist if "/data/" in each.filename),
+                key=lambda each: each.file_size,
+            )
+            (content := bytearray(file.read_bytes()))[largest.header_offset + 256] ^= 1
+            file.write_bytes(content)
+        return original(start, launch)
+
+    def verify(original, archive):
+        notes["verified"] += re.findall(r"shard_\d+", archive.filename)
+        return original(archive)
+
+    def join(original, saved):
+        notes["joined"] += isinstance(saved, Sharded)
+        return original(saved)
+
+    with (
+        around(directory, "find_checkpoint", find),
+        around(zipfile.ZipFile, "testzip", verify),
+        around(shard_files, "whole", join),
+    ):
+        yield notes
+
+
+def _groups_of(strategy):
+    if isinstance(strategy, DeepSpeed):
+        return [strategy.model.seq_data_parallel_group]
+    return strategy.mesh.get_all_groups() if hasattr(strategy, "mesh") else [torch.distributed.group.WORLD]
+
+
+@contextmanager
+def prefetches_watched(rank):
+    """No fault. Counts ZeRO-3's gathers: those that a layer waits for, and those that begin ahead of it."""
+    from deepspeed.runtime.zero.partitioned_param_profiler import PartitionedParameterProfiler
+
+    notes = {"fetch": 0, "prefetch": 0}
+
+    def stop(original, self, name, count):
+        if name.endswith("fetch_submit"):
+            notes[name.split("_")[1]] += 1
+
+    with around(PartitionedParameterProfiler, "stop_event", stop):
+        yield notes
+
+
+@contextmanager
 def watched(rank):
-    """No fault. Notes this rank's weights at the end, and the most of a network that it held while loading."""
+    """No fault. Notes this rank's weights at the end, its timeouts, and the most of a network that it has held."""
     notes = {"most_held": 0}
 
     def held(network):
@@ -134,6 +214,8 @@ def watched(rank):
     def end(original, self):
         local = [self.networks.hooks.local(p) for t in self.networks.trainees() for p in t.parameters()]
         notes["sum"] = sum(p.double().sum().item() for p in local)
+        backends = (group._get_backend(self.device) for group in _groups_of(self.trainer.strategy))
+        notes["timeouts"] = [backend.options._timeout.total_seconds() for backend in backends]
         original(self)
 
     with around(networks.Networks, "_build", build), around(Regime, "on_train_end", end):
@@ -151,6 +233,9 @@ def types_watched(rank):
             self.network.condition_embedder.register_forward_pre_hook(lambda _, x: notes.update(time=str(x[0].dtype))),
             block.register_forward_pre_hook(lambda _, x: notes.update(rotary=str(x[3].dtype))),
             block.ffn.register_forward_hook(lambda _, x, y: notes.update(compute=str(y.dtype))),
+            block.ffn.net[2].register_forward_pre_hook(
+                lambda layer, _: notes.update(matrix=str(layer.weight.dtype), table=str(block.scale_shift_table.dtype))
+            ),
         ]
         notes["latents"], notes["frequencies"] = str(noisy.dtype), str(self.network.rope.freqs_base_t.dtype)
         result = original(self, noisy, *args)

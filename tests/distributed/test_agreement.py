@@ -55,6 +55,7 @@ def test_two_ranks_match_one_process(runs, subtests):
         with subtests.test(f"{mode} {strategy}"):
             first, second = (rank[f"{mode}_{strategy}"] for rank in outcomes)
             assert first["status"] == 0, first["message"]
+            assert first["notes"]["timeouts"] == [120]
             assert_close_runs(root / f"{mode}_{strategy}", root / mode)
             ours, one = state(root / f"{mode}_{strategy}"), state(root / mode)
             print(f"{mode} {strategy}: weights differ by {max((ours[k] - one[k]).abs().max() for k in one):.1e}")

@@ -4,12 +4,15 @@ import math
 import shutil
 
 import pytest
+import torch
 
 from lightning_video.core.checkpoint_file import read_checkpoint
 from lightning_video.core.run_dir import RunDir
+from lightning_video.engine.checkpoint_io import OneFile
 from tests.distributed.launching import (
     MAIN_STRATEGIES,
     assert_close_runs,
+    assert_identical_runs,
     logged,
     on_two_ranks,
     rewind,
@@ -61,6 +64,13 @@ def outcomes(micro, root):
     command("run", *settings("history", micro, UNVALIDATED, "checkpoint_every=3"), f"output_dir={root / 'one'}")
     rewind(root / "one", root / "grown")
     cases["grown"] = {"arguments": [f"resume={root / 'grown'}", "strategy=fsdp", "trainer.devices=2"]}
+    rewind(root / "one", root / "split")
+    cases["split"] = {"arguments": [f"resume={root / 'split'}", "strategy.sequence=2", "trainer.devices=2"]}
+    line = settings("history", micro, *on_two_ranks("fsdp"), UNVALIDATED, "checkpoint_every=1", "keep_last=3")
+    cases["slow"] = {"arguments": [*line, f"output_dir={root / 'slow'}"], "fault": "slow_disk_on_rank_1"}
+    cases["rotten"] = {"arguments": [f"resume={root / 'rotten'}"], "rewind": [str(root / "slow"), str(root / "rotten")]}
+    cases["rotten"]["fault"] = "newest_shard_of_rank_1_rots"
+    cases["fp16/zero3"]["fault"] = "prefetches_watched"
     ranks = run_cases(root, cases)
     return {name: [rank[name] for rank in ranks] for name in cases}
 
@@ -107,8 +117,11 @@ def test_ranks_may_use_different_parameters_under_ddp_and_fsdp(outcomes, root):
 @each_strategy
 def test_mixed_precision_rounds_neither_times_nor_positions_nor_the_batch(outcomes, root, strategy):
     name = f"types_watched/{strategy}"
-    exact = dict.fromkeys(("time", "rotary", "frequencies", "latents"), "torch.float32")
-    assert outcomes[name][0]["notes"] == exact | {"compute": "torch.bfloat16"}
+    exact = dict.fromkeys(("time", "rotary", "frequencies", "latents", "table", "matrix"), "torch.float32")
+    rounded = dict.fromkeys(["compute", *["matrix"] * (strategy == "fsdp")], "torch.bfloat16")
+    assert outcomes[name][0]["notes"] == exact | rounded
+    if strategy == "fsdp":  # autocast rounds the same weights
+        assert logged(root / name)[1] == pytest.approx(logged(root / "types_watched" / "ddp")[1], rel=1e-3)
     assert logged(root / name)[1] == pytest.approx(logged(root / "one")[1], rel=0.05)
 
 
@@ -130,6 +143,34 @@ def test_fsdp_resumes_on_more_or_fewer_ranks(outcomes, root):
     command("run", f"resume={shrunk}", "strategy=single", "trainer.devices=1")
     assert_close_runs(shrunk, root / "one")
     assert_close_runs(root / "grown", root / "one")
+
+
+def test_a_run_of_one_process_goes_on_with_its_samples_split(outcomes, root):
+    assert "2 to a sample, 4 samples a step" in (root / "split" / "run.log").read_text()
+    assert_close_runs(root / "split", root / "one")
+
+
+def test_training_goes_on_during_a_save_which_holds_its_own_step(outcomes, root):
+    assert [rank["status"] for rank in outcomes["slow"]] == [0, 0]
+    assert outcomes["slow"][1]["notes"]["published"] == ["step_00000001.ckpt", "step_00000002.ckpt"]
+    assert saved_steps(root / "slow") == [2, 3, 4]
+    ours, one = (OneFile().load_checkpoint(RunDir(root / name).checkpoint_file(3)) for name in ("slow", "one"))
+    torch.testing.assert_close(ours["state_dict"], one["state_dict"], atol=1e-5, rtol=0)
+    torch.testing.assert_close(*(each["optimizer_states"][0]["state"] for each in (ours, one)), atol=1e-7, rtol=1e-3)
+
+
+def test_each_rank_reads_its_own_shard_and_all_pass_over_a_rotten_one(outcomes, root):
+    for number, rank in enumerate(outcomes["rotten"]):
+        assert rank["notes"] == {"verified": [f"shard_{number:05d}"] * 2, "joined": 0}
+    log = (root / "rotten" / "run.log").read_text()
+    assert "step_00000003.ckpt/shard_00001.pt is damaged" in log
+    assert "from step 2 to 4" in log
+    assert_identical_runs(root / "rotten", root / "slow")
+
+
+def test_zero3_gathers_weights_ahead(outcomes):
+    notes = outcomes["fp16/zero3"][0]["notes"]
+    assert notes["prefetch"] > 0, notes
 
 
 def test_deepspeed_says_that_it_cannot(outcomes, root, refusal):

@@ -53,13 +53,14 @@ def test_a_signal_to_every_rank_and_loader_worker_saves(number, micro, tmp_path)
 @pytest.mark.parametrize("each", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_nodes_train_and_resume_with_hybrid_sharding(each, micro, tmp_path):
     nodes = ["strategy=fsdp", "strategy.hybrid=true", "trainer.num_nodes=2", f"trainer.devices={each}"]
-    line = settings("dmd", micro, *nodes, f"data.batch_size={2 // each}", "checkpoint_every=3")
+    line = settings("dmd", micro, *nodes, f"data.batch_size={2 // each}", "checkpoint_every=3", "strategy.timeout=120")
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     cases = {
-        "whole": {"arguments": [*line, f"output_dir={whole}"]},
+        "whole": {"arguments": [*line, f"output_dir={whole}"], "fault": "watched"},
         "resumed": {"arguments": [f"resume={resumed}"], "rewind": [str(whole), str(resumed)]},
     }
-    run_cases(tmp_path, cases, nodes=2, each=each, timeout=500)
+    outcomes = run_cases(tmp_path, cases, nodes=2, each=each, timeout=500)
+    assert outcomes[0]["whole"]["notes"]["timeouts"] == [120, 120]
     command("run", *settings("dmd", micro), f"output_dir={tmp_path / 'one'}")
     assert_close_runs(whole, tmp_path / "one")
     assert_identical_runs(resumed, whole)

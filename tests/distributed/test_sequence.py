@@ -1,9 +1,23 @@
 """Ranks that split each sample's tokens train what one process does, and resume exactly or on another split."""
 
+import os
+from unittest import mock
+
 import pytest
+import torch
 
 from tests import variants
-from tests.distributed.launching import STRATEGIES, assert_close_runs, assert_identical_runs, run_cases, settings
+from tests.distributed import plain_ranks
+from tests.distributed.launching import (
+    STRATEGIES,
+    assert_close_runs,
+    assert_identical_runs,
+    free_port,
+    run_cases,
+    settings,
+    started,
+    torchrun,
+)
 from tests.distributed.test_helios_options import OPTIONS
 from tests.distributed.test_variants import exact
 from tests.tiny import command
@@ -44,10 +58,11 @@ def test_two_ranks(micro, tmp_path, subtests):
     lines = {
         "dmd": settings("dmd", micro, "checkpoint_every=3"),
         "history": settings("history", micro, *OPTIONS["history"], "checkpoint_every=3", lora=True),
+        "scm": settings("scm", micro, lora=True),
         "removal": settings("removal", micro, lora=True),
         **{name: _wan(name, tmp_path) for name in ("wan22_ti2v", "wan21_i2v", "wan22_t2v")},
     }
-    kinds = {"dmd": ["ddp", "zero3"], "history": ["fsdp", "zero2"], "wan22_t2v": ["fsdp"]}
+    kinds = {"dmd": ["ddp"], "history": ["fsdp", "zero3"], "wan22_t2v": ["fsdp"]}
     splits = {
         f"{name}_{kind}": (name, [*STRATEGIES.get(kind, []), *SPLIT, "trainer.devices=2"])
         for name in lines
@@ -58,10 +73,30 @@ def test_two_ranks(micro, tmp_path, subtests):
 
 
 def test_two_by_two_ranks_with_fsdp(micro, tmp_path, subtests):
+    """On two nodes, so that hybrid sharding writes two shards where plain FSDP writes four."""
     lines = {"dmd": settings("dmd", micro, "checkpoint_every=3")}
-    splits = {"split": ("dmd", ["strategy=fsdp", *SPLIT, "trainer.devices=4", "data.batch_size=2"])}
-    resumes = {"again": ("split", []), "wider": ("split", ["strategy.sequence=4"])}
-    check(tmp_path, subtests, lines, splits, resumes, each=4)
-    command("run", f"resume={tmp_path / 'again'}", "steps=5", "strategy=single", "trainer.devices=1")
-    command("run", f"resume={tmp_path / 'dmd'}", "steps=5")
+    four = ["strategy=fsdp", *SPLIT, "trainer.devices=2", "trainer.num_nodes=2", "data.batch_size=2"]
+    resumes = {
+        "again": ("split", []),
+        "wider": ("split", ["strategy.sequence=4", "strategy.hybrid=true"]),
+        "regrown": ("hybrid", ["strategy.sequence=1", "strategy.hybrid=false"]),
+    }
+    splits = {"split": ("dmd", four), "hybrid": ("dmd", [*four, "strategy.hybrid=true"])}
+    check(tmp_path, subtests, lines, splits, resumes, nodes=2)
+    alone = ["strategy=single", "trainer.devices=1", "trainer.num_nodes=1"]
+    for name in ("again", "dmd"):
+        command("run", f"resume={tmp_path / name}", "steps=5", *alone)
     assert_close_runs(tmp_path / "again", tmp_path / "dmd")
+
+
+def test_a_plain_trainer_fits_on_a_user_s_loader_and_samples(micro, tmp_path):
+    with started(
+        *torchrun(free_port()), "-m", "tests.distributed.plain_ranks", micro, "found", log=tmp_path / "log"
+    ) as ranks:
+        assert ranks.wait(600) == 0, (tmp_path / "log").read_text()[-3000:]
+    with mock.patch.dict(os.environ):
+        one = plain_ranks.results(micro)
+    for found in (torch.load(tmp_path / f"found_{rank}.pt") for rank in range(2)):
+        torch.testing.assert_close(found["weights"], one["weights"], atol=1e-5, rtol=0)
+        torch.testing.assert_close(found["frames"], one["frames"], atol=1, rtol=0)
+        assert found["rows"] == one["rows"] / 2

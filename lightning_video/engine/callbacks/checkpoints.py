@@ -12,6 +12,7 @@ from lightning_video.core.files import discard, write_json
 from lightning_video.core.option import option
 from lightning_video.core.run_dir import BEST_FORMAT, RunDir
 from lightning_video.engine.callbacks.signals import StopSignals
+from lightning_video.engine.strategy_hooks import IN_BACKGROUND, hooks_of
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +38,28 @@ class Checkpoints(Checkpoint):
     ) -> None:
         self.run, self.every, self.keep_last, self.keep_best, self.signals = run, every, keep_last, keep_best, signals
         self.saved_step, self.optional, self.rescores = -1, dict[str, str](), False
+        self._writing = False
 
     def _prune(self) -> None:
         for old in self.run.checkpoints()[: -self.keep_last]:
             if not self.run.is_kept(old):
                 discard(old)
 
-    def _save(self, trainer: Trainer) -> None:
-        trainer.save_checkpoint(self.run.checkpoint_file(trainer.global_step), weights_only=False)
-        self.saved_step = trainer.global_step
-        if trainer.is_global_zero:
-            self._prune()
+    def _save(self, trainer: Trainer, wait: bool = True) -> None:
+        """Save. Unless it is to `wait`, a strategy that shards goes on training while the files are written."""
+        self._finish(trainer)
+        trainer.save_checkpoint(self.run.checkpoint_file(trainer.global_step), False, IN_BACKGROUND)
+        self.saved_step, self._writing = trainer.global_step, True
+        self._finish(trainer, wait)
+
+    def _finish(self, trainer: Trainer, wait: bool = True) -> None:
+        """Once the last save is on disk, delete what it replaces. Raise if it has failed."""
+        hooks = hooks_of(trainer.strategy)
+        if self._writing and (wait or not hooks.is_saving()):
+            self._writing = False
+            hooks.finish_saving()
+            if trainer.is_global_zero:
+                self._prune()
 
     def _rank(self, trainer: Trainer, scores: dict[str, float]) -> None:
         """Record this step's checkpoint as the best, if its score is."""
@@ -123,6 +135,7 @@ class Checkpoints(Checkpoint):
             raise StopIteration  # which Lightning takes for the end of the validation data
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        self._finish(trainer, wait=False)
         step = trainer.global_step
         validates = step % (trainer.val_check_batch or step + 1) == 0
         due = step // self.every > self.saved_step // self.every or (validates and self.keep_best is not None)
@@ -134,13 +147,21 @@ class Checkpoints(Checkpoint):
             if not validates:
                 trainer.limit_val_batches = 0
         elif due and not any(pl_module.stepper.skips.values()):  # a diverging run must not push out good saves
-            self._save(trainer)
+            self._save(trainer, wait=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.saved_step == trainer.global_step:
+        if self.saved_step == trainer.global_step and self.keep_best is not None:
+            self._finish(trainer)  # the earlier best must stay until this one is on disk
             self._rank(trainer, pl_module.scores.values)
 
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        try:
+            self._finish(trainer)
+        except (UserError, RuntimeError) as error:  # the first error is the one to end with
+            log.warning("The save that was under way has failed too: %s", error)
+
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._finish(trainer)
         if self.saved_step != trainer.global_step:
             self._save(trainer)
             self._rank(trainer, pl_module.scores.values)

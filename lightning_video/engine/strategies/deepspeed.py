@@ -3,10 +3,10 @@
 import importlib.util
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from lightning import LightningModule
@@ -14,13 +14,13 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_video.core.checkpoint_file import Piece
+from lightning_video.core.checkpoint_file import Piece, Sharded, whole
 from lightning_video.core.errors import UserError
 from lightning_video.core.option import Count, Positive, described
 from lightning_video.engine.optim import fused, stepping_only
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.sharded import ShardingHooks
-from lightning_video.engine.strategy_hooks import Buffers, Read, Sizes, Trainee, blocks_of, fill
+from lightning_video.engine.strategy_hooks import Buffers, Read, Restored, Sizes, Trainee, blocks_of, fill
 
 _AUTOCAST = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
 
@@ -57,10 +57,10 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         zero: dict[str, Any] = {
             "stage": stage,
             "reduce_bucket_size": 50_000_000,
-            # The calls differ from update to update, so a weight is gathered when it is needed and dropped at once.
+            # A weight is dropped once it is used, and gathered ahead while a step repeats the recorded calls.
             "stage3_param_persistence_threshold": 0,
             "stage3_max_reuse_distance": 0,
-            "stage3_prefetch_bucket_size": 0,
+            "stage3_prefetch_bucket_size": 50_000_000,
         }
         config = {
             "train_micro_batch_size_per_gpu": 1,
@@ -97,8 +97,9 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
     def buffers(self, networks: Sequence[Sizes], devices: int, nodes: int) -> Buffers:
         """Count the optimizer's copy of this rank's weights, and in stage 2 of their gradient."""
         part = sum(network.whole.trained for network in networks) / (devices * nodes)
-        bucket = 4 * self.config["zero_optimization"]["reduce_bucket_size"]
-        passing = bucket + 2 * max(sum(network.layer) for network in networks) * (self.stage == 3)
+        bucket, ahead = (self.config["zero_optimization"][f"{n}_bucket_size"] for n in ("reduce", "stage3_prefetch"))
+        gathered = max(2 * sum(network.layer) + min(4 * ahead, network.whole.all) for network in networks)
+        passing = 4 * bucket + gathered * (self.stage == 3)
         if self.offload:  # the copy, its gradient and Adam's two moments
             return Buffers(passing=passing, host=4 * part)
         return Buffers(part * (2 if self.stage == 2 else 1), passing)
@@ -127,7 +128,8 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
             )
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles an extension for minutes
         self.parallel_devices = [torch.device("cpu", index) for index in range(self.num_processes)]
-        self.config["zero_optimization"]["reduce_bucket_size"] = 2_000_000  # a bucket is allocated for every pass
+        for name in ("reduce_bucket_size", "stage3_prefetch_bucket_size"):  # a bucket is allocated for every pass
+            self.config["zero_optimization"][name] = 2_000_000
         DDPStrategy.setup_environment(self)
 
     def _format_config(self) -> None:
@@ -178,12 +180,14 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
     def stored(self, local: Tensor, like: Any) -> Tensor | Piece:
         return Piece(local, like.ds_shape) if self.zero_stage_3 else local
 
-    def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
+    def restore(self, entries: Iterable[Restored]) -> None:
         if not self.zero_stage_3:
-            return whole
-        size = self.local(like).numel()
-        part = whole.flatten()[self.global_rank * size : (self.global_rank + 1) * size]
-        return F.pad(part, (0, size - len(part)))
+            return super().restore(entries)
+        for local, _, saved in entries:
+            is_alike = isinstance(saved, Sharded) and saved.writers == self.world_size
+            if not is_alike or (part := cast(Sharded, saved).piece(self.global_rank)).shape != local.shape:
+                part = whole(saved).flatten()[self.global_rank * len(local) :][: len(local)]
+            local.copy_(F.pad(part, (0, len(local) - len(part))))
 
     def release(self) -> None:
         if self.zero_stage_3 and hasattr(self.model, "optimizer"):
@@ -237,7 +241,7 @@ class DeepSpeed(ShardingHooks, DeepSpeedStrategy):
         zero.refresh_fp32_params()
         for partition, state in zip(self._partitions(), saved["partitions"], strict=True):
             zero.optimizer.state[partition] = {
-                k: (v if k == "step" else v.pieces[self.global_rank]).to(partition.device, copy=True)
+                k: (v if k == "step" else v.piece(self.global_rank)).to(partition.device, copy=True)
                 for k, v in state.items()
             }
         self.scale, self.good_steps = saved["scale"]

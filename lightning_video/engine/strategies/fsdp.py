@@ -1,36 +1,48 @@
 """FSDP2: weights, gradients and optimizer states are split over the ranks, and gathered a block at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
-from lightning_video.core.checkpoint_file import Piece, converted, whole
+from lightning_video.core.checkpoint_file import Piece, converted
 from lightning_video.core.option import Count, Positive, described
+from lightning_video.engine.strategies.shard_files import load_rows
 from lightning_video.engine.strategies.sharded import ShardingHooks
-from lightning_video.engine.strategy_hooks import Buffers, Read, Sizes, blocks_of
+from lightning_video.engine.strategy_hooks import Buffers, Read, Restored, Sizes, blocks_of
+
+_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def _distributed(value: Tensor, like: Any) -> DTensor:
-    """Shard `value` like a parameter, without communication, since every rank has read all of it."""
-    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+def _unrounded(network: nn.Module) -> list[nn.Parameter]:
+    """List the blocks' parameters that autocast leaves as they are, such as norms and modulation tables."""
+    precise = set(getattr(network, "_keep_in_fp32_modules", None) or ())
+    return [
+        parameter
+        for block in blocks_of(network).values()
+        for name, layer in block.named_modules()
+        if type(layer) not in _AUTOCAST or precise & set(name.split("."))
+        for parameter in layer.parameters(recurse=False)
+    ]
 
 
 class FSDP(ShardingHooks, ModelParallelStrategy):
-    """FSDP2. Mixed precision is autocast, since FSDP's own policy would round timesteps and rotary tables.
+    """FSDP2. In bf16 it gathers the blocks' matrices in bf16. All that autocast would not round stays in fp32.
 
     Args:
         hybrid: Shard within each node and replicate across nodes, so that only gradients cross the network.
         sequence: Ranks that share each sample of a Wan or Helios model, and each hold a part of its tokens.
         timeout: Seconds that a rank waits for the others before the run fails.
     """
+
+    reads_rows = True
 
     @described
     def __init__(self, *, hybrid: bool = False, sequence: Count = 1, timeout: Positive = 1800) -> None:
@@ -42,13 +54,13 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
         super().setup_environment()
         self.setup_groups()
         # A mesh that makes its own groups gives them torch's default timeout.
-        kind, ranks = self.root_device.type, torch.arange(self.world_size, device="cpu")
+        kind, names = self.root_device.type, ("replicate", "shard")
         if self.hybrid:
             node, across = self.rows_and_columns(self.num_processes)
-            grid, names = ranks.view(self.num_nodes, -1), ("replicate", "shard")
+            grid = torch.arange(self.world_size, device="cpu").view(self.num_nodes, -1)
             self.mesh = DeviceMesh.from_group([across, node], kind, grid, mesh_dim_names=names)
         else:
-            self.mesh = DeviceMesh.from_group(self.own_group([ranks.tolist()]), kind, mesh_dim_names=("shard",))
+            self.mesh = DeviceMesh.from_group(cast(Any, torch.distributed.group.WORLD), kind, mesh_dim_names=names[1:])
 
     @property
     def writers(self) -> int:
@@ -63,15 +75,28 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
         return Buffers(passing=max(sum(network.rest) + 2 * sum(network.block) for network in networks))
 
     def place(self, network: nn.Module, read: Read) -> None:
-        for unit in (*blocks_of(network).values(), network):
-            # A root that stayed gathered after a pass without gradient would silently train on stale weights.
-            sharded = fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
+        self._shard(network)
+        placed = {}
+        for name, like in network.named_parameters():
+            placed[name] = cast(DTensor, torch.empty_like(like, device=self.root_device))
+            load_rows([(placed[name], read(name, like.shape))])
+        network.load_state_dict(placed, assign=True, strict=False)
+
+    def _shard(self, network: nn.Module) -> None:
+        """Make each block a unit, and the rest one more. A unit is gathered in one dtype."""
+        rounds = self.precision_plugin.precision == "bf16-mixed"
+        policy = MixedPrecisionPolicy(torch.bfloat16 if rounds else None, torch.float32, cast_forward_inputs=False)
+        unrounded = _unrounded(network) if rounds else []
+        # A root that stayed gathered after a pass without gradient would silently train on stale weights.
+        settings: dict[str, Any] = {"mesh": self.mesh, "reshard_after_forward": True}
+        for block in blocks_of(network).values():
+            fully_shard(block, mp_policy=policy, ignored_params=set(unrounded), **settings)
+        # The root takes them as parameters that it shares with the blocks, and then needs no name for them.
+        network.add_module("_unrounded", nn.ParameterList(unrounded))
+        sharded = fully_shard(network, **settings)
+        delattr(network, "_unrounded")
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # not in every supported torch
             sharded.set_reduce_scatter_unused_params(True)
-        on_meta = network.named_parameters()
-        network.load_state_dict(
-            {n: _distributed(read(n, p.shape).to(p.dtype), p) for n, p in on_meta}, assign=True, strict=False
-        )
 
     def local(self, parameter: Any) -> Tensor:
         return torch.as_tensor(parameter.detach().to_local())
@@ -79,8 +104,11 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
     def stored(self, local: Tensor, like: nn.Parameter) -> Piece:
         return Piece(local, like.shape)
 
-    def share(self, whole: Tensor, like: nn.Parameter) -> Tensor:
-        return _distributed(whole, like).to_local()
+    def restore(self, entries: Iterable[Restored]) -> None:
+        def viewed(local: Tensor, like: Any) -> DTensor:
+            return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+        load_rows([(viewed(local, like), saved) for local, like, saved in entries])
 
     def phase(self, idle: Sequence[nn.Parameter]) -> Any:
         """Freeze nothing, because FSDP fixes a unit's gradient dtypes at its first pass."""
@@ -93,11 +121,13 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
         )
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        pairs: list[tuple[Any, Any]] = []
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             for index, state in saved["state"].items():
                 like = parameters[index]
-                optimizer.state[like] = {
-                    k: v.to(like.device, copy=True) if k == "step" else _distributed(whole(v).clone(), like)
-                    for k, v in state.items()
+                optimizer.state[like] = own = {
+                    k: v.to(like.device, copy=True) if k == "step" else torch.empty_like(like) for k, v in state.items()
                 }
+                pairs += [(own[key], state[key]) for key in state.keys() - {"step"}]
+        load_rows(pairs)

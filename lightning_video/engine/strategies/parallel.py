@@ -2,12 +2,22 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
+from lightning import Trainer
 
 from lightning_video.backbones.sequence import SequenceRanks, splitting
+from lightning_video.core.errors import UserError
+from lightning_video.core.option import global_seed
 from lightning_video.engine.strategy_hooks import StrategyHooks, T
+
+
+@cache
+def _own_group(world: Any, groups: tuple[tuple[int, ...], ...], timeout: timedelta | None, backend: str | None) -> Any:
+    """It is cached for each `world`, since a group holds sockets or GPU memory, and a sweep makes many runs."""
+    return torch.distributed.new_subgroups_by_enumeration(list(map(list, groups)), timeout, backend)[0]
 
 
 class ParallelHooks(StrategyHooks):
@@ -18,9 +28,9 @@ class ParallelHooks(StrategyHooks):
     _timeout: timedelta | None
     _sharing = SequenceRanks()
 
-    def own_group(self, groups: Iterable[Iterable[int]]) -> Any:
+    def own_group(self, groups: Iterable[Iterable[int]], backend: str | None = None) -> Any:
         """Make process groups with this strategy's timeout, on every rank, and return this rank's."""
-        return torch.distributed.new_subgroups_by_enumeration([list(each) for each in groups], self._timeout)[0]
+        return _own_group(torch.distributed.group.WORLD, tuple(map(tuple, groups)), self._timeout, backend)
 
     def rows_and_columns(self, width: int) -> tuple[Any, Any]:
         """Return this rank's two groups, where all ranks stand in rows of `width`."""
@@ -32,6 +42,12 @@ class ParallelHooks(StrategyHooks):
         if self.sequence > 1:
             group, self.replica_group = self.rows_and_columns(self.sequence)
             self._sharing = SequenceRanks(self.sequence, self.global_rank % self.sequence, group)
+
+    def setup(self, trainer: Trainer) -> None:
+        seed = global_seed() if trainer.state.fn == "predict" else getattr(trainer.lightning_module, "seed", None)
+        if self.sequence > 1 and seed != self.of_replica(seed):
+            raise UserError("the ranks that split a sample would draw different noise; give every rank the same seed")
+        super().setup(trainer)  # type: ignore[misc]
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:

@@ -4,20 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import ParallelStrategy
 
 from lightning_video.core.checkpoint_file import read_checkpoint
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import discard
-from lightning_video.engine.checkpoint_io import write_sharded
 from lightning_video.engine.role import Role
 from lightning_video.engine.strategies.parallel import ParallelHooks
+from lightning_video.engine.strategies.shard_files import Save
+from lightning_video.engine.strategy_hooks import IN_BACKGROUND
 
 
 class ShardingHooks(ParallelHooks):
     shards = True
     lightning_module: Any
     lightning_restore_optimizer = True
+    _saving: Save | None = None
 
     def check(self, roles: Mapping[str, Role], part: str) -> None:
         super().check(roles, part)
@@ -47,7 +50,23 @@ class ShardingHooks(ParallelHooks):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         assert isinstance(self, ParallelStrategy)
-        write_sharded(checkpoint, Path(filepath), self, self.writers)
+        self.finish_saving()
+        group = self.own_group([range(self.world_size)], "gloo")
+        self._saving = Save(checkpoint, Path(filepath), self, self.writers, group)
+        if storage_options != IN_BACKGROUND:
+            self.finish_saving()
+
+    def is_saving(self) -> bool:
+        assert isinstance(self, ParallelStrategy)
+        if self._saving is None:
+            return False
+        writing = torch.tensor(int(not self._saving.future.done()), device=self.root_device)
+        return bool(self.reduce(writing, reduce_op="max"))
+
+    def finish_saving(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.wait()
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return read_checkpoint(Path(checkpoint_path))

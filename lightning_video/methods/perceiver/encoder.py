@@ -219,6 +219,7 @@ class PerceiverModel(ModelMixin, ConfigMixin):
 
     _supports_gradient_checkpointing = True
     _repeated_blocks = ("Block",)
+    _keep_in_fp32_modules = ["router", "embed"]  # noqa: RUF012  # a gate runs without autocast
 
     @register_to_config
     def __init__(
