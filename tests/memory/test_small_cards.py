@@ -151,6 +151,7 @@ def test_int4_on_two_ranks_resumes_exactly(tmp_path, micro):
         ("history", [*FLOAT8, "regime.transformer.recompute=false"], "set recompute=true"),
         ("history", [*FLOAT8, "+regime.transformer.compile=true"], "remove compile"),
         ("history", [*FLOAT8, "strategy=fsdp", "trainer.devices=2"], "float8 weights cannot be sharded"),
+        ("history", [*INT4, "strategy=fsdp", "trainer.devices=2"], "int4 weights cannot be sharded"),
         ("history", FLOAT8[1:], "the base of a lora"),
     ],
 )
