@@ -29,7 +29,7 @@ class ShardingHooks(ParallelHooks):
                 raise UserError(f"regime.{name}.offload keeps whole blocks on the host; remove it, or use strategy=ddp")
             if role.is_quantised:
                 raise UserError(
-                    f"{role.frozen_dtype} weights cannot be sharded; set regime.{name}.frozen_dtype=bfloat16, or use ddp"
+                    f"{role.frozen_dtype} weights cannot be sharded; set regime.{name}.frozen_dtype=bfloat16 or use ddp"
                 )
             if role.optim and (role.optim.kind == "prodigy" or role.optim.kind.endswith("8bit")):
                 raise UserError(f"{role.optim.kind} cannot step sharded weights; set regime.{name}.optim.kind=adamw")
