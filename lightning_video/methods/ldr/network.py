@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from diffusers import ConfigMixin, ModelMixin
@@ -190,6 +190,8 @@ class LDR(NetworkSize):
     groups: Count = 8  # the number of groups in every GroupNorm
     encoder_widths: tuple[Count, ...] = (32, 64, 64, 96, 96, 128, 128)  # widths of the encoder's seven convolutions
     correction_width: Count = 256  # the width of the MLP that corrects the velocity
+    # Scales that MLP's first layer at the start. At 1 it begins almost linear, and is slow to learn what a wall does.
+    correction_gain: Positive = 1.0
     bound: Positive = 0.5  # the largest correction in one frame; the picture is 2 wide
     kappa: Positive = 0.15  # the initial value of the learned threshold under which acceleration is treated as noise
     blend_down: tuple[Count, ...] = (64, 128, 256, 256)  # widths of the down path of the U-Net that blends the flows
@@ -211,3 +213,9 @@ class LDR(NetworkSize):
 
     def config(self) -> dict[str, Any]:
         return Stock(dataclasses.asdict(self) | {"_class_name": LDRModel.__name__}, "predictor").config()
+
+    def build(self) -> nn.Module:
+        network: Any = super().build()
+        for parameter in network.correction[0].parameters():
+            parameter.detach().mul_(self.correction_gain)
+        return cast(nn.Module, network)

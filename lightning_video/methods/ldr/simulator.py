@@ -16,6 +16,7 @@ FRAMES = 32  # the length of PhyWorld's clips
 SUBSTEPS = 10  # physics steps per frame
 GRAVITY = {"parabola": 2.5, "bouncing": 5.0}
 RESTITUTION = 0.8  # of the floor
+TABLE, STIFFNESS = 2.5, 16.0  # a billiard ball rolls freely this far from the centre; then a spring turns it back
 LEAST_RADIUS = 0.2
 COLOURS = ((255, 0, 0), (0, 0, 255))
 
@@ -43,19 +44,20 @@ def _within(values: list[float], ends: tuple[float, float]) -> bool:
 
 
 def _before_a_cushion(r: float, speed: float, frames: int, rng: random.Random) -> Scene | None:
-    """Start a ball so that it first meets an edge of the picture after the given frames, and well before the last."""
-    distance = speed * FRAME_TIME * (GIVEN + rng.uniform(0, 0.5) * (frames - GIVEN))
+    """Start a ball on the table, so that it first meets a cushion after the given frames, and well before the last."""
+    distance = speed * FRAME_TIME * (GIVEN - 1 + rng.uniform(0, 0.3) * (frames - GIVEN))
     quarter, slant = 1j ** rng.randrange(4), rng.uniform(-1.2, 1.2)
-    contact = (WORLD / 2 - r) * complex(1, rng.uniform(-1, 1))  # on the right edge, from the picture's centre
+    contact = TABLE * complex(1, rng.uniform(-1, 1))  # on the right cushion, from the picture's centre
     start, heading = quarter * (contact - cmath.rect(distance, slant)), cmath.phase(quarter) + slant
-    if max(abs(start.real), abs(start.imag)) > WORLD / 2 - r:
+    if max(abs(start.real), abs(start.imag)) > TABLE:
         return None
     return Scene("billiards", [r, speed], [WORLD / 2 + start.real], WORLD / 2 + start.imag, heading)
 
 
-def _reflected(position: float, r: float) -> float:
-    room = WORLD - 2 * r
-    return r + room - abs((position - r) % (2 * room) - room)
+def _push(position: float) -> float:
+    """The acceleration that the cushions give along one axis."""
+    offset = position - WORLD / 2
+    return STIFFNESS * (min(max(offset, -TABLE), TABLE) - offset)
 
 
 def _attempt(task: Task, in_distribution: bool, frames: int, rng: random.Random) -> Scene | None:
@@ -99,6 +101,8 @@ def simulate(scene: Scene, frames: int) -> Truth:
     speeds, positions = [init[2], -init[3]] if task == "collision" else [init[1] * math.cos(heading)], []
     for step in range(SUBSTEPS * (frames - 1) + 1):
         rise -= GRAVITY.get(task, 0.0) * tick
+        if task == "billiards":
+            speeds, rise = [speeds[0] + _push(xs[0]) * tick], rise + _push(y) * tick
         xs, y = [x + speed * tick for x, speed in zip(xs, speeds, strict=True)], y + rise * tick
         if task == "bouncing" and y < r:
             y, rise = r, -RESTITUTION * rise
@@ -108,7 +112,7 @@ def simulate(scene: Scene, frames: int) -> Truth:
             xs = [x + 2 * (common - speed) * since for x, speed in zip(xs, speeds, strict=True)]
             speeds = [2 * common - speed for speed in speeds]
         if step % SUBSTEPS == 0:
-            positions.append([[_reflected(each, r) if task == "billiards" else each for each in (x, y)] for x in xs])
+            positions.append([[x, y] for x in xs])
     radii = [max(r + init[2] * index, LEAST_RADIUS) for index in range(frames)] if task == "looming" else None
     return truth_of(task, init, positions, radii)
 

@@ -19,7 +19,7 @@ from lightning_video.media.video_out import write_video
 from lightning_video.methods.ldr.metrics import ExtrapolationError, detect_balls
 from lightning_video.methods.ldr.phyworld import TASKS, resized, to_pixels, truth_of
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, read_split
-from lightning_video.methods.ldr.simulator import Scene, draw_scene, paint, simulate
+from lightning_video.methods.ldr.simulator import STIFFNESS, TABLE, Scene, draw_scene, paint, simulate
 from lightning_video.metrics import PositionError, RadiusError
 from lightning_video.options import PhyWorldFiles
 from tests.methods.ldr.tiny import SAMPLE, SPLIT, discs
@@ -66,16 +66,16 @@ def test_scenes_keep_to_their_distribution(task, inside):
         assert 0.8 <= contact.min() < contact.max() <= 2.4
 
 
-def test_a_billiard_ball_goes_any_way_and_rebounds_at_its_speed():
+def test_a_billiard_ball_goes_any_way_and_keeps_its_energy():
     scenes = [draw_scene("billiards", seed % 2 == 0, 16, seed) for seed in range(100)]
     assert len({int(scene.heading % math.tau / math.tau * 8) for scene in scenes}) == 8
     for scene in scenes:
-        (r, speed), path = scene.init, simulate(scene, 16).positions[:, 0]
-        steps = path.diff(dim=0)
-        assert r - 1e-9 <= path.min() <= path.max() <= 10 - r + 1e-9
-        same(steps[1], steps[0], atol=1e-9)  # the given frames show no rebound
+        path = simulate(scene, 16).positions[:, 0]
+        steps, squeezed = path.diff(dim=0), ((path[1:] + path[:-1]) / 2 - 5).abs().sub(TABLE).clamp(min=0)
+        same(steps[1], steps[0], atol=0.002)  # the given frames show no rebound
         assert (steps * steps[0] < 0).any()
-        assert steps.norm(dim=1).median() == pytest.approx(speed / 10)
+        energy = (10 * steps).square().sum(1) + STIFFNESS * squeezed.square().sum(1)
+        assert energy.tolist() == pytest.approx([scene.init[1] ** 2] * 15, rel=0.1)
 
 
 def test_recolouring_keeps_the_ball_in_place_and_spares_validation():
