@@ -16,6 +16,7 @@ shard: null   # for ldr: with row, the clip of a PhyWorld file
 row: null
 view: null    # for ldr: comparison gives truth | error | prediction
 keypoints: null  # for ldr: true draws them
+resolution: null  # for ldr: the side at which the network runs; by default as trained
 size: null    # [height,width], or a square's side; by default as trained
 output: null  # a video file, a picture for frames=1, or a folder for PNG frames; generated.mp4 by default
 device: null  # such as cpu or cuda:1; by default a GPU if there is one

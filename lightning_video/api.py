@@ -10,6 +10,7 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_video import config
+from lightning_video.backbones import ldr_files
 from lightning_video.backbones.export.converted import convert as convert
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import absolute
@@ -18,7 +19,7 @@ from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.in_memory import Clips
 from lightning_video.methods.base_model import regime_from
 from lightning_video.methods.opening import open_run
-from lightning_video.regimes import Regime
+from lightning_video.regimes import LDRRegime, Regime
 from lightning_video.training.resume import Resumed
 from lightning_video.training.run import train
 from lightning_video.training.score import validated
@@ -94,6 +95,15 @@ def _make_ready(regime: Regime) -> None:
     regime.rebuild()
 
 
+def regime_at(source: str | Path, trust: bool, ema: bool | None) -> tuple[Regime, RunDir | None]:
+    """Build the regime of whatever `load` and `generate` take, without weights. Only a run has a directory."""
+    if ldr_files.is_original(path := absolute(source)):
+        if ema:
+            raise UserError("ema=true, but a checkpoint of the original LDR holds no average; remove it")
+        return LDRRegime.from_original(path), None
+    return regime_from(source, trust, ema)
+
+
 def load(
     run: str | Path, *, device: str | torch.device | None = None, ema: bool | None = None, trust: bool = False
 ) -> Regime:
@@ -105,7 +115,7 @@ def load(
         ema: Take the moving average of the weights, or the last trained ones. By default, the average if there is one.
         trust: Allow the run's config to name code from outside this package.
     """
-    return open_run(*regime_from(run, trust, ema), device)
+    return open_run(*regime_at(run, trust, ema), device)
 
 
 def score(regime: Regime, data: Any, *, seed: int | None = None, **trainer: Any) -> dict[str, float]:

@@ -63,16 +63,16 @@ def _change_text(regime: "Regime", changes: dict[str, Any]) -> None:
 
 def task(composed: DictConfig) -> None:
     from lightning_video import config
+    from lightning_video.api import regime_at
     from lightning_video.datasets.own_output import GENERATED
     from lightning_video.media.video_out import is_picture
-    from lightning_video.methods.base_model import regime_from
     from lightning_video.methods.opening import open_run
 
     settings = plain(composed)
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}
     where: Destination = config.build(own, "", trust=False, kind=Destination)
     jobs = {} if where.prompts is None else _jobs(where, where.prompts, settings)
-    regime, run = regime_from(where.run, where.trust, where.ema)
+    regime, run = regime_at(where.run, where.trust, where.ema)
     _change_text(regime, {name: value for name, value in where.text.items() if value is not None})
     requests: dict[Path, Any] = {}
     for stem, each in jobs.items():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_video.backbones import unet_files
+from lightning_video.backbones import ldr_files, unet_files
 from lightning_video.backbones.base import kind_of
 from lightning_video.backbones.loras import frozen_patches
 from lightning_video.backbones.published import published_config
@@ -101,6 +101,8 @@ def root_of(source: str, files: Sequence[str] = ()) -> Path:
     """Return the local folder of `source`. From the Hub, fetch only the files that match the patterns `files`."""
     if is_hub_id(source):
         return HubId.of(source).fetch(files)
+    if ldr_files.is_original(path := absolute(source)):
+        return path
     if single := single_files(source):
         return single.root
     root = locate(source)
@@ -170,6 +172,8 @@ def read_config(source: str, part: str) -> dict[str, Any]:
         if record["part"] != part:
             raise UserError(f"'{source}' trained a {record['part']}, but a {part} is needed here; give another run")
         return dict(record["config"])
+    if ldr_files.is_original(path := absolute(source)):
+        return ldr_files.read_original(path)[0]
     if _bare_file(source, part):
         return dict(unet_files.BARE_CONFIG)
     config = stored_config(source, part)
@@ -256,6 +260,8 @@ def recorded_start(run: RunDir, source: str, role: Mapping[str, Any], record: Ma
 def read_weights(source: str, part: str, config: dict[str, Any]) -> Stored:
     if record_of(source) is not None:
         return _from_run(RunDir.open(source))
+    if ldr_files.is_original(path := absolute(source)):
+        return Stored(*ldr_files.read_original(path))
     if file := _bare_file(source, part):
         return Stored(config, unet_files.read_state_dict(file))
     kind = kind_of(config)

@@ -4,19 +4,23 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
 import h5py
 import torch
+from pydantic import Field
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
-from lightning_video.core.batches import DataSpec
+from lightning_video.backbones import ldr_files
+from lightning_video.core.batches import ClipFormat, DataSpec
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import Count, NonNegative, Whole, described, option
 from lightning_video.core.request import Request
 from lightning_video.diffusion.flow import psnr
+from lightning_video.engine.optim import Optim
 from lightning_video.engine.role import Role
 from lightning_video.engine.stepping import Figure
 from lightning_video.media.video_in import iter_frames
@@ -27,7 +31,7 @@ from lightning_video.methods.ldr.image_distance import Distance, PixelPyramid, R
 from lightning_video.methods.ldr.keypoints import horizon_at
 from lightning_video.methods.ldr.metrics import ExtrapolationError, PositionError, RadiusError
 from lightning_video.methods.ldr.network import ENCODER_STRIDE, Prediction
-from lightning_video.methods.ldr.phyworld import GIVEN, TASKS, PhysicsBatch, Truth, resized, to_pixels
+from lightning_video.methods.ldr.phyworld import GIVEN, PLAYBACK_FPS, TASKS, PhysicsBatch, Truth, resized, to_pixels
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile, shard_name
 from lightning_video.methods.ldr.plain import PlainPhysics
 from lightning_video.methods.ldr.views import error_map, with_keypoints
@@ -47,6 +51,8 @@ class RolloutRequest(Request):
     view: Literal["prediction", "comparison"] = "prediction"  # "comparison" shows truth | error | prediction
     keypoints: bool = False  # draw the keypoints on the prediction
     size: Count | None = None  # the side of each picture that is written
+    # The side at which the network sees them; by default as trained, or 128 for a checkpoint of the original code.
+    resolution: Annotated[int, Field(ge=2 * ENCODER_STRIDE, multiple_of=ENCODER_STRIDE)] | None = None
 
     def clip(self, frames: int) -> Tensor:
         """Read up to `frames` frames of the input, as uint8 `[T, H, W, 3]`."""
@@ -104,6 +110,14 @@ class LDRRegime(Regime):
             )
         self.distance, self.length, self.full_horizon_at = Distance(distance), frames, full_horizon_at
         self.reconstruction_weight, self.latent_weight = reconstruction_weight, latent_weight
+
+    @classmethod
+    def from_original(cls, path: Path) -> "LDRRegime":
+        """Describe a checkpoint of the original code, to generate with. Its weights appear in `configure_model`."""
+        regime = cls(predictor=Role(weights=str(path), optim=Optim()), distance=PixelPyramid())
+        regime.trained_format = regime.clip_format = ClipFormat(ldr_files.SIZE, ldr_files.SIZE, PLAYBACK_FPS)
+        regime.loaded = True
+        return regime
 
     def needs(self, data: PhysicsData) -> DataSpec:
         return DataSpec(self.length)
@@ -220,6 +234,8 @@ class LDRRegime(Regime):
             raise UserError(f"size={request.size} is odd, which H.264 cannot store; use {request.size + 1}")
         if request.seed:
             log.warning("seed has no effect: LDR predicts one future from its input.")
+        if self.loaded and self.restored is None and request.resolution is None:
+            log.warning("This checkpoint does not state its size, so 128 is taken. For another, add resolution=256.")
         self._read_input(request)
 
     def _rollout(self, given: Tensor, frames: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -233,7 +249,8 @@ class LDRRegime(Regime):
 
     def stream(self, request: RolloutRequest) -> Iterator[Tensor]:
         clip, frames = self._read_input(request)
-        truth, size = resized(clip, self.clip_format.height), request.size or self.clip_format.height
+        side = request.resolution or self.clip_format.height
+        truth, size = resized(clip, side), request.size or side
         for index, (frame, pose) in enumerate(self._rollout(truth[:GIVEN], frames)):
             beside = [truth[index], error_map(truth[index], frame)] if request.view == "comparison" else []
             *others, shown = resized(torch.stack([*beside, frame]), size)
