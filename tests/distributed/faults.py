@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import threading
+import time
 import zipfile
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -16,6 +17,7 @@ from lightning_video.backbones.recompute import Budget
 from lightning_video.core.batches import History
 from lightning_video.core.checkpoint_file import Sharded, shard_name
 from lightning_video.engine import DDP, DeepSpeed, checkpoint_io, networks
+from lightning_video.engine.callbacks import checkpoints
 from lightning_video.engine.stepping import Stepper
 from lightning_video.engine.strategies import shard_files
 from lightning_video.engine.strategies.deepspeed import GatedAdamW
@@ -131,6 +133,23 @@ def slow_disk_on_rank_1(rank):
             trained.set()
 
     with around(checkpoint_io, "write_file", write), around(Stepper, "iterate", iterate):
+        yield notes
+
+
+@contextmanager
+def saves_outlast_validations(rank):
+    """Notes, for each checkpoint that is named the best, whether it is on disk by then."""
+    notes = {"on_disk": []}
+
+    def write(original, value, path):
+        time.sleep(0.5 * rank)
+        original(value, path)
+
+    def name(original, path, best):
+        notes["on_disk"].append(path.with_name(best["checkpoint"]).exists())
+        original(path, best)
+
+    with around(checkpoint_io, "write_file", write), around(checkpoints, "write_json", name):
         yield notes
 
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+import lightning_video as lv
 from lightning_video.core.checkpoint_file import read_checkpoint
 from lightning_video.core.run_dir import RunDir
 from lightning_video.engine.checkpoint_io import OneFile
@@ -70,6 +71,10 @@ def outcomes(micro, root):
     cases["slow"] = {"arguments": [*line, f"output_dir={root / 'slow'}"], "fault": "slow_disk_on_rank_1"}
     cases["rotten"] = {"arguments": [f"resume={root / 'rotten'}"], "rewind": [str(root / "slow"), str(root / "rotten")]}
     cases["rotten"]["fault"] = "newest_shard_of_rank_1_rots"
+    best = ["steps=3", "validate_every=1", "keep_last=1", "keep_best={metric:val/calls}", "export_every=3"]
+    best += ["data.validation_clips=1", "regime.sampler.steps=1", f"output_dir={root / 'best'}"]
+    line = settings("history", micro, *on_two_ranks("fsdp"), *best, lora=True)
+    cases["best"] = {"arguments": line, "fault": "saves_outlast_validations"}
     cases["fp16/zero3"]["fault"] = "prefetches_watched"
     ranks = run_cases(root, cases)
     return {name: [rank[name] for rank in ranks] for name in cases}
@@ -157,6 +162,14 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(outcomes, root)
     ours, one = (OneFile().load_checkpoint(RunDir(root / name).checkpoint_file(3)) for name in ("slow", "one"))
     torch.testing.assert_close(ours["state_dict"], one["state_dict"], atol=1e-5, rtol=0)
     torch.testing.assert_close(*(each["optimizer_states"][0]["state"] for each in (ours, one)), atol=1e-7, rtol=1e-3)
+
+
+def test_the_best_is_named_only_once_it_is_on_disk_and_outlives_keep_last(outcomes, root):
+    """Its score never changes, so the first stays the best."""
+    assert outcomes["best"][0]["notes"] == {"on_disk": [True]}, outcomes["best"][0]["message"]
+    assert saved_steps(root / "best") == [1, 3]
+    assert lv.load(f"{root / 'best'}@best").export(format="lora").exists()
+    assert len(list(root.glob("best/loras/*_step3.safetensors"))) == 1
 
 
 def test_each_rank_reads_its_own_shard_and_all_pass_over_a_rotten_one(outcomes, root):
