@@ -132,6 +132,9 @@ def _resume(values: dict[str, Any], typed: Sequence[str], sweep: Path | None) ->
     """The run's own config.yaml decides, apart from what the command line names."""
     resumed = Resumed(values["resume"], trust=values["trust"] is True)
     changed = {key: values[key] for key in _SETTINGS if key in {name.split(".")[0] for name in typed}}
+    for key in (key for key in typed if key.startswith("samples.")):  # its other settings stay the run's
+        resumed.saved = _put(resumed.saved, values, key.split("."))
+        changed["samples"] = resumed.saved["samples"]
     before = None if "strategy" in typed else resumed.saved.get("strategy")
     changed = in_epochs(_with_strategy(changed, before), "steps" in typed)
     trainer = {name: value for name, value in values["trainer"].items() if _is_typed(f"trainer.{name}", typed)}

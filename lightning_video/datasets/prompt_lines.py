@@ -19,14 +19,14 @@ _NAMES = {
     "width": "w width",
     "height": "h height",
     "size": "size",
-    "frames": "f framecount numframes frames",
+    "frames": "f framecount numframes length frames",
     "seed": "d seed",
     "steps": "s samplesteps steps",
     "guidance": "g guidancescale l cfg cfgscale guidance",
     "shift": "fs discreteflowshift shift",
     "negative": "n neg negativeprompt negative",
     "prefix": "prefix",
-    "input": "i imagepath ctrlimg input",
+    "input": "i imagepath ctrlimg image picture input",
     "last": "ei endimagepath last",
 }
 _KNOWN = {name for names in _NAMES.values() for name in names.split()}

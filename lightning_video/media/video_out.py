@@ -120,13 +120,14 @@ def write_picture(path: Path, pixels: Tensor, profile: bytes | None = None) -> N
 def comparison(rows: Mapping[str, Tensor], captions: Iterable[str]) -> Tensor:
     """Lay out a grid: a row of clips, uint8 `[N, T, H, W, 3]`, under each label, and a caption under each column."""
     count, length, height, width, _ = next(iter(rows.values())).shape
-    zoom, bar, gap, font = max(128 // min(height, width), 1), 20, 4, ImageFont.load_default(12)
+    zoom, scale = max(128 // min(height, width), 1), max(min(height, width) // 200, 1)  # of small clips, and of text
+    bar, gap, font = 20 * scale, 4 * scale, ImageFont.load_default(12 * scale)
     height, width = height * zoom, width * zoom
     board = Image.new("RGB", (count * (width + gap) + gap, len(rows) * (height + bar) + bar), "white")
     pen = ImageDraw.Draw(board)
     for row, label in enumerate(rows):
         pen.text((gap, row * (height + bar) + 3), label, "black", font)
-    small = ImageFont.load_default(10)
+    small = ImageFont.load_default(10 * scale)
     for column, caption in zip(range(count), captions, strict=False):
         caption = caption[:200]
         while pen.textlength(caption, small) > width:

@@ -63,7 +63,8 @@ class LoraExports(Callback):
             regime.global_step,
         )
         facts = {"base": public_name(trained.adapted and trained.adapted.base), "step": step}
-        facts |= {"trigger": regime.text.prefix.strip(" ,")}
+        prefixes = [regime.text.prefix, *(getattr(each, "prefix", "") for each in getattr(regime.data, "sources", ()))]
+        facts |= {"trigger": ", ".join(dict.fromkeys(filter(None, (each.strip(" ,") for each in prefixes))))}
         for export in regime.result.exports(trained).values():
             if export.has_adapter:
                 stem = "_".join(filter(None, [f"{self.name}_step{step}", export.expert]))

@@ -11,6 +11,8 @@ from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.clips import ClipData
 from lightning_video.datasets.folder import VideoFolder
 from lightning_video.datasets.report import check_folder, write_report
+from lightning_video.methods.latent import LatentRegime
+from lightning_video.methods.samples import prepared
 from lightning_video.regimes import Regime
 from lightning_video.training.launch import Launch
 from lightning_video.training.messages import log, messages
@@ -48,6 +50,8 @@ def prepare(regime: Regime, data: RegimeData, settings: RunSettings, check: Call
             log.info("No weights were loaded and nothing was encoded.")
             return
         data.fill(needs, ranks)
+        if settings.samples and settings.samples.prompts and isinstance(regime, LatentRegime):
+            prepared(settings.samples, regime, data)  # for the cache, so that the run loads no text encoder
         made, whose = data.cache.made, " on this rank" * (ranks.size > 1)
         log.info("Encoded %d clips and %d captions%s.", made["latents"] + made["pixels"], made["text"], whose)
         log.info("Cache:         %s", data.cache.root)

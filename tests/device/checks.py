@@ -86,8 +86,9 @@ def test_wan_and_its_student_train_generate_and_export_on_default_settings(wan, 
     clips = FOOTAGE / "captions" if footage == "own" else request.getfixturevalue("helios_samples") / "footage"
     (tmp_path / "prompts.txt").write_text("a cat\n")
     tuned, student = tmp_path / "tuned", tmp_path / "student"
+    previews = ["samples.prompts=[a cat --f 1 --s 1]", f"samples.loras={layouts.accelerator_lora(tmp_path)}"]
     for run, line in (
-        (tuned, ["+experiment=wan", f"weights={wan}", f"data.path={clips}", "regime.sampler.steps=2"]),
+        (tuned, ["+experiment=wan", f"weights={wan}", f"data.path={clips}", "regime.sampler.steps=2", *previews]),
         (student, ["+experiment=wan_dmd", f"weights={tuned}", f"data.path={tmp_path}/prompts.txt"]),
     ):
         capsys.readouterr()
@@ -102,6 +103,11 @@ def test_wan_and_its_student_train_generate_and_export_on_default_settings(wan, 
             command("export", f"run={run}", f"format={format}", f"output_dir={run / format}")
             assert json.loads((run / format / "export.json").read_text())["step"] == 2
     assert "was trained with" not in capsys.readouterr().out
+    assert len(list(tuned.glob("samples/prompts/*/*.png"))) == 2
+    grid = [f"loras={tuned}/loras/wan_step2.safetensors", "lora_strength=[0,1]", "size=32", "frames=1", "steps=1"]
+    with computed() as seen:
+        command("generate", f"run={wan}", "prompt=a cat", *grid, f"output={tmp_path}/grid.png")
+    assert ran_in(seen, "GELU") == ON_DEVICE_IN_BF16
 
 
 @pytest.mark.slow

@@ -82,6 +82,14 @@ def test_an_export_samples_as_its_run(starter, tmp_path):
     assert (found - expected).abs().max() <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["dmd", "scm", "anyflow"])
+def test_a_student_s_export_samples_as_its_run(experiment, tmp_path):
+    regime = lv.load(train(experiment, tmp_path, UNSCORED, "keep_best=null", "steps=0"))
+    found, expected = (each.generate(PROMPT, frames=9).frames.float() for each in (lv.load(regime.export()), regime))
+    assert (found - expected).abs().max() <= 1
+
+
 def test_each_line_of_a_file_has_its_own_settings(tmp_path):
     (tmp_path / "p.txt").write_text(f"# mine\n{PROMPT} --f 1 --w 48 --h 32 --d 3\n{PROMPT}\n")
     command("generate", "run=starter:wan", f"prompts={tmp_path}/p.txt", "steps=1", f"output={tmp_path}/out")

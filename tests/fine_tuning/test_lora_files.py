@@ -193,6 +193,35 @@ def test_a_file_goes_to_the_expert_that_it_names(wan, tmp_path):
             experts(name)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8", "int4"])
+def test_hooks_add_a_lora_to_a_narrow_base(dtype, pipeline, wan, tmp_path):
+    file, networks = layouts.accelerator_lora(tmp_path), networks_of(wan, frozen_dtype=dtype, offload=True)
+    before, change = networks.call("net", **INPUTS)[0], stock_output(pipeline, file) - pipeline.transformer(**INPUTS)[0]
+    with applied(networks.network("net"), patch_of(o.LoraFile(path=file), networks.configs["net"]), "cpu"):
+        assert error(networks.call("net", **INPUTS)[0] - before, change) < 0.3
+
+
+@pytest.mark.slow
+def test_ltx2_keeps_the_sound_layers_of_a_lora_that_it_continues(tmp_path):
+    base = open_weights(str(layouts.ltx2(tmp_path / "base")), "transformer")
+    layers = {"patchify_proj": "proj_in"} | {
+        n: n for n in (f"transformer_blocks.0.{a}attn1.to_q" for a in ("", "audio_"))
+    }
+    tensors, expected = {}, {}
+    for original, layer in layers.items():
+        weight = base.tensors[f"{layer}.weight"]()
+        down, up = 0.1 * torch.randn(3, weight.shape[1]), 0.1 * torch.randn(len(weight), 3)
+        tensors |= {f"diffusion_model.{original}.lora_{s}.weight": v for s, v in (("A", down), ("B", up))}
+        expected[f"{layer}.weight"] = weight + up @ down
+    file = layouts.write(tensors, tmp_path, "given.safetensors")
+    run = variants.tuned("ltx2", tmp_path, *QUICK, f"lora.weights={file}", "steps=0")
+    exported = o.Role(weights=tmp_path / "base", base_loras=lv.load(run).export(format="comfyui")).start("transformer")
+    for stored in (open_weights(str(run), "transformer"), exported):
+        torch.testing.assert_close({name: stored.tensors[name]() for name in expected}, expected)
+
+
 def tuned(wan, folder, *extra):
     if not (folder / "base").exists():
         (folder / "base").symlink_to(wan)

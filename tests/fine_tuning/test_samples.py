@@ -98,7 +98,7 @@ def test_a_resume_makes_up_for_what_is_missing(run, tmp_path, monkeypatch):
     for path in (*lost, copy / "summary.json", *shown(copy)[0].values()):
         path.unlink()
     monkeypatch.setattr(FrozenText, "encode", None)  # the cache has the prompts
-    command("run", f"resume={copy}")
+    command("run", f"resume={copy}", "samples.every=1")
     assert_same_weights(copy, run)
     for name, path in shown(run)[0].items():
         assert torch.equal(pixels(shown(copy)[0][name]), pixels(path))
@@ -120,7 +120,8 @@ def test_wan_samples_captions_and_writes_loras_with_nothing_held_out(name, tmp_p
     line = [
         each for each in variants.tuning(name, tmp_path, "data.validation=0", f"+{UNSCORED}") if each != "samples=null"
     ]
-    command("run", *line, "samples.steps=2", "regime.transformer.optim.lr=1e-2", "regime.transformer.optim.warmup=0")
+    line += [f"regime.transformer.{each}" for each in ("optim.lr=1e-2", "optim.warmup=0", "frozen_dtype=float32")]
+    command("run", *line, "samples.steps=2")
     run = tmp_path / "tuned"
     assert [list(files) for files in shown(run)] == [["base", "step_00000002"]] * 3
     stem = "ltx2" if name == "ltx2" else "wan"
@@ -132,7 +133,27 @@ def test_wan_samples_captions_and_writes_loras_with_nothing_held_out(name, tmp_p
     settings |= {"frames": variants.frames(name)}
     through = base.generate("cat", **settings, loras=sorted((run / "loras").iterdir())).frames.float()
     errors = [(regime.generate("cat", **settings, lora_strength=each).frames - through).abs().mean() for each in (1, 0)]
-    assert errors[0] < 0.2 * errors[1]
+    assert errors[0] < 0.05 * errors[1]
+
+
+def test_the_dry_run_counts_samples(caplog):
+    def peak(*samples):
+        command("run", *overrides("wan_starter", "weights=starter:wan", "dry_run=true", *samples))
+        return float(re.findall(r"sampling +([\d.]+) MB", caplog.text)[-1])
+
+    small = peak("samples.size=32", "samples.prompts=[a,b]")
+    assert peak("samples.size=32", "samples.prompts=[a,b --w 128 --h 128]") > 2 * small
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["history", "pyramid", "dmd", "ode"])
+def test_models_with_history_sample_and_write_loras(experiment, tmp_path):
+    own = ["lora={rank:2}", "export_every=2", "samples.prompts=[a red ball moves up]", "samples.steps=2", UNSCORED]
+    (files,) = shown(train(experiment, tmp_path, *own, "keep_best=null"))
+    (file,) = (regime := lv.load(tmp_path)).run_dir.glob("loras/*")
+    for name, settings in {"base": {"lora_strength": 0}, "step_00000002": {"checkpoints": [file]}}.items():
+        expected = regime.generate("a red ball moves up", frames=18, steps=2, **settings).frames
+        assert (pixels(files[name]) - expected).abs().mean() < 3
 
 
 def test_a_file_of_prompts_as_people_save_it(tmp_path):

@@ -42,7 +42,8 @@ Change = tuple[list[str], Plan]  # overrides as they are typed, and the plan tha
 
 def plan_of(regime: Regime, data: RegimeData, launch: Launch) -> Plan:
     nodes, precision = launch.arguments["num_nodes"], launch.arguments["precision"]
-    return Plan(regime, data, launch.hooks, launch.ranks // nodes, nodes, precision, launch.settings.steps)
+    steps, samples = launch.settings.steps, launch.settings.samples
+    return Plan(regime, data, launch.hooks, launch.ranks // nodes, nodes, precision, steps, samples)
 
 
 def _size(size: float) -> str:
@@ -228,7 +229,9 @@ def report_memory(regime: Regime, data: RegimeData, launch: Launch) -> None:
     for typed, peak in remedies(plan, prediction.peak, limit, on_gpu):
         log.info("  %9s  %s", _size(peak), " ".join(typed))
         overrides |= {each.partition("=")[0]: each for each in typed}
-    if peak <= limit:
+    if peak > limit and prediction.highest == "sampling":
+        log.info("Sampling is the peak; lower samples.size or samples.frames, or set samples=null.")
+    elif peak <= limit:
         log.info("To make it fit, add: %s", " ".join(overrides.values()))
     else:
         log.info(

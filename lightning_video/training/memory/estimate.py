@@ -22,9 +22,12 @@ from lightning_video.core.errors import UserError
 from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.scores import Scores
 from lightning_video.engine.strategy_hooks import Read, Sizes, StrategyHooks, Trainee
+from lightning_video.methods.latent import LatentRegime
+from lightning_video.methods.samples import Samples
 from lightning_video.regimes import Regime
 from lightning_video.training.memory.examples import examples
 from lightning_video.training.memory.fakes import AllocationTracker, Fake, NeedsValuesError, replay_without_gradient
+from lightning_video.training.memory.samples import sample_on_fakes
 from lightning_video.training.memory.stand_ins import Extremes, stand_ins
 from lightning_video.weights.four_bits import weights_in
 
@@ -39,6 +42,7 @@ class Plan(NamedTuple):
     nodes: int
     precision: str
     steps: int
+    samples: Samples | None = None
 
 
 class Prediction(NamedTuple):
@@ -46,7 +50,7 @@ class Prediction(NamedTuple):
 
     parameters: int
     trainable: int
-    phases: dict[str, dict[str, float]]  # bytes by kind, at the peak of training and at that of validation
+    phases: dict[str, dict[str, float]]  # bytes by kind, at the peaks of training, validation and sampling
     host: float  # bytes that are offloaded to host memory
     unvalidated: str | None  # why validation is left out
 
@@ -232,6 +236,10 @@ def _estimated(plan: Plan, tracker: AllocationTracker, choices: Extremes) -> Pre
             strategy.update(regime, trainee, 0.0, counted=False)
         (training, validation, unvalidated), peaks = examples(data, regime), {}
         tracker.restart()
+        if plan.samples is not None and isinstance(regime, LatentRegime):
+            sample_on_fakes(plan.samples, regime, tracker)
+            peaks["sampling"] = tracker.at_peak
+            tracker.restart()
         try:
             while validation:
                 _validate(regime, strategy, validation.pop())
