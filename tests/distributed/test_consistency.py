@@ -1,12 +1,14 @@
 """sCM's derivative and the teacher's samples, on two ranks."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from lightning_video.methods.distill.teacher_samples import KIND
-from tests.distributed.launching import assert_close_runs, on_two_ranks, run_cases
+from tests.distributed.launching import on_two_ranks, run_cases
 from tests.methods.distill.test_consistency_runs import LORA, on_prompts
 from tests.tangents import NOTED, error_of_derivative
-from tests.tiny import command, overrides
+from tests.tiny import assert_same_weights, command, overrides
 
 pytestmark = [pytest.mark.slow, pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 DERIVATIVES = {
@@ -15,6 +17,10 @@ DERIVATIVES = {
     "zero3_lora": [*on_two_ranks("zero3"), LORA],
     "split_tokens": [*on_two_ranks("fsdp"), "strategy.sequence=2", "weights=starter:history"],
 }
+
+
+def samples_in(folder):
+    return {path.name: load_file(path) for path in folder.glob(f"cache/*/{KIND}/*")}
 
 
 def test_the_derivative_and_the_samples(tmp_path):
@@ -39,8 +45,8 @@ def test_the_derivative_and_the_samples(tmp_path):
 
     # In the third step one rank needs a new sample, and the other none.
     command("run", *from_prompts("alone", "data.batch_size=4"))
-    alone = {path.name: path.stat().st_size for path in tmp_path.glob(f"alone/cache/*/{KIND}/*")}
+    alone = samples_in(tmp_path / "alone")
     for name in ("prompts_ddp", "prompts_fsdp"):
-        assert {path.name: path.stat().st_size for path in tmp_path.glob(f"{name}/cache/*/{KIND}/*")} == alone
-        assert_close_runs(tmp_path / name / "run", tmp_path / "alone" / "run")
+        torch.testing.assert_close(samples_in(tmp_path / name), alone)
+        assert_same_weights(tmp_path / name / "run", tmp_path / "alone" / "run", atol=1e-5)
     assert len(alone) == 9

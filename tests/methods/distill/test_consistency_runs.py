@@ -1,6 +1,7 @@
 """The consistency regimes from prompts, in stock diffusers, and as the start of DMD."""
 
 import json
+import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -16,7 +17,9 @@ from lightning_video.core.draws import Draws
 from lightning_video.core.run_dir import RunDir
 from lightning_video.methods.distill.teacher_samples import KIND, TeacherSamples
 from lightning_video.scoring.ball import judge
+from tests import layouts, variants
 from tests.contracts.stock_sampling import run_card
+from tests.distributed.launching import logged
 from tests.lean import assert_close
 from tests.profiles.helios import DEMO_DATA
 from tests.reference.loading import Replay
@@ -187,3 +190,22 @@ def test_what_cannot_work_is_refused(tmp_path, refusal):
         ("anyflow", ["regime.critic=null"], "without a critic"),
     ):
         assert expected in refusal("run", *overrides(experiment, *setting), f"output_dir={tmp_path / experiment}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", variants.LAYOUTS)
+def test_rcm_distils_each_published_layout_from_captioned_pictures(name, tmp_path):
+    line = variants.distilling(name, getattr(layouts, name)(tmp_path / "base"))
+    own = [
+        "+experiment=rcm_1_3b",
+        LORA,
+        "regime.scm.warmup=0",
+        "regime.ratio=2",
+        *["text.length=16"] * (name == "ltx2"),
+    ]
+    command("run", *(each for each in line if not each.startswith(("+experiment", "lora", "regime.ratio"))), *own)
+    run = tmp_path / "student"
+    assert all(0 < row["train/tangent_norm"] < math.inf for row in logged(run))
+    for role in ("student", "critic"):
+        assert any(value.any() for key, value in state(run).items() if f"lora_B.{role}" in key)
+    assert lv.load(run).generate("a cat", **variants.pictures(name, tmp_path)).frames.shape[1:] == (32, 64, 3)
