@@ -19,6 +19,7 @@ BRIEF = ["regime.sampler.steps=1", "data.validation_batch_size=1"]
 PEAK_IN_VALIDATION = ["steps=1", "data.batch_size=1", "data.validation_clips=8", "data.validation_batch_size=8"]
 NEED_THE_HUB = {"removal_image_226m", "perceiver_base"}  # for a whole VAE config, and for a tokenizer
 AT_ITS_DEAREST = {"dmd": ["regime.ratio=1"], "perceiver": ["++data.mix=turn", "steps=10"]}
+AT_ITS_DEAREST |= {"rcm": ["steps=4"]}  # by when both roles have optimizer states
 ONE_BLOCK = ["weights=null", "model.num_layers=1", *BRIEF]
 
 
