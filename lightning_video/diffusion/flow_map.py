@@ -3,13 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Self
+from typing import Self
 
-from pydantic import Field
 from torch import Tensor
 
 from lightning_video.core.draws import Draws
-from lightning_video.core.option import Count, option
+from lightning_video.core.option import Count, Positive, option
 from lightning_video.diffusion.flow import shifted
 from lightning_video.diffusion.samplers import full_batch
 
@@ -28,7 +27,7 @@ class FlowMapSampler:
     """Any number of jumps of a flow map, without guidance or fresh noise."""
 
     steps: Count = 4  # network calls
-    shift: Annotated[float, Field(ge=1)] = 5.0  # moves the evenly spaced levels towards noise
+    shift: Positive = 5.0  # moves the evenly spaced levels towards noise
 
     @property
     def guidance(self) -> float:

@@ -165,7 +165,12 @@ def _made_small(experiment, wan, folder):
             "regime.sampler.steps=2",
             "data.workers=0",
         ], "removal_image"
-    small = [f"weights={wan}", "data.size=[64,64]", "regime.window.chunk=2", "lora.rank=2"]
+    small = [f"weights={wan}", "data.size=[64,64]", "regime.window.chunk=2"]
+    if (method := experiment.removesuffix("_1_3b")) in ("dcm", "scm", "rcm", "anyflow"):
+        early = {"rcm": ["regime.scm.warmup=0"], "anyflow": ["regime.dmd_start=1", "regime.accumulate=2"]}
+        small += ["text.length=16", "regime.teacher_sampler.steps=1", *early.get(method, ())]
+        return [*small, f"data.path={FOOTAGE / 'captions' / 'crlf.txt'}"], method
+    small += ["lora.rank=2"]
     if experiment == "removal_wan":
         few = ["regime.overlap=1", "regime.sampler.steps=2", "regime.accumulate=1", "data.workers=0"]
         return [*small, f"data.path={variants.clips(folder)}", "data.validation=0.3", *few], "removal"

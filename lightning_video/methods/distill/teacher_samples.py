@@ -57,30 +57,27 @@ class TeacherSamples:
         chunks = regime.chunks("teacher", self.sampler, lead, text, negative, draws)
         return torch.cat(list(itertools.islice(chunks, self.chunks)), 2).cpu()
 
-    def _store(self, key: tuple[Any, ...], latents: Tensor) -> None:
-        self.data.cache.remember(KIND, key, latents)
-        if not self._has_warned and self.data.cache.recall(KIND, key) is None:
+    def _cached_or_sampled(self, one: LatentBatch, sample_index: int) -> Tensor:
+        regime, cache, like = self.regime, self.data.cache, one.chunks[0].latents
+        name, hooks = self._name(one, sample_index), regime.networks.hooks
+        stored = cache.recall(KIND, key := (*self._settings(like), *name))
+        (any_lacks,) = regime.on_any_rank(torch.tensor([stored is None], device=like.device))
+        if stored is not None:
+            if any_lacks and (hooks.shards or hooks.sequence > 1):  # the others need this rank's weights or tokens
+                self._sample(one, name)
+            return stored[0].to(like)
+        cache.remember(KIND, key, latents := self._sample(one, name))
+        if not self._has_warned and cache.recall(KIND, key) is None:
             self._has_warned = True
             log.warning("data.cache cannot be written, so the teacher's samples are made again at every use.")
+        return latents.to(like)
 
     def chunk(self, batch: LatentBatch, draws: Draws) -> Chunk:
         """Return a chunk of the teacher's sample for each prompt, with the history or picture that it continues."""
-        regime, (like, lead) = self.regime, batch.chunks[0]
-        rows = [slice_batch(batch, slice(row, row + 1)) for row in range(len(like))]
-        names, settings = list(map(self._name, rows, draws.samples)), self._settings(like)
-        stored = {name: self.data.cache.recall(KIND, (*settings, *name)) for name in names}
-        found = {name: entry[0] for name, entry in stored.items() if entry is not None}
-        missing = {name: row for name, row in zip(names, rows, strict=True) if name not in found}
-        while regime.on_any_rank(torch.tensor([bool(missing)], device=like.device))[0]:
-            if missing:
-                name, row = missing.popitem()
-                found[name] = self._sample(row, name)
-                self._store((*settings, *name), found[name])
-            elif regime.networks.hooks.shards:  # the other ranks need this one's part of the weights
-                self._sample(rows[0], names[0])
-        if not regime.history:
-            return Chunk(torch.cat([found[name] for name in names]).to(like), lead)
-        numbers = draws.on_host().integers(self.chunks).tolist()
-        cuts = [regime.window.cut(found[name].to(like), number) for name, number in zip(names, numbers, strict=True)]
+        rows = (slice_batch(batch, slice(row, row + 1)) for row in range(len(draws.samples)))
+        samples = list(map(self._cached_or_sampled, rows, draws.samples))
+        if not self.regime.history:
+            return Chunk(torch.cat(samples), batch.chunks[0].history)
+        cuts = map(self.regime.window.cut, samples, draws.on_host().integers(self.chunks).tolist())
         latents, histories = zip(*cuts, strict=True)
         return Chunk(torch.cat(latents), History(*map(torch.cat, zip(*histories, strict=True))))

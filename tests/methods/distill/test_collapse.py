@@ -93,7 +93,10 @@ def test_distillation_runs_without_held_out_clips(tmp_path):
     assert "no checkpoint is the best" in (run / "run.log").read_text()
 
 
-@pytest.mark.parametrize("experiment", ["dmd", pytest.param("ode", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "experiment",
+    ["dmd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ode", "dcm", "scm", "rcm", "anyflow"))],
+)
 def test_frozen_and_oversaturated_samples_are_named(experiment, tmp_path):
     sampled = LatentRegime._sampled
 
@@ -103,6 +106,8 @@ def test_frozen_and_oversaturated_samples_are_named(experiment, tmp_path):
             video[:, :, :1].expand_as(video) + torch.tensor([0.3, 0, 0]).view(3, 1, 1, 1) if self.global_step else video
         )
 
+    sharp = ["regime.sampler.steps=4" if experiment == "anyflow" else "regime.sampler.timesteps=[1000,750,500,250]"]
+    sharp = [] if experiment in ("dmd", "ode") else [*sharp, "regime.teacher_sampler.steps=4"]
     with mock.patch.object(LatentRegime, "_sampled", spoiled):
-        log = (train(experiment, tmp_path, "steps=1") / "run.log").read_text()
+        log = (train(experiment, tmp_path, "steps=1", *sharp) / "run.log").read_text()
     assert re.findall(r"collapse \((.+?)\)", log) == ["frozen motion", "oversaturation"]

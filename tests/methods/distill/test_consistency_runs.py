@@ -95,6 +95,13 @@ def test_the_student_is_given_samples_that_follow_their_prompts(tmp_path):
     assert len(list((tmp_path / "cache").glob(f"*/{KIND}/*"))) == 4
 
 
+@pytest.mark.slow
+def test_a_dry_run_on_prompts_makes_no_samples(tmp_path, caplog):
+    command("run", *on_prompts("dcm", tmp_path, "dry_run=true"))
+    assert "Predicted peak memory" in caplog.text
+    assert not (tmp_path / "cache").exists()
+
+
 def ours(run, stock):
     regime = lv.load(run).cpu()
     with torch.no_grad():
@@ -106,7 +113,7 @@ def ours(run, stock):
     ("experiment", "settings", "format"),
     [
         ("anyflow", [LORA], "lora"),
-        ("scm", ["regime/sampler=rcm", "regime.sampler.timesteps=[987.65,933.78,852.9,608.98]"], "diffusers"),
+        slow("scm", ["regime/sampler=rcm", "regime.sampler.timesteps=[987.65,933.78,852.9,608.98]"], "diffusers"),
         slow("anyflow", [], "diffusers"),
         slow("anyflow", [LORA, "regime.sampler.steps=7", "regime.sampler.shift=2"], "diffusers"),
         slow("dcm", [], "diffusers"),
@@ -160,6 +167,7 @@ def test_a_dcm_run_is_the_weights_of_dmd(weights, tmp_path):
     assert (from_python.sampler.timesteps, from_python.history) == ((1000, 500), weights == "history")
 
 
+@pytest.mark.slow
 def test_validation_at_other_steps_equals_that_of_a_run_with_those(tmp_path):
     line = ["steps=0", "regime.sampler.timesteps=[1000,750,500,250]", "regime.validation_steps=[4,1]"]
     scores = summary(train("dcm", tmp_path, *line))
