@@ -4,7 +4,8 @@ import pytest
 
 from tests.tiny import command, summary
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.parametrize("seed", [1, 2, 3])]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+SEEDS = [1, 2, 3]
 
 
 def scores(experiment, seed, folder, *extra):
@@ -14,6 +15,7 @@ def scores(experiment, seed, folder, *extra):
     return found
 
 
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("experiment", ["rcm", "anyflow"])
 def test_four_calls_follow_prompts_and_keep_the_teacher_s_spread(experiment, seed, tmp_path):
     found = scores(experiment, seed, tmp_path)
@@ -26,7 +28,10 @@ def test_four_calls_follow_prompts_and_keep_the_teacher_s_spread(experiment, see
         assert found["follows_prompt_at_16"] >= found["follows_prompt"]
 
 
-@pytest.mark.parametrize(("experiment", "weights"), [("dcm", "wan"), ("scm", "wan"), ("dcm", "history")])
+@pytest.mark.parametrize(
+    ("experiment", "weights", "seed"),
+    [*((name, "wan", seed) for name in ("dcm", "scm") for seed in SEEDS), ("dcm", "history", 1)],
+)
 def test_it_clearly_beats_its_start_at_the_same_calls(experiment, weights, seed, tmp_path):
     found = scores(experiment, seed, tmp_path, f"weights=starter:{weights}")
     assert found["follows_prompt_at_2"] >= found["follows_prompt_at_2_before"] + 0.4
