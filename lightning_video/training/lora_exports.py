@@ -43,16 +43,22 @@ def _gathered(regime: LatentRegime) -> dict[str, Tensor]:
 
 
 class LoraExports(Callback):
-    """Writes `loras/<name>_step<n>.safetensors` every `every` steps and at the last, before that step is saved."""
+    """Writes `loras/<name>_step<n>.safetensors` every `every` steps and at the end, before that step is saved."""
 
     def __init__(self, run: RunDir, name: str, every: int) -> None:
-        self.run, self.name, self.every = run, Path(name).name, every
+        self.run, self.name, self.every, self.exported_step = run, Path(name).name, every, 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         if trainer.global_step % self.every == 0 or trainer.global_step == trainer.max_steps:
             self._export(trainer, pl_module)
 
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """A run may stop before its last step."""
+        if self.exported_step != trainer.global_step:
+            self._export(trainer, pl_module)
+
     def _export(self, trainer: Trainer, regime: LatentRegime) -> None:
+        self.exported_step = trainer.global_step
         if not regime.roles[regime.main_role].full:
             adapter = _gathered(regime)
             on_rank_zero(trainer.strategy, lambda: self._write(regime, adapter))
