@@ -186,6 +186,10 @@ class StrategyHooks:
             for parameter in idle:
                 parameter.requires_grad = True
 
+    def split_tokens(self) -> AbstractContextManager[Any]:
+        """Wrap network calls that all ranks of a replica make together, each on its part of the tokens."""
+        return nullcontext()
+
     def probing(self, network: nn.Module) -> AbstractContextManager[Any]:
         """Wrap an extra backward pass through part of `network`, whose graph is kept for the real one."""
         return nullcontext()

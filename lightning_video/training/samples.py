@@ -10,7 +10,6 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_video.backbones.sequence import SequenceRanks, splitting
 from lightning_video.core.errors import UserError
 from lightning_video.core.files import write_json
 from lightning_video.core.run_dir import RunDir
@@ -81,7 +80,7 @@ class Sampler(Checkpoint):
         # Ranks that share weights or tokens make each sample together. Others divide them, on the report's node.
         together = hooks.shards or hooks.sequence > 1
         share, place = (1, 0) if together else (trainer.num_devices, trainer.global_rank)
-        with isolate_rng(), regime.result.evaluating(), splitting(getattr(hooks, "_sharing", SequenceRanks())):
+        with isolate_rng(), regime.result.evaluating(), hooks.split_tokens():
             for start in progress(range(0, len(jobs), share), "Sampling", shown=trainer.is_global_zero):
                 for index, path in jobs[start : start + share][place : place + 1]:
                     self._write(regime, self.prompts[index], path, together)

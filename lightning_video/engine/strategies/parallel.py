@@ -58,20 +58,23 @@ class ParallelHooks(StrategyHooks):
         torch.distributed.broadcast_object_list(values := [value], group=self._sharing.group, group_src=0)
         return values[0]
 
+    def split_tokens(self) -> Any:
+        return splitting(self._sharing)
+
     # Tokens are split only inside the steps, so that a callback or a script may still call a network on one rank.
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with splitting(self._sharing):
+        with self.split_tokens():
             return super().training_step(*args, **kwargs)  # type: ignore[misc]
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with splitting(self._sharing):
+        with self.split_tokens():
             return super().validation_step(*args, **kwargs)  # type: ignore[misc]
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with splitting(self._sharing):
+        with self.split_tokens():
             return super().test_step(*args, **kwargs)  # type: ignore[misc]
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with splitting(self._sharing):
+        with self.split_tokens():
             return super().predict_step(*args, **kwargs)  # type: ignore[misc]
