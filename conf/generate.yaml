@@ -20,7 +20,10 @@ resolution: null  # for ldr: the side at which the network runs; by default as t
 size: null    # [height,width], or a square's side; by default as trained
 output: null  # a video file, a picture for frames=1, or a folder for PNG frames; generated.mp4 by default
 device: null  # such as cpu or cuda:1; by default a GPU if there is one
+codec:
+  weights: null # the VAE, for a base model that has none beside it
 text:
+  weights: null # and its text encoder
   dtype: null   # of the text encoder: float32 or bfloat16; by default the run's
   device: null  # of the text encoder; by default the run's
 ema: null     # false takes the last trained weights; by default their moving average, if the run keeps one

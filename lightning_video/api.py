@@ -95,13 +95,15 @@ def _make_ready(regime: Regime) -> None:
     regime.rebuild()
 
 
-def regime_at(source: str | Path, trust: bool, ema: bool | None) -> tuple[Regime, RunDir | None]:
+def regime_at(source: str | Path, trust: bool, ema: bool | None, **encoders: str) -> tuple[Regime, RunDir | None]:
     """Build the regime of whatever `load` and `generate` take, without weights. Only a run has a directory."""
     if ldr_files.is_original(path := absolute(source)):
         if ema:
             raise UserError("ema=true, but a checkpoint of the original LDR holds no average; remove it")
+        for name in encoders:
+            raise UserError(f"{name}.weights has no effect, as LDR has no such encoder; remove it")
         return LDRRegime.from_original(path), None
-    return regime_from(source, trust, ema)
+    return regime_from(source, trust, ema, **encoders)
 
 
 def load(

@@ -21,6 +21,7 @@ class Destination:
     prompts: Location | None
     output: Location | None
     device: str | None
+    codec: dict[str, Any]
     text: dict[str, Any]
     ema: bool | None
     trust: bool
@@ -72,7 +73,10 @@ def task(composed: DictConfig) -> None:
     own = {field.name: settings.pop(field.name) for field in dataclasses.fields(Destination)}
     where: Destination = config.build(own, "", trust=False, kind=Destination)
     jobs = {} if where.prompts is None else _jobs(where, where.prompts, settings)
-    regime, run = regime_at(where.run, where.trust, where.ema)
+    given = {"codec": where.codec.pop("weights"), "text": where.text.pop("weights")}
+    for name in where.codec:
+        raise UserError(f"codec.{name} is the model's own; remove it")
+    regime, run = regime_at(where.run, where.trust, where.ema, **{k: str(v) for k, v in given.items() if v})
     _change_text(regime, {name: value for name, value in where.text.items() if value is not None})
     requests: dict[Path, Any] = {}
     for stem, each in jobs.items():

@@ -65,6 +65,14 @@ def _member_class(annotation: Any) -> Any:
     return _option_class(typing.get_args(annotation)[1]) if typing.get_origin(annotation) is dict else None
 
 
+def _item_classes(annotation: Any, in_tuple: bool = False) -> set[Any]:
+    """Return the option classes that the items of an annotation's tuples may have."""
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        return {annotation} if in_tuple else set()
+    in_tuple |= typing.get_origin(annotation) is tuple
+    return {kind for each in typing.get_args(annotation) for kind in _item_classes(each, in_tuple)}
+
+
 def check_keys(names: Mapping[str, Any], call: Callable[..., Any], key: str) -> None:
     """Refuse, by dotted key, names that `call` does not take and required ones that are missing."""
     parameters = inspect.signature(call).parameters
@@ -99,6 +107,10 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
         own, hint = joined(key, name), hints.get(name)
         if isinstance(value, Mapping) and (member := _member_class(hint)):
             arguments[name] = {k: build(v, joined(own, k), trust=True, kind=member) for k, v in value.items()}
+        elif isinstance(value, list) and len(items := _item_classes(hint)) == 1:
+            arguments[name] = [
+                build(v, joined(own, n), trust=True, kind=next(iter(items))) for n, v in enumerate(value)
+            ]
         else:
             arguments[name] = build(value, own, trust=True, kind=_option_class(hint))
     if node.get(PARTIAL):

@@ -98,15 +98,17 @@ def _sampler(source: str, base: str, backbone: Backbone, sampling: Mapping[str, 
     )
 
 
-def _model(source: str) -> BaseModel:
+def _model(source: str, encoders: Mapping[str, str]) -> BaseModel:
     facts, sampling = read_json(source, "export.json"), read_json(source, "sampling.json")
     is_lora = facts.get("kind", "diffusers") != "diffusers"
     base, below = _base_of(source, facts) if is_lora else (source, [])
     backbone = backbone_of(read_config(base, "transformer"))
-    if not (weights := inherited(base, "codec.weights")) or not inherited(base, "text.weights"):
-        raise UserError(f"'{base}' has no VAE and text encoder beside it; give the model's whole pipeline")
-    codec, history = Codec(weights=weights), "history" in backbone.takes
-    text = settings_of(base, "text", ("weights", "length", "negative")) | {"prefix": facts.get("prefix", "")}
+    weights = {name: encoders.get(name) or inherited(base, f"{name}.weights") for name in ("codec", "text")}
+    if not all(weights.values()):
+        raise UserError(f"'{base}' has no VAE and text encoder beside it; give codec.weights and text.weights")
+    codec, history = Codec(weights=weights["codec"]), "history" in backbone.takes
+    text = settings_of(base, "text", ("length", "negative"))
+    text |= {"weights": weights["text"], "prefix": facts.get("prefix", "")}
     own = {"length": "max_sequence_length", "negative": "negative_prompt"}
     text |= {name: sampling[key] for name, key in own.items() if key in sampling}
     window = settings_of(base, "window", ("chunk", "long", "mid", "short"))
@@ -134,11 +136,17 @@ def _model(source: str) -> BaseModel:
     return model
 
 
-def regime_from(source: str | Path, trust: bool, ema: bool | None) -> tuple[Regime, RunDir | None]:
-    """Build the regime of a run, a base model or an export, without weights. Only a run has a directory."""
+def regime_from(source: str | Path, trust: bool, ema: bool | None, **encoders: str) -> tuple[Regime, RunDir | None]:
+    """Build the regime of a run, a base model or an export, without weights. Only a run has a directory.
+
+    Args:
+        encoders: The weights of the `codec` and the `text` encoder, for a model that has none beside it.
+    """
     if not _is_model(str(source)):
+        for name in encoders:
+            raise UserError(f"{name}.weights is the run's own; remove it")
         return regime_from_run(source, trust, ema)
     if ema is not None:
         raise UserError(f"ema chooses among a run's weights, and {source} is no run; remove it")
     with about("run"):
-        return _model(str(source)), None
+        return _model(str(source), encoders), None

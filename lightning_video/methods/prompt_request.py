@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import PydanticCustomError
 
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.errors import UserError, about
@@ -16,7 +17,9 @@ from lightning_video.weights.lora import LoraFiles
 
 
 def _square(given: Any) -> Any:
-    return (given, given) if isinstance(given, int) else given
+    if isinstance(given, str) and not given.isdecimal():
+        raise PydanticCustomError("size", "Input should be [height,width], or one number")
+    return (given, given) if isinstance(given, int | str) else given
 
 
 def _several(given: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from lightning import Callback
 from lightning.pytorch.loggers import Logger
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
 from lightning_video import config
 from lightning_video.core.errors import UserError
@@ -65,7 +65,7 @@ class RunSettings:
     keep_best: KeepBest | None = None
     validate_every: Count | None = None  # besides the start and the end
     export_every: Count | None = None  # steps between LoRA files
-    samples: Annotated[Samples | None, AfterValidator(lambda given: None if given == Samples() else given)] = None
+    samples: Samples | None = None
     output_dir: Location | None = None
     resume: Location | None = None
     dry_run: bool = False
@@ -80,6 +80,10 @@ class RunSettings:
     objective: str | None = None  # the score that the command returns
     trust: bool = False  # let a resumed run's config name code from outside this package
     trainer: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.samples == Samples():  # the command's config lists every key, and sets none
+            object.__setattr__(self, "samples", None)
 
     @property
     def loggers(self) -> list[Logger]:

@@ -58,6 +58,7 @@ def test_a_grid_holds_each_step_at_each_strength_and_loads_once(run, tmp_path, m
     assert (second.generate(PROMPT, **SMALL).frames.float() - expected[1, 2].frames).abs().max() <= 1
 
 
+@pytest.mark.slow
 def test_checkpoints_of_a_whole_model(tmp_path):
     own = ["weights=starter:wan", "steps=3", "checkpoint_every=1", "keep_last=null", UNSCORED]
     regime = lv.load(train("wan_starter", tmp_path, *own, *STRONG))
@@ -116,6 +117,7 @@ def test_every_sampler_takes_steps_and_a_shift():
     [
         ("lora_strength=0.5", "has no LoRA"),
         ("size=[60,64]", "use multiples of"),
+        ("size=64x48", "[height,width]"),
         ("output=a.png", "add frames=1"),
         ("loras=no.safetensors", "does not exist"),
         ("checkpoints=[7]", "choose from: 4000"),

@@ -136,6 +136,7 @@ def test_wan_samples_captions_and_writes_loras_with_nothing_held_out(name, tmp_p
     assert errors[0] < 0.05 * errors[1]
 
 
+@pytest.mark.slow
 def test_the_dry_run_counts_samples(caplog):
     def peak(*samples):
         command("run", *overrides("wan_starter", "weights=starter:wan", "dry_run=true", *samples))
@@ -189,6 +190,7 @@ def test_a_file_of_prompts_as_people_save_it(tmp_path):
     [
         ("wan_starter", "samples.prompts=a cat", "or a list"),
         ("wan_starter", "samples.prompts=[a,b --w 60 --h 64]", "prompt 2: size"),
+        ("wan_starter", "samples.prompts=[{prompt:a,negativ:b}]", "samples.prompts.0.negativ is not a setting"),
         ("wan_starter", "samples.loras=no.safetensors", "does not exist"),
         ("wan_starter", "export_every=5", "whole model"),
         ("autoencoder", "samples.every=5", "does not sample"),
