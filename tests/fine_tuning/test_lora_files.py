@@ -160,7 +160,7 @@ def test_generate_on_a_base_model_is_the_stock_pipeline(pipeline, wan, tmp_path,
 def test_generate_takes_a_single_file_with_its_encoders(wan, tmp_path):
     tensors = {layouts.original_name(name): value for name, value in layouts.transformer().state_dict().items()}
     file = layouts.write(tensors, tmp_path, "wan.safetensors")
-    line = ["prompt=a cat", "size=32", "frames=1", "steps=2", f"loras={layouts.comfy_lora(tmp_path)}"]
+    line = ["prompt=a cat", "size=32", "frames=1", "steps=2", "shift=3", f"loras={layouts.comfy_lora(tmp_path)}"]
     encoders = [f"codec.weights={wan}", f"text.weights={wan}"]
     command("generate", f"run=wan2.1-t2v:2heads:{file}", *encoders, *line, f"output={tmp_path}/single.png")
     command("generate", f"run={wan}", *line, f"output={tmp_path}/whole.png")
