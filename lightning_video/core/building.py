@@ -102,7 +102,8 @@ def build(node: Any, key: str, *, trust: bool, kind: Any = None) -> Any:
             kind = _locate(node[TARGET])
     given = {name: value for name, value in node.items() if name not in (TARGET, PARTIAL)}
     check_keys(given, kind, key)
-    hints, arguments = {name: p.annotation for name, p in inspect.signature(kind).parameters.items()}, {}
+    hints = {name: p.annotation for name, p in inspect.signature(kind).parameters.items()}
+    arguments: dict[str, Any] = {}
     for name, value in given.items():
         own, hint = joined(key, name), hints.get(name)
         if isinstance(value, Mapping) and (member := _member_class(hint)):

@@ -238,7 +238,7 @@ def test_the_dry_run_of_wan_fits_a_24_gb_card_in_every_phase(caplog):
     command("run", "+experiment=wan", CLIPS, "dry_run=true", "device_memory=24", "regime.sampler.steps=1")
     report = caplog.text
     peaks = {name: float(size) for name, size in re.findall(r"  (\w+) +([\d.]+) GB", report.partition("each phase")[2])}
-    assert list(peaks) == ["encoding", "training", "validation", "generate"]
+    assert list(peaks) == ["encoding", "training", "sampling", "validation", "generate"]
     assert max(peaks.values()) < 22
     assert peaks["encoding"] == pytest.approx(22.7 / 2 + 0.5, abs=0.3)  # the text encoder in bf16, beside the VAE
     assert "Download: about 28.9 GB" in report
