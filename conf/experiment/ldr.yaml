@@ -1,16 +1,16 @@
 # @package _global_
-# Learn uniform motion from random weights, at a size for a CPU. This is how starter:ldr is made.
+# Learn how a ball rebounds, from random weights, at a size for a CPU. This is how starter:ldr is made.
 defaults:
-  - override /regime: ldr
-  - override /regime/distance: pixel
-  - override /model: ldr_tiny
-  - override /data: physics
+  - ldr_uniform
+  - override /model: ldr_billiards
+  - override /data: billiards
+  - _self_
 
 name: ldr
-steps: 400
-weights: null
+steps: 1500
+validate_every: 500
 regime:
-  frames: 12
-  full_horizon_at: 200
+  frames: 16
+  full_horizon_at: 300
   predictor:
-    optim: {lr: 2e-3, warmup: 10, decay: {start: 150, end: 400}}
+    optim: {kind: muon, lr: 3e-3, decay: {start: 700, end: 1500}}

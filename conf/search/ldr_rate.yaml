@@ -1,5 +1,5 @@
 # @package _global_
-# Let Optuna choose the learning rate and the latent weight of +experiment=ldr.
+# Let Optuna choose the learning rate and the latent weight of +experiment=ldr_uniform.
 defaults:
   - override /hydra/sweeper: optuna
 

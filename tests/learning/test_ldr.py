@@ -14,17 +14,25 @@ LONGER = [
 ]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rebound_is_predicted_better_than_by_extrapolation(seed, tmp_path):
+    scores = run("ldr", tmp_path, f"seed={seed}")
+    for kind in ("id", "ood"):
+        assert scores[f"{kind}_pos"] <= 0.7 * scores[f"{kind}_pos_extrapolated"]
+        assert scores[f"{kind}_lost"] < 0.02
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_uniform_motion_is_extrapolated(seed, tmp_path):
-    scores = run("ldr", tmp_path, f"seed={seed}")
+    scores = run("ldr_uniform", tmp_path, f"seed={seed}")
     for kind in ("id", "ood"):
         assert scores[f"{kind}_pos_centred"] < 0.25 < 1 < scores[f"{kind}_pos_centred_repeat_last"]
         assert scores[f"{kind}_lost"] == scores[f"{kind}_lost_true_frames"]
 
 
-@pytest.mark.parametrize("task", TASKS[1:])
+@pytest.mark.parametrize("task", TASKS[1:5])
 def test_each_task_beats_repeating_the_last_frame(task, tmp_path):
-    scores = run("ldr", tmp_path, f"data.tasks=[{task}]", *LONGER * (task == "collision"))
+    scores = run("ldr_uniform", tmp_path, f"data.tasks=[{task}]", *LONGER * (task == "collision"))
     for kind in ("id", "ood"):
         assert scores[f"{kind}_pos_centred"] < 0.75 * scores[f"{kind}_pos_centred_repeat_last"]
         assert scores[f"{kind}_lost"] < 0.02

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import lightning_video as lv
-from lightning_video.data import PhyWorld, SimulatedPhysics, read_video
+from lightning_video.data import PhyWorld, SimulatedPhysics, read_video, write_phyworld
 from lightning_video.media.video_out import write_video
 from lightning_video.methods.ldr.phyworld import resized
 from lightning_video.methods.ldr.phyworld_file import PhyWorldFile
@@ -39,15 +39,30 @@ def validated(regime, data):
     return trainer.validate(regime, datamodule=data, verbose=False)[0]
 
 
-def test_the_starter_predicts_simulated_and_stored_clips(starter):
-    files = PhyWorldFiles(path=SAMPLE, validation_path=SAMPLE, split_path=SPLIT, shards=["00000"])
-    for data in (SimulatedPhysics(validation_clips=8), PhyWorld(uniform=files)):
+def test_the_starter_beats_extrapolation_on_simulated_and_stored_clips(starter, tmp_path):
+    split = write_phyworld(path := tmp_path / "balls.hdf5", "billiards", 4, 4, frames=16)
+    files = PhyWorldFiles(path=path, validation_path=path, split_path=split)
+    for data in (SimulatedPhysics(tasks=["billiards"], validation_clips=8), PhyWorld(billiards=files)):
         scores = validated(starter, data)
         for kind in ("id", "ood"):
-            assert scores[f"val/{kind}_pos_centred"] < 0.25 < 1 < scores[f"val/{kind}_pos_centred_repeat_last"]
-            assert scores[f"val/{kind}_pos_extrapolated"] == pytest.approx(
-                scores[f"val/{kind}_pos_true_frames"], abs=0.05
-            )
+            assert scores[f"val/{kind}_pos"] < 0.7 * scores[f"val/{kind}_pos_extrapolated"]
+
+
+def test_extrapolation_is_logged_and_solves_uniform_motion(starter):
+    scores = validated(starter, SimulatedPhysics(validation_clips=2))
+    assert scores["val/id_pos_extrapolated"] == pytest.approx(scores["val/id_pos_true_frames"], abs=0.05)
+
+
+@pytest.mark.parametrize("colour", [(0, 160, 0), (255, 160, 0), (0, 0, 0), (150, 0, 200)])
+def test_the_starter_moves_a_ball_of_any_colour_in_any_direction(colour, starter, tmp_path):
+    axis, ink = torch.arange(32.0), 255 - torch.tensor(colour)
+    for number, step in enumerate(torch.tensor([[0.8, 0], [0, -0.8], [-0.6, 0.6]])):
+        x, y = (16 + torch.arange(-4, -1)[:, None] * step).T[..., None, None]
+        cover = (4 - torch.hypot(axis - x, axis[:, None] - y)).clamp(0, 1)
+        write_video(given := tmp_path / f"{number}", (255 - cover[..., None] * ink).byte(), 8)
+        last = (255 - starter.generate(input=given, frames=8).frames[-1]).float()
+        found = (last.amax(-1) > 80).nonzero().float().mean(0).flip(0)
+        assert (found - 16 - 3 * step).norm() < 1.5  # it has gone 4 pixels
 
 
 def test_a_collapsed_blend_is_reported(starter, caplog):
@@ -63,9 +78,9 @@ def test_a_collapsed_blend_is_reported(starter, caplog):
 
 def test_three_frames_or_a_clip_give_any_horizon(starter, three, monkeypatch):
     short, long = starter.generate(input=three).frames, starter.generate(**CLIP, frames=40).frames
-    assert (short.shape, long.shape) == ((12, 32, 32, 3), (40, 32, 32, 3))
+    assert (short.shape, long.shape) == ((16, 32, 32, 3), (40, 32, 32, 3))
     assert torch.equal(short[:3], resized(read_video(three).frames, 32))
-    torch.testing.assert_close(long[:12], short, atol=1, rtol=0)
+    torch.testing.assert_close(long[:16], short, atol=1, rtol=0)
     monkeypatch.setattr("lightning_video.methods.ldr.regime.FRAMES_AT_ONCE", 4)
     torch.testing.assert_close(starter.generate(input=three).frames, short, atol=1, rtol=0)
 
@@ -77,7 +92,7 @@ def test_grey_pictures_of_any_shape_are_taken(starter, three):
 
 
 def test_the_comparison_and_the_keypoints(starter, tmp_path):
-    plain, truth = starter.generate(**CLIP).frames, resized(PhyWorldFile(SAMPLE).video("00000", 1)[:12], 32)
+    plain, truth = starter.generate(**CLIP).frames, resized(PhyWorldFile(SAMPLE).video("00000", 1)[:16], 32)
     compared = starter.generate(**CLIP, view="comparison").frames
     assert torch.equal(compared, torch.cat([truth, error_map(truth, plain), plain], 2))
 
@@ -162,5 +177,5 @@ def test_an_export_records_its_size_and_starts_a_run(starter, tmp_path):
     assert json.loads((export / "export.json").read_text())["height"] == 32
     small = ["steps=1", "data.validation_clips=2", "trainer.accelerator=cpu", f"output_dir={tmp_path}/run"]
     command("run", "+experiment=ldr", f"weights={export}", *small)
-    expected = validated(starter, SimulatedPhysics(validation_clips=2))["val/id_pos"]
+    expected = validated(starter, SimulatedPhysics(tasks=["billiards"], validation_clips=2))["val/id_pos"]
     assert summary(tmp_path / "run")["val/id_pos_before"] == pytest.approx(expected)
