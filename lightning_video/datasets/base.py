@@ -181,6 +181,7 @@ class RegimeData(LightningDataModule):
     def _loader(self, samples: Dataset[Any], sample_indices: Any) -> DataLoader[Any]:
         more: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
         more |= {"collate_fn": collated, "generator": torch.Generator()}
+        more["pin_memory"] = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return DataLoader(Batches(samples), batch_sampler=sample_indices, **more)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:

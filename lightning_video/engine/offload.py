@@ -1,6 +1,8 @@
 """Frozen weights that take little of the device: kept in 8 or 4 bits, or in host memory, until their layer runs."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -82,12 +84,53 @@ def _remove_frozen(block: nn.Module, dtype: torch.dtype | None = None) -> Frozen
     return frozen
 
 
-def _fetch(frozen: Frozen, block: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
-    """Copy offloaded weights to the device as buffers, before a block runs. A CPU copies too, to match a GPU."""
-    device = next(each for each in (*inputs, *named.values()) if isinstance(each, Tensor)).device
-    for module, name, value in frozen:
-        delattr(module, name)
-        module.register_buffer(name, value.to(device, non_blocking=True, copy=True))
+def _has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _filled(copies: list[Tensor], sources: list[Tensor], is_free: torch.cuda.Event) -> list[Tensor]:
+    """Fill `copies` on a second stream, once the work that last used their memory has ended.
+
+    Weights are pinned only on their way, since torch rounds each pinned tensor up to a power of two.
+    """
+    torch.cuda.set_device(copies[0].device)
+    with torch.inference_mode(), torch.cuda.stream(stream := torch.cuda.Stream()):  # `copies` may be from that mode
+        stream.wait_event(is_free)
+        for copy, source in zip(copies, sources, strict=True):
+            copy.copy_(source.pin_memory(), non_blocking=True)
+    stream.synchronize()
+    return copies
+
+
+def _begin_copying(frozen: Frozen, device: torch.device) -> Callable[[], list[Tensor]]:
+    """Start a block's weights on their way, and return a function that waits for them. A CPU copies too."""
+    sources = [value for _, _, value in frozen]
+    if not _has_streams(device):
+        return [value.to(device, non_blocking=True, copy=True) for value in sources].copy
+    copies, thread = [torch.empty_like(value, device=device) for value in sources], ThreadPoolExecutor(1)
+    filling = thread.submit(_filled, copies, sources, torch.cuda.current_stream(device).record_event())
+    thread.shutdown(wait=False)
+    return filling.result
+
+
+class _Fetcher:
+    """Brings the offloaded weights of a list of blocks to the device, one block ahead of the one that runs."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Frozen] = []
+        self.ahead: dict[tuple[int, torch.device], Callable[[], list[Tensor]]] = {}
+
+    def fetch(self, index: int, block: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+        """Give a block its weights as buffers, before it runs."""
+        device = next(each for each in (*inputs, *named.values()) if isinstance(each, Tensor)).device
+        copies = (self.ahead.get((index, device)) or _begin_copying(self.blocks[index], device))()
+        self.ahead.clear()
+        for (module, name, _), copy in zip(self.blocks[index], copies, strict=True):
+            delattr(module, name)
+            module.register_buffer(name, copy)
+        is_recomputed = torch._C._current_graph_task_id() >= 0
+        if 0 <= (following := index - 1 if is_recomputed else index + 1) < len(self.blocks):
+            self.ahead[following, device] = _begin_copying(self.blocks[following], device)
 
 
 def _release(frozen: Frozen, *_: Any) -> None:
@@ -103,10 +146,13 @@ def offload_frozen(network: nn.Module, offload: bool) -> None:
     A graph holds on to the device's copies, so in training either saves memory only together with recomputation.
     diffusers' group offloading would also move the adapters, away from their gradients and optimizer.
     """
-    for block in blocks_of(network).values():
-        if offload:
-            _release(frozen := _remove_frozen(block))
-            block.register_forward_pre_hook(partial(_fetch, frozen), with_kwargs=True)
+    fetchers = defaultdict[str, _Fetcher](_Fetcher)  # one for each expert
+    for prefix, block in blocks_of(network).items():
+        if offload and (frozen := _remove_frozen(block)):
+            _release(frozen)
+            fetcher = fetchers[prefix.rpartition(".")[0]]
+            block.register_forward_pre_hook(partial(fetcher.fetch, len(fetcher.blocks)), with_kwargs=True)
+            fetcher.blocks.append(frozen)
             block.register_forward_hook(partial(_release, frozen), always_call=True)
         for module, name, value in _remove_frozen(block, FLOAT8):
             module.register_buffer(name, value)

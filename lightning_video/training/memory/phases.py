@@ -57,7 +57,7 @@ def _result(plan: Plan) -> float:
     """Return the size of the weights that `generate` keeps on the device."""
     role = plan.regime.roles[plan.regime.main_role]
     sizes, loaded = Sizes.of(build_on_meta(role.architecture(plan.regime.part))), role.for_inference("result")
-    held = sizes.rest.all + sizes.block.all if loaded.offload else sizes.whole.all
+    held = sizes.rest.all + 2 * sizes.block.all if loaded.offload else sizes.whole.all
     return held / (1 if loaded.frozen_dtype == "float32" else 2)
 
 
