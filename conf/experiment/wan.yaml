@@ -34,6 +34,6 @@ regime:
     guidance_low: ${from_weights:model.guidance_low,null}
   transformer:
     optim: {lr: 1e-4, decay: null}
-    recompute: true
+    recompute: auto
     frozen_dtype: ${first_set:${if_set:${lora},bfloat16},float32}
     offload: ${offloads:}  # true for two experts, unless a strategy shards them

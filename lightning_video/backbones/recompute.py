@@ -1,13 +1,16 @@
-"""Which blocks of a transformer keep their activations for the backward pass, and which compute them again."""
+"""How much a transformer may keep for the backward pass, in place of computing it again."""
 
-from typing import Any
+from typing import Any, Literal
 
+import torch
+
+from lightning_video.core.devices import free_bytes
 from lightning_video.core.option import Positive, option
 
 
 @option
 class Recompute:
-    """Recompute only the blocks whose activations do not fit a budget."""
+    """Keep the activations that save most time within a budget, and recompute the rest."""
 
     keep_gb: Positive  # GB of activations that the blocks may keep on each device, over all calls of one loss
 
@@ -15,23 +18,29 @@ class Recompute:
 class Budget:
     """A role's allowance of activations. Calls draw on it until a backward pass frees their graphs."""
 
-    def __init__(self, setting: bool | Recompute) -> None:
-        self.limit = 1e9 * setting.keep_gb if isinstance(setting, Recompute) else 0.0 if setting else float("inf")
-        self.held = 0
+    def __init__(self, setting: bool | Literal["auto"] | Recompute) -> None:
+        self.is_automatic, self.is_unlimited = setting == "auto", not setting
+        self.limit = 1e9 * setting.keep_gb if isinstance(setting, Recompute) else 0.0
+        self.held = self.calls = 0
 
-    def take(self, blocks: int, each: int) -> int:
-        """Reserve `each` bytes for as many of `blocks` blocks as fit, and return their number."""
-        count = int(min(blocks, (self.limit - self.held) / each))
+    def choose_limit(self, device: torch.device, saved: int, needed: int) -> None:
+        """Allow what was `saved` elsewhere, or half of what a GPU has free beyond the bytes that are still `needed`."""
+        self.limit = self.held + max(saved, (free_bytes(device) - needed) / 2)
+
+    def take(self, count: int, each: int) -> int:
+        """Reserve `each` bytes for as many of `count` things as fit, and return their number."""
+        count = int(min(count, (self.limit - self.held) / each))
         self.held += count * each
         return count
 
     def free(self, *_: Any) -> None:
-        self.held = 0
+        self.held = self.calls = 0
 
 
 class Plan:
     """How one role runs the blocks in the lean pass."""
 
-    def __init__(self, budget: Budget, compiled: bool, exact_padding: bool) -> None:
+    def __init__(self, budget: Budget, compiled: bool, exact_padding: bool, resident: bool = True) -> None:
         self.budget, self.compiled = budget, compiled
         self.exact_padding = exact_padding  # false where dropout makes the text's padding rows differ
+        self.resident = resident  # false where a block's weights are fetched or widened for each call

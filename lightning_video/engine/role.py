@@ -69,7 +69,8 @@ class Role:
     base_loras: LoraFiles = ()  # LoRA files that are merged into `weights`, and stay out of an exported LoRA
     optim: Optim | None = None  # frozen if absent
     ema: Ema | PowerEma | None = None
-    recompute: bool | Recompute = False  # gradient checkpointing of every block, or of those beyond {keep_gb: ...}
+    # Gradient checkpointing. true takes least memory, auto also uses what a GPU has free, and {keep_gb: ...} a budget.
+    recompute: bool | Literal["auto"] | Recompute = False
     compile: bool = False  # run a Wan or Helios transformer's blocks through torch.compile
     # The dtype of frozen weights; trained ones are fp32. float8 and int4 are for the blocks' linear layers.
     frozen_dtype: Literal["float32", "bfloat16", "float8", "int4"] = "float32"
@@ -94,12 +95,13 @@ class Role:
             raise UserError("base_loras hold only changes to a model; give that model as weights")
         if self.optim is None and self.attention is not None and self.attention.trained:
             raise UserError("attention adds tensors that need training; give the role an optim, or remove them")
-        if self.offload and not (self.shares_base and (self.optim is None or self.recompute is True)):
+        checkpoints_all = self.recompute in (True, "auto")
+        if self.offload and not (self.shares_base and (self.optim is None or checkpoints_all)):
             raise UserError(
                 "offload needs a frozen role, or a lora with recompute=true; set those, or offload=false "
                 "(it is on by default for the largest models)"
             )
-        if self.is_quantised and self.lora and self.recompute is not True:
+        if self.is_quantised and self.lora and not checkpoints_all:
             raise UserError(f"frozen_dtype={self.frozen_dtype} needs gradient checkpointing; set recompute=true")
         if self.is_quantised and self.compile:
             raise UserError(
@@ -156,17 +158,17 @@ class Role:
         config = self.model.config() if self.model else read_config(self.weights or "", "transformer")
         return frozen_patches(self.base_loras, self.lora, config)
 
-    def for_inference(self, weights: str, apart: bool = False) -> "Role":
+    def for_inference(self, weights: str, apart: bool = False, has_room: bool = False) -> "Role":
         """Return the role that loads the run at `weights` for sampling.
 
         Rounding merged weights would lose much of a small adapter, so on a bf16 base it stays `apart`. A quantised base
-        is offloaded in bf16 instead.
+        runs in bf16 instead, and is offloaded unless the device `has_room`.
         """
         if self.frozen_dtype == "float32" and apart:
             return dataclasses.replace(self, ema=None, compile=False)
         if self.frozen_dtype == "float32":
             return Role(model=self.own, weights=weights, offload=self.offload, lean=self.lean)
-        offload = self.offload or self.is_quantised
+        offload = self.offload or (self.is_quantised and not has_room)
         return dataclasses.replace(self, ema=None, compile=False, frozen_dtype="bfloat16", offload=offload)
 
     def trains(self, name: str) -> bool:
@@ -175,7 +177,8 @@ class Role:
 
     def plan(self) -> Plan:
         """Return the recompute and compile settings for the lean pass."""
-        return Plan(Budget(self.recompute), self.compile, exact_padding=not (self.lora and self.lora.dropout))
+        exact_padding, resident = not (self.lora and self.lora.dropout), not (self.offload or self.is_quantised)
+        return Plan(Budget(self.recompute), self.compile, exact_padding, resident)
 
     def start(self, part: str) -> Stored:
         assert self.weights is not None

@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_video.backbones.architecture import build_on_meta
 from lightning_video.backbones.as_trained import as_trained
 from lightning_video.backbones.stored import open_weights, record_of
 from lightning_video.core.batches import ClipFormat
 from lightning_video.core.building import TARGET, build, check_trusted, with_weights
 from lightning_video.core.checkpoint_file import RECORD
-from lightning_video.core.devices import HOST, device_named
+from lightning_video.core.devices import HOST, device_named, free_bytes
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.request import Request
 from lightning_video.core.run_dir import RunDir
 from lightning_video.engine.networks import Networks
+from lightning_video.engine.role import Role
 from lightning_video.engine.strategy_hooks import StrategyHooks
 from lightning_video.methods.history_layers import roles_for_history
 
@@ -83,6 +85,12 @@ def load_metadata(regime: "Regime", run: RunDir) -> None:
     regime.scores.load(record["scores"])
 
 
+def _has_room(role: Role, regime: "Regime") -> bool:
+    """Whether the role's weights in bf16 leave half of the device's free memory for sampling and decoding."""
+    weights = sum(each.numel() for each in build_on_meta(role.architecture(regime.part)).parameters())
+    return weights * torch.bfloat16.itemsize < free_bytes(regime.device) / 2
+
+
 def result_networks(regime: "Regime", run: RunDir) -> Networks:
     """Load the run's main network, frozen."""
     name, role = regime.main_role, regime.roles[regime.main_role]
@@ -90,7 +98,7 @@ def result_networks(regime: "Regime", run: RunDir) -> Networks:
         role = dataclasses.replace(role, weights=run.pinned(as_trained(run, only=[name])[name]["weights"]))
         if regime.part == "transformer":
             role = roles_for_history({name: role}, regime.uses_history, run.path)[name]
-    role = role.for_inference(run.source, apart)
+    role = role.for_inference(run.source, apart, role.is_quantised and _has_room(role, regime))
     with HOST:
         networks = Networks({name: role}, regime.part, StrategyHooks(), regime.seed, {}, regime.device)
     if role.lora is not None:

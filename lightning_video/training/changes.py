@@ -25,7 +25,7 @@ ANNOTATIONS = "train_jsons"
 MOST_NAMED = 3
 _RATE = r"regime\.\w+\.optim\.(lr|warmup|decay|schedule|scale_by_batch|min_lr|milestones|milestone_factor)(\..+)?"
 # The global batch, which the last two make up, is checked by itself.
-_RUNNING = r"regime\.(text\.(dtype|device)|codec\.tile|\w+\.lean)"
+_RUNNING = r"regime\.(text\.(dtype|device)|codec\.tile|\w+\.(lean|recompute(\..+)?))"
 _FREE = re.compile(rf"{_RATE}|{_RUNNING}|data\.(workers|cache|validation_batch_size|batch_size)|regime\.accumulate")
 _DATA_PATH = re.compile(r"data(\..+)?[._]path|regime\.ode\.pairs_path")
 

@@ -12,7 +12,9 @@ from unittest import mock
 
 import torch
 
+from lightning_video.backbones import recompute
 from lightning_video.backbones.denoiser import Denoiser
+from lightning_video.backbones.lean import keeping
 from lightning_video.backbones.recompute import Budget
 from lightning_video.core.batches import History
 from lightning_video.core.checkpoint_file import Sharded, shard_name
@@ -86,7 +88,7 @@ def no_history_tokens_on_rank_1(rank):
 
 @contextmanager
 def long_caption_on_rank_1(rank):
-    """No fault. That rank keeps every row of its text. Notes how many blocks keep their activations in each call."""
+    """No fault. That rank keeps every row of its text. Notes what each draw on the budget gets."""
     notes = {"kept": []}
 
     def take(original, *args):
@@ -98,6 +100,16 @@ def long_caption_on_rank_1(rank):
 
     with around(Denoiser, "_conditions", conditions), around(Budget, "take", take):
         yield notes
+
+
+@contextmanager
+def free_memory_on_rank_1(rank):
+    """No fault. That rank keeps all that it can, and both run the feed-forward layers in slices."""
+    with (
+        mock.patch.object(recompute, "free_bytes", lambda _: 1e9 * rank),
+        mock.patch.object(keeping, "SLICE_TOKENS", 2),
+    ):
+        yield
 
 
 @contextmanager

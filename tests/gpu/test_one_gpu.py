@@ -10,14 +10,18 @@ from lightning import Trainer
 
 import lightning_video as lv
 from lightning_video import options as o
+from lightning_video.backbones.recompute import Budget
 from lightning_video.core.batches import History
+from lightning_video.datasets.base import RegimeData
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.strategy_hooks import StrategyHooks
 from tests.distributed.launching import STRATEGIES, logged, settings, started
 from tests.lean import denoiser_for
+from tests.memory.test_small_cards import FLOAT8
 from tests.methods.distill.test_dmd import QUIET
 from tests.tiny import PROFILES, assert_same_weights, command, summary, train
 from tests.unit.test_engine import data, regime
+from tests.unit.test_recompute import Kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 DEVICE = "cuda"
@@ -97,3 +101,64 @@ def test_offloaded_blocks_train_the_same_weights(tmp_path):
     for name, extra in (("plain", []), ("offloaded", moved)):
         command("run", *line("lora={rank:2}", *extra), f"output_dir={tmp_path / name}")
     assert_same_weights(tmp_path / "offloaded", tmp_path / "plain", atol=1e-5)
+
+
+def lora_gradients(folder, **settings):
+    """In bf16, with enough tokens for slices, and a caption that is cut. Also the attention kernels that run again."""
+    role = o.Role(
+        weights=folder, lora=o.Lora(targets=("blocks",)), optim=o.Optim(), frozen_dtype="bfloat16", **settings
+    )
+    networks = Networks({"net": role}, "transformer", StrategyHooks(), 0, {}, torch.device(DEVICE)).to(DEVICE)
+    torch.manual_seed(0)
+    for parameter in (trained := networks.trainable("net")):
+        parameter.data.normal_(std=0.02)
+    noisy, text = torch.randn(1, 16, 8, 32, 32, device=DEVICE), torch.randn(1, 512, 32, device=DEVICE)
+    text[:, 100:], cut = 0, {"text_rows": 100} if role.lean else {}
+    loss = networks.call("net", noisy, noisy.new_ones(1), text, **cut).sample.float().square().mean()
+    with Kernels(tokens=2048) as kernels:
+        found = torch.autograd.grad(loss, trained)
+    return torch.cat([each.flatten() for each in found]), kernels.counts["attention"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "attentions"),
+    [
+        ({"recompute": True}, 3),
+        ({"recompute": "auto"}, 0),
+        ({"recompute": "auto", "offload": True}, 0),
+        ({"recompute": "auto", "compile": True}, 0),
+        ({"recompute": o.Recompute(keep_gb=0.004)}, 0),
+    ],
+)
+def test_each_way_to_recompute_gives_stock_s_gradients(settings, attentions, tmp_path):
+    """The budget from free memory, the GPU's attention kernels, the second stream and Triton."""
+    o.Wan(num_layers=3, num_attention_heads=2, ffn_dim=1024, text_dim=32).build().save_pretrained(tmp_path)
+    (expected, _), (found, again) = lora_gradients(tmp_path, lean=False), lora_gradients(tmp_path, **settings)
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert again == attentions
+
+
+def test_auto_keeps_nothing_more_on_a_full_gpu():
+    budget, device = Budget("auto"), torch.device(DEVICE, 0)
+    total = torch.cuda.get_device_properties(device).total_memory
+    budget.choose_limit(device, saved=5, needed=0)
+    assert 5 < budget.limit < total / 2
+    budget.choose_limit(device, saved=5, needed=total)
+    assert budget.limit == 5
+
+
+def test_batches_come_from_pinned_memory(tmp_path, monkeypatch):
+    pinned = []
+
+    def note(self, batch, index):
+        pinned.append(batch.text.rows.is_pinned() and batch.chunks[0].latents.is_pinned())
+        return batch
+
+    monkeypatch.setattr(RegimeData, "on_before_batch_transfer", note)
+    train("history", tmp_path, f"trainer.accelerator={DEVICE}")
+    assert set(pinned) == {True}
+
+
+def test_a_float8_run_generates_without_offloading_where_it_fits(tmp_path):
+    run = train("history", tmp_path, f"trainer.accelerator={DEVICE}", "weights=starter:history", *FLOAT8)
+    assert not lv.load(run).networks.roles["transformer"].offload

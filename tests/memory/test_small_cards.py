@@ -1,5 +1,11 @@
 """Frozen weights in 8 or 4 bits, and in host memory."""
 
+import threading
+import time
+from contextlib import nullcontext
+from itertools import pairwise
+from unittest import mock
+
 import gguf
 import pytest
 import torch
@@ -11,9 +17,11 @@ import lightning_video as lv
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
 from lightning_video.core.errors import UserError
+from lightning_video.engine import offload
 from lightning_video.engine.networks import Networks
 from lightning_video.engine.offload import check_blocks
 from lightning_video.engine.strategy_hooks import StrategyHooks
+from lightning_video.methods import opening
 from lightning_video.weights.four_bits import make_packed, packed
 from tests import variants
 from tests.distributed.launching import assert_identical_runs, on_two_ranks, run_cases, settings
@@ -98,6 +106,59 @@ def test_offloading_changes_no_value_and_leaves_nothing_to_move(dtype):
     (_, *plain), (networks, *offloaded) = passed(frozen_dtype=dtype), passed(frozen_dtype=dtype, offload=True)
     torch.testing.assert_close(offloaded, plain, atol=0, rtol=0)
     assert all(".lora_" in name for name in networks.network("own").blocks.state_dict())
+
+
+def test_each_offloaded_block_is_fetched_while_the_one_before_it_runs(monkeypatch):
+    role, events = o.Role(**ADAPTED, offload=True), []
+    networks, begin = Networks({"own": role}, "transformer", StrategyHooks(), 0, {}), offload._begin_copying
+    blocks = networks.network("own").blocks
+
+    def noted(frozen, device):
+        events.append(("fetch", next(n for n, block in enumerate(blocks) if frozen[0][0] in list(block.modules()))))
+        return begin(frozen, device)
+
+    monkeypatch.setattr(offload, "_begin_copying", noted)
+    for index, block in enumerate(blocks):
+        block.attn1.register_forward_pre_hook(lambda *_, index=index: events.append(("run", index)))
+    networks.call("own", **inputs()).sample.sum().backward()
+
+    def one_pass(order):
+        ahead = (each for now, then in pairwise(order) for each in (("fetch", then), ("run", now)))
+        return [("fetch", order[0]), *ahead, ("run", order[-1])]
+
+    assert events == one_pass(range(len(blocks))) + one_pass(range(len(blocks))[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["float8", "int4"])
+def test_weights_that_arrive_late_on_a_second_stream_are_waited_for(dtype, monkeypatch):
+    """The stream is a stand-in, and pinning takes its time."""
+    _, *plain = passed(frozen_dtype=dtype)
+    stream, threads = mock.Mock(), set()
+
+    def pinned(x):
+        threads.add(threading.current_thread())
+        time.sleep(1e-4)
+        return x.clone()
+
+    monkeypatch.setattr(offload, "_has_streams", lambda _: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pinned)
+    with mock.patch.multiple(
+        torch.cuda, Stream=lambda: stream, stream=nullcontext, set_device=mock.DEFAULT, current_stream=mock.DEFAULT
+    ):
+        networks, *offloaded = passed(frozen_dtype=dtype, offload=True)
+        with torch.inference_mode():
+            assert torch.equal(networks.call("own", **inputs()).sample.float(), plain[0])
+    torch.testing.assert_close(offloaded, plain, atol=0, rtol=0)
+    assert threading.current_thread() not in threads
+    assert [call[0] for call in stream.method_calls] == ["wait_event", "synchronize"] * len(threads) != []
+
+
+@pytest.mark.parametrize(("free", "offloaded"), [(1e6, True), (1e9, False)])
+def test_a_quantised_run_generates_offloaded_only_without_room(free, offloaded, monkeypatch):
+    role, regime = o.Role(**ADAPTED, frozen_dtype="float8"), mock.Mock(part="transformer")
+    monkeypatch.setattr(opening, "free_bytes", lambda _: free)
+    loaded = role.for_inference("run", has_room=opening._has_room(role, regime))
+    assert (loaded.offload, loaded.frozen_dtype) == (offloaded, "bfloat16")
 
 
 @pytest.mark.slow

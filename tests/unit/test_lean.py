@@ -57,6 +57,15 @@ def test_any_amount_of_padding_matches_stock(lengths):
     assert_close(of_network(lean, *inputs(lengths)), of_network(stock, *inputs(lengths)))
 
 
+@pytest.mark.parametrize(("used", "rows"), [(1, 64), (63, 64), (64, 128), (100, 128), (191, 192), (192, 200)])
+def test_a_long_text_is_cut_at_a_multiple_of_64_rows(used, rows):
+    (stock, lean), (noisy, sigma, _, history) = pair(), inputs()
+    given = noisy, sigma, Text.padded(torch.randn(2, used, 8), 200), history
+    (seen,) = rows_seen(lean, "condition_embedder.text_embedder").values()
+    assert_close(denoiser_for(lean)(*given), denoiser_for(stock)(*given))
+    assert seen == [(2, rows)]
+
+
 @pytest.mark.parametrize("recompute", [False, True, o.Recompute(keep_gb=3e-4)])
 def test_an_adapter_matches_peft_with_checkpointing(recompute, tmp_path):
     stock, networks = adapted(tmp_path, recompute=recompute)

@@ -1,11 +1,12 @@
 """The blocks of the lean pass: the same modules and results as stock, for less work and memory.
 
-Modulation is two rows for each sample instead of one for each token. The text's padding is one row, which attention
+Modulation is two rows for each sample instead of one for each token. The text's padding is a few rows, which attention
 counts as many. The last block updates the target alone. Several texts for one input share the first self-attention.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -14,14 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as fx_config
 from torch.nn import functional as F
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from lightning_video.backbones.lean.activations import block_bytes, spares_history
+from lightning_video.backbones.lean.activations import spares_history
 from lightning_video.backbones.lean.attention import KeyCache, Keys, SelfAttention, TextAttention, text_keys
 from lightning_video.backbones.lean.fused import gated, modulated, rms_normed
+from lightning_video.backbones.lean.keeping import Keep, choose, is_watched
+from lightning_video.backbones.lean.replay import Replay, Tape, is_attention
 from lightning_video.backbones.recompute import Budget, Plan
 from lightning_video.backbones.sequence import Split
 
 _MOST_GRAPHS = 64  # torch's own limit is 8
+_TEXT_STEP = 64  # text rows; cuDNN builds a graph for each shape of attention
 
 
 class Reused:
@@ -42,6 +47,24 @@ class Context(NamedTuple):
     picture: Tensor | None = None  # the embedded rows of an image encoder
 
 
+def _feed_forward(block: Any, past: int, replay: Replay | None, x: Tensor, rows: Tensor) -> Tensor:
+    shift, scale, gate = rows.unbind(2)
+    normed = modulated(x, 1 + scale, shift, past, block.norm3.eps)
+    with replay.running() if replay else nullcontext():
+        update = block.ffn(normed)
+    return gated(x, update, gate, past)
+
+
+def _in_slices(block: Any, past: int, tape: Tape, x: Tensor, rows: Tensor) -> Tensor:
+    """Checkpoint each slice of the feed-forward layers. A block that is recomputed only hands them their inputs."""
+    results = []
+    for part, replay in zip(x.tensor_split(len(tape.feed_forward), 1), tape.feed_forward, strict=True):
+        run = partial(_feed_forward, block, min(max(past, 0), part.shape[1]), replay)
+        results.append(tape.checkpoint((lambda part, _: part) if replay.runs else run, part, rows))
+        past -= part.shape[1]
+    return torch.cat(results, 1)
+
+
 def _update(
     block: Any,
     x: Tensor,
@@ -53,28 +76,47 @@ def _update(
     target_only: bool,
     history: KeyCache | None,
     split: Split,
+    tape: Tape | None = None,
 ) -> Tensor:
-    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.scale_shift_table + modulation).unbind(2)
+    rows, ffn_rows = (block.scale_shift_table + modulation).chunk(2, 2)
+    shift, scale, gate = rows.unbind(2)
     normed = modulated(x, 1 + scale, shift, past, block.norm1.eps)
     how = {"target_only": target_only, "cache": history, "split": split}
-    attended = block.attn1(normed, None, None, rotary, original_context_length=x.shape[1] - past, **how)
+    with tape.attention.running() if tape else nullcontext():
+        attended = block.attn1(normed, None, None, rotary, original_context_length=x.shape[1] - past, **how)
     if target_only:
         x, past = x[:, past:], 0
     x = gated(x, attended, gate, past)
     if (copies := len(keys[0]) // len(x)) > 1:
-        x, ffn_shift, ffn_scale, ffn_gate = (each.repeat(copies, 1, 1) for each in (x, ffn_shift, ffn_scale, ffn_gate))
+        x, ffn_rows = x.repeat(copies, 1, 1), ffn_rows.repeat(copies, 1, 1, 1)
 
     unread, reading = x.split([past, x.shape[1] - past], 1) if past and spares_history(block) else (None, x)
     reading = reading.contiguous()
-    reading = reading + block.attn2(block.norm2(reading), keys, bias)
+    with tape.text.running() if tape else nullcontext():
+        reading = reading + block.attn2(block.norm2(reading), keys, bias)
     x = reading if unread is None else torch.cat([unread, reading], 1)
-    return gated(x, block.ffn(modulated(x, 1 + ffn_scale, ffn_shift, past, block.norm3.eps)), ffn_gate, past)
+    if tape and len(tape.feed_forward) > 1:
+        return _in_slices(block, past, tape, x, ffn_rows)
+    return _feed_forward(block, past, tape.feed_forward[0] if tape else None, x, ffn_rows)
+
+
+def _attention_alone(_: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    has_bias = any(isinstance(each, Tensor) for each in (*args[3:], *kwargs.values()))  # as the text's has
+    return CheckpointPolicy.MUST_SAVE if is_attention(operation) and not has_bias else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_KEEPING_ATTENTION = partial(create_selective_checkpoint_contexts, _attention_alone)
+
+
+def _checkpointed_update(*arguments: Any) -> Tensor:
+    result: Tensor = checkpoint(_update, *arguments, use_reentrant=False, context_fn=_KEEPING_ATTENTION)
+    return result
 
 
 @cache
-def _compiled_update() -> Callable[..., Tensor]:
+def _compiled_update(checkpointed: bool) -> Callable[..., Tensor]:
     """Compile one function for the blocks of all networks, with dynamic batch, token and text sizes."""
-    compiled = torch.compile(_update, dynamic=True, fullgraph=True)
+    compiled = torch.compile(_checkpointed_update if checkpointed else _update, dynamic=True, fullgraph=True)
 
     def update(*arguments: Any) -> Tensor:
         with (
@@ -99,19 +141,16 @@ def _block(
     compiled: bool,
     reused: Reused | None,
     picture: Tensor | None,
+    keep: Keep,
 ) -> Tensor:
     known = reused.text if reused else {}
     keys = known[block] = known.get(block) or text_keys(block.attn2, text, picture)
     past, history = split.own_past, reused.history if reused else None
     if compiled:  # a first or last block that differed from the others would need a graph of its own
         x = x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
-        return _compiled_update()(block, x, keys, bias, modulation, rotary, past, False, None, split)
-    return _update(block, x, keys, bias, modulation, rotary, past, last, history, split)
-
-
-def _is_watched(block: nn.Module) -> bool:
-    """Whether a layer inside has a hook, which compiled code would skip."""
-    return any(layer._forward_hooks for child in block.children() for layer in child.modules())
+        update = _compiled_update(keep.attention and not keep.whole)
+        return update(block, x, keys, bias, modulation, rotary, past, False, None, split)
+    return _update(block, x, keys, bias, modulation, rotary, past, last, history, split, keep.tape)
 
 
 def default_plan(network: Any) -> Plan:
@@ -119,17 +158,19 @@ def default_plan(network: Any) -> Plan:
 
 
 def trimmed(network: nn.Module, text: Tensor, text_rows: int | None, plan: Plan) -> Context:
-    """Cut the text's zero padding, which begins at `text_rows`, to one row with an attention bias.
+    """Cut the text's zero padding, which begins at `text_rows`, to a few rows with an attention bias.
 
     A logit raised by ln(n) weighs as much as n equal ones; masking them would not.
     """
     length = text.shape[1]
     used = length if text_rows is None else max(text_rows, 1)  # a single row would need a graph of its own
-    if (padding := length - used) < 2 or (network.training and not plan.exact_padding):
+    left = _TEXT_STEP - used % _TEXT_STEP if length > _TEXT_STEP else 1
+    if used + left >= length or (network.training and not plan.exact_padding):
         return Context(text, None, length)
-    coarse = round(16 * math.log(padding)) / 16  # which bf16 holds exactly; the other logits are lowered by the rest
-    bias = F.pad(text.new_full((1, 1, 1, 1), coarse, dtype=torch.float32), (used, 0), value=coarse - math.log(padding))
-    return Context(text[:, : used + 1], bias, length)
+    raised = math.log((length - used) / left)
+    coarse = round(16 * raised) / 16  # which bf16 holds exactly; the other logits are lowered by the rest
+    bias = F.pad(text.new_full((1, 1, 1, left), coarse, dtype=torch.float32), (used, 0), value=coarse - raised)
+    return Context(text[:, : used + left], bias, length)
 
 
 def run_blocks(
@@ -152,18 +193,24 @@ def run_blocks(
     rotary = split.own(rotary)
     blocks, bias, copies = network.blocks, text.bias, len(text.rows) // len(x)
     length = text.length + (0 if text.picture is None else text.picture.shape[1])
-    size = copies * block_bytes(blocks[0], x, split.own_targets, length) if torch.is_grad_enabled() else 0
-    kept = plan.budget.take(len(blocks), size) if size else len(blocks)
+    keeps = [Keep(whole=True)] * len(blocks)
+    if torch.is_grad_enabled():
+        keeps = choose(network, x, modulation, copies, length, split, plan)
     compiled = plan.compiled and (reused is None or reused.history is None)
     if compiled:
         x, modulation = x.repeat(copies, 1, 1), modulation.repeat(copies, 1, 1, 1)
         bias = modulation.new_zeros(1, 1, 1, text.rows.shape[1]) if bias is None else bias
-    for index, block in enumerate(blocks):
+    for index, (block, keep) in enumerate(zip(blocks, keeps, strict=True)):
         if len(modulation) < len(x):
             modulation = modulation.repeat(copies, 1, 1, 1)
-        # The last blocks are those that keep their activations: they have freed them before another is recomputed.
-        run = block if index >= len(blocks) - kept else partial(network._gradient_checkpointing_func, block)
-        how = targets_only and index == len(blocks) - 1, compiled and not _is_watched(block), reused, text.picture
+        compiles = compiled and not is_watched(block)  # compiled code would skip a hook
+        # A compiled block that keeps its attention checkpoints itself.
+        run = (
+            block
+            if keep.whole or (compiles and keep.attention)
+            else partial(network._gradient_checkpointing_func, block)
+        )
+        how = targets_only and index == len(blocks) - 1, compiles, reused, text.picture, keep
         x = run(x, text.rows, modulation, rotary, split, bias, *how)
     return x
 
