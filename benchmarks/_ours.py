@@ -11,15 +11,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import _workload as w
 import torch
-from _measure import DEVICE, PRECISION, Flops, autocast, now, seconds
+from _measure import DEVICE, PRECISION, Flops, Profile, autocast, now, seconds
 from lightning import Callback
 
 import lightning_video as lv
 from lightning_video import options as o
 from lightning_video import regimes
+from lightning_video.backbones import recompute
 from lightning_video.core.batches import ClipFormat, LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.datasets.clips import ClipData
@@ -63,6 +65,15 @@ def history(weights: Path, **settings: Any) -> Any:
     return _regime(regimes.HistoryRegime, transformer=_role(weights, settings))
 
 
+def plain_wan(role: o.Role, frames: int) -> Any:
+    return _regime(regimes.HistoryRegime, transformer=role, history=False, window=o.HistoryWindow(chunk=frames))
+
+
+def without_spare_memory() -> contextlib.AbstractContextManager[Any]:
+    """Run `recompute=auto` as on a full GPU, which is how it always runs on a CPU."""
+    return mock.patch.object(recompute, "free_bytes", lambda _: 0)
+
+
 def pyramid(weights: Path, **settings: Any) -> Any:
     return _regime(regimes.PyramidRegime, transformer=_role(weights, settings), items=w.PYRAMID_ITEMS)
 
@@ -85,11 +96,11 @@ def dmd(weights: Path, **settings: Any) -> Any:
     return _regime(regimes.DMDRegime, **roles, sampler=sampler, ratio=w.RATIO, teacher_guidance=w.TEACHER_GUIDANCE)
 
 
-def fit(regime: Any, batch: LatentBatch, steps: int, *callbacks: Callback) -> None:
+def fit(regime: Any, batch: LatentBatch, steps: int, *callbacks: Callback, precision: str = PRECISION) -> None:
     """A whole run, with its progress bar, metrics file and callbacks, but no validation."""
     logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        settings = {"precision": PRECISION, "limit_val_batches": 0, "callbacks": list(callbacks)}
+        settings = {"precision": precision, "limit_val_batches": 0, "callbacks": list(callbacks)}
         lv.fit(regime, OneBatch(batch), steps=steps, output_dir=folder, **settings)
 
 
@@ -98,27 +109,39 @@ class Turns(Callback):
 
     A turn of ours lasts from the end of one call of this callback to the start of another, so it holds all that
     Lightning does. The first round warms up and counts operations; compiled variants are given their twins' count.
+    If `profiled`, the second round is.
     """
 
-    def __init__(self, ours: Mapping[str, Settings], others: Mapping[str, Callable[[], None]], length: int = 1) -> None:
-        self.ours, self.others, self.length = ours, others, length
+    def __init__(
+        self,
+        ours: Mapping[str, Settings],
+        others: Mapping[str, Callable[[], None]],
+        length: int = 1,
+        profiled: bool = False,
+    ) -> None:
+        self.ours, self.others, self.length, self.profiled = ours, others, length, profiled
+        self.profiles: dict[str, Profile] = {}
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.flops: dict[str, int] = {}
         self._order, self._counting = itertools.cycle(ours), contextlib.ExitStack()
 
-    def run(self, regime: Any, batch: LatentBatch, rounds: int) -> dict[str, list[float]]:
+    def run(self, regime: Any, batch: LatentBatch, rounds: int, precision: str = PRECISION) -> dict[str, list[float]]:
         """The seconds of each variant in each round."""
-        fit(regime, batch, (1 + rounds) * len(self.ours) * self.length + 1, self)  # the last step saves
+        steps = (1 + rounds) * len(self.ours) * self.length + 1  # the last step saves
+        fit(regime, batch, steps, self, precision=precision)
         return {name: times[1 : 1 + rounds] for name, times in self.seconds.items()}
 
     @contextlib.contextmanager
     def _counted(self, name: str) -> Iterator[None]:
-        if name in self.flops or name.endswith("compiled"):
+        if self.profiled and len(self.seconds[name]) == 1:
+            with Profile() as self.profiles[name]:
+                yield
+        elif name in self.flops or name.endswith("compiled"):
             yield
-            return
-        with Flops() as counter:
-            yield
-        self.flops[name] = counter.total
+        else:
+            with Flops() as counter:
+                yield
+            self.flops[name] = counter.total
 
     def _begin(self, regime: Any) -> None:
         self._name = next(self._order)

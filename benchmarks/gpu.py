@@ -9,7 +9,6 @@ import gc
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -18,10 +17,10 @@ from typing import Any
 import hydra
 import torch
 from _measure import now, peak_mb, reset_peak
+from _ours import without_spare_memory
+from _stock_wan import WanLearner
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from lightning import Callback
-from peft import LoraConfig
-from torch import nn
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
 import lightning_video as lv
@@ -101,31 +100,6 @@ def ours(folder: Path, overrides: list[str]) -> tuple[Meter, dict[str, float], i
     return meter, {name: sum(parts.values()) / 1e6 for name, parts in phases.items()}, values["lora"]["rank"]
 
 
-def stock_step(weights: Path, rank: int, meter: Meter) -> Callable[[], None]:
-    """The same LoRA in fp32 on a bf16 base, with every block recomputed."""
-    network = WanTransformer3DModel.from_pretrained(weights, torch_dtype=torch.bfloat16).requires_grad_(False)
-    layers = [name for name, layer in network.blocks.named_modules(prefix="blocks") if isinstance(layer, nn.Linear)]
-    network.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, init_lora_weights="gaussian"))
-    for layer in layers:
-        for side in "AB":
-            network.get_submodule(f"{layer}.lora_{side}").float()
-    network.enable_gradient_checkpointing()
-    trained = [parameter for parameter in network.to(meter.device).train().parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
-
-    def step() -> None:
-        clean, text = (x.to(meter.device) for x in meter.batch)
-        noise, sigma = torch.randn_like(clean), torch.rand(len(clean), device=meter.device)
-        with torch.autocast(meter.device.type, torch.bfloat16):
-            velocity = network(clean.lerp(noise, sigma.view(-1, 1, 1, 1, 1)), 1000 * sigma, text).sample
-        nn.functional.mse_loss(velocity.float(), noise - clean).backward()
-        nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
 def seconds_a_step(ends: list[float]) -> float:
     return median(later - earlier for earlier, later in pairwise(ends[WARM_UP - 1 :]))
 
@@ -143,17 +117,28 @@ def main() -> None:
         write_clips(folder / "clips", frames, height, width)
         places = [f"weights='{folder}/wan'", f"data.path='{folder}/clips'", f"data.cache='{folder}/cache'"]
         sizes = [f"data.size=[{height},{width}]", f"regime.window.chunk={frames // 4 + 1}", "data.validation=0.5"]
-        meter, predicted, rank = ours(folder / "run", [*places, *sizes, "regime.sampler.steps=2"])
+        line = [*places, *sizes, "regime.sampler.steps=2"]
+        with without_spare_memory():
+            meter, predicted, rank = ours(folder / "run", line)
+        meters = {"same_memory": meter}
+        for variant, more in (
+            {"default": [], "compiled": ["+regime.transformer.compile=true"]}.items() if has_gpu else ()
+        ):
+            gc.collect()
+            meters[variant] = ours(folder / "run", [*line, *more])[0]
         gc.collect()
-        step = stock_step(folder / "wan" / "transformer", rank, meter)
+        learner = WanLearner(folder / "wan" / "transformer", rank, "bf16-mixed", meter.device)
         reset_peak()
-        stock_ends = [step() or now() for _ in range(WARM_UP + TIMED)]
+        stock_ends = [learner.step(*meter.batch) or now() for _ in range(WARM_UP + TIMED)]
 
-    own, stock = seconds_a_step(meter.ends), seconds_a_step(stock_ends)
+    stock = seconds_a_step(stock_ends)
     where = torch.cuda.get_device_name() if has_gpu else f"No GPU, but {meter.device.type}"
     print(f"{where}: a LoRA step on {'a small model' if small else 'Wan 1.3B'}, {frames} frames of {height}x{width}")
-    print(f"  stock            {stock:8.3f} s\n  lightning_video  {own:8.3f} s  {stock / own:.2f}x")
-    print(f"Peak memory{'' if has_gpu else ', measured as that of the whole process'}")
+    print(f"  stock            {stock:8.3f} s")
+    for variant, each in meters.items():
+        own = seconds_a_step(each.ends)
+        print(f"  {variant:17}{own:8.3f} s  {stock / own:.2f}x  {each.peaks['training']:8.0f} MB")
+    print(f"Peak memory of same_memory{'' if has_gpu else ', measured as that of the whole process'}")
     for phase, size in predicted.items():
         print(f"  {phase:17}{meter.peaks[phase]:8.0f} MB measured  {size:8.0f} MB predicted")
     print(f"  stock's training {peak_mb():8.0f} MB measured, without a VAE")

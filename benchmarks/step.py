@@ -1,9 +1,10 @@
 """Training steps and sampling, beside hand-written loops over stock diffusers. It uses a GPU if there is one.
 
-The variants take turns in one process, and each time is a median. Each peak of memory comes from a process of its own.
+The variants take turns in one process, and each time is a median. The headline is the section `wan`.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -16,15 +17,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import _h100
+import _headline
 import _ours
 import _stock
 import _workload as w
 import torch
-from _measure import DEVICE, PRECISION, matmul_rate, peak_mb, seconds, weights_mb
+from _measure import DEVICE, PRECISION, differences, matmul_rate, peak_mb, seconds, weights_mb
 
 from lightning_video import options as o
 
-ROUNDS = {"history": 7, "compiled": 3, "wide": 1, "pyramid": 3, "dmd": 3, "sampling": 3, "overhead": 7}
+ROUNDS = {"wan": 3, "history": 7, "compiled": 3, "wide": 1, "pyramid": 3, "dmd": 3, "sampling": 3, "overhead": 7}
+SECTIONS = [*ROUNDS, "h100"]
+AGREEMENT = "  Relative to stock in fp32, the output differs by {:.0e} and gradients by {:.0e}"
 MEMORY_STEPS = 2  # the second holds the optimizer's state
 
 
@@ -114,22 +119,15 @@ def agreement(shape: w.Shape, weights: Path) -> tuple[float, float]:
     learner, regime, batch = _stock.Learner(weights), _ours.history(weights), shape.data()
     regime.configure_model()
     ours = regime.to(DEVICE).networks.trained_parameters("transformer")
-    theirs = [learner.network.get_parameter(name.replace(".weight", ".default.weight")) for name in ours]
-    for own, other in zip(ours.values(), theirs, strict=True):
-        other.data.copy_(own.data.normal_(std=0.02))
     latents, history = batch.chunks[0]
     latents, text, time, frames = (
         x.to(DEVICE) for x in (latents, batch.text.rows, torch.rand(shape.batch), history.frames)
     )
-
-    def results(velocity: torch.Tensor, parameters: list[Any]) -> list[torch.Tensor]:
-        return [velocity.detach(), *torch.autograd.grad((velocity - latents).square().mean(), parameters)]
-
-    expected = results(_stock.velocity(learner.network, latents, time, text, frames, fp32=True), theirs)
-    velocity = regime.denoiser("transformer")(latents, time, batch.text.on(DEVICE), history._replace(frames=frames))
-    pairs = zip(results(velocity, list(ours.values())), expected, strict=True)
-    output, *gradients = (float((found - wanted).abs().max() / wanted.abs().max()) for found, wanted in pairs)
-    return output, max(gradients)
+    given = latents, time, batch.text.on(DEVICE), history._replace(frames=frames)
+    return differences(
+        (ours, lambda: regime.denoiser("transformer")(*given) - latents),
+        (learner.network, lambda: _stock.velocity(learner.network, latents, time, text, frames, fp32=True) - latents),
+    )
 
 
 def show(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
@@ -139,6 +137,8 @@ def show(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
         "peak_mb": "{:6.0f} MB at peak",
         "weights_mb": "{:6.0f} MB of weights",
         "matmul_share": "{:4.0%} of the matmul rate",
+        **{kind: f"{{:5.2f}} s {kind}" for kind in _h100.RATES},
+        "activations_gb": "{:5.1f} GB of activations",
     }
     print(f"\n{title}")
     for name, given in rows.items():
@@ -153,11 +153,7 @@ def report(section: str, weights: Path, rounds: int) -> None:
         show(f"A history step: {shape}", rows := history("small", weights, rounds, tuple(settings_of(shape))))
         if rows["same_memory"]["peak_mb"] > rows["stock"]["peak_mb"]:
             print("  same_memory is over stock's peak on this device; lower keep_gb in _workload.py")
-        print(
-            "  Relative to stock, the output differs by {:.0e} and gradients by {:.0e}".format(
-                *agreement(shape, weights)
-            )
-        )
+        print(AGREEMENT.format(*agreement(shape, weights)))
     elif section == "wide":
         show(f"At Wan 1.3B's width: {shape}", history("wide", weights, rounds, ("same_memory", "fastest")))
     elif section == "overhead":
@@ -172,16 +168,34 @@ def report(section: str, weights: Path, rounds: int) -> None:
         show(title, measure(shape, weights, rounds))
 
 
+def headline(weights: Path, arguments: argparse.Namespace) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # where libraries print
+        output, gradients = _headline.agreement()
+        rows = _headline.timed(weights, arguments.precision, arguments.rounds or ROUNDS["wan"], arguments.diffsynth)
+    facts = {"tokens": _headline.TOKENS, "blocks": _headline.SIZE.num_layers, "precision": arguments.precision}
+    if arguments.json:
+        facts |= {"threads": torch.get_num_threads(), "output_error": output, "gradient_error": gradients}
+        return print(json.dumps(rows | facts))
+    show("A LoRA step of Wan at 1.3B's width: {blocks} blocks, {tokens} tokens, {precision}".format(**facts), rows)
+    print(AGREEMENT.format(output, gradients))
+    for name, row in list(rows.items())[1:]:
+        print(f"  {name:17}", *(f"{share:4.0%} {kind}" for kind, share in row["profile"].items()), sep="  ")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--only", nargs="+", choices=ROUNDS, default=ROUNDS, help="the sections to run")
-    kind.add_argument("--json", action="store_true", help="print the history step's figures alone, as JSON")
+    kind.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the sections to run")
+    kind.add_argument("--json", action="store_true", help="print the headline alone, as JSON")
     kind.add_argument("--peak", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, help="timed runs of each variant, after one that warms up")
+    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default="bf16-mixed", help="of the headline")
+    parser.add_argument("--diffsynth", type=Path, help="a folder that holds DiffSynth-Studio's package, to time it too")
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if arguments.diffsynth and not (arguments.diffsynth / "diffsynth").is_dir():
+        parser.error(f"first run: pip install --no-deps --target {arguments.diffsynth} diffsynth==2.1.12")
     if arguments.peak:
         shape, variant, weights = arguments.peak
         return print_own_peak(w.SHAPES[shape], variant, Path(weights))
@@ -190,16 +204,20 @@ def main() -> None:
 
         def saved(shape: str) -> Path:
             if not (weights := Path(folder, shape)).exists():
-                w.SHAPES[shape].save_weights(weights)
+                _headline.saved(_headline.SIZE, weights) if shape == "wan" else w.SHAPES[shape].save_weights(weights)
             return weights
 
         if arguments.json:
-            rows = history("small", saved("small"), arguments.rounds or ROUNDS["history"], ("same_memory", "fastest"))
-            return print(json.dumps(rows))
+            return headline(saved("wan"), arguments)
         where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU threads: {torch.get_num_threads()}"
         print(f"{where}, {PRECISION}, {matmul_rate() / 1e9:.0f} GFLOP/s in a large matrix product")
         for section in arguments.only:
-            report(section, saved("wide" if section == "wide" else "small"), arguments.rounds or ROUNDS[section])
+            if section == "wan":
+                headline(saved("wan"), arguments)
+            elif section == "h100":
+                show("An estimate, not a measurement: Wan 1.3B at 480x832x81 on an H100", _h100.estimate(saved("wan")))
+            else:
+                report(section, saved("wide" if section == "wide" else "small"), arguments.rounds or ROUNDS[section])
 
 
 if __name__ == "__main__":
