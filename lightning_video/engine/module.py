@@ -32,6 +32,7 @@ class RoleModule(LightningModule):
     part: ClassVar[str] = "transformer"  # the main network's name in a diffusers folder
     baselines: ClassVar[tuple[str, ...]] = ()  # the subjects in `scores` that the model is compared with
     optional_scores: ClassVar[dict[str, str]] = {}  # scores that a run may lack, each with what it needs
+    needs_fp32_weights = False  # whether it calls a network outside autocast, so that FSDP must not gather in bf16
     networks: Networks
     clip_format: ClipFormat
     trained_format: ClipFormat | None = None  # `clip_format` differs from it only while other clips are scored

@@ -3,8 +3,8 @@
 import pytest
 
 from tests import variants
-from tests.distributed.launching import STRATEGIES, run_cases
-from tests.tiny import assert_same_weights, command, state
+from tests.distributed.launching import STRATEGIES, logged, run_cases, settings
+from tests.tiny import UNSCORED, assert_same_weights, command, state
 
 pytestmark = [pytest.mark.slow, pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 
@@ -34,6 +34,16 @@ def _ltx2(tmp_path):
     kinds = {"ltx2": [], "ltx2_full": ["lora=null"]}
     lines = {name: variants.tuning("ltx2", tmp_path, *exact("transformer"), *own) for name, own in kinds.items()}
     return {(name, strategy): line for name, line in lines.items() for strategy in ("fsdp", "ddp", "zero3")}
+
+
+def test_a_finite_difference_gets_unrounded_weights_from_fsdp(micro, tmp_path):
+    line = settings(
+        "rcm", micro, "regime.scm.derivative=difference", "trainer.precision=bf16-mixed", "steps=1", UNSCORED
+    )
+    cases = {"fsdp": {"arguments": [*line, "strategy=fsdp", f"output_dir={tmp_path / 'fsdp'}"]}}
+    run_cases(tmp_path, cases, each=1)
+    command("run", *line, f"output_dir={tmp_path / 'one'}")
+    assert logged(tmp_path / "fsdp")[0] == pytest.approx(logged(tmp_path / "one")[0], rel=1e-3)
 
 
 @pytest.mark.parametrize("family", [_wan, _ltx2])

@@ -84,7 +84,7 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
 
     def _shard(self, network: nn.Module) -> None:
         """Make each block a unit, and the rest one more. A unit is gathered in one dtype."""
-        rounds = self.precision_plugin.precision == "bf16-mixed"
+        rounds = self.precision_plugin.precision == "bf16-mixed" and not self.lightning_module.needs_fp32_weights
         policy = MixedPrecisionPolicy(torch.bfloat16 if rounds else None, torch.float32, cast_forward_inputs=False)
         unrounded = _unrounded(network) if rounds else []
         # A root that stayed gathered after a pass without gradient would silently train on stale weights.

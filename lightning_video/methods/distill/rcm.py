@@ -89,6 +89,7 @@ class RCMRegime(ConsistencyRegime):
         )
         scm.check(student)
         self.scm, self.ratio, self.dmd_weight, self.shift = scm, ratio, dmd_weight, shift
+        self.needs_fp32_weights = scm.derivative != "exact"
         self.angles, self.matching = simulation_angles, Matching(self, self.teacher_scale)
 
     @classmethod

@@ -129,6 +129,7 @@ class SCMRegime(ConsistencyRegime):
         )
         scm.check(student)
         self.scm = scm
+        self.needs_fp32_weights = scm.derivative != "exact"
 
     def losses(self, batch: LatentBatch, role: str, draws: Draws) -> Losses:
         return self.scm.terms(self, batch, *self.clean(batch, draws), draws)
