@@ -39,14 +39,15 @@ def _saved(regime: "LatentRegime") -> dict[int, Version]:
     """List the run's steps. A LoRA file stands for a deleted checkpoint, unless it holds more than was trained."""
     if (run := _run_of(regime)) is None:
         raise UserError("this model has no run, and so no steps; name LoRA files")
-    files = dict[int, tuple[LoraFile, ...]]()
-    for path in sorted(run.lora_dir.glob("*.safetensors")):
+    files, name = dict[int, dict[str | None, LoraFile]](), Path(run.read_config().get("name", "")).name
+    # Each expert takes one file of a step, and the run's own goes before a copy under another name.
+    for path in sorted(run.lora_dir.glob("*.safetensors"), key=lambda p: (not p.name.startswith(f"{name}_step"), p)):
         if named := re.fullmatch(r".*_step(\d+)(_high|_low)?", path.stem):
-            files[int(named[1])] = (*files.get(int(named[1]), ()), LoraFile(path=str(path)))
+            files.setdefault(int(named[1]), {}).setdefault(named[2], LoraFile(path=str(path)))
     if files and (stored := regime.result.stored()).adapted:
         holds_more = len(stored.adapted.adapters) > 1 or any(patch.continued for patch in stored.patches)
         files = {} if holds_more else files
-    found = {step: Version(f"step {step}", files=each) for step, each in files.items()}
+    found = {step: Version(f"step {step}", files=(*each.values(),)) for step, each in files.items()}
     found |= {step: Version(f"step {step}", path) for step, path in by_step(run.checkpoint_dir, ".ckpt").items()}
     return dict(sorted(found.items()))
 

@@ -1,6 +1,7 @@
 """`generate`'s settings, its grids, and models that are no runs."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -126,3 +127,11 @@ def test_every_sampler_takes_steps_and_a_shift():
 )
 def test_what_cannot_be_done_is_refused(setting, words, refusal):
     assert words in refusal("generate", "run=starter:wan", "prompt=x", setting)
+
+
+def test_a_renamed_copy_of_a_step_s_file_is_not_added_to_it(run, tmp_path):
+    loras = shutil.copytree(run, tmp_path / "run") / "loras"
+    shutil.copy(loras / "wan_starter_step2.safetensors", loras / "my_style_step1.safetensors")
+    regime = lv.load(loras.parent)
+    found, expected = (regime.generate(PROMPT, **SMALL, checkpoints=each) for each in (1, min(run.glob("loras/*"))))
+    assert torch.equal(found.frames, expected.frames)
