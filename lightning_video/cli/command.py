@@ -92,6 +92,14 @@ def _offloads(*, _root_: DictConfig) -> bool:
     return _from_weights("model.offload", False, _root_=_root_) and _root_.lora is not None and not is_sharded
 
 
+def _latent_frames(frames: int, *, _root_: DictConfig) -> int:
+    """Count the latent frames that `frames` fill in the run's codec."""
+    from lightning_video.backbones.codec import Codec, FrozenCodec
+
+    with about("codec.weights"):
+        return (frames - 1) // FrozenCodec(Codec(weights=_root_.codec.weights)).time_stride + 1
+
+
 def _of_resumed(key: str, default: Any, *, _root_: DictConfig) -> Any:
     """A resumed run keeps its own value, whatever the default has become."""
     from lightning_video.core.run_dir import RunDir
@@ -107,6 +115,7 @@ def _of_resumed(key: str, default: Any, *, _root_: DictConfig) -> Any:
 
 OmegaConf.register_new_resolver("of_resumed", _of_resumed, replace=True)
 OmegaConf.register_new_resolver("from_weights", _from_weights, replace=True)
+OmegaConf.register_new_resolver("latent_frames", _latent_frames, replace=True)
 OmegaConf.register_new_resolver("offloads", _offloads, replace=True)
 OmegaConf.register_new_resolver("wan_negative", _wan_negative, replace=True)
 

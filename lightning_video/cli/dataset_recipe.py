@@ -198,7 +198,7 @@ def translate(path: Path) -> tuple[Tree, dict[str, list[str]]]:
     if len(set(batch_sizes)) > 1:
         file.notes[f"a run has one batch size, here {min(batch_sizes)}"].append("the larger batch_size")
     if (longest := max(length for each in sources.values() for length in each.get("lengths", [1]))) > 1:
-        tree["regime"] = {"window": {"chunk": (longest - 1) // TIME_STRIDE + 1}}
+        tree["regime"] = {"window": {"chunk": f"${{latent_frames:{longest}}}"}}
     return tree, {reason: list(dict.fromkeys(names)) for reason, names in file.notes.items()}
 
 

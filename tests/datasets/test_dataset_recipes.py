@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from omegaconf import OmegaConf
 
 from lightning_video.cli.dataset_recipe import translate
 from lightning_video.core.errors import UserError
@@ -73,7 +74,7 @@ def imported(root, text):
 )
 def test_musubi_tuners_items(settings, expected, root):
     tree, ignored = imported(root, MUSUBI + settings)
-    folder = surveyed(sources=tree["data"]["sources"], chunk=tree["regime"]["window"]["chunk"])
+    folder = surveyed(sources=tree["data"]["sources"], chunk=4)
     found = [(clip.caption, *clip.format[:2], *clip.spans, folder.repeats[clip.source]) for clip in folder.clips]
     clips = [(f"cap of clip{count}", 32, 64, span, 1) for count, spans in expected.items() for span in spans]
     assert sorted(found) == sorted([("cap of photo", 64, 96, (0, 1), 3), *clips])
@@ -86,6 +87,12 @@ def test_musubi_tuners_items(settings, expected, root):
     for clip in folder.clips[1:]:
         first = next(clip.chunks(clip.length))[:, 0].permute(1, 2, 0)
         assert counter((first + 1) * 127.5) == clip.spans[0][0]
+
+
+@pytest.mark.parametrize(("codec", "chunk"), [("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", 21), ("Lightricks/LTX-2", 11)])
+def test_a_chunk_has_the_longest_length_in_any_model(codec, chunk, root):
+    tree, _ = imported(root, MUSUBI + "target_frames = [33, 81]")
+    assert OmegaConf.create(tree | {"codec": {"weights": codec}}).regime.window.chunk == chunk
 
 
 def test_buckets_keep_the_area_and_the_resolution_itself(root):
