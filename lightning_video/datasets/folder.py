@@ -303,7 +303,7 @@ class VideoFolder(ClipData):
                 raise nothing_usable(key, Path(self.sources[source].path), skipped)
             self.skipped += skipped
         self.clips, self.notes = clips, list(dict.fromkeys(self.notes))
-        if (longest := max(clip.length for clip in clips)) < needs.frames:
+        if (longest := max(clip.length for clip in clips)) < needs.frames and (longest > 1 or needs.history):
             self.notes.append(
                 f"No clip has the {needs.frames} frames of a chunk at {fps:g} fps, so the model trains on {longest} at "
                 f"most, and yet generates {needs.frames}. Give longer clips, or lower regime.window.chunk."

@@ -54,6 +54,7 @@ class LatentRegime(Regime):
     baselines = ("teacher",)
     chunks_per_sample: ClassVar[int] = 1  # independent chunks from each clip in a batch
     allows_short_clips: ClassVar[bool] = False  # whether it trains on clips shorter than a chunk, without history
+    only_stills = False  # then its samples are stills too, as a video would take longer than the training
 
     def __init__(
         self,
@@ -319,7 +320,8 @@ class LatentRegime(Regime):
         is_short = latents.shape[2] < self.window.chunk  # such a bucket may be too large to sample at full length
         if not isinstance(lead, Picture) or (is_short and latents.shape[2] == 1):
             lead = self.window.empty(latents.new_empty(len(latents), *self.shape) if is_short else latents)
-        chunks = self.chunks(role, sampler, lead, batch.text, batch.negative, draws)
+        frames = 1 if self.only_stills else None
+        chunks = self.chunks(role, sampler, lead, batch.text, batch.negative, draws, frames=frames)
         return torch.cat([self.codec.decode(chunk) for chunk in itertools.islice(chunks, count)], 2)
 
     def score_samples(

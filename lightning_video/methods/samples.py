@@ -43,7 +43,7 @@ class Samples(Sampling):
     # A list, or a file. A line may end in flags such as `--w 832 --h 480 --d 7`. By default, three of the captions.
     prompts: _File | Annotated[tuple[str | SamplePrompt, ...], Field(min_length=1)] | None = None
     every: Count | None = None  # steps; without it, only the start and the end are sampled
-    frames: Count | None = None  # the videos' length; by default the model's, or two chunks with history
+    frames: Count | None = None  # the length; by default the model's, two chunks with history, or 1 for a set of stills
     seed: Whole = 0  # the seed of the noise
 
 
@@ -71,9 +71,9 @@ def _given(option: Sampling) -> dict[str, Any]:
     }
 
 
-def _shared(samples: Samples, regime: LatentRegime) -> dict[str, Any]:
+def _settings(samples: Samples, regime: LatentRegime, own: dict[str, Any]) -> dict[str, Any]:
     length = SCORED_CHUNKS * regime.codec.pixel_frames(regime.window.chunk) if regime.history else None
-    return {"frames": length, **_given(samples)}
+    return {"frames": 1 if regime.only_stills and "input" not in own else length, **_given(samples), **own}
 
 
 def _own_prompts(samples: Samples) -> dict[str, dict[str, Any]]:
@@ -95,11 +95,11 @@ def requests_of(samples: Samples | None, regime: Regime) -> list[PromptRequest]:
     if not isinstance(regime, LatentRegime) or not issubclass(regime.request_kind, PromptRequest):
         raise UserError(f"samples: {type(regime).__name__} does not sample video from prompts; remove it")
     with about("samples"):
-        regime.result.check_sampling(usual := PromptRequest.of(_shared(samples, regime) | {"prompt": ""}, "samples"))
+        regime.result.check_sampling(usual := PromptRequest.of(_settings(samples, regime, {"prompt": ""}), "samples"))
     requests: list[Any] = []
     for place, own in _own_prompts(samples).items():
         with about(f"samples.prompts: {place}"):
-            requests.append(regime.request(**_shared(samples, regime) | own))
+            requests.append(regime.request(**_settings(samples, regime, own)))
     return requests or [usual]
 
 

@@ -18,6 +18,7 @@ from lightning_video.datasets.prompt_lines import read_requests
 from lightning_video.engine.stepping import Stepper
 from lightning_video.media.video_in import read_video
 from tests import variants
+from tests.datasets.fine_tuning import still, tuned
 from tests.tiny import UNSCORED, assert_same_weights, command, overrides, train
 
 ODD = "</h3><script>a /tmp/x {{ 1 }} 海"
@@ -56,16 +57,16 @@ def run(tmp_path_factory):
 
 
 def test_samples_are_what_generate_gives_and_leave_training_alone(run, tmp_path):
-    still, clip = shown(run)
-    assert list(still) == list(clip) == ["base", "step_00000002", "step_00000003"]
+    picture, clip = shown(run)
+    assert list(picture) == list(clip) == ["base", "step_00000002", "step_00000003"]
     assert pixels(clip["base"]).shape == (9, 16, 32, 3)
     settings = {"frames": 1, "seed": 4, "negative": "blue", "steps": 2}
     sources = {"base": "starter:wan", "step_00000002": run / "checkpoints" / "step_00000002.ckpt", "step_00000003": run}
     for name, source in sources.items():
         expected = lv.load(source).generate("a red ball moves up", prefix="neon, ", **settings).frames
-        assert (pixels(still[name]) - expected).abs().max() <= 1
+        assert (pixels(picture[name]) - expected).abs().max() <= 1
     live = lv.load(run, ema=False).generate("a red ball moves up", **settings).frames
-    assert (pixels(still["step_00000003"]) - live).abs().max() > 2
+    assert (pixels(picture["step_00000003"]) - live).abs().max() > 2
     assert_same_weights(run, train("wan_starter", tmp_path, *OWN))
 
 
@@ -134,6 +135,18 @@ def test_wan_samples_captions_and_writes_loras_with_nothing_held_out(name, tmp_p
     through = base.generate("cat", **settings, loras=sorted((run / "loras").iterdir())).frames.float()
     errors = [(regime.generate("cat", **settings, lora_strength=each).frames - through).abs().mean() for each in (1, 0)]
     assert errors[0] < 0.05 * errors[1]
+
+
+@pytest.fixture(scope="module")
+def run_on_stills(tmp_path_factory):
+    photos = still(tmp_path_factory.mktemp("stills") / "photos" / "ball.png").parent
+    own = [f"data.sources={{look:{{path:{photos},prefix:ohwx}}}}", "samples.prompts=[a,b --f 5]", "steps=1"]
+    return tuned(photos.parent / "run", *own, "+trainer.num_sanity_val_steps=0")
+
+
+def test_a_set_of_stills_is_sampled_as_stills(run_on_stills):
+    assert [len(pixels(files["step_00000001"])) for files in shown(run_on_stills)] == [1, 5]
+    assert len(pixels(run_on_stills / "samples" / "step_00000001.mp4")) == 1
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ class FlowRegime(LatentRegime):
         super().check(data)
         if not data.has_clips:
             raise UserError("data: these are prompts alone, and this experiment trains on clips; use data=folder")
+        self.only_stills = not self.history and all(frames == 1 for frames, *_ in data.shapes(self.needs(data)))
 
     def needs(self, data: ClipData) -> DataSpec:
         needs, dropped = super().needs(data), self.text.dropped if self.caption_dropout else None
