@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from lightning_video.core.errors import UserError
 
@@ -22,6 +23,14 @@ NonNegative = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+
+def spaced(prefix: str) -> str:
+    """Add the space without which a trigger word would run into the text after it."""
+    return re.sub(r"(?<=[A-Za-z0-9,])\Z", " ", prefix)
+
+
+Prefix = Annotated[str, AfterValidator(spaced)]
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from lightning_video.core.errors import UserError, suggestion
 from lightning_video.core.files import absolute
-from lightning_video.core.option import Count, Location, Positive, explained, option
+from lightning_video.core.option import Count, Location, Positive, Prefix, explained, option
 from lightning_video.datasets.listing import Sample, Scan, Skipped, listed, real
 from lightning_video.datasets.mask_files import Masks
 from lightning_video.media.pictures import IMAGE_SUFFIXES
@@ -42,7 +42,7 @@ class FolderSource(Source):
     windows: Count | None = None
     only: Literal["pictures", "clips"] | None = None
     caption_suffix: str | None = None
-    prefix: str = ""
+    prefix: Prefix = ""
     mask_path: Location | None = None
 
     def _takes(self, path: Path) -> bool:

@@ -3,9 +3,12 @@
 from typing import TYPE_CHECKING
 
 from lightning_video.backbones.architecture import build_on_meta
+from lightning_video.backbones.inherited import inherited
 from lightning_video.backbones.loras import LoraStart
 from lightning_video.backbones.pipelines import check_trainable
+from lightning_video.backbones.text import FrozenText
 from lightning_video.core.errors import UserError, about
+from lightning_video.core.option import spaced
 from lightning_video.datasets.base import RegimeData
 from lightning_video.datasets.plain import Plain
 from lightning_video.engine.offload import check_blocks
@@ -44,6 +47,19 @@ def check_roles(regime: "Regime") -> None:
         if role.lora is not None:
             LoraStart.of(role.lora, network, config)
         role.patches()
+
+
+def check_prefix(regime: "Regime") -> None:
+    """Refuse to begin a run whose trigger word would run into each caption, unless its weights were trained so."""
+    if not isinstance(text := getattr(regime, "text", None), FrozenText):
+        return
+    if (apart := spaced(text.prefix)) != text.prefix and text.prefix != inherited(
+        regime.roles[regime.main_role].weights, "text.prefix"
+    ):
+        raise UserError(
+            f"text.prefix would run into each caption, as in '{text.prefix}a cat'; "
+            f'end it with a space, as in "text.prefix={apart}"'
+        )
 
 
 def check_bases(regime: "Regime") -> None:

@@ -110,11 +110,16 @@ class LatentResult(PromptResult):
     def further_facts(self, stored: Stored) -> dict[str, Any]:
         return {"prefix": self.regime.text.prefix, "base_loras": base_loras(stored)}
 
+    def _source_prefixes(self) -> list[str]:
+        data = RunDir(self.regime.run_dir).read_config().get("data") if self.regime.run_dir else None
+        sources = (data or {}).get("sources") or {}
+        return list(dict.fromkeys(each["prefix"] for each in sources.values() if each.get("prefix")))
+
     def notes(self, format: str) -> list[str]:
         record, trained = self._sampling_record(), self.stored()
         exports = {} if format == "diffusers" else self.exports(trained)
         adapters = {part: file_name(format, each.expert) for part, each in exports.items() if each.has_adapter}
-        notes = sampling_notes(record, self.regime.text, format, list(adapters.values()))
+        notes = sampling_notes(record, self.regime.text, format, list(adapters.values()), self._source_prefixes())
         try:
             stock = self._stock_sampler()
         except UserError as error:

@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 from lightning_video.core.demo import CAPTIONS
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.files import absolute
-from lightning_video.core.option import Count, Location, Positive, Whole, option
+from lightning_video.core.option import Count, Location, Positive, Prefix, Whole, option
 from lightning_video.core.request import Request
 from lightning_video.datasets.prompts import read_prompts
 from lightning_video.diffusion.samplers import Guidance
@@ -35,7 +35,7 @@ class Sampling:
     guidance: Guidance | None = None  # diffusers' guidance scale; 1 is none
     shift: Positive | None = None  # the shift of the noise levels
     negative: str | None = None  # the prompt that guidance steers away from
-    prefix: str | None = None  # in place of `text.prefix`; an empty one leaves out the trigger word
+    prefix: Prefix | None = None  # in place of `text.prefix`; an empty one leaves out the trigger word
     loras: LoraFiles = ()  # LoRA files to sample through, such as a few-step accelerator
 
 

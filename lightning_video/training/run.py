@@ -25,7 +25,7 @@ from lightning_video.engine.callbacks.report import Report, refresh_report, scor
 from lightning_video.engine.callbacks.signals import StopSignals
 from lightning_video.engine.callbacks.speed import Speed
 from lightning_video.engine.callbacks.trackers import Place, tracking
-from lightning_video.methods.checks import check_bases
+from lightning_video.methods.checks import check_bases, check_prefix
 from lightning_video.methods.samples import requests_of
 from lightning_video.regimes import Regime
 from lightning_video.reports.reading import read_json
@@ -180,6 +180,7 @@ def train(
         regime.seed = settings.seed
         if not resumes:
             check_bases(regime)
+            check_prefix(regime)
         if isinstance(data, ClipData):
             data.must_hold_out = settings.watches_held_out_loss
         regime.check_once(data)

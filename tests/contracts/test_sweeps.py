@@ -58,7 +58,7 @@ def test_no_shipped_config_turns_a_run_into_a_sweep():
 
 
 def test_a_failed_job_is_listed_and_the_others_run(micro, tmp_path, refusal):
-    line = small(micro, "regime.bare=7,0.5", "text.prefix='=1+1 <b>','x'", f"output_dir={tmp_path}")
+    line = small(micro, "regime.bare=7,0.5", "text.prefix='=1+1 <b>','x '", f"output_dir={tmp_path}")
     assert "job 0 failed" in refusal("run", "-m", *line)
     rows = table(tmp_path)
     assert [row["status"] for row in rows] == ["failed", "failed", "done", "done"]

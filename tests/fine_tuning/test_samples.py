@@ -14,7 +14,8 @@ import lightning_video as lv
 from lightning_video import options as o
 from lightning_video.backbones.text import FrozenText
 from lightning_video.core.errors import UserError
-from lightning_video.datasets.prompt_lines import read_requests
+from lightning_video.datasets.prompt_lines import parse_line, read_requests
+from lightning_video.datasets.sources import FolderSource
 from lightning_video.engine.stepping import Stepper
 from lightning_video.media.video_in import read_video
 from tests import variants
@@ -149,6 +150,21 @@ def test_a_set_of_stills_is_sampled_as_stills(run_on_stills):
     assert len(pixels(run_on_stills / "samples" / "step_00000001.mp4")) == 1
 
 
+def test_a_source_s_prefix_is_the_trigger(run_on_stills):
+    assert safe_open(run_on_stills / "loras" / "wan_step1.safetensors", "pt").metadata()["trigger"] == "ohwx"
+    assert "The trigger `ohwx`" in " ".join(lv.load(run_on_stills).result.notes("comfyui"))
+
+
+@pytest.mark.parametrize(
+    ("given", "used"), [("ohwx", "ohwx "), ("ohwx,", "ohwx, "), ("a ", "a "), ("海", "海"), ("", "")]
+)
+def test_a_trigger_stays_a_word_of_its_own(given, used, tmp_path):
+    (sample,) = FolderSource(path=still(tmp_path / "cat.png").parent, prefix=given).listed().samples
+    assert (
+        sample.caption == o.SamplePrompt(**parse_line(f"cat --prefix {given}", tmp_path)).prefix + "cat" == used + "cat"
+    )
+
+
 @pytest.mark.slow
 def test_the_dry_run_counts_samples(caplog):
     def peak(*samples):
@@ -205,6 +221,7 @@ def test_a_file_of_prompts_as_people_save_it(tmp_path):
         ("wan_starter", "samples.prompts=[a,b --w 60 --h 64]", "prompt 2: size"),
         ("wan_starter", "samples.prompts=[{prompt:a,negativ:b}]", "samples.prompts.0.negativ is not a setting"),
         ("wan_starter", "samples.loras=no.safetensors", "does not exist"),
+        ("wan_starter", "text.prefix=ohwx", "end it with a space"),
         ("wan_starter", "export_every=5", "whole model"),
         ("autoencoder", "samples.every=5", "does not sample"),
     ],

@@ -114,7 +114,9 @@ def _comfyui_notes(record: Mapping[str, Any], format: str, files: Sequence[str])
     return notes
 
 
-def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str, files: Sequence[str]) -> list[str]:
+def sampling_notes(
+    record: Mapping[str, Any], text: FrozenText, format: str, files: Sequence[str], triggers: Sequence[str] = ()
+) -> list[str]:
     names = [
         name
         for name in ("steps", "guidance", "guidance_low", "shift", "pyramid_shift", "solver", "timesteps")
@@ -131,6 +133,7 @@ def sampling_notes(record: Mapping[str, Any], text: FrozenText, format: str, fil
         )
     if text.prefix:
         notes.append(f"Begin each prompt with {code(text.prefix)}, as its captions did.")
+    notes += [f"The trigger {code(each.strip(' ,'))} began the captions of one of its sources." for each in triggers]
     if record["guidance"] > 1:
         notes.append(f"The negative prompt is {code(text.negative) if text.negative.strip() else 'empty'}.")
     if record["comfyui"] is not None or format == "comfyui":
