@@ -53,9 +53,8 @@ def check_prefix(regime: "Regime") -> None:
     """Refuse to begin a run whose trigger word would run into each caption, unless its weights were trained so."""
     if not isinstance(text := getattr(regime, "text", None), FrozenText):
         return
-    if (apart := spaced(text.prefix)) != text.prefix and text.prefix != inherited(
-        regime.roles[regime.main_role].weights, "text.prefix"
-    ):
+    apart, weights = spaced(text.prefix), regime.roles[regime.main_role].weights
+    if apart != text.prefix and text.prefix != inherited(weights, "text.prefix"):
         raise UserError(
             f"text.prefix would run into each caption, as in '{text.prefix}a cat'; "
             f'end it with a space, as in "text.prefix={apart}"'

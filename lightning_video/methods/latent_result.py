@@ -111,8 +111,8 @@ class LatentResult(PromptResult):
         return {"prefix": self.regime.text.prefix, "base_loras": base_loras(stored)}
 
     def _source_prefixes(self) -> list[str]:
-        data = RunDir(self.regime.run_dir).read_config().get("data") if self.regime.run_dir else None
-        sources = (data or {}).get("sources") or {}
+        data = (RunDir(folder).read_config().get("data") if (folder := self.regime.run_dir) else None) or {}
+        sources = (data.get("sources") if str(data.get("_target_")).endswith(".VideoFolder") else None) or {}
         return list(dict.fromkeys(each["prefix"] for each in sources.values() if each.get("prefix")))
 
     def notes(self, format: str) -> list[str]:
