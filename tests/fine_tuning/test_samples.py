@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+import signal
 
 import pytest
 import torch
@@ -105,6 +106,24 @@ def test_a_resume_makes_up_for_what_is_missing(run, tmp_path, monkeypatch):
     for name, path in shown(run)[0].items():
         assert torch.equal(pixels(shown(copy)[0][name]), pixels(path))
     torch.testing.assert_close(load_file(lost[1]), load_file(run / "loras" / lost[1].name), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_writes_the_lora_file_of_its_last_step(run, tmp_path, monkeypatch):
+    iterate = Stepper.iterate
+
+    def interrupted(stepper, regime, batch):
+        if regime.global_step == 1:
+            signal.raise_signal(signal.SIGINT)
+        iterate(stepper, regime, batch)
+
+    monkeypatch.setattr(Stepper, "iterate", interrupted)
+    with pytest.raises(SystemExit):
+        train("wan_starter", tmp_path, *OWN, "export_every=100")
+    (file,) = tmp_path.glob("loras/*")
+    torch.testing.assert_close(
+        load_file(file), load_file(run / "loras" / "wan_starter_step2.safetensors"), atol=0, rtol=0
+    )
 
 
 def test_previews_go_through_samples_loras(run, tmp_path):
