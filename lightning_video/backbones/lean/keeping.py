@@ -67,9 +67,9 @@ def choose(
     attention = column * width + column * 4 * blocks[0].attn1.heads // x.element_size()  # and a statistic for each head
     if plan.compiled:
         attention += copies * batch * text_rows * 3 * width * x.element_size()
-        attentions = budget.take(count * (plan.resident and split.ranks.size == 1), attention)
-        wholes = budget.take(count * (not budget.is_automatic), whole - attention * (attentions == count))
-        return [Keep(later < wholes, later < attentions) for later in reversed(range(count))]
+        outputs = budget.take(count * (plan.resident and split.ranks.size == 1), attention)
+        wholes = budget.take(count * (not budget.is_automatic), whole - attention * (outputs == count))
+        return [Keep(later < wholes, later < outputs) for later in reversed(range(count))]
 
     gated = modulation.requires_grad or blocks[0].scale_shift_table.requires_grad  # a gate's gradient reads _DOWN
     taped = left * (blocks[0].attn1.processor._attention_backend != "flex")  # which refuses a dispatch mode
