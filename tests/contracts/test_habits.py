@@ -26,7 +26,9 @@ from tests.tiny import FOOTAGE, PROFILES, command, overrides, state, summary, tr
 
 # For each regime: an experiment that has it, a validation score, and the frames and side of the clips that it is given.
 REGIMES = {
+    "AnyFlowRegime": ("anyflow", "calls", 9, 64),
     "AutoencoderRegime": ("autoencoder", "psnr", 9, 16),
+    "DCMRegime": ("dcm", "calls", 9, 64),
     "DMDRegime": ("dmd", "chunk_error", 9, 64),
     "HistoryRegime": ("history", "loss", 18, 32),
     "ImageRemovalRegime": ("removal_image", "hole_psnr", 1, 64),
@@ -34,11 +36,14 @@ REGIMES = {
     "OdeRegime": ("ode", "calls", 9, 64),
     "PerceiverRegime": ("perceiver", "caption_exact", 9, 16),
     "PyramidRegime": ("pyramid", "loss", 9, 64),
+    "RCMRegime": ("rcm", "calls", 9, 64),
     "RemovalRegime": ("removal", "hole_psnr", 9, 32),
+    "SCMRegime": ("scm", "calls", 9, 64),
     "TokenImageRegime": ("tokens_image", "loss", 1, 64),
     "TokenInterpolationRegime": ("tokens_interpolation", "loss", 9, 64),
     "TokenRegime": ("tokens", "loss", 5, 64),
 }
+SLOW = {"AnyFlowRegime", "DCMRegime", "RCMRegime", "SCMRegime"}
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
 BARE = {**QUIET, "logger": False, "enable_checkpointing": False, "enable_model_summary": False}
 UNSCORED = {**BARE, "limit_val_batches": 0}
@@ -105,7 +110,7 @@ def test_the_table_has_every_regime():
     assert set(REGIMES) == concrete
 
 
-@pytest.mark.parametrize("name", REGIMES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in REGIMES])
 def test_habits(name, caplog):
     (make, source), samples, (experiment, score, *_) = built(name), samples_for(name), REGIMES[name]
     loader, held_out, request = DataLoader(samples, 2), DataLoader(samples[:1]), PROFILES[experiment].request
