@@ -36,10 +36,12 @@ def _ltx2(tmp_path):
     return {(name, strategy): line for name, line in lines.items() for strategy in ("fsdp", "ddp", "zero3")}
 
 
-def test_a_finite_difference_gets_unrounded_weights_from_fsdp(micro, tmp_path):
-    line = settings(
-        "rcm", micro, "regime.scm.derivative=difference", "trainer.precision=bf16-mixed", "steps=1", UNSCORED
-    )
+@pytest.mark.parametrize(
+    ("experiment", "setting"), [("rcm", "regime.scm.derivative=difference"), ("removal", "regime.adaptive=true")]
+)
+def test_fsdp_in_bf16_trains_as_one_device(experiment, setting, micro, tmp_path):
+    """A finite difference needs unrounded weights, and an adaptive weight a backward pass from inside the network."""
+    line = settings(experiment, micro, setting, "trainer.precision=bf16-mixed", "steps=1", UNSCORED)
     cases = {"fsdp": {"arguments": [*line, "strategy=fsdp", f"output_dir={tmp_path / 'fsdp'}"]}}
     run_cases(tmp_path, cases, each=1)
     command("run", *line, f"output_dir={tmp_path / 'one'}")

@@ -1,7 +1,7 @@
 """FSDP2: weights, gradients and optimizer states are split over the ranks, and gathered a block at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, cast
 
@@ -113,6 +113,12 @@ class FSDP(ShardingHooks, ModelParallelStrategy):
     def phase(self, idle: Sequence[nn.Parameter]) -> Any:
         """Freeze nothing, because FSDP fixes a unit's gradient dtypes at its first pass."""
         return nullcontext()
+
+    @contextmanager
+    def probing(self, network: Any) -> Iterator[None]:
+        """Gather the root, which holds the blocks' norms. Only a pass through the network's output would do so."""
+        network.unshard()
+        yield
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         """Return the state in a plain optimizer's layout. torch's helper would step an unused optimizer."""
