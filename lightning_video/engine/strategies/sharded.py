@@ -34,6 +34,11 @@ class ShardingHooks(ParallelHooks):
             if role.optim and (role.optim.kind == "prodigy" or role.optim.kind.endswith("8bit")):
                 raise UserError(f"{role.optim.kind} cannot step sharded weights; set regime.{name}.optim.kind=adamw")
 
+    def setup_groups(self) -> None:
+        """Also connect the group for saving, so that nodes which gloo cannot join fail before they have trained."""
+        super().setup_groups()
+        self._savers = self.own_group([range(self.world_size)], "gloo")
+
     @property
     def writers(self) -> int:
         """The number of ranks, from rank 0 on, that hold one full copy between them."""
@@ -51,8 +56,7 @@ class ShardingHooks(ParallelHooks):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         assert isinstance(self, ParallelStrategy)
         self.finish_saving()
-        group = self.own_group([range(self.world_size)], "gloo")
-        self._saving = Save(checkpoint, Path(filepath), self, self.writers, group)
+        self._saving = Save(checkpoint, Path(filepath), self, self.writers, self._savers)
         if storage_options != IN_BACKGROUND:
             self.finish_saving()
 
