@@ -83,11 +83,14 @@ def drafting(path: Path) -> Iterator[Path]:
 
 def discard(path: Path) -> None:
     """Remove a file or folder so that a kill cannot leave half of it under its name."""
-    if path.is_dir():
+    if not path.is_dir():
+        return remove(path)
+    try:
         with drafting(path) as draft:
             path.replace(draft)
-    else:
-        remove(path)
+    except OSError:  # NFS keeps a folder while a file of it is open, as a resumed checkpoint's is; the draft goes later
+        if path.exists():
+            raise
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """We delete or overwrite only what we wrote, and use only what is whole."""
 
+import errno
 import json
 import os
 import resource
@@ -19,7 +20,7 @@ from lightning_video import data, regimes
 from lightning_video import options as o
 from lightning_video.backbones.stored import open_weights
 from lightning_video.core.checkpoint_file import MAIN, RECORD, shard_name
-from lightning_video.core.files import publishing, write_text
+from lightning_video.core.files import discard, publishing, write_text
 from lightning_video.core.run_dir import RunDir
 from tests.tiny import assert_same_weights, command, overrides, summary, train
 
@@ -235,6 +236,16 @@ def test_a_killed_writer_s_draft_is_removed_and_a_live_one_s_is_not(base):
     os.utime(unlocked, (0, 0))
     write_text(base / "other", "")
     assert not list(base.glob(".partial-*"))
+
+
+def test_a_folder_that_nfs_holds_open_is_discarded_and_removed_later(tmp_path):
+    (folder := tmp_path / "step_00000001.ckpt").mkdir()
+    (folder / MAIN).touch()
+    with mock.patch.object(os, "rmdir", side_effect=OSError(errno.ENOTEMPTY, "Directory not empty")):
+        discard(folder)
+    assert not folder.exists()
+    write_text(tmp_path / "other", "")
+    assert list(tmp_path.iterdir()) == [tmp_path / "other"]
 
 
 @pytest.mark.parametrize("mask", [0o002, 0o027])
