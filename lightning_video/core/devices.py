@@ -1,5 +1,7 @@
 """Devices: their names and their free memory."""
 
+import os
+
 import torch
 
 from lightning_video.core.errors import UserError
@@ -12,6 +14,14 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def best_device() -> torch.device:
+    """Return a GPU if there is one. Each rank of a launch gets its own, or all would load a model onto the first."""
+    if not torch.cuda.is_available():
+        return HOST
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    return torch.device("cuda", rank % torch.cuda.device_count() if rank else None)
 
 
 def device_named(name: str | torch.device) -> torch.device:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_video.core.batches import DataSpec
-from lightning_video.core.devices import HOST
+from lightning_video.core.devices import HOST, best_device
 from lightning_video.core.errors import UserError, about
 from lightning_video.core.option import global_seed, recording
 from lightning_video.core.request import Request
@@ -189,7 +189,7 @@ class Regime(RoleModule):
         type(self).__init__(self, **arguments)
 
     def on_best_device(self) -> Self:
-        return self.to("cuda" if torch.cuda.is_available() else "cpu")
+        return self.to(best_device())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         save(self, checkpoint)

@@ -3,12 +3,17 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
 
 from lightning_video.backbones.sequence import SequenceRanks, splitting
+from lightning_video.core.devices import best_device
+from lightning_video.core.errors import UserError
+from lightning_video.engine import DDP
 from tests.lean import assert_close, denoiser_for, inputs, make_lean, pair, rows_seen
 from tests.tiny import overrides
 
@@ -115,3 +120,25 @@ def test_a_sampler_s_calls_share_the_history_and_each_rank_runs_its_own_tokens()
 )
 def test_what_cannot_be_split_is_refused(experiment, extra, message, refusal):
     assert message in refusal("run", *overrides(experiment, *extra, "strategy.sequence=2", "dry_run=true"))
+
+
+@pytest.mark.parametrize(("others", "refused"), [([1, 2, 2], False), ([2, 2, 2], True), ([1, 1, 2], True)])
+def test_the_first_rank_also_refuses_unequal_seeds_in_any_pair(others, refused, monkeypatch):
+    def gather(seeds, own):
+        seeds[:] = own, *others
+
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    outcome = pytest.raises(UserError, match="same seed") if refused else nullcontext()
+    with mock.patch("lightning.pytorch.strategies.DDPStrategy.setup") as setup, outcome:
+        DDP(sequence=2).setup(mock.Mock(lightning_module=mock.Mock(seed=1)))
+    assert setup.called != refused
+
+
+@pytest.mark.parametrize(
+    ("place", "device"),
+    [({}, "cuda"), ({"LOCAL_RANK": "3", "SLURM_LOCALID": "0"}, "cuda:3"), ({"SLURM_LOCALID": "5"}, "cuda:1")],
+)
+def test_each_rank_loads_a_run_onto_its_own_gpu(place, device):
+    four_gpus = mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: 4)
+    with four_gpus, mock.patch.dict("os.environ", place, clear=True):
+        assert best_device() == torch.device(device)

@@ -44,10 +44,16 @@ class ParallelHooks(StrategyHooks):
             self._sharing = SequenceRanks(self.sequence, self.global_rank % self.sequence, group)
 
     def setup(self, trainer: Trainer) -> None:
-        seed = global_seed() if trainer.state.fn == "predict" else getattr(trainer.lightning_module, "seed", None)
-        if self.sequence > 1 and seed != self.of_replica(seed):
-            raise UserError("the ranks that split a sample would draw different noise; give every rank the same seed")
+        if self.sequence > 1:
+            predicts = trainer.state.fn == "predict"
+            self._check_seed(global_seed() if predicts else getattr(trainer.lightning_module, "seed", None))
         super().setup(trainer)  # type: ignore[misc]
+
+    def _check_seed(self, seed: int | None) -> None:
+        """Raise on all ranks or on none, since the others would wait for one that had left."""
+        torch.distributed.all_gather_object(seeds := [None] * self.world_size, seed)
+        if any(each != seeds[rank - rank % self.sequence] for rank, each in enumerate(seeds)):
+            raise UserError("the ranks that split a sample would draw different noise; give every rank the same seed")
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
