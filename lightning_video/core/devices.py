@@ -21,7 +21,7 @@ def best_device() -> torch.device:
     if not torch.cuda.is_available():
         return HOST
     rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-    return torch.device("cuda", rank % torch.cuda.device_count() if rank else None)
+    return torch.device(f"cuda:{rank % torch.cuda.device_count()}" if rank else "cuda")
 
 
 def device_named(name: str | torch.device) -> torch.device:
