@@ -13,7 +13,7 @@ data:
   validation_batch_size: 1
 regime:
   window:
-    chunk: ${from_weights:window.chunk,21}
+    chunk: ${from_weights:model.chunk,${from_weights:window.chunk,21}}
   student:
     optim: {lr: 2e-6, betas: [0.0, 0.999], weight_decay: 0.01, clip: null, warmup: 100, decay: null}
     recompute: true
