@@ -36,6 +36,14 @@ def settings_of(weights: str, section: str, names: tuple[str, ...]) -> dict[str,
     return {name: value for name in names if (value := inherited(weights, f"{section}.{name}")) is not None}
 
 
+def whole_window(weights: str) -> dict[str, HistoryWindow]:
+    """Return the `window` argument whose chunk is as long as the model's published videos, if that is known."""
+    chunk = settings_of(weights, "model", ("chunk",))
+    return (
+        {"window": HistoryWindow(**settings_of(weights, "window", ("long", "mid", "short")), **chunk)} if chunk else {}
+    )
+
+
 def _is_role(parameter: inspect.Parameter) -> bool:
     return Role in (parameter.annotation, *typing.get_args(parameter.annotation))
 

@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lightning_video.backbones.base import backbone_of
 from lightning_video.backbones.provenance import regime_of
 from lightning_video.core.batches import LatentBatch
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError, about
+from lightning_video.datasets.clips import ClipData
 from lightning_video.datasets.ranks import Replicas
+from lightning_video.diffusion.flow_map import FlowMapSampler
 from lightning_video.diffusion.samplers import Sampler
 from lightning_video.engine.callbacks.checkpoints import KeepBest
 from lightning_video.methods.distill.collapse import GAP, collapses, ratios, suffixed_ratios
@@ -58,6 +61,11 @@ class DistillationRegime(LatentRegime):
     def remedies(self) -> dict[str, str]:
         """Return the advice for each kind of collapse, by name. The key "" holds the default advice."""
         return {"": f"a lower regime.{self.main_role}.optim.lr"}
+
+    def check(self, data: ClipData) -> None:
+        if "end" in backbone_of(self.config_of(self.main_role)).takes and not isinstance(self.sampler, FlowMapSampler):
+            raise UserError("weights: this is an AnyFlow model, which only +experiment=anyflow trains; give a Wan one")
+        super().check(data)
 
     def check_teacher(self, sampler: Sampler, *roles: str) -> None:
         """Refuse a sampler that does not suit the teacher, and any of `roles` whose weights are a pyramid's."""

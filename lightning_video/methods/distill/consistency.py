@@ -17,6 +17,7 @@ from lightning_video.diffusion.samplers import FlowSampler, Sampler, text_guided
 from lightning_video.engine.role import Role
 from lightning_video.methods.distill.base import DistillationRegime
 from lightning_video.methods.distill.teacher_samples import TeacherSamples
+from lightning_video.methods.pretrained import whole_window
 
 
 class ConsistencyRegime(DistillationRegime):
@@ -45,25 +46,37 @@ class ConsistencyRegime(DistillationRegime):
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
-        """Use history only where the weights have learnt it."""
-        has_history = bool(inherited(main_role.weights, "model.has_history"))
-        return super().defaults_for({"history": has_history} | given, main_role)
+        """Use history only where the weights have learnt it, and otherwise the model's published length."""
+        given = {"history": bool(inherited(main_role.weights, "model.has_history"))} | given
+        found = super().defaults_for(given, main_role)
+        return found if given["history"] else found | whole_window(main_role.weights or "")
 
     @classmethod
     def fill_pretrained_arguments(cls, arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """By default the teacher is the student's start, or that run's own teacher if it was distilled."""
         student = arguments["student"]
         weights = inherited(student.weights, "teacher.weights") or student.weights
-        teacher = Role(weights=weights, frozen_dtype=student.frozen_dtype, offload=student.offload)
+        loras: Any = [*(inherited(student.weights, "teacher.base_loras") or ()), *student.base_loras]
+        teacher = Role(weights=weights, base_loras=loras, frozen_dtype=student.frozen_dtype, offload=student.offload)
         return {"teacher": teacher} | arguments
 
     def check(self, data: ClipData) -> None:
         super().check(data)
         self.check_teacher(self.teacher_sampler, *self.roles)
+        teacher = self.roles["teacher"]
+        if self.history and not (teacher.checkpoint_path or inherited(teacher.weights, "model.has_history")):
+            raise UserError(
+                f"teacher: {teacher.weights} has not learnt history; give a history run, or set regime.history=false"
+            )
         if data.has_clips and self.samples_per_prompt is not None:
             raise UserError("regime.samples_per_prompt has no effect on clips; remove it, or use data=prompts")
         variants = self.samples_per_prompt or 1
         self.teacher_samples = None if data.has_clips else TeacherSamples(self, self.teacher_sampler, variants, data)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.teacher_samples is not None and self.trainer.is_global_zero:
+            self.teacher_samples.announce()
 
     def compared_with(self) -> tuple[str, Sampler]:
         return "teacher", self.teacher_sampler

@@ -26,12 +26,14 @@ class Noising(NamedTuple):
 
 
 def with_critic(arguments: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Start the critic from the teacher's weights, by default with the student's LoRA and optimizer settings."""
+    """Start the critic from the teacher's weights, by default with the student's LoRA, optimizer and memory savings."""
     if "critic" in given or "teacher" not in (given if arguments.get("critic") else arguments):
         return arguments
-    weights, student = arguments["teacher"].weights, arguments["student"]
-    critic = arguments.get("critic") or Role(weights=weights, lora=student.lora, optim=student.optim)
-    return arguments | {"critic": dataclasses.replace(critic, weights=weights)}
+    start = {name: getattr(arguments["teacher"], name) for name in ("weights", "base_loras")}
+    own = {
+        name: getattr(arguments["student"], name) for name in ("lora", "optim", "recompute", "frozen_dtype", "offload")
+    }
+    return arguments | {"critic": dataclasses.replace(arguments.get("critic") or Role(**start, **own), **start)}
 
 
 class Matching:

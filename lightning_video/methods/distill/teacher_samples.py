@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from lightning_video.core.batches import Chunk, History, LatentBatch, Picture, Text, slice_batch
 from lightning_video.core.draws import Draws, seed_of
 from lightning_video.datasets.clips import ClipData
+from lightning_video.datasets.ranks import Replicas
 from lightning_video.diffusion.samplers import FlowSampler
 from lightning_video.methods.latent import LatentRegime
 
@@ -30,6 +32,17 @@ class TeacherSamples:
         self.regime, self.sampler, self.variants, self.data = regime, sampler, variants, data
         self.chunks = regime.window.reach + 1 if regime.history else 1  # the last has a full history
         self._has_warned = False
+
+    def announce(self) -> None:
+        """Say what the samples will cost, since making one takes as long as many steps."""
+        regime, count = self.regime, len(self.data.splits.training) * self.variants
+        if (steps := regime.trainer.max_steps) >= 0:
+            count = min(count, steps * self.data.step_size * Replicas.of(regime.trainer).size)
+        log.info(
+            "The teacher makes up to %d samples, of %d calls each, as steps first need them. They take %.1f GB in %s.",
+            *(count, self.chunks * self.sampler.calls),
+            *(count * self.chunks * math.prod(regime.shape) * 4 / 1e9, self.data.cache.root),
+        )
 
     def _settings(self, like: Tensor) -> tuple[Any, ...]:
         """Return all that a sample depends on, besides its own prompt, picture and variant."""

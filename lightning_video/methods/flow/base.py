@@ -8,10 +8,9 @@ from lightning_video.core.batches import DataSpec, LatentBatch, Lead, Text
 from lightning_video.core.draws import Draws
 from lightning_video.core.errors import UserError
 from lightning_video.datasets.clips import TRAINING_SET_LOSS, ClipData
-from lightning_video.diffusion.history import HistoryWindow
 from lightning_video.engine.role import Role
 from lightning_video.methods.latent import LatentRegime
-from lightning_video.methods.pretrained import settings_of
+from lightning_video.methods.pretrained import whole_window
 
 VALIDATION_LEVELS = (0.125, 0.375, 0.625, 0.875)  # values of u, the same at every validation
 _WHOLE_SET = "saw_whole_set"  # in a checkpoint
@@ -25,10 +24,8 @@ class FlowRegime(LatentRegime):
     @classmethod
     def defaults_for(cls, given: dict[str, Any], main_role: Role) -> dict[str, Any]:
         """Without history, make a chunk as long as the model's published videos."""
-        found, weights = super().defaults_for(given, main_role), main_role.weights or ""
-        if not found.get("history", True) and (chunk := settings_of(weights, "model", ("chunk",))):
-            found["window"] = HistoryWindow(**settings_of(weights, "window", ("long", "mid", "short")), **chunk)
-        return found
+        found = super().defaults_for(given, main_role)
+        return found if found.get("history", True) else found | whole_window(main_role.weights or "")
 
     def check(self, data: ClipData) -> None:
         super().check(data)

@@ -79,7 +79,7 @@ def test_the_teacher_s_samples_are_made_once_and_survive_a_crash(experiment, wei
     assert_same_weights(tmp_path / "parts/run", tmp_path / "whole/run")
 
 
-def test_the_student_is_given_samples_that_follow_their_prompts(tmp_path):
+def test_the_student_is_given_samples_that_follow_their_prompts(tmp_path, caplog):
     seen, clean = [], regimes.DCMRegime.clean
 
     def noted(self, batch, draws):
@@ -93,6 +93,7 @@ def test_the_student_is_given_samples_that_follow_their_prompts(tmp_path):
             command("run", *line, f"output_dir={tmp_path / str(steps)}")
     assert not seen[0].any() and seen[1].all()
     assert len(list((tmp_path / "cache").glob(f"*/{KIND}/*"))) == 4
+    assert "makes up to 2 samples, of 24 calls each" in caplog.text
 
 
 @pytest.mark.slow
@@ -140,7 +141,7 @@ def test_anyflow_s_lora_carries_a_fine_tune_of_the_time_embedder(tmp_path):
 
 
 @pytest.mark.slow
-def test_anyflow_takes_any_number_of_steps_here_and_in_its_stock_pipeline(tmp_path):
+def test_anyflow_takes_any_number_of_steps_here_and_in_its_stock_pipeline(tmp_path, refusal):
     regime = lv.load(train("anyflow", tmp_path / "run", *MOVED)).cpu()
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder := regime.export())
     assert type(pipeline) is diffusers.AnyFlowPipeline
@@ -154,6 +155,9 @@ def test_anyflow_takes_any_number_of_steps_here_and_in_its_stock_pipeline(tmp_pa
         assert (frames - 255 * torch.from_numpy(stock)).abs().max() < 1
     again = train("anyflow", tmp_path / "again", f"weights={folder}", "teacher=starter:wan", "steps=0", UNSCORED)
     assert torch.equal(lv.load(again).generate(PROMPTS[0]).frames, regime.generate(PROMPTS[0]).frames)
+    for experiment in ("dcm", "dmd"):  # their runs could not be exported
+        line = overrides(experiment, f"weights={folder}", f"output_dir={tmp_path / experiment}")
+        assert "only +experiment=anyflow" in refusal("run", *line)
 
 
 @pytest.mark.parametrize("weights", ["wan", slow("history")])
@@ -190,6 +194,8 @@ def test_what_cannot_work_is_refused(tmp_path, refusal):
     for experiment, setting, expected in (
         ("dcm", ["weights=starter:pyramid"], "denoise in stages"),
         ("rcm", ["teacher=starter:pyramid", "weights=starter:history"], "denoise in stages"),
+        ("dcm", ["weights=starter:history", "teacher=starter:wan"], "has not learnt history"),
+        ("scm", ["regime.history=true"], "has not learnt history"),
         ("dcm", ["regime.samples_per_prompt=2"], "no effect on clips"),
         ("dcm", ["regime.teacher_steps=12"], "fewer than levels"),
         ("scm", [LORA, "+regime.student.frozen_dtype=bfloat16", "regime.scm.derivative=difference"], "rounding"),
