@@ -12,6 +12,7 @@ from lightning_video import regimes
 from lightning_video.backbones.denoiser import Denoiser
 from lightning_video.core.batches import Chunk, LatentBatch, Text, slice_batch
 from lightning_video.diffusion.angles import sigma_of
+from lightning_video.diffusion.distill import ScoreTime
 from lightning_video.diffusion.flow import per_sample
 from tests.reference import loading
 from tests.reference.loading import Replay
@@ -61,7 +62,7 @@ class World:
     def regime(self, kind, n=0, **settings):
         trained = o.Role(weights=SOURCE, optim=o.Optim())
         roles = {"student": trained, "teacher": o.Role(weights=SOURCE)}
-        roles |= {"critic": trained} if kind is regimes.RCMRegime else {}
+        roles |= {"critic": trained} if kind is regimes.RCMRegime or "dmd_start" in settings else {}
         regime = kind(**roles, codec=o.Codec(weights=SOURCE), text=o.TextEncoder(weights=SOURCE), **settings)
         regime.denoiser = self.denoiser
         regime.networks = SimpleNamespace(network=lambda role: torch.nn.Identity(), averaged=self.averaged)
@@ -218,3 +219,21 @@ def test_anyflow_rollout(world, case):
     draws.shared.choice = lambda among: given["steps"]
     close(sample := regime.rollout(batch, draws), case["out"]["sample"])
     world.check_gradient((sample * world.noise[4]).sum(), case["out"])
+
+
+def test_anyflow_s_second_stage_takes_whole_mean_squares(world, monkeypatch):
+    """The reference has no case of this, so the formulas are written out."""
+    regime, sigma = world.regime(regimes.AnyFlowRegime, dmd_start=0), double([0.2, 0.4, 0.6, 0.8])
+    regime.flow_map_losses, regime.rollout = lambda *_: {}, lambda *_: world.x
+    monkeypatch.setattr(ScoreTime, "draw", lambda *_: sigma)
+    found = {}
+    for role in ("student", "critic"):
+        batch, draws = world.part(slice(None), normal=world.noise[:1])
+        found |= list(regime.losses(batch, role, draws))[-1]
+
+    noisy = torch.lerp(world.x, world.noise[0], per_sample(sigma))
+    plain, prompted = (world.denoiser("teacher")(noisy, sigma, text, None) for text in (batch.negative, batch.text))
+    teacher, critic = plain + 4 * (prompted - plain), world.denoiser("critic")(noisy, sigma, batch.text, None)
+    distance = (world.x - noisy + per_sample(sigma) * teacher).abs().flatten(1).mean(1)
+    close(found["dmd"], (per_sample(sigma / distance) * (teacher - critic)).square().mean().item())
+    close(found["flow"], (critic - world.noise[0] + world.x).square().mean().item())
