@@ -151,7 +151,8 @@ def trained(request, tmp_path_factory):
 
 
 def test_every_backbone_has_a_model_here():
-    assert {model.network_class for model in MODELS.values()} == set(BACKBONES)
+    """AnyFlow is only ever distilled, so test_consistency_runs compares it with its stock pipeline."""
+    assert {model.network_class for model in MODELS.values()} == BACKBONES.keys() - {"AnyFlowTransformer3DModel"}
 
 
 def test_it_trains_as_its_own_stock_class(trained):

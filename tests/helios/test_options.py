@@ -41,7 +41,7 @@ def test_cached_and_uncached_restricted_attention_give_the_same_samples(experime
     network = regime.networks.network("transformer")
     assert network.blocks[0].attn1.k_loras.up.weight.any()
     assert (network.blocks[0].attn1.history_key_scale != 1).all()
-    network.blocks[0].register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1] - inputs[4]))
+    network.blocks[0].register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1] - inputs[4].targets))
     cached = list(itertools.islice(regime.result.latents(["a"], Draws((0,), [0])), 3))
     assert sum(map(bool, tokens)) == 3  # history passes through the network once for each chunk
     text, negative, empty = regime.result.embedded("a"), regime.result.embedded(""), regime.window.empty(cached[0])

@@ -66,7 +66,7 @@ PROFILES = {
     ),
     **{name: Profile(None, dry_run=[f"data.path={FOOTAGE / 'captions'}"]) for name in _ON_CLIPS.split()},
     **{name: Profile(None, dry_run=[f"data.path={FOOTAGE / 'README.md'}"]) for name in ("ode_14b", "wan_dmd")},
-    "history_starter": Profile(_HISTORY, request=_PROMPT),
+    "history_starter": Profile(_HISTORY, request=_PROMPT, slow=["full"]),
     "wan_starter": Profile(_HISTORY, request=_PROMPT),
-    "pyramid_starter": Profile(_PYRAMID, request=_PROMPT),
+    "pyramid_starter": Profile(_PYRAMID, request=_PROMPT, slow=["full"]),
 }

@@ -18,6 +18,7 @@ from lightning_video.core.errors import UserError
 from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.buckets import chunking
 from lightning_video.media.video_out import write_video
+from lightning_video.methods.prompt_request import Sampling
 from lightning_video.regimes import HistoryRegime
 from tests import layouts, variants
 from tests.contracts.stock_sampling import run_card
@@ -159,7 +160,7 @@ def test_a_decoder_that_reflects_gets_no_side_of_one_latent(base, tmp_path):
         regime.check(data.VideoFolder(variants.clips(tmp_path, "ltx2"), size=(32, 64)))
     regime.check(data.VideoFolder(tmp_path / "clips", size=(64, 64)))
     Image.new("RGB", (160, 40)).save(tmp_path / "wide.png")
-    assert regime.result._picture(regime.pictures, tmp_path / "wide.png", None, 9).latents.shape[-2:] == (2, 4)
+    assert regime.result.picture(tmp_path / "wide.png", None, 9, Sampling()).latents.shape[-2:] == (2, 4)
 
 
 @pytest.mark.slow
