@@ -22,12 +22,12 @@ pytestmark = [pytest.mark.multiprocess, pytest.mark.timeout(1800)]
 def variants():
     """Every experiment joins: with LoRA on a shared base and in full, the latter with accumulation."""
     for name, profile in PROFILES.items():
-        if profile.roles:
+        if profile.roles and name != "dmd":
             strategies = [strategy for strategy in MAIN_STRATEGIES if strategy not in profile.inexact]
-            yield pytest.param((name, strategies), id=name, marks=[pytest.mark.slow] * (name != "dmd"))
-    yield pytest.param(
-        ("dmd", [s for s in STRATEGIES if s not in MAIN_STRATEGIES]), id="dmd_others", marks=pytest.mark.slow
-    )
+            yield pytest.param((name, strategies), id=name, marks=pytest.mark.slow)
+    quick = ["ddp", "fsdp"]  # test_faults has the quick runs of DeepSpeed
+    yield pytest.param(("dmd", quick), id="dmd")
+    yield pytest.param(("dmd", [s for s in STRATEGIES if s not in quick]), id="dmd_others", marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", params=list(variants()))
