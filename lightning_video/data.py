@@ -4,6 +4,7 @@ from lightning_video.datasets.demo_world import DemoWorld
 from lightning_video.datasets.folder import VideoFolder
 from lightning_video.datasets.helios_cache import HeliosCache
 from lightning_video.datasets.in_memory import Clips
+from lightning_video.datasets.photo_world import PhotoWorld
 from lightning_video.datasets.prompt_list import Prompts
 from lightning_video.datasets.survey import scan
 from lightning_video.media.video_in import read_video
@@ -25,6 +26,7 @@ __all__ = [
     "ImageScenes",
     "MaskedScenes",
     "MaskedVideos",
+    "PhotoWorld",
     "PhyWorld",
     "Prompts",
     "SimulatedPhysics",

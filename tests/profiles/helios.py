@@ -4,6 +4,7 @@ DEMO_DATA = ["data.clips=5", "data.chunks=3", "data.validation_clips=2"]
 _ON_CLIPS = "wan history_1_3b history_14b history_post_14b pyramid_14b pyramid_post_14b dmd_14b dmd_gan_14b"
 _ON_CLIPS += " wan_5b wan_14b wan_a14b ltx2 history_14b_24gb dmd_14b_80gb"
 _PROMPT = {"prompt": "a ball", "frames": 11}
+_CLIP = {"input": FOOTAGE / "clips" / "plain_bt709.mp4", "frames": 11}
 _HISTORY, _PYRAMID = [*DEMO_DATA, "regime.sampler.steps=3"], [*DEMO_DATA, "regime.sampler.steps=[2,2,2]"]
 
 
@@ -25,7 +26,7 @@ PROFILES = {
         ["vae"],
         lambda micro: [*_from("starter:autoencoder"), "regime.vae.optim.kind=adamw", "regime.vae.ema={decay:0.5}"],
         lora=["weights=starter:autoencoder"],
-        request={"input": FOOTAGE / "clips" / "plain_bt709.mp4", "frames": 11},
+        request=_CLIP,
     ),
     "history": Profile(
         _HISTORY,
@@ -66,6 +67,15 @@ PROFILES = {
     ),
     **{name: Profile(None, dry_run=[f"data.path={FOOTAGE / 'captions'}"]) for name in _ON_CLIPS.split()},
     **{name: Profile(None, dry_run=[f"data.path={FOOTAGE / 'README.md'}"]) for name in ("ode_14b", "wan_dmd")},
+    "footage": Profile(
+        ["data.size=32", f"data.path={FOOTAGE / 'captions'}", "regime.sampler.steps=2"],
+        request=_PROMPT,
+        generated=(11, 32, 48, 3),
+    ),
+    "footage_starter": Profile(
+        [*DEMO_DATA, "data.size=[64,64]", "regime.sampler.steps=2"], request=_PROMPT, slow=["full"]
+    ),
+    "footage_autoencoder": Profile([*DEMO_DATA, "regime.crop=16"], request=_CLIP, slow=["full"]),
     "history_starter": Profile(_HISTORY, request=_PROMPT, slow=["full"]),
     "wan_starter": Profile(_HISTORY, request=_PROMPT),
     "pyramid_starter": Profile(_PYRAMID, request=_PROMPT, slow=["full"]),
