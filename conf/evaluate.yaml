@@ -5,7 +5,7 @@ defaults:
 run: null         # a run directory, <run>@best, or starter:<name>
 videos: null      # instead, a folder of videos, a manifest or one video
 reference: null   # real videos to compare with; for a run, its held-out clips by default
-backbone: null    # a folder or Hub id such as facebook/dinov2-small, for the Fréchet and kernel distances
+backbone: null    # a folder or Hub id such as facebook/dinov2-small, for the distances between features
 judge: null       # a CLIP-class folder or Hub id, or a perceiver run, export or starter, for the similarity to captions
 frames: null      # a run generates so many, and of videos no more are read
 size: null        # larger videos are scored at this short side; 256 by default

@@ -15,7 +15,7 @@ from lightning_video.scoring.clips import (
     TemporalFlicker,
 )
 from lightning_video.scoring.drift import Drift
-from lightning_video.scoring.features import FrechetDistance, KernelDistance, TextSimilarity
+from lightning_video.scoring.features import FrechetDistance, KernelDistance, PerceptualDistance, TextSimilarity
 from lightning_video.scoring.helios_bench import helios_bench
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "KernelDistance",
     "MotionMagnitude",
     "OutsideChange",
+    "PerceptualDistance",
     "PositionError",
     "Psnr",
     "RadiusError",

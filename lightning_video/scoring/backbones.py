@@ -73,8 +73,8 @@ class _Backbone:
         if hasattr(getattr(config, "vision_config", config), "num_frames"):
             raise UserError(f"'{self.source}' takes whole videos; give a model of pictures, such as {self.example}")
 
-    def pixels(self, clip: Tensor, frames: Sequence[int]) -> Tensor:
-        """Some frames of `[3, T, H, W]`, resized, cropped and normalised as the model was trained."""
+    def pixels(self, clip: Tensor, frames: Sequence[int], whole: bool = False) -> Tensor:
+        """Some frames of `[3, T, H, W]`, prepared as the model was trained. If `whole`, they are squeezed, not cut."""
         settings, x = self.settings, (clip[:, frames].transpose(0, 1).float().clamp(-1, 1) + 1) / 2
         self.model.to(x.device)
         kept = size = _sides(settings["size"])
@@ -83,6 +83,7 @@ class _Backbone:
             short = int(size[0] / (settings.get("crop_pct") or 1))
             size = short * x.shape[2] // min(x.shape[2:]), short * x.shape[3] // min(x.shape[2:])
         rows, columns = _sides(cropped) if cropped else kept
+        size = (rows, columns) if whole else size
         x = F.interpolate(
             x, size, mode="bicubic" if settings.get("resample") == _BICUBIC else "bilinear", antialias=True
         )
@@ -105,8 +106,12 @@ class VideoFeatures(_Backbone):
 
     example = "facebook/dinov2-small"
 
+    @property
+    def _vision(self) -> Any:
+        return getattr(self.model, "vision_model", self.model)
+
     def _embedded(self, pixels: Tensor) -> Tensor:
-        output = getattr(self.model, "vision_model", self.model)(pixel_values=pixels)
+        output = self._vision(pixel_values=pixels)
         pooled = getattr(output, "pooler_output", None) if self.has_pooler else None
         return torch.as_tensor(output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1)
 
@@ -114,9 +119,17 @@ class VideoFeatures(_Backbone):
     def __call__(self, video: Tensor) -> Tensor:
         check_video(video)
         last = video.shape[2] - 1
-        frames = [min(first + step, last) for first in midpoints(last, PAIRS) for step in (0, 1)]
-        pairs = torch.stack([self._embedded(self.pixels(clip, frames)) for clip in video]).unflatten(1, (PAIRS, 2))
+        wanted = [[min(first + step, last) for step in (0, 1)] for first in midpoints(last, PAIRS)]
+        frames, places = torch.tensor(wanted).unique(return_inverse=True)
+        pairs = torch.stack([self._embedded(self.pixels(clip, frames.tolist())) for clip in video])[:, places]
         return torch.cat([pairs.mean((1, 2)), pairs.diff(dim=2).abs().mean((1, 2))], 1)
+
+    @torch.no_grad()
+    def layers(self, clip: Tensor) -> list[Tensor]:
+        """Each layer's output `[frames, places, channels]` for up to four frames of `[3, T, H, W]`, without a crop."""
+        pixels = self.pixels(clip, sorted(set(midpoints(clip.shape[1], PAIRS))), whole=True)
+        states = self._vision(pixel_values=pixels, output_hidden_states=True).hidden_states
+        return [state.flatten(2).mT if state.ndim == 4 else state for state in states]
 
 
 class ClipJudge(_Backbone):

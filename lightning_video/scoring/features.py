@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchmetrics import Metric
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import poly_kernel
@@ -86,6 +87,24 @@ class KernelDistance(_Distance):
 
         real, generated = self._sets()
         return within(real) + within(generated) - 2 * poly_kernel(real, generated).mean()
+
+
+class PerceptualDistance(ClipMetric):
+    """`update(video, target)`: LPIPS (Zhang et al., 2018) without its learned weights, on any `layers`.
+
+    `layers` maps a clip to tensors `[..., channels]`, as `VideoFeatures.layers` does. Their vectors are scaled to unit
+    length, and the mean squared distances of all layers are added.
+    """
+
+    higher_is_better = False
+
+    def __init__(self, layers: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.layers = _Shared(layers)
+
+    def of_clip(self, clip: Tensor, *more: Any) -> Tensor:
+        ours, true = ([F.normalize(x.float(), dim=-1) for x in self.layers.call(each)] for each in (clip, *more))
+        return torch.stack([(a - b).square().sum(-1).mean() for a, b in zip(ours, true, strict=True)]).sum()
 
 
 class TextSimilarity(ClipMetric):

@@ -30,6 +30,7 @@ from lightning_video.engine.callbacks.report import score_table, write_compariso
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.latent import LatentRegime
 from lightning_video.methods.opening import open_run
+from lightning_video.methods.removal.base import RemovingRegime
 from lightning_video.metrics import VideoFeatures
 from lightning_video.regimes import Regime, TokenRegime
 from lightning_video.scoring.features import Judge
@@ -42,7 +43,7 @@ SCORES, TABLE, VIDEOS, COMPARISON = _OUTPUTS = "scores.json", "videos.csv", "vid
 HELD_OUT_PROMPTS = 12
 SEEDS = 2
 _OF_RUNS = ("prompts", "seeds", "seed", "held_out", "ema")
-_OF_SAMPLES = ("prompts", "seeds", "seed", "frames", "size", "reference", "backbone", "judge")
+_OF_SAMPLES = ("prompts", "seeds", "seed", "frames", "size", "reference", "judge")
 _WITH_PIXELS = (DemoWorld, VideoFolder)
 _SIDE = 256
 
@@ -54,7 +55,7 @@ class Evaluation:
     run: Location | None = None  # a run directory, or starter:<name>
     videos: Location | None = None  # instead, a folder of videos, a manifest or one video
     reference: Location | None = None  # real videos to compare with
-    backbone: Location | None = None  # a model of pictures, for the Fréchet and kernel distances
+    backbone: Location | None = None  # a model of pictures, for the distances between features
     judge: Location | None = None  # a model of text and video, for their similarity
     frames: Annotated[int, Field(ge=2)] | None = None  # of each video
     size: Annotated[int, Field(ge=16)] | None = None  # larger videos are scored at this short side
@@ -157,7 +158,7 @@ class Evaluator:
                 raise
             raise UserError(f"{error}. Or do without the run's data: held_out=false prompts=<file>") from error
         if not _takes_prompts(regime):
-            if unused := settings.given(_OF_SAMPLES):
+            if unused := settings.given(_OF_SAMPLES + ("backbone",) * (not isinstance(regime, RemovingRegime))):
                 name = type(regime).__name__
                 raise UserError(f"{unused[0]} is for videos made from prompts, and {name} makes none; remove it")
         elif settings.backbone and not settings.reference and not isinstance(self.data, _WITH_PIXELS):
@@ -247,6 +248,8 @@ class Evaluator:
         settings, regime, scores = self.settings, self.regime, dict[str, float]()
         with about("backbone"):
             features = None if settings.backbone is None else VideoFeatures(settings.backbone)
+        if isinstance(regime, RemovingRegime):
+            regime.features, features = features, None
         scorer = VideoScores(self.chunk, features, judge())
         if regime is not None and self.run is not None:
             scores |= self._held_out(open_run(regime, self.run), draft)

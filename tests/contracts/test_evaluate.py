@@ -15,7 +15,7 @@ from lightning_video.core.run_dir import RunDir
 from lightning_video.datasets.demo_world import BallClip
 from lightning_video.media.video_out import to_frames, write_video
 from tests.backbones import tiny_clip, tiny_dino
-from tests.tiny import FOOTAGE, PROFILES, command, summary, train
+from tests.tiny import FOOTAGE, PROFILES, UNSCORED, command, summary, train
 
 BALL = to_frames(BallClip("evaluate", 0, 1).render(8))
 
@@ -69,6 +69,18 @@ def test_references_backbone_and_judge(tmp_path, caplog):
     assert {"frechet_distance", "kernel_distance", "motion_reference", "text_similarity_drift"} <= set(record["scores"])
     same = evaluate(tmp_path / "out", "videos=real", "reference=real", "output_dir=out", models[0])[0]["scores"]
     assert same["frechet_distance"] < 1e-5 < record["scores"]["frechet_distance"]
+
+
+@pytest.mark.parametrize(("experiment", "size"), [("removal_image", "scenes"), ("removal", "clips")])
+def test_a_backbone_measures_how_far_a_removal_is_from_its_targets(experiment, size, tmp_path, refusal):
+    """The weights are random, so the codec's copy of the target has to be nearest."""
+    run = train(experiment, tmp_path / "run", f"data.validation_{size}=3", "steps=1", UNSCORED)
+    backbone = f"backbone={tiny_dino(tmp_path / 'dino')}"
+    scores = evaluate(run / "eval", f"run={run}", backbone)[0]["scores"]
+    for name in ("val/frechet_distance", "val/perceptual_distance"):
+        assert 0 < scores[f"{name}_ceiling"] < min(scores[name], scores[f"{name}_interpolated"])
+        assert (f"{name}_nearest_frame" in scores) == (experiment == "removal")
+    assert "backbone is for videos made from prompts" in refusal("evaluate", "run=starter:autoencoder", backbone)
 
 
 def test_a_run_gives_its_last_scores_again_and_new_videos(student, refusal):

@@ -151,6 +151,17 @@ def test_features_are_the_stock_model_s_on_pillow_s_pictures(tmp_path):
     assert features(frozen(video))[0, 16:].max() < 1e-5
 
 
+def test_the_perceptual_distance_has_its_closed_form_and_sees_the_whole_frame(tmp_path):
+    """Unit vectors at an angle of 60 degrees are 1 apart, whatever their lengths were."""
+    one, other = (torch.tensor(colour).view(1, 3, 1, 1, 1) for colour in ([0.2, 0.2, 0.0], [0.0, 0.9, 0.9]))
+    twice = m.PerceptualDistance(lambda clip: [clip.movedim(0, -1)] * 2)
+    assert twice(one, other) == pytest.approx(2)
+    distance, wide = m.PerceptualDistance(m.VideoFeatures(tiny_dino(tmp_path)).layers), TRUE[:1, :, :1, :16]
+    marked = wide.clone()
+    marked[..., :4] = 1  # which a centre crop would cut off
+    assert distance(wide, wide) == 0 < distance(marked, wide)
+
+
 @pytest.mark.slow
 def test_dinov2_puts_true_clips_nearest_to_real_ones():
     fetch = "print(__import__('huggingface_hub').snapshot_download('facebook/dinov2-small', ignore_patterns='*.bin'))"

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from lightning_video.media.video_in import Video
 from lightning_video.methods.base import Regime
-from lightning_video.methods.removal.metrics import BASELINES, score_fills
+from lightning_video.methods.removal.metrics import BASELINES, score_distances, score_fills
 from lightning_video.methods.removal.paste import Paste
 from lightning_video.methods.removal.request import RemovalRequest
 from lightning_video.methods.result import Result
+from lightning_video.scoring.backbones import VideoFeatures
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class RemovingRegime(Regime):
     request_kind = RemovalRequest
     baselines = (*BASELINES, "teacher")
     paste: Paste
+    features: VideoFeatures | None = None  # with it, validation also measures distances to the targets
 
     def check_request(self, request: RemovalRequest) -> None:
         _ = request.edit
@@ -68,6 +70,8 @@ class RemovingRegime(Regime):
         kept = {subject: fill[valid] for subject, fill in fills.items()}
         region = self.paste.region(mask[valid])
         score_fills(self.scores.metric, kept, source[valid], target[valid], mask[valid], region, seams)
+        if self.features is not None and valid.any():
+            score_distances(self.scores.metric, self.features, kept, source[valid], target[valid], mask[valid])
         white = mask[..., None].expand_as(source) * 255
         shown = {subject: fill for subject, fill in fills.items() if subject not in BASELINES}
         for subject, frames in itertools.chain({"source": source, "mask": white}.items(), shown.items()):

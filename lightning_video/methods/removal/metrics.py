@@ -12,9 +12,13 @@ from torchmetrics import Metric
 from torchmetrics.functional.image import peak_signal_noise_ratio
 
 from lightning_video.methods.removal.baselines import interpolated, mean_fill, nearest_frame
+from lightning_video.scoring.backbones import VideoFeatures
 from lightning_video.scoring.base import MeanOverClips
+from lightning_video.scoring.features import FrechetDistance, PerceptualDistance
 
 BASELINES = ("input", "mean_fill", "interpolated", "nearest_frame", "ceiling")
+
+NamedMetric = Callable[[str, Callable[[], Metric], str], Metric]  # `Scores.metric`
 
 
 class _InHoles(MeanOverClips):
@@ -93,8 +97,12 @@ class OutsideChange(Metric):
         return self.largest
 
 
+def _strong_fills(source: Tensor) -> list[Callable[[Tensor, Tensor], Tensor]]:
+    return [interpolated, nearest_frame] if source.shape[1] > 1 else [interpolated]
+
+
 def score_fills(
-    metric: Callable[[str, Callable[[], Metric], str], Metric],
+    metric: NamedMetric,
     fills: Mapping[str, Tensor],
     source: Tensor,
     target: Tensor,
@@ -105,11 +113,10 @@ def score_fills(
     """Score the valid samples of a batch, along with the untouched input and the fills that need no learning.
 
     Args:
-        metric: `Scores.metric`.
         fills: Pasted results by subject: "" for the network's, and "ceiling" for the codec's copy of the target.
         region: The edit region.
     """
-    for fill in (interpolated, nearest_frame) if source.shape[1] > 1 else (interpolated,):
+    for fill in _strong_fills(source):
         metric("hole_psnr", partial(_BaselinePsnr, fill), fill.__name__).update(source, target, mask)
     for subject, result in {"input": source, "mean_fill": mean_fill(source, mask), **fills}.items():
         metric("hole_psnr", HolePsnr, subject).update(result, target, mask)
@@ -119,3 +126,27 @@ def score_fills(
             metric("seam_error", lambda: SeamError(seams), subject).update(result, target, mask)
         if subject not in BASELINES:
             metric("outside_change", OutsideChange, subject).update(result, source, region)
+
+
+def score_distances(
+    metric: NamedMetric,
+    backbone: VideoFeatures,
+    fills: Mapping[str, Tensor],
+    source: Tensor,
+    target: Tensor,
+    mask: Tensor,
+) -> None:
+    """Score whole results against their targets, as Moebius does with FID and LPIPS, but under any `backbone`."""
+
+    def features(video: Tensor) -> Tensor:
+        found = backbone(video)
+        return found if video.shape[2] > 1 else found.chunk(2, 1)[0]  # a picture's change over time is zero
+
+    true = target.movedim(-1, 1) / 127.5 - 1
+    simple = {fill.__name__: torch.stack([*map(fill, source, mask)]) for fill in _strong_fills(source)}
+    for subject, frames in {**fills, **simple}.items():
+        result = frames.movedim(-1, 1) / 127.5 - 1
+        metric("perceptual_distance", partial(PerceptualDistance, backbone.layers), subject).update(result, true)
+        frechet = metric("frechet_distance", partial(FrechetDistance, features), subject)
+        frechet.update(result, real=False)
+        frechet.update(true, real=True)
