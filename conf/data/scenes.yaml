@@ -1,4 +1,5 @@
 _target_: lightning_video.data.MaskedScenes
+world: discs      # or waves, whose holes interpolation fills better than a small model
 clips: 600
 chunks: 2
 validation_clips: 48

@@ -1,5 +1,5 @@
 # @package _global_
-# Remove a moving object from synthetic clips, from random weights. This is how the starter is made.
+# Remove an object from synthetic clips, from random weights. This is how the starter is made.
 defaults:
   - override /regime: removal
   - override /model: helios_tiny
@@ -7,7 +7,7 @@ defaults:
   - override /data: scenes
 
 name: removal
-steps: 1500
+steps: 1200
 weights: null
 lora: null
 teacher: null  # a removal run to distil from

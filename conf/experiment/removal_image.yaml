@@ -7,7 +7,7 @@ defaults:
   - override /data: image_scenes
 
 name: removal_image
-steps: 2000
+steps: 1200
 weights: null
 teacher: null
 lora: null

@@ -1,11 +1,14 @@
 format: 1
 name: removal
 seed: 0
-steps: 1500
+steps: 1200
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
 validate_every: null
+export_every: null
+samples: null
+tf32: false
 strategy: auto
 logger: null
 trainer:
@@ -14,6 +17,8 @@ trainer:
   num_nodes: 1
   precision: 32-true
   log_every_n_steps: 10
+  enable_progress_bar: false
+  num_sanity_val_steps: -1
 regime:
   _target_: lightning_video.regimes.RemovalRegime
   transformer:
@@ -36,6 +41,7 @@ regime:
       guidance_cross_attn: true
     weights: null
     lora: null
+    base_loras: []
     optim:
       _target_: lightning_video.options.Optim
       lr: 0.004
@@ -50,14 +56,25 @@ regime:
       decay:
         _target_: lightning_video.options.Decay
         start: 400
-        end: 1500
+        end: 1200
         floor: 0.02
+      schedule: null
+      adamw_lr_factor: 1.0
+      scale_by_batch: false
+      prodigy: null
     ema: null
     recompute: false
+    compile: false
     frozen_dtype: float32
+    checkpoint_path: null
+    attention: null
+    attention_backend: null
+    offload: false
+    lean: true
   codec:
     _target_: lightning_video.options.Codec
     weights: starter:autoencoder
+    tile: 512
   teacher: null
   distillation:
     _target_: lightning_video.options.Distillation
@@ -97,12 +114,15 @@ regime:
     logit_std: 1.0
     mode_scale: 1.29
     shift: 3.0
+    noise_range: null
   sampler:
     _target_: lightning_video.options.FlowSampler
     steps: 4
     guidance: 1.0
     solver: euler
     shift: 3.0
+    solver_settings: null
+    guidance_low: null
   paste:
     _target_: lightning_video.options.Paste
     kind: feather
@@ -115,6 +135,7 @@ regime:
   accumulate: 1
 data:
   _target_: lightning_video.data.MaskedScenes
+  world: discs
   clips: 600
   chunks: 2
   validation_clips: 48

@@ -1,11 +1,13 @@
 format: 1
 name: removal_image
 seed: 0
-steps: 2000
+steps: 1200
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
 validate_every: null
+export_every: null
+samples: null
 tf32: false
 strategy: auto
 logger: null
@@ -16,6 +18,7 @@ trainer:
   precision: 32-true
   log_every_n_steps: 10
   enable_progress_bar: false
+  num_sanity_val_steps: -1
 regime:
   _target_: lightning_video.regimes.ImageRemovalRegime
   student:
@@ -37,6 +40,7 @@ regime:
       open_ends: true
     weights: null
     lora: null
+    base_loras: []
     optim:
       _target_: lightning_video.options.Optim
       lr: 0.015
@@ -50,23 +54,27 @@ regime:
       warmup: 20
       decay:
         _target_: lightning_video.options.Decay
-        start: 600
-        end: 2000
+        start: 400
+        end: 1200
         floor: 0.02
       schedule: null
+      adamw_lr_factor: 1.0
       scale_by_batch: false
       prodigy: null
     ema: null
     recompute: false
+    compile: false
     frozen_dtype: float32
     checkpoint_path: null
     attention: null
     attention_backend: null
     offload: false
+    lean: true
   teacher: null
   codec:
     _target_: lightning_video.options.Codec
     weights: starter:autoencoder
+    tile: 512
   schedule:
     _target_: lightning_video.options.NoiseSchedule
     prediction: velocity
@@ -106,6 +114,7 @@ regime:
   accumulate: 1
 data:
   _target_: lightning_video.data.ImageScenes
+  world: discs
   foreground: 0.0625
   masks:
     _target_: lightning_video.options.RandomMasks
