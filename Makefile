@@ -49,6 +49,10 @@ starters: $(READY)
 	$(STARTER) pyramid runs/starters/pyramid
 	$(RUN) +experiment=wan_starter output_dir=runs/starters/wan
 	$(STARTER) wan runs/starters/wan
+	$(RUN) +experiment=footage_autoencoder output_dir=runs/starters/footage_autoencoder
+	$(STARTER) footage_autoencoder runs/starters/footage_autoencoder
+	$(RUN) +experiment=footage_starter output_dir=runs/starters/footage
+	$(STARTER) footage runs/starters/footage
 	$(RUN) +experiment=removal output_dir=runs/starters/removal
 	$(STARTER) removal runs/starters/removal
 	$(RUN) +experiment=removal_image output_dir=runs/starters/removal_image

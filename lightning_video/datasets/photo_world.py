@@ -47,7 +47,7 @@ def _photograph(name: str) -> Image.Image:
 
 
 def _dead_leaves(rng: random.Random) -> Image.Image:
-    """Shapes that hide each other, with as much area at every scale. They have the spectrum and edges of photographs."""
+    """Shapes that hide each other, with as much area at every scale. They have the spectrum and edges of photos."""
     pen = ImageDraw.Draw(picture := Image.new("RGB", (512, 512)))
     palette = [[rng.gauss(0, 35) for _ in range(3)] for _ in range(4)]
     least, most = (radius**-1.5 for radius in LEAF_RADII)

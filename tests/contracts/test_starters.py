@@ -1,12 +1,18 @@
 """The shipped weights do what the docs say. `make learn` measures them on more samples."""
 
+import itertools
+
 import pytest
 import torch
 
 import lightning_video as lv
+from lightning_video.backbones.codec import Codec, FrozenCodec
 from lightning_video.backbones.text import FrozenText
+from lightning_video.core.run_dir import STARTERS
 from lightning_video.datasets.demo_world import BallClip
+from lightning_video.datasets.photo_world import WHOLE, PhotoClip
 from lightning_video.diffusion.flow import psnr
+from lightning_video.media.video_in import fitted, frames_at
 from lightning_video.media.video_out import to_frames, write_video
 from lightning_video.methods.tokens.tokenizers import FrameTokenizer
 from lightning_video.options import TextEncoder
@@ -26,6 +32,27 @@ def test_starters_follow_prompts(starter):
         for seed, prompt in enumerate(prompts)
     ]
     assert judge(torch.cat(clips), prompts).follows.sum() >= 5
+
+
+def test_every_starter_is_under_6_mb():
+    sizes = {path.name: sum(file.stat().st_size for file in path.rglob("*")) for path in STARTERS.iterdir()}
+    assert max(sizes.values()) < 6e6, sizes
+
+
+def test_the_footage_codec_gains_3_db_on_real_clips(helios_samples):
+    for path in (helios_samples / "footage" / "videos").iterdir():
+        frames = [fitted(frame, 96, 160) for frame in itertools.islice(frames_at(path, 24), 18)]
+        chunks = torch.stack(torch.stack(frames, 1).split(9, 1))
+        codecs = (FrozenCodec(Codec(weights=f"starter:{name}")) for name in ("autoencoder", "footage_autoencoder"))
+        old, new = (psnr(codec.decode(codec.encode(chunks, None)), chunks).mean() for codec in codecs)
+        assert new > old + 3
+
+
+def test_the_footage_starter_draws_the_photograph_that_it_is_asked_for():
+    true = torch.stack([PhotoClip("test", number, 1, (96, 128), whole=True).render(9) for number in range(5)])
+    made = pixels_of(lv.load("starter:footage").generate(WHOLE[0], frames=9))
+    scores = psnr(made, true)
+    assert scores[0] > max(*scores[1:], psnr(true[:1].mean((2, 3, 4), keepdim=True), true[:1])) + 3
 
 
 def test_the_wan_experiments_need_no_other_setting_on_the_starter(tmp_path):

@@ -63,6 +63,7 @@ def test_history_learns_from_random_weights(tmp_path):
     assert scores["follows_prompt"] >= 0.95
 
 
-def test_the_autoencoder_beats_the_mean_colour(tmp_path):
-    scores = run("autoencoder", tmp_path)
+@pytest.mark.parametrize("experiment", ["autoencoder", "footage_autoencoder"])
+def test_the_autoencoder_beats_the_mean_colour(experiment, tmp_path):
+    scores = run(experiment, tmp_path)
     assert scores["psnr"] >= scores["psnr_mean_colour"] + 5
