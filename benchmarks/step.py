@@ -30,6 +30,8 @@ from lightning_video import options as o
 ROUNDS = {"wan": 3, "history": 7, "compiled": 3, "wide": 1, "pyramid": 3, "dmd": 3, "sampling": 3, "overhead": 7}
 SECTIONS = [*ROUNDS, "h100"]
 AGREEMENT = "  Relative to stock in fp32, the output differs by {:.0e} and gradients by {:.0e}"
+# A CPU without bf16 instructions would take hours over bf16.
+HEADLINE = "bf16-mixed" if torch.cpu.get_capabilities().get("avx512_bf16") else PRECISION
 MEMORY_STEPS = 2  # the second holds the optimizer's state
 
 
@@ -189,7 +191,7 @@ def main() -> None:
     kind.add_argument("--json", action="store_true", help="print the headline alone, as JSON")
     kind.add_argument("--peak", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, help="timed runs of each variant, after one that warms up")
-    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default="bf16-mixed", help="of the headline")
+    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default=HEADLINE, help="of the headline")
     parser.add_argument("--diffsynth", type=Path, help="a folder that holds DiffSynth-Studio's package, to time it too")
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
