@@ -1,14 +1,16 @@
 """Training a codec: a Wan VAE (Wan Team, 2025), or a VQ model that tokenizes frames (van den Oord et al., 2017)."""
 
 import itertools
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_video.backbones.codec import TIME_STRIDE, VQ, WAN_VAE, stride_of
 from lightning_video.core.batches import ClipBatch, DataSpec
@@ -39,6 +41,16 @@ def _rolled(batch: Tensor, shifts: Tensor) -> Tensor:
     return torch.stack([x.roll(shift, (-2, -1)) for x, shift in zip(batch, shifts.tolist(), strict=True)])
 
 
+def resized(pixels: Tensor, config: Mapping[str, Any]) -> Tensor:
+    """Shrink clips to as many values as this codec's latents hold, or to a pixel for each code, and enlarge them."""
+    frames, *sides = pixels.shape[2:]
+    scale = 1 / stride_of(config)
+    if config["_class_name"] != VQ:
+        frames, scale = (frames - 1) // TIME_STRIDE + 1, scale * math.sqrt(config["z_dim"] / 3)
+    small = F.interpolate(pixels, (frames, *(round(side * scale) for side in sides)), mode="area")
+    return torch.as_tensor(F.interpolate(small, pixels.shape[2:], mode="trilinear"))
+
+
 class AutoencoderRegime(Regime):
     """Squared reconstruction error with a KL term, or for a VQ model its commitment loss.
 
@@ -62,7 +74,7 @@ class AutoencoderRegime(Regime):
 
     part = "vae"
     data_kind = ClipData
-    baselines = ("source", "mean_colour")
+    baselines = ("source", "mean_colour", "resized")
 
     @described
     def __init__(
@@ -177,6 +189,7 @@ class AutoencoderRegime(Regime):
         result = self._reconstruct(batch.pixels, draws)
         self.scores.mean("psnr", psnr(result, batch.pixels))
         self.scores.mean("psnr", psnr(batch.pixels.mean((2, 3, 4), keepdim=True), batch.pixels), "mean_colour")
+        self.scores.mean("psnr", psnr(resized(batch.pixels, self.config_of("vae")), batch.pixels), "resized")
         self.scores.show(batch.pixels, subject="source")
         self.scores.show(result)
 

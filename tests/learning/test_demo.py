@@ -64,6 +64,6 @@ def test_history_learns_from_random_weights(tmp_path):
 
 
 @pytest.mark.parametrize("experiment", ["autoencoder", "footage_autoencoder"])
-def test_the_autoencoder_beats_the_mean_colour(experiment, tmp_path):
+def test_the_autoencoder_beats_its_baselines(experiment, tmp_path):
     scores = run(experiment, tmp_path)
-    assert scores["psnr"] >= scores["psnr_mean_colour"] + 5
+    assert scores["psnr"] >= max(scores["psnr_mean_colour"] + 5, scores["psnr_resized"] + 3)
