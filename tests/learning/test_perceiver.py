@@ -1,5 +1,7 @@
 """The understanding regime's targets, on whole runs."""
 
+from collections import Counter, defaultdict
+
 import pytest
 import torch
 
@@ -19,6 +21,25 @@ def reversed_accuracy(regime):
         found = regime.classify(clips, ways, question="which way does it move").argmax(1)
         right.append(torch.tensor([meaning[n] == scene.motion for n, scene in zip(found, scenes, strict=True)]))
     return (right[0] & right[1]).float().mean().item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "label", "most"),
+    [
+        ("classification", ("shape", "motion"), 0.2),
+        ("vqa", (), 0.5),
+        ("caption", (), 0.1),
+        ("classification", ("size",), 0.6),
+    ],
+)
+def test_the_commonest_answer_falls_far_short(kind, label, most):
+    """The best that can be done without seeing the clip. It may depend on the question."""
+    items = o.TaskScenes(label=label, demo=0.0 if label == ("size",) else 0.2).items(kind, video=True).validation
+    answers = defaultdict(Counter)
+    for item in items:
+        answers[item.texts if kind == "vqa" else ()].update(list(item.scores) or item.texts)
+    print(f"{kind} {label}: {(share := sum(max(each.values()) for each in answers.values()) / len(items)):.3f}")
+    assert share < most
 
 
 def test_the_default_run(tmp_path):
