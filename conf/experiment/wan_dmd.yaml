@@ -1,5 +1,6 @@
 # @package _global_
 # Distil any Wan model to four steps from prompts, or captioned pictures, for one GPU. All three roles share one base.
+# conf/published/helios.yaml gives the batch size, precision and intervals.
 defaults: [dmd, /published: helios, override /data: prompts, override /regime/sampler: step_list, _self_]
 
 name: wan_dmd
