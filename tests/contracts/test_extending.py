@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import lightning_video as lv
 from lightning_video import data, regimes
 from lightning_video import options as o
-from tests.distributed.launching import free_port, started, torchrun
+from tests.distributed.launching import forked_ranks
 from tests.tiny import FOOTAGE, assert_same_weights, command, state, summary
 
 ROOT = Path(__file__).parents[2]
@@ -248,9 +248,9 @@ def test_the_notebook_s_regime_trains_on_two_fsdp_ranks_as_on_one(tmp_path, monk
     clip = f"CLIP = {str(FOOTAGE / 'frames' / 'walk')!r}"
     (script := tmp_path / "next_frame.py").write_text("\n".join([imports, notebook_cell(), clip, RANKS]))
     monkeypatch.syspath_prepend(tmp_path)
-    with started(*torchrun(free_port()), script, log=tmp_path / "ranks.log") as process:
+    with forked_ranks(script, log=tmp_path / "ranks.log") as wait:
         __import__("next_frame").run(1)
-        assert process.wait(300) == 0, (tmp_path / "ranks.log").read_text()[-3000:]
+        assert wait(300) == 0, (tmp_path / "ranks.log").read_text()[-3000:]
     assert summary(tmp_path / "run2")["step"] == 3
     assert_same_weights(tmp_path / "run1", tmp_path / "run2", atol=1e-5)
     assert summary(tmp_path / "run1") == pytest.approx(summary(tmp_path / "run2"), rel=1e-4)

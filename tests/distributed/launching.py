@@ -10,12 +10,14 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from lightning_video.core.files import remove
 from lightning_video.core.run_dir import RunDir
+from tests.distributed.forking import forked
 from tests.tiny import PROFILES, assert_same_weights, overrides, summary
 
 ROOT = Path(__file__).parents[2]
@@ -54,16 +56,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def environment(accelerator="cpu"):
+    own = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": accelerator, "PYTHONPATH": str(ROOT)}
+    return os.environ | own | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+
+
 @contextmanager
 def started(*arguments, log, accelerator="cpu"):
     """A Python process in a group of its own, which is killed on the way out."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": accelerator, "PYTHONPATH": str(ROOT)}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
     line = [sys.executable, *map(str, arguments)]
     with log.open("a") as file:
         process = subprocess.Popen(
-            line, stdout=file, stderr=file, env=environment, cwd=log.parent, start_new_session=True
+            line, stdout=file, stderr=file, env=environment(accelerator), cwd=log.parent, start_new_session=True
         )
     try:
         yield process
@@ -82,14 +86,19 @@ def torchrun(port, nodes=1, node=0, each=2):
     return ["-m", "torch.distributed.run", *place, "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 
+def forked_ranks(script, *arguments, log, port=None, **place):
+    _, *line = torchrun(port or free_port(), **place)
+    return forked(*line, "--start-method=fork", "--run-path", script, *arguments, environment=environment(), log=log)
+
+
 def run_cases(folder, cases, nodes=1, each=2, timeout=1500):
     """Run the cases in order, in one launch. Returns each rank's outcomes."""
     plan, port, log = folder / "plan.json", free_port(), folder / "ranks.log"
     plan.write_text(json.dumps(cases))
     with ExitStack() as stack:
-        lines = [[*torchrun(port, nodes, node, each), "-m", "tests.distributed.ranks", plan] for node in range(nodes)]
-        processes = [stack.enter_context(started(*line, log=log)) for line in lines]
-        statuses = [process.wait(timeout) for process in processes]
+        start = partial(forked_ranks, Path(__file__).with_name("ranks.py"), plan, log=log, port=port, nodes=nodes)
+        waits = [stack.enter_context(start(node=node, each=each)) for node in range(nodes)]
+        statuses = [wait(timeout) for wait in waits]
     assert not any(statuses), log.read_text()[-6000:]
     return [json.loads((folder / f"plan_rank{rank}.json").read_text()) for rank in range(nodes * each)]
 
