@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 chunks: 4
-batch_size: 12
+batch_size: 6

@@ -8,18 +8,14 @@ defaults:
   - override /data: demo_key_frames
 
 name: tokens
-steps: 3200
+steps: 12000
 weights: starter:tokens_image
 regime:
-  # Two frames a row learn the direction several times sooner than more do.
-  frames: 2
-  sets: 2
-  durations: [0.25]
+  durations: [0.5]
   transformer:
     optim:
-      lr: 7e-3
-      adamw_lr_factor: 0.6
-      decay: {start: 800, end: 3200}
+      adamw_lr_factor: 0.4
+      decay: {start: 1000, end: 12000, floor: 0.01}
   # A model this small is best taken at its word, and is thrown by a boost that it never trained with.
   first_frame: {temperature: 0.9, text_boost: 0.0}
   sampler: {top_k: 1, text_boost: 0.0}

@@ -23,7 +23,7 @@ def test_the_image_stage(tmp_path):
 
 def test_generated_clips_follow_their_prompts(tmp_path):
     scores = run("tokens", tmp_path)
-    assert scores["follows_prompt"] >= 0.8 > 0.2 > scores["follows_prompt_before"]
+    assert scores["follows_prompt"] >= 0.9 > 0.2 > scores["follows_prompt_before"]
     assert scores["start_spread"] >= 0.1
 
 

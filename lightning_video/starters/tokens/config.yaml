@@ -1,11 +1,13 @@
 format: 1
 name: tokens
 seed: 0
-steps: 3200
+steps: 12000
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
 validate_every: null
+export_every: null
+samples: null
 tf32: false
 strategy: auto
 logger: null
@@ -22,9 +24,10 @@ regime:
     model: null
     weights: starter:tokens_image
     lora: null
+    base_loras: []
     optim:
       _target_: lightning_video.options.Optim
-      lr: 0.007
+      lr: 0.005
       kind: muon
       betas:
       - 0.9
@@ -35,11 +38,11 @@ regime:
       warmup: 30
       decay:
         _target_: lightning_video.options.Decay
-        start: 800
-        end: 3200
-        floor: 0.02
+        start: 1000
+        end: 12000
+        floor: 0.01
       schedule: null
-      adamw_lr_factor: 0.6
+      adamw_lr_factor: 0.4
       scale_by_batch: false
       prodigy: null
     ema: null
@@ -50,11 +53,13 @@ regime:
     attention: null
     attention_backend: null
     offload: false
+    lean: true
   interpolator:
     _target_: lightning_video.options.Role
     model: null
     weights: starter:tokens_interpolation
     lora: null
+    base_loras: []
     optim: null
     ema: null
     recompute: false
@@ -64,19 +69,21 @@ regime:
     attention: null
     attention_backend: null
     offload: false
+    lean: true
   codec:
     _target_: lightning_video.options.Codec
     weights: starter:tokens_tokenizer
+    tile: 512
   text:
     _target_: lightning_video.options.TokenText
     weights: starter:text
     unit: s
     generic: video
     specials: null
-  frames: 2
+  frames: 5
   durations:
-  - 0.25
-  sets: 2
+  - 0.5
+  sets: 1
   window: null
   first_frame:
     _target_: lightning_video.options.TokenSampler
@@ -105,6 +112,7 @@ regime:
   caption_dropout: 0.1
   dropout: 0.0
   random_backbone: false
+  samples: true
   accumulate: 1
 data:
   _target_: lightning_video.data.DemoWorld
@@ -112,7 +120,7 @@ data:
   chunks: 4
   validation_clips: 96
   varied: 0.0
-  batch_size: 12
+  batch_size: 6
   validation_batch_size: 48
   workers: 0
   cache: null
