@@ -53,7 +53,8 @@ class _Distance(Metric):
         real, generated = (joined(rows).double().view(-1, int(self.width) or 1) for rows in (self.real, self.generated))
         if min(len(real), len(generated)) < 2:
             raise UserError(
-                f"{type(self).__name__} has {len(real)} real clips and {len(generated)} others; give 2 or more of each"
+                f"{type(self).__name__} has {len(real)} real clips and {len(generated)} others; give 2 or more of each "
+                "(a run holds out the share data.validation), or evaluate without a backbone"
             )
         return real, generated
 

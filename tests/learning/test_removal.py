@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 @pytest.mark.parametrize("experiment", ["removal", "removal_image"])
 def test_the_fill_beats_every_baseline_by_4_db(experiment, seed, tmp_path):
     scores, is_video = run(experiment, tmp_path, f"seed={seed}"), experiment == "removal"
-    for baseline in ["input", "mean_fill", "interpolated"] + ["nearest_frame"] * is_video:
+    for baseline in ["input", "grey", "mean_fill", "interpolated"] + ["nearest_frame"] * is_video:
         assert scores["hole_psnr"] >= scores[f"hole_psnr_{baseline}"] + 4
     assert not is_video or scores["flicker"] < min(scores["flicker_input"], scores["flicker_mean_fill"])
     assert scores["outside_change"] == 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_video.media.video_in import Video
 from lightning_video.methods.base import Regime
-from lightning_video.methods.removal.metrics import BASELINES, score_distances, score_fills
+from lightning_video.methods.removal.metrics import BASELINES, score_distances, score_fills, simple_fills
 from lightning_video.methods.removal.paste import Paste
 from lightning_video.methods.removal.request import RemovalRequest
 from lightning_video.methods.result import Result
@@ -67,11 +67,11 @@ class RemovingRegime(Regime):
         and "ceiling" for the codec's copy of the target.
         """
         valid = self.scores.valid
-        kept = {subject: fill[valid] for subject, fill in fills.items()}
+        kept = simple_fills(source[valid], mask[valid]) | {subject: fill[valid] for subject, fill in fills.items()}
         region = self.paste.region(mask[valid])
         score_fills(self.scores.metric, kept, source[valid], target[valid], mask[valid], region, seams)
         if self.features is not None and valid.any():
-            score_distances(self.scores.metric, self.features, kept, source[valid], target[valid], mask[valid])
+            score_distances(self.scores.metric, self.features, kept, target[valid])
         white = mask[..., None].expand_as(source) * 255
         shown = {subject: fill for subject, fill in fills.items() if subject not in BASELINES}
         for subject, frames in itertools.chain({"source": source, "mask": white}.items(), shown.items()):

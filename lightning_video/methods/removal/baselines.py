@@ -16,6 +16,11 @@ COARSEST = 12  # frames are aligned from coarse to fine, starting at about this 
 ROUNDS = 3  # of alignment at each size
 
 
+def grey(source: Tensor, mask: Tensor) -> Tensor:
+    """Fill the holes with mid-grey, which wins where their surroundings mislead."""
+    return source.masked_fill(mask[..., None], 128)
+
+
 def mean_fill(source: Tensor, mask: Tensor) -> Tensor:
     """Fill each frame's holes with the mean colour of the rest, or with grey if it is all hole."""
     known = ~mask[..., None]

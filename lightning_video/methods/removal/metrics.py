@@ -11,12 +11,12 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.functional.image import peak_signal_noise_ratio
 
-from lightning_video.methods.removal.baselines import interpolated, mean_fill, nearest_frame
+from lightning_video.methods.removal.baselines import grey, interpolated, mean_fill, nearest_frame
 from lightning_video.scoring.backbones import VideoFeatures
 from lightning_video.scoring.base import MeanOverClips
 from lightning_video.scoring.features import FrechetDistance, PerceptualDistance
 
-BASELINES = ("input", "mean_fill", "interpolated", "nearest_frame", "ceiling")
+BASELINES = ("input", "grey", "mean_fill", "interpolated", "nearest_frame", "ceiling")
 
 NamedMetric = Callable[[str, Callable[[], Metric], str], Metric]  # `Scores.metric`
 
@@ -40,18 +40,6 @@ class HolePsnr(_InHoles):
         for clip, true, hole in zip(result, target, mask, strict=True):
             if hole.any():
                 self._add(peak_signal_noise_ratio(clip[hole].double(), true[hole].double(), 255.0).clamp(max=100)[None])
-
-
-class _BaselinePsnr(HolePsnr):
-    """`HolePsnr` of what `fill` makes of each clip."""
-
-    def __init__(self, fill: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.fill = fill
-
-    def update(self, result: Tensor, target: Tensor, mask: Tensor) -> None:
-        for clip, true, hole in zip(result, target, mask, strict=True):
-            super().update(self.fill(clip, hole)[None], true[None], hole[None])
 
 
 class Flicker(_InHoles):
@@ -97,8 +85,12 @@ class OutsideChange(Metric):
         return self.largest
 
 
-def _strong_fills(source: Tensor) -> list[Callable[[Tensor, Tensor], Tensor]]:
-    return [interpolated, nearest_frame] if source.shape[1] > 1 else [interpolated]
+def simple_fills(source: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    """The untouched input and the fills that need no learning, by subject."""
+    fills = [grey, mean_fill, interpolated] + [nearest_frame] * (source.shape[1] > 1)
+    return {"input": source} | {
+        fill.__name__: torch.stack([*map(fill, source, mask)]) if len(source) else source for fill in fills
+    }
 
 
 def score_fills(
@@ -110,15 +102,13 @@ def score_fills(
     region: Tensor,
     seams: Sequence[int] = (),
 ) -> None:
-    """Score the valid samples of a batch, along with the untouched input and the fills that need no learning.
+    """Score the valid samples of a batch.
 
     Args:
-        fills: Pasted results by subject: "" for the network's, and "ceiling" for the codec's copy of the target.
+        fills: Pasted results by subject: "" for the network's, "ceiling" for the codec's, and `simple_fills`.
         region: The edit region.
     """
-    for fill in _strong_fills(source):
-        metric("hole_psnr", partial(_BaselinePsnr, fill), fill.__name__).update(source, target, mask)
-    for subject, result in {"input": source, "mean_fill": mean_fill(source, mask), **fills}.items():
+    for subject, result in fills.items():
         metric("hole_psnr", HolePsnr, subject).update(result, target, mask)
         if source.shape[1] > 1:
             metric("flicker", Flicker, subject).update(result, target, mask)
@@ -128,14 +118,7 @@ def score_fills(
             metric("outside_change", OutsideChange, subject).update(result, source, region)
 
 
-def score_distances(
-    metric: NamedMetric,
-    backbone: VideoFeatures,
-    fills: Mapping[str, Tensor],
-    source: Tensor,
-    target: Tensor,
-    mask: Tensor,
-) -> None:
+def score_distances(metric: NamedMetric, backbone: VideoFeatures, fills: Mapping[str, Tensor], target: Tensor) -> None:
     """Score whole results against their targets, as Moebius does with FID and LPIPS, but under any `backbone`."""
 
     def features(video: Tensor) -> Tensor:
@@ -143,9 +126,8 @@ def score_distances(
         return found if video.shape[2] > 1 else found.chunk(2, 1)[0]  # a picture's change over time is zero
 
     true = target.movedim(-1, 1) / 127.5 - 1
-    simple = {fill.__name__: torch.stack([*map(fill, source, mask)]) for fill in _strong_fills(source)}
-    for subject, frames in {**fills, **simple}.items():
-        result = frames.movedim(-1, 1) / 127.5 - 1
+    for subject in [each for each in fills if each != "input"]:
+        result = fills[subject].movedim(-1, 1) / 127.5 - 1
         metric("perceptual_distance", partial(PerceptualDistance, backbone.layers), subject).update(result, true)
         frechet = metric("frechet_distance", partial(FrechetDistance, features), subject)
         frechet.update(result, real=False)
