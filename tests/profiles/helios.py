@@ -70,7 +70,8 @@ PROFILES = {
     "footage": Profile(
         ["data.size=32", f"data.path={FOOTAGE / 'captions'}", "regime.sampler.steps=2"],
         request=_PROMPT,
-        generated=(11, 32, 48, 3),
+        generated=(11, 32, 32, 3),
+        dry_run=[f"data.path={FOOTAGE / 'captions'}"],
     ),
     "footage_starter": Profile(
         [*DEMO_DATA, "data.size=[64,64]", "regime.sampler.steps=2"], request=_PROMPT, slow=["full"]

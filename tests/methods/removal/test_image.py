@@ -94,7 +94,7 @@ def test_the_outside_is_kept_and_the_inside_is_not_read(
 def test_the_starter_removes_an_object_at_any_size(starter, tmp_path, zoom):
     gains = []
     for number in range(8):
-        source, target, mask = scene("test", number)
+        source, target, mask = scene("validation", number, world="discs")
         parts = to_frames(source)[0], to_frames(target)[0], mask[0]
         source, target, mask = (x[:, :56].numpy().repeat(zoom, 0).repeat(zoom, 1) for x in parts)
         fills = removed(starter, tmp_path, source, mask, dilation=zoom)[mask], source[~mask].mean(0)
