@@ -278,7 +278,7 @@ class ClipData(RegimeData):
         lengths = [(name, texts[caption].length) for name, caption in [*clips, ("text.negative", text.negative)]]
         if cut := [f"{name} ({length} tokens)" for name, length in lengths if length > text.length]:
             log.warning(
-                "%d captions are truncated to text.length=%d tokens; raise it to keep them whole: %s",
+                "%d captions are truncated to text.length=%d tokens; shorten them, or raise it for a new model: %s",
                 *(len(cut), text.length, ", ".join(cut[:10]) + (", ..." if len(cut) > 10 else "")),
             )
         return texts

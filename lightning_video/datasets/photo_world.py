@@ -151,8 +151,8 @@ class PhotoWorld(ClipData):
         clips: Training clips.
         chunks: The length of every clip.
         size: The height and width.
-        whole: The share of clips that show one whole photograph, which teach a model where things are in the frame.
-        validation_clips: Held-out clips, which show the same photographs in other ways.
+        whole: The share of training clips that show one whole photograph, which teach where things are in the frame.
+        validation_clips: Held-out clips. They show other parts and colours of the same photographs, and none whole.
     """
 
     @described
@@ -171,10 +171,8 @@ class PhotoWorld(ClipData):
     ) -> None:
         super().__init__(batch_size, validation_batch_size, workers, cache)
         self.size = size
-        self.training, self.validation = (
-            [PhotoClip(split, n, chunks, size, whole=n < whole * count) for n in range(count)]
-            for split, count in (("training", clips), ("validation", validation_clips))
-        )
+        self.training = [PhotoClip("training", n, chunks, size, whole=n < whole * clips) for n in range(clips)]
+        self.validation = [PhotoClip("validation", n, chunks, size) for n in range(validation_clips)]
 
     def check(self) -> ClipFormat:
         return ClipFormat(*self.size, FPS)
