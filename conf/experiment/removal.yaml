@@ -7,7 +7,7 @@ defaults:
   - override /data: scenes
 
 name: removal
-steps: 1200
+steps: 2000
 weights: null
 lora: null
 teacher: null  # a removal run to distil from

@@ -7,7 +7,7 @@ defaults:
   - override /data: image_scenes
 
 name: removal_image
-steps: 1200
+steps: 2000
 weights: null
 teacher: null
 lora: null

@@ -10,7 +10,7 @@ transformer:
     weight_decay: 0.0
     clip: 1.0
     warmup: 30
-    decay: {start: 400, end: 1200}
+    decay: {start: 600, end: 2000}
   ema: null
   recompute: false
 codec: ${codec}

@@ -10,7 +10,7 @@ student:
     weight_decay: 0.0
     clip: 1.0
     warmup: 20
-    decay: {start: 400, end: 1200}
+    decay: {start: 600, end: 2000}
   ema: null
   recompute: false
 teacher: "${if_set:${teacher},{weights:${teacher}}}"

@@ -1,7 +1,7 @@
 format: 1
 name: removal_image
 seed: 0
-steps: 1200
+steps: 2000
 checkpoint_every: 500
 keep_last: 2
 keep_best: null
@@ -17,8 +17,6 @@ trainer:
   num_nodes: 1
   precision: 32-true
   log_every_n_steps: 10
-  enable_progress_bar: false
-  num_sanity_val_steps: -1
 regime:
   _target_: lightning_video.regimes.ImageRemovalRegime
   student:
@@ -54,8 +52,8 @@ regime:
       warmup: 20
       decay:
         _target_: lightning_video.options.Decay
-        start: 400
-        end: 1200
+        start: 600
+        end: 2000
         floor: 0.02
       schedule: null
       adamw_lr_factor: 1.0

@@ -13,6 +13,7 @@ from lightning_video.core.batches import History
 from lightning_video.media.video_out import to_frames
 from lightning_video.methods.removal import baselines
 from lightning_video.methods.removal.baselines import mean_fill
+from lightning_video.methods.removal.metrics import simple_fills
 from lightning_video.methods.removal.paste import bounds, close, focus, to_pixels
 from lightning_video.methods.removal.video.data import MaskVariant, RemovalDataSpec
 from lightning_video.methods.removal.video.filling import Filler
@@ -77,6 +78,10 @@ def test_metrics():
     assert OutsideChange()(result, target, mask) == 7
     assert OutsideChange()(result, target, torch.ones_like(mask)) == 0
     assert torch.equal(mean_fill(result, mask)[0], target[0])
+    fills = simple_fills(result, mask)
+    assert list(fills) == ["input", "grey", "mean_fill", "interpolated", "nearest_frame"]
+    assert HolePsnr()(fills["grey"], target, mask) == pytest.approx(20 * math.log10(255 / 28), abs=1e-4)
+    assert all(torch.equal(fill[~mask], result[~mask]) for fill in fills.values())
 
 
 def test_the_paste_falls_evenly_from_the_mask_to_the_edge_of_the_edit_region():
