@@ -76,9 +76,9 @@ def from_scratch(steps: int, **settings: Any) -> regimes.HistoryRegime:
     )
 
 
-def true_chunks() -> Tensor:
-    """One for each of `CAPTIONS`, at starts that are not trained on."""
-    return torch.stack([clip(caption, 26 * number + 1, FRAMES) for number, caption in enumerate(CAPTIONS)])
+def true_chunks(later: int = 0) -> Tensor:
+    """One for each of `CAPTIONS`, at starts that are not trained on, or so many chunks `later`."""
+    return torch.stack([clip(each, 26 * n + 1 + later * FRAMES, FRAMES) for n, each in enumerate(CAPTIONS)])
 
 
 def fidelity(chunks: Tensor) -> float:
@@ -89,11 +89,21 @@ def fidelity(chunks: Tensor) -> float:
     return mean(float(psnr(chunk[None], true[each]).max()) for chunk, each in zip(chunks, CAPTIONS, strict=True))
 
 
-def print_baselines() -> None:
+def in_time(chunks: Tensor, later: int) -> float:
+    """The mean PSNR against what the camera really sees by then, which a frozen video loses."""
+    return float(psnr(chunks, true_chunks(later)).mean())
+
+
+def print_baselines(later: Sequence[int] = ()) -> None:
     true, codec = true_chunks(), FrozenCodec(SHARED["codec"])
     blurred = {each: clip(each, 0, PERIOD).mean(1, keepdim=True).expand(-1, FRAMES, -1, -1) for each in SUBJECTS}
-    for name, chunks in {"a true chunk": true, "the mean frame": torch.stack([blurred[c] for c in CAPTIONS])}.items():
-        print(f"The codec's copy of {name}: {fidelity(codec.decode(codec.encode(chunks, None))):.1f} dB")
+    for name, chunks in {
+        "the last given frame, held still": true[:, :, -1:].expand_as(true),
+        "the mean frame": torch.stack([blurred[each] for each in CAPTIONS]),
+    }.items():
+        copy = codec.decode(codec.encode(chunks, None))
+        timed = (f"; {in_time(copy, number):.1f} in time at chunk {number}" for number in later)
+        print(f"The codec's copy of {name}: {fidelity(copy):.1f} dB", *timed, sep="")
 
 
 @torch.no_grad()

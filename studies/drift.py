@@ -14,13 +14,14 @@ CORRUPTIONS = {"without": None, "with": o.Corruption(short=0.5, mid=0.5, long=0.
 
 def main(picture: Path) -> None:
     first, rows = w.true_chunks(), {}
-    w.print_baselines()
-    print("PSNR in chunks", *CHUNKS)
+    w.print_baselines(CHUNKS)
+    print("PSNR against the nearest true chunk / against that of the same time, in chunks", *CHUNKS)
     for seed in w.SEEDS:
         for name, corruption in CORRUPTIONS.items():
             w.fit(regime := w.from_scratch(STEPS, corruption=corruption), STEPS, seed)
             chunks = w.sampled(regime, CHUNKS, first)
-            print(f"seed {seed}, {name} corruption:", *(f"{w.fidelity(each):.1f}" for each in chunks), flush=True)
+            scores = (f"{w.fidelity(x):.1f}/{w.in_time(x, n):.1f}" for n, x in zip(CHUNKS, chunks, strict=True))
+            print(f"seed {seed}, {name} corruption:", *scores, flush=True)
             for number in range(len(w.SUBJECTS)):
                 rows.setdefault((number, name), [each[number] for each in (first, *chunks)])
         order, titles = sorted(rows, key=lambda row: row[0]), ["Given", *(f"Chunk {number}" for number in CHUNKS)]
