@@ -59,7 +59,8 @@ class SelfAttention(_Processor):
         if hasattr(attn, "q_loras"):
             query = _with_history_lora(query, attn.q_loras, x, past - first)
             key, value = (_with_history_lora(*pair, x, past) for pair in ((key, attn.k_loras), (value, attn.v_loras)))
-        query, key = rotated(_heads(attn, query), rotary[:, first:]), rotated(_heads(attn, key), rotary)
+        query = rotated(_heads(attn, query), rotary[:, first:], value.dtype)
+        key = rotated(_heads(attn, key), rotary, value.dtype)
         query, key, value = (split.by_heads(each) for each in (query, key, _heads(attn, value)))
         past, results = past if split.ranks.size == 1 else split.past, []
 
@@ -83,15 +84,15 @@ class SelfAttention(_Processor):
 def text_keys(attn: Any, text: Tensor, picture: Tensor | None) -> Keys:
     keys = [attn.norm_k(attn.to_k(text)), attn.to_v(text)]
     if picture is not None:
-        both = attn.norm_added_k(attn.add_k_proj(picture)).to(keys[0].dtype), attn.add_v_proj(picture)
+        both = attn.norm_added_k(attn.add_k_proj(picture)), attn.add_v_proj(picture)
         keys += [x.repeat(len(text) // len(picture), 1, 1) for x in both]
-    return tuple(_heads(attn, x) for x in keys)
+    return tuple(_heads(attn, x.to(keys[1].dtype)) for x in keys)
 
 
 class TextAttention(_Processor):
     def __call__(self, attn: Any, x: Tensor, keys: Keys, bias: Tensor | None, *_: None) -> Tensor:
         """Attend to the text. A logit `bias` goes through torch's SDPA, as few diffusers backends take one."""
-        query = _heads(attn, attn.norm_q(attn.to_q(x)))
+        query = _heads(attn, attn.norm_q(attn.to_q(x)).to(keys[0].dtype))
         if bias is None:
             result = dispatch_attention_fn(query, *keys[:2], backend=self._attention_backend)
         else:

@@ -110,30 +110,32 @@ def gated(x: Tensor, update: Tensor, gate: Tensor, past: int) -> Tensor:
 class _RmsNormed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        rstd = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        y = x.to(torch.float32, copy=True)
+        rstd = torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, rstd)
-        return (x * rstd).mul_(weight).to(x.dtype)
+        return y.mul_(rstd).mul_(weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, rstd = ctx.saved_tensors
-        scaled = gradient * rstd
-        product = scaled * x
-        of_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = product.mul_(weight).mean(-1, keepdim=True).mul_(rstd.square())
-        return scaled.mul_(weight).addcmul_(x, along, value=-1), of_weight, None
+        x, scaled = x.float(), gradient * rstd
+        of_weight = (scaled * x).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        along = (scaled.mul_(weight) * x).mean(-1, keepdim=True).mul_(rstd.square())
+        return scaled.addcmul_(x, along, value=-1), of_weight, None
 
 
 def rms_normed(layer: nn.RMSNorm, x: Tensor) -> Tensor:
-    """Apply an RMSNorm, with a leaner version on the CPU, for which torch has no fused kernel."""
+    """Apply an RMSNorm, with a leaner version on the CPU, for which torch has no fused kernel.
+
+    The result may be in fp32, as under a GPU's autocast. It is rounded once, after the rotary embedding.
+    """
     if _is_plain() or x.device.type != "cpu":
-        return nn.RMSNorm.forward(layer, x).to(x.dtype)  # a GPU's autocast gives fp32, which attention would round
+        return nn.RMSNorm.forward(layer, x)
     return torch.as_tensor(_RmsNormed.apply(x, layer.weight, layer.eps))
 
 
-def rotated(x: Tensor, table: Tensor) -> Tensor:
+def rotated(x: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
     """Apply RoPE to adjacent pairs of `[B, N, heads, d]`, from diffusers' `[B or 1, N, 2d]` cosines and sines."""
     pairs, width = x.float().unflatten(-1, (-1, 2)), x.shape[-1]
     cos, sin = table[:, :, None, :width:2], table[:, :, None, width::2]
@@ -142,4 +144,4 @@ def rotated(x: Tensor, table: Tensor) -> Tensor:
         pairs = torch.stack([first * cos - second * sin, first * sin + second * cos], -1)
     else:
         pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
-    return pairs.flatten(-2).to(x.dtype)
+    return pairs.flatten(-2).to(dtype)
