@@ -20,8 +20,8 @@ from lightning_video.core.batches import Chunk, History, LatentBatch
 
 SIZE = o.Wan(num_layers=6)
 NARROW = dataclasses.replace(SIZE, num_attention_heads=1, ffn_dim=744)  # the same proportions, so it keeps the same
-LATENTS = (8, 32, 32)  # frames, rows and columns
-TOKENS = LATENTS[0] * LATENTS[1] * LATENTS[2] // 4
+GRID = (60, 104)  # the rows and columns of latents at 480x832
+FRAME_TOKENS = GRID[0] * GRID[1] // 4
 DEFAULTS: Any = OmegaConf.load(CONF / "experiment" / "wan.yaml")
 
 
@@ -39,18 +39,18 @@ def regime_of(weights: Path, precision: str, **settings: Any) -> Any:
         frozen_dtype="float32" if precision == "32-true" else "bfloat16",
         **{"recompute": DEFAULTS.regime.transformer.recompute} | settings,
     )
-    return _ours.plain_wan(role, LATENTS[0])
+    return _ours.plain_wan(role, 21)
 
 
-def data() -> LatentBatch:
-    latents = torch.randn(1, w.CHANNELS, *LATENTS)
+def data(frames: int) -> LatentBatch:
+    latents = torch.randn(1, w.CHANNELS, frames, *GRID)
     chunk = Chunk(latents, History(latents[:, :, :0], torch.ones(1, 0, dtype=torch.bool)))
     return w.SHAPES["wide"].data()._replace(chunks=[chunk])
 
 
-def timed(weights: Path, precision: str, rounds: int, diffsynth: Path | None) -> dict[str, Any]:
+def timed(weights: Path, frames: int, precision: str, rounds: int, diffsynth: Path | None) -> dict[str, Any]:
     """A row for each variant. `stock` is the faster of `stock_eager` and `stock_compiled`."""
-    batch, regime, how = data(), regime_of(weights, precision), (weights, DEFAULTS.lora.rank, precision, DEVICE)
+    batch, regime, how = data(frames), regime_of(weights, precision), (weights, DEFAULTS.lora.rank, precision, DEVICE)
     learners = {"stock_eager": WanLearner(*how), "stock_compiled": WanLearner(*how).compiled()}
     learners |= {"diffsynth": DiffSynthLearner(diffsynth, *how)} if diffsynth else {}
     steps = {name: partial(each.step, batch.chunks[0].latents, batch.text.rows) for name, each in learners.items()}
@@ -71,10 +71,10 @@ def timed(weights: Path, precision: str, rounds: int, diffsynth: Path | None) ->
 
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-def agreement() -> tuple[float, float]:
+def agreement(frames: int) -> tuple[float, float]:
     """How far the default settings are from stock in fp32, on the same tokens and blocks at a twelfth of the width."""
     with tempfile.TemporaryDirectory() as folder:
-        weights, batch = saved(NARROW, Path(folder)), data()
+        weights, batch = saved(NARROW, Path(folder)), data(frames)
         learner, regime = WanLearner(weights, DEFAULTS.lora.rank, "32-true", DEVICE), regime_of(weights, "32-true")
         regime.configure_model()
     ours = regime.to(DEVICE).networks.trained_parameters("transformer")

@@ -171,10 +171,12 @@ def report(section: str, weights: Path, rounds: int) -> None:
 
 
 def headline(weights: Path, arguments: argparse.Namespace) -> None:
+    frames, rounds = arguments.latent_frames, arguments.rounds or ROUNDS["wan"]
     with contextlib.redirect_stdout(sys.stderr):  # where libraries print
-        output, gradients = _headline.agreement()
-        rows = _headline.timed(weights, arguments.precision, arguments.rounds or ROUNDS["wan"], arguments.diffsynth)
-    facts = {"tokens": _headline.TOKENS, "blocks": _headline.SIZE.num_layers, "precision": arguments.precision}
+        output, gradients = _headline.agreement(frames)
+        rows = _headline.timed(weights, frames, arguments.precision, rounds, arguments.diffsynth)
+    tokens = frames * _headline.FRAME_TOKENS
+    facts = {"tokens": tokens, "blocks": _headline.SIZE.num_layers, "precision": arguments.precision}
     if arguments.json:
         facts |= {"threads": torch.get_num_threads(), "output_error": output, "gradient_error": gradients}
         return print(json.dumps(rows | facts))
@@ -192,6 +194,7 @@ def main() -> None:
     kind.add_argument("--peak", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, help="timed runs of each variant, after one that warms up")
     parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default=HEADLINE, help="of the headline")
+    parser.add_argument("--latent-frames", type=int, default=3, choices=range(1, 22), metavar="N", help="at 480x832")
     parser.add_argument("--diffsynth", type=Path, help="a folder that holds DiffSynth-Studio's package, to time it too")
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
