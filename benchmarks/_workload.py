@@ -45,4 +45,4 @@ class Shape(NamedTuple):
         return LatentBatch([chunk, chunk], *texts, [""] * self.batch, places, places >= 0)
 
 
-SHAPES = {"small": Shape(3, 1040, 4, 2, keep_gb=0.12), "wide": Shape(12, 8960, 4, 1, keep_gb=0.15)}
+SHAPES = {"small": Shape(3, 1040, 4, 2, keep_gb=0.09), "wide": Shape(12, 8960, 4, 1, keep_gb=0.15)}
