@@ -19,7 +19,7 @@ from lightning_video.cli.command import CONF
 from lightning_video.core.batches import Chunk, History, LatentBatch
 
 SIZE = o.Wan(num_layers=6)
-NARROW = dataclasses.replace(SIZE, num_attention_heads=1, ffn_dim=744)  # the same proportions, so it keeps the same
+NARROW = dataclasses.replace(SIZE, num_attention_heads=1, ffn_dim=744)  # the same proportions
 GRID = (60, 104)  # the rows and columns of latents at 480x832
 FRAME_TOKENS = GRID[0] * GRID[1] // 4
 DEFAULTS: Any = OmegaConf.load(CONF / "experiment" / "wan.yaml")

@@ -128,7 +128,7 @@ class _RmsNormed(torch.autograd.Function):
 def rms_normed(layer: nn.RMSNorm, x: Tensor) -> Tensor:
     """Apply an RMSNorm, with a leaner version on the CPU, for which torch has no fused kernel.
 
-    The result may be in fp32, as under a GPU's autocast. It is rounded once, after the rotary embedding.
+    The result may be in fp32, as under a GPU's autocast. The caller rounds it once, after any rotary embedding.
     """
     if _is_plain() or x.device.type != "cpu":
         return nn.RMSNorm.forward(layer, x)
