@@ -26,6 +26,7 @@ from tests.tiny import PROFILES, command
 
 BLOCK = re.compile(r"(?ms)^(?:<!-- needs: (\w+) -->\n)?```(sh|python)\n(.*?)^```")
 OURS = "lightning_video."
+SOURCES = {"data", "data.sources"}
 # Each is a target whose recipe runs here by another name.
 TARGETS = {"demo": "python -m lightning_video.run +experiment=dmd", "test": None}
 
@@ -65,7 +66,7 @@ def shortened(arguments):
     if "dry_run" in typed or "experiment" not in typed:
         return arguments
     profile = PROFILES.get(typed["experiment"])
-    fixed = ("model.",) * bool(typed.keys() & {"weights", "teacher"}) + ("data.",) * ("data" in typed)
+    fixed = ("model.",) * bool(typed.keys() & {"weights", "teacher"}) + ("data.",) * bool(typed.keys() & SOURCES)
     tiny = [each for each in (profile and profile.tiny) or () if not each.lstrip("+").startswith(fixed)]
     tiny = [each for each in tiny if each.lstrip("+").partition("=")[0] not in typed]
     return [*kept, *tiny, "steps=2", *["hydra.sweeper.n_trials=2"] * ("search" in typed)]

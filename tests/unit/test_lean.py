@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from lightning_video import options as o
 from lightning_video.backbones.architecture import Stock
+from lightning_video.backbones.lean.attention import text_keys
 from lightning_video.core.batches import History, Text, slice_batch
 from tests.lean import SIZE, adapted, assert_close, denoiser_for, inputs, make_lean, pair, rows_seen
 
@@ -81,13 +82,21 @@ def test_adapters_on_the_patch_convolutions_match_peft(tmp_path):
     assert_close(ours(*inputs()), denoiser_for(stock)(*inputs()))
 
 
-def test_bf16_is_as_close_to_fp32_as_stock_s_is():
-    stock, lean = pair()
-    exact = of_network(stock, *inputs())
+@pytest.mark.parametrize("flags", [{}, {"restrict_self_attn": True, "restrict_lora": True, "restrict_lora_rank": 2}])
+def test_bf16_is_as_close_to_fp32_as_stock_s_is(flags):
+    stock, lean = pair(**flags)
+    exact = {name: value for name, value in of_network(stock, *inputs()).items() if value.any()}
     with torch.autocast("cpu", torch.bfloat16):
         found = [of_network(network, *inputs()) for network in (lean, stock)]
     ours, theirs = (sum((each[k] - exact[k]).norm() / exact[k].norm() for k in exact) for each in found)
     assert ours < 1.2 * theirs
+
+
+def test_attention_gets_bf16_from_bf16_weights_without_autocast():
+    """The norms of queries and keys give fp32, which no kernel takes beside bf16 values."""
+    block, text = pair()[1].bfloat16().blocks[0], torch.randn(1, 5, 24).bfloat16()
+    assert block.attn1(text, None, None, torch.randn(1, 5, 24), original_context_length=5).dtype == torch.bfloat16
+    assert block.attn2(text, text_keys(block.attn2, text, None), None).dtype == torch.bfloat16
 
 
 def test_it_skips_the_padding_and_the_last_block_s_history():

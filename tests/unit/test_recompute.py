@@ -214,14 +214,19 @@ def test_settings_that_could_not_work_are_refused():
             o.Role(model=o.Moebius(), optim=o.Optim(), **setting).architecture("unet")
 
 
+def forget_graphs():
+    lean._compiled_update.cache_clear()
+    torch._dynamo.reset()
+
+
 @pytest.fixture
 def graphs(monkeypatch):
     """Counts compilations. They are traced and differentiated as usual, but no kernels are generated."""
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    forget_graphs()
     yield counter
-    lean._compiled_update.cache_clear()
-    torch._dynamo.reset()
+    forget_graphs()
 
 
 def gradients(networks, role, *given):

@@ -88,7 +88,7 @@ def test_the_wan_experiment_takes_its_settings_from_the_weights(base, tmp_path):
     )
     config = RunDir(tmp_path / "run").read_config()
     regime, sampler = config["regime"], config["regime"]["sampler"]
-    assert (config["data"]["fps"], regime["text"]["length"], regime["window"]["chunk"]) == (24, 1024, 7)
+    assert (config["data"]["fps"], regime["text"]["length"], regime["window"]["chunk"]) == (24, 1024, 16)
     assert (sampler["steps"], sampler["guidance"], sampler["solver_settings"]) == (30, 3, {"shift_terminal": 0.1})
     assert "lip sync" in regime["text"]["negative"] and sampler["shift"] == regime["schedule"]["shift"]
     shapes = {value.shape[2] for file in tmp_path.glob("cache/*/latents/*") for value in load_file(file).values()}
