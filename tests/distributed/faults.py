@@ -95,8 +95,8 @@ def long_caption_on_rank_1(rank):
         notes["kept"].append(original(*args))
         return notes["kept"][-1]
 
-    def conditions(original, self, text, history):
-        return original(self, text.rows if rank == 1 else text, history)
+    def conditions(original, self, text, *rest):
+        return original(self, text.rows if rank == 1 else text, *rest)
 
     with around(Denoiser, "_conditions", conditions), around(Budget, "take", take):
         yield notes

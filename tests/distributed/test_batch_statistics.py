@@ -27,9 +27,10 @@ def settings(teacher, kind, *extra):
 
 
 def assert_close_runs(run, reference):
-    """Weights and the first update agree to 1e-5. BatchNorm then magnifies their rounding in later gradients."""
+    """BatchNorm magnifies rounding: in one process, the thread count alone moves the first gradient norm by 5e-5."""
     assert_same_weights(run, reference, atol=1e-5)
-    assert logged(run)[0] == pytest.approx(logged(reference)[0], rel=1e-5)
+    for name, expected in logged(reference)[0].items():
+        assert logged(run)[0][name] == pytest.approx(expected, rel=1e-4 if name.endswith("grad_norm") else 1e-5)
     for row, expected in zip([*logged(run), summary(run)], [*logged(reference), summary(reference)], strict=True):
         assert row == pytest.approx(expected, rel=1e-3)
 
