@@ -26,7 +26,7 @@ from lightning_video.training.memory.fakes import AllocationTracker
 # Assumed, not measured: about two thirds, one half and five sixths of the data sheet's peaks.
 RATES = {"matmul": 650e12, "attention": 500e12, "pointwise": 2.8e12}
 FREE = 76e9  # bytes, beside the weights
-LATENTS = (21, 60, 104)
+LATENTS = (_headline.MOST_FRAMES, *_headline.GRID)
 
 
 class Work(Flops):

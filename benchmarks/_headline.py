@@ -20,7 +20,7 @@ from lightning_video.core.batches import Chunk, History, LatentBatch
 
 SIZE = o.Wan(num_layers=6)
 NARROW = dataclasses.replace(SIZE, num_attention_heads=1, ffn_dim=744)  # the same proportions
-GRID = (60, 104)  # the rows and columns of latents at 480x832
+MOST_FRAMES, GRID = 21, (60, 104)  # the latent frames, rows and columns of 81 frames at 480x832
 FRAME_TOKENS = GRID[0] * GRID[1] // 4
 DEFAULTS: Any = OmegaConf.load(CONF / "experiment" / "wan.yaml")
 
@@ -39,7 +39,7 @@ def regime_of(weights: Path, precision: str, **settings: Any) -> Any:
         frozen_dtype="float32" if precision == "32-true" else "bfloat16",
         **{"recompute": DEFAULTS.regime.transformer.recompute} | settings,
     )
-    return _ours.plain_wan(role, 21)
+    return _ours.plain_wan(role, MOST_FRAMES)
 
 
 def data(frames: int) -> LatentBatch:

@@ -194,7 +194,8 @@ def main() -> None:
     kind.add_argument("--peak", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, help="timed runs of each variant, after one that warms up")
     parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default=HEADLINE, help="of the headline")
-    parser.add_argument("--latent-frames", type=int, default=3, choices=range(1, 22), metavar="N", help="at 480x832")
+    lengths = range(1, _headline.MOST_FRAMES + 1)
+    parser.add_argument("--latent-frames", type=int, default=3, choices=lengths, metavar="N", help="at 480x832")
     parser.add_argument("--diffsynth", type=Path, help="a folder that holds DiffSynth-Studio's package, to time it too")
     arguments = parser.parse_args()
     if arguments.rounds is not None and arguments.rounds < 1:
